@@ -1,0 +1,1 @@
+"""Train InternVL-style vision-language models on packed data, from one config."""

@@ -1,0 +1,26 @@
+"""The typed config. Nothing here imports torch, so that mistakes are answered at once."""
+
+from internvl_train.config.meta import read_meta
+from internvl_train.config.schema import (
+    Config,
+    DataConfig,
+    EngineConfig,
+    LossAverage,
+    ModelConfig,
+    Source,
+    TrainConfig,
+)
+from internvl_train.config.stages import Stage, load_stages
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "EngineConfig",
+    "LossAverage",
+    "ModelConfig",
+    "Source",
+    "Stage",
+    "TrainConfig",
+    "load_stages",
+    "read_meta",
+]

@@ -1,0 +1,69 @@
+"""Reads YAML and JSON settings files into plain mappings."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from internvl_train.errors import UserError
+
+MAX_DOCUMENT_BYTES = 16 * 2**20
+
+
+def _refuse_repeats(keys: Iterable[str]) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise ValueError(f"the key `{key}` appears twice in one mapping. Remove or rename one")
+        seen.add(key)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to convert: YAML 1.1 would make `4e-5` text, `010` eight and `no` false."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _refuse_repeats(str(key.value) for key, _ in node.value)
+        return node
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    _refuse_repeats(key for key, _ in pairs)
+    return dict(pairs)
+
+
+def parse_yaml(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{origin}: not valid YAML: {error}.") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """A file named `*.json` is read as JSON, any other as YAML."""
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_BYTES:
+            raise UserError(f"{path}: over {MAX_DOCUMENT_BYTES >> 20} MiB, so it is not a config or a meta file.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path.absolute()}: {error.strerror}. Check the path.") from None
+    if path.suffix.lower() == ".json":
+        try:
+            document = json.loads(content, object_pairs_hook=_json_object)
+        except ValueError as error:
+            raise UserError(f"{path}: not valid JSON: {error}.") from None
+    else:
+        document = parse_yaml(content, str(path))
+    if not isinstance(document, dict):
+        raise UserError(f"{path}: must hold a mapping of keys to values.")
+    return document

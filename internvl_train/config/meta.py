@@ -1,0 +1,49 @@
+"""InternVL meta files: the sources by name, with their paths made absolute."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from internvl_train.config.documents import read_mapping
+from internvl_train.config.problems import nearest, refusal
+from internvl_train.config.schema import Source
+from internvl_train.errors import UserError
+
+EXAMPLE = '{"NAME": {"root": "IMAGE_FOLDER", "annotation": "ROWS.jsonl"}}'
+OTHER_NAMES = {"max_tiles": "max_dynamic_patch", "repeat_factor": "repeat_time", "weight": "repeat_time"}
+
+
+def read_meta(path: Path) -> dict[str, Source]:
+    if path.suffix.lower() == ".jsonl":
+        raise UserError(f"{path}: a meta file is needed here, not the rows. Write one like {EXAMPLE}.")
+    return parse_sources(read_mapping(path), str(path), path.parent)
+
+
+def parse_sources(entries: Any, origin: str, folder: Path) -> dict[str, Source]:
+    """`folder` holds the file that the entries were written in."""
+    if not isinstance(entries, dict) or not entries:
+        raise UserError(f"{origin}: no sources. Name a meta file, or at least one source, like {EXAMPLE}.")
+    return {str(name): _parse_source(str(name), entry, origin, folder) for name, entry in entries.items()}
+
+
+def _parse_source(name: str, entry: Any, origin: str, folder: Path) -> Source:
+    if not isinstance(entry, dict):
+        raise UserError(f"{origin}: source `{name}` must be a mapping, like {EXAMPLE}.")
+    # Meta files carry notes such as `length`, so only a key that looks like a misspelt setting is refused.
+    for key in entry.keys() - Source.model_fields.keys():
+        if match := OTHER_NAMES.get(key) or nearest(str(key), Source.model_fields, cutoff=0.7):
+            raise UserError(f"{origin}: {name}.{key}: unknown key. Did you mean `{match}`?")
+    try:
+        source = Source.model_validate({key: entry[key] for key in Source.model_fields if entry.get(key) is not None})
+    except ValidationError as error:
+        raise refusal(error, lambda _: origin, prefix=(name,)) from None
+
+    # The working directory comes first because upstream's meta files rely on it.
+    bases = dict.fromkeys([Path.cwd(), folder.absolute()])
+    for base in bases:
+        annotation = base / source.annotation.expanduser()
+        if annotation.is_file():
+            return source.model_copy(update={"annotation": annotation, "root": base / source.root.expanduser()})
+    tried = " or ".join(dict.fromkeys(str(base / source.annotation.expanduser()) for base in bases))
+    raise UserError(f"{origin}: {name}.annotation: no file at {tried}. Correct the path.")

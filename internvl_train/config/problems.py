@@ -1,0 +1,72 @@
+"""Turns pydantic's findings into lines that name the key and the fix."""
+
+import difflib
+from collections.abc import Callable, Iterable
+
+from pydantic import BaseModel, ValidationError
+
+from internvl_train.config.schema import Config
+from internvl_train.errors import UserError
+
+Key = tuple[str, ...]
+
+# What other trainers call our settings, where spelling alone would not find them.
+OTHER_NAMES = {
+    "lr": "train.learning_rate",
+    "batch_size": "train.packs_per_step",
+    "gradient_accumulation_steps": "train.packs_per_step",
+    "num_train_epochs": "train.epochs",
+    "max_dynamic_patch": "data.max_tiles",
+    "max_seq_length": "data.pack_tokens",
+    "meta_path": "data.sources",
+    "model_name_or_path": "model.path",
+}
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def _settings() -> list[Key]:
+    keys: list[Key] = [("stages",)]
+    for name, field in Config.model_fields.items():
+        keys.append((name,))
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            keys += [(name, child) for child in field.annotation.model_fields]
+    return keys
+
+
+def _unknown_key(key: Key) -> str:
+    word = key[-1]
+    siblings = {known[-1]: ".".join(known) for known in _settings() if known[:-1] == key[:-1]}
+    everywhere = {known[-1]: ".".join(known) for known in _settings()} | OTHER_NAMES | siblings
+    if match := nearest(word, everywhere):
+        return f"unknown key. Did you mean `{everywhere[match]}`?"
+    return f"unknown key. The keys here are {', '.join(siblings)}."
+
+
+def refusal(error: ValidationError, origin: Callable[[Key], str], prefix: Key = ()) -> UserError:
+    """`origin` says where a key was written: a file, one of its stages, or the command line."""
+    lines: dict[Key, str] = {}
+    for problem in error.errors():
+        key = prefix + tuple(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        given = f"{problem['input']!r:.80}"
+        if "activation_checkpointing" in key:  # pydantic reports each side of a union under its own key
+            key, message = key[:2], f"must be auto, true or false, not {given}."
+        elif problem["type"] == "extra_forbidden":
+            message = _unknown_key(key)
+        elif problem["type"] == "missing":
+            message = "is missing. Add it."
+        elif problem["type"] == "none_required":
+            message = "must be null: this version has no validation during training. Use `eval` on the saved model."
+        elif problem["type"] in ("model_type", "dict_type"):
+            message = f"must be a mapping of keys to values, not {given}."
+        elif problem["type"] == "literal_error":
+            match = nearest(str(problem["input"]), problem["ctx"]["expected"].split("'")[1::2])
+            message += f", not {given}." + (f" Did you mean `{match}`?" if match else "")
+        else:
+            message += "." if isinstance(problem["input"], dict) else f", not {given}."
+        lines[key] = f"{origin(key)}: {'.'.join(key)}: {message}"
+    return UserError("\n".join(lines.values()))

@@ -1,0 +1,118 @@
+"""Every setting of one stage, with its type and limits. `None` means that the recipe decides."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+LossAverage = Literal["token", "sample", "square"]
+
+
+def _read_number(value: Any) -> Any:
+    """Lets `2e4` be a count. Anything else is left for the field to refuse."""
+    if not isinstance(value, str):
+        return value
+    if value.isdecimal():
+        return int(value)
+    try:
+        number = float(value)
+    except ValueError:
+        return value
+    return int(number) if number.is_integer() else number
+
+
+def _known_stage(stage: float) -> float:
+    if stage not in (1, 1.5, 2):
+        raise ValueError("must be 1, 1.5 or 2")
+    return stage
+
+
+def _not_empty(value: Any) -> Any:
+    if value == "":
+        raise ValueError("must not be empty")
+    return value
+
+
+_Number = BeforeValidator(_read_number)
+Count = Annotated[int, Field(ge=0), _Number]
+PositiveCount = Annotated[int, Field(gt=0), _Number]
+TileLimit = Annotated[int, Field(gt=0, le=1024), _Number]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Name = Annotated[str, Field(min_length=1)]
+Folder = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Source(Section):
+    """One entry of an InternVL meta file."""
+
+    annotation: Path
+    root: Path = Path()
+    data_augment: bool = False
+    repeat_time: Annotated[float, Field(gt=0, le=1e6)] = 1.0
+    max_dynamic_patch: TileLimit | None = None
+
+
+class ModelConfig(Section):
+    path: Name | None = None
+    vision: Name | None = None
+    llm: Name | None = None
+    tile_size: Annotated[int, Field(gt=0, le=4096), _Number] | None = None
+    system_prompt: str | None = None
+
+    @model_validator(mode="after")
+    def _whole_or_parts(self) -> Self:
+        if self.path and (self.vision or self.llm):
+            raise ValueError(
+                "give either `path`, or `vision` and `llm`, and set the rest to null; `vision` may name a whole model"
+            )
+        if not self.path and not (self.vision and self.llm):
+            raise ValueError("give `path` for a whole model, or both `vision` and `llm` to assemble one")
+        return self
+
+
+class DataConfig(Section):
+    sources: dict[str, Source]
+    validation: None = None
+    max_tiles: TileLimit = 12
+    pack_tokens: Annotated[int, Field(gt=1, le=2**24), _Number] = 16384
+    pack_tiles: Annotated[int, Field(gt=0, le=2**16), _Number] = 48
+    workers: Count = 4
+    cache_dir: Folder | None = None
+
+    def max_tiles_of(self, source: str) -> int:
+        return self.sources[source].max_dynamic_patch or self.max_tiles
+
+
+class TrainConfig(Section):
+    stage: Annotated[float, AfterValidator(_known_stage)] = 2
+    learning_rate: NonNegative | None = None
+    warmup_steps: Count | None = None
+    weight_decay: NonNegative | None = None
+    drop_path: Annotated[float, Field(ge=0, lt=1)] | None = None
+    max_grad_norm: Positive = 1.0
+    packs_per_step: PositiveCount | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e5)] = 1.0
+    max_steps: Annotated[int, Field(gt=0, le=10**8), _Number] | None = None
+    loss_average: LossAverage = "square"
+    save_steps: PositiveCount = 500
+
+
+class EngineConfig(Section):
+    backend: Literal["auto", "ddp", "deepspeed"] = "auto"
+    zero_stage: Annotated[Literal[1], _Number] = 1
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+
+
+class Config(Section):
+    output_dir: Folder
+    seed: Annotated[int, Field(ge=0, lt=2**63), _Number] = 0
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    engine: EngineConfig = EngineConfig()

@@ -1,0 +1,189 @@
+"""Resolves a config file and its command-line overrides into the stages to run."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from internvl_train.config.documents import parse_yaml, read_mapping
+from internvl_train.config.meta import parse_sources, read_meta
+from internvl_train.config.problems import Key, nearest, refusal
+from internvl_train.config.schema import Config, ModelConfig, Source
+from internvl_train.errors import UserError
+
+COMMAND_LINE = "command line"
+SOURCES = ("data", "sources")
+SECTIONS = ("model", "data", "train", "engine")
+STARTING_MODEL = (("model", "path"), ("model", "vision"), ("model", "llm"))
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    config: Config
+    # A model with this stage's tokenizer and shapes that exists before the earlier stages have run.
+    stand_in: ModelConfig
+    config_file: Path
+
+
+@dataclass(frozen=True)
+class _Setting:
+    key: Key
+    value: Any
+    origin: str
+
+
+def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
+    document = read_mapping(path)
+    entries = _stage_entries(document.pop("stages", None), path)
+    top_level = _flatten(document, str(path))
+    for_all, for_stage = _parse_overrides(overrides, list(entries))
+    if not entries:
+        config = _validate(top_level + for_all, path)
+        return [Stage(f"stage {config.train.stage:g}", config, config.model, path)]
+
+    stages: list[Stage] = []
+    for position, (name, entry) in enumerate(entries.items()):
+        shared, own = top_level + for_all, entry + for_stage[name]
+        for setting in own:
+            if setting.key == ("output_dir",):
+                raise UserError(f"{setting.origin}: output_dir: a stage writes to output_dir/NAME. Remove the key.")
+        settings = top_level + entry + for_all + for_stage[name]
+        if stages:
+            settings = [setting for setting in settings if not (setting in shared and setting.key in STARTING_MODEL)]
+            settings += _continue_from(stages[-1], own)
+        config = _validate(settings, path)
+        # Two stages over the same data should not walk through it in the same order.
+        seed = config.seed if any(setting.key == ("seed",) for setting in own) else config.seed + position
+        config = config.model_copy(update={"output_dir": config.output_dir / name, "seed": seed})
+        stand_in = _stand_in(config.model, stages[-1].stand_in) if stages else config.model
+        stages.append(Stage(name, config, stand_in, path))
+    return stages
+
+
+def _continue_from(previous: Stage, own: list[_Setting]) -> list[_Setting]:
+    named = {setting.key[1]: setting for setting in own if setting.key in STARTING_MODEL and setting.value}
+    for key in named.keys() - {"llm"}:
+        raise UserError(
+            f"{named[key].origin}: model.{key}: a later stage starts from the one before it and may only name "
+            "another `llm`. Remove the key, or start a run of its own."
+        )
+    key = "vision" if named else "path"
+    return [_Setting(("model", key), str(previous.config.output_dir / "model"), str(previous.config_file))]
+
+
+def _stand_in(model: ModelConfig, before: ModelConfig) -> ModelConfig:
+    tile_size = model.tile_size or before.tile_size
+    if model.llm:
+        return model.model_copy(update={"vision": before.path or before.vision, "tile_size": tile_size})
+    prompt = before.system_prompt if model.system_prompt is None else model.system_prompt
+    return before.model_copy(update={"tile_size": tile_size, "system_prompt": prompt})
+
+
+def _stage_entries(entries: Any, path: Path) -> dict[str, list[_Setting]]:
+    example = "like {name: warmup, train: {stage: 1}}"
+    if not isinstance(entries, list | None):
+        raise UserError(f"{path}: stages: must be a list of entries {example}.")
+    stages: dict[str, list[_Setting]] = {}
+    for number, entry in enumerate(entries or [], 1):
+        if not isinstance(entry, dict) or entry.get("name") is None:
+            raise UserError(f"{path}: stages, entry {number}: needs a `name`, {example}.")
+        name = str(entry["name"])
+        if not re.fullmatch(r"\w[\w .+-]*", name) or name.lower() in map(str.lower, stages):
+            raise UserError(
+                f"{path}: stages, entry {number}: `{name}` names the stage's folder, so it must be unique "
+                "and made of letters, digits, spaces and `_.+-`."
+            )
+        stages[name] = _flatten({key: entry[key] for key in entry if key != "name"}, f"{path}, stage {name}")
+    return stages
+
+
+def _flatten(document: dict[str, Any], origin: str) -> list[_Setting]:
+    """A section is merged key by key. Anything deeper, such as the sources, is replaced whole."""
+    settings = []
+    for name, value in document.items():
+        if name in SECTIONS and isinstance(value, dict | None):
+            settings += [_Setting((name, str(key)), item, origin) for key, item in (value or {}).items()]
+        else:
+            settings.append(_Setting((str(name),), value, origin))
+    return settings
+
+
+def _parse_overrides(overrides: Sequence[str], names: list[str]) -> tuple[list[_Setting], dict[str, list[_Setting]]]:
+    for_all: list[_Setting] = []
+    for_stage: dict[str, list[_Setting]] = {name: [] for name in names}
+    for override in overrides:
+        dotted, equals, text = override.partition("=")
+        if not equals or not dotted:
+            raise UserError(f"{COMMAND_LINE}: `{override}` is not an override. Write it like train.max_steps=10.")
+        target = for_all
+        if dotted.split(".")[0] == "stages":
+            matches = [name for name in names if dotted.startswith(f"stages.{name}.")]
+            if not matches:
+                example = nearest(dotted, names, cutoff=0) or "NAME"
+                raise UserError(
+                    f"{COMMAND_LINE}: {dotted}: names no setting of a stage in the file. "
+                    f"Write it like stages.{example}.train.max_steps=10."
+                )
+            name = max(matches, key=len)
+            target, dotted = for_stage[name], dotted.removeprefix(f"stages.{name}.")
+        is_yaml = text == "null" or (text.startswith("{") and dotted != "model.system_prompt")
+        value = parse_yaml(text, f"{COMMAND_LINE}: {dotted}") if is_yaml else text
+        section, dot, rest = dotted.partition(".")
+        if dot:
+            target.append(_Setting((section, *rest.split(".", 1)), value, COMMAND_LINE))
+        else:
+            target += _flatten({section: value}, COMMAND_LINE)
+    return for_all, for_stage
+
+
+def _validate(settings: list[_Setting], path: Path) -> Config:
+    """Later settings win."""
+    merged: dict[str, Any] = {section: {} for section in SECTIONS}
+    for setting in settings:
+        if setting.key[:2] == SOURCES:
+            continue
+        parent = merged
+        for name in setting.key[:-1]:
+            if not isinstance(parent.get(name), dict):
+                parent[name] = {}
+            parent = parent[name]
+        parent[setting.key[-1]] = setting.value
+    source_settings = [setting for setting in settings if setting.key[:2] == SOURCES]
+    if source_settings and isinstance(merged["data"], dict):
+        merged["data"]["sources"] = {}  # Filled in below, so that a typo is reported before a missing file.
+
+    def origin(key: Key) -> str:
+        return next((setting.origin for setting in reversed(settings) if setting.key[: len(key)] == key), str(path))
+
+    try:
+        config = Config.model_validate(merged)
+    except ValidationError as error:
+        raise refusal(error, origin) from None
+    data = config.data.model_copy(update={"sources": _sources(source_settings, path)})
+    return config.model_copy(update={"data": data})
+
+
+def _sources(settings: list[_Setting], path: Path) -> dict[str, Source]:
+    """The last whole value of `data.sources`, with the overrides of single sources applied to it."""
+    whole = next((setting for setting in reversed(settings) if setting.key == SOURCES), None)
+    entries: dict[str, Any] = {}
+    if whole and isinstance(whole.value, str):
+        entries = {name: dict(source) for name, source in read_meta(Path(whole.value).expanduser()).items()}
+    elif whole:
+        sources = parse_sources(whole.value, f"{whole.origin}: data.sources", path.parent)
+        entries = {name: dict(source) for name, source in sources.items()}
+    for setting in settings:
+        if setting.key != SOURCES:
+            name, _, key = setting.key[2].rpartition(".")
+            if name not in entries or key not in Source.model_fields:
+                known = [f"{source}.{field}" for source in entries for field in Source.model_fields]
+                match = nearest(setting.key[2], known, cutoff=0) or "NAME.repeat_time"
+                raise UserError(
+                    f"{setting.origin}: {'.'.join(setting.key)}: unknown key. Did you mean `data.sources.{match}`?"
+                )
+            entries[name][key] = setting.value
+    return parse_sources(entries, f"{COMMAND_LINE}: data.sources", path.parent)

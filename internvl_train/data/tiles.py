@@ -1,0 +1,35 @@
+"""Cuts images into uint8 tiles, and augments them."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import InterpolationMode
+from torchvision.transforms.v2.functional import jpeg, resize
+
+from internvl_train.data.images import read_image
+from internvl_train.data.tiling import tile_grid
+
+JPEG_QUALITIES = range(75, 101)
+
+
+def load_tiles(path: Path, max_tiles: int, size: int) -> Tensor:  # [tiles, 3, size, size], uint8
+    """The grid row by row, then a thumbnail of the whole image if the grid has more than one tile."""
+    image = torch.from_numpy(read_image(path)).permute(2, 0, 1)
+    columns, rows = tile_grid(image.shape[2], image.shape[1], max_tiles, size)
+    grid = _resize(image, rows * size, columns * size)
+    tiles = [tile for row in grid.split(size, dim=1) for tile in row.split(size, dim=2)]
+    if len(tiles) > 1:
+        tiles.append(_resize(image, size, size))
+    return torch.stack(tiles).contiguous()
+
+
+def _resize(image: Tensor, height: int, width: int) -> Tensor:
+    resized: Tensor = resize(image, [height, width], InterpolationMode.BICUBIC, antialias=True)
+    return resized
+
+
+def recompress(tiles: Tensor, random: np.random.Generator) -> Tensor:
+    """Passes each tile through JPEG at a quality of its own."""
+    return torch.stack([jpeg(tile, int(random.choice(JPEG_QUALITIES))) for tile in tiles])

@@ -1,0 +1,9 @@
+"""The two kinds of failure that are not bugs."""
+
+
+class UserError(Exception):
+    """A mistake that the user can fix. The message names the file, row or key, and the fix."""
+
+
+class BadSample(Exception):
+    """One row cannot be used. The message is the reason that goes into `skipped.jsonl`."""

@@ -1,0 +1,57 @@
+"""Batched greedy generation, with training's token ids and pixels."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from internvl_train.data.chat import ChatFormat
+from internvl_train.data.sample import Sample
+from internvl_train.data.tiles import load_tiles
+from internvl_train.data.tiling import tiles_per_image
+from internvl_train.devices import compute_dtype, local_device
+from internvl_train.model.blueprint import Blueprint
+from internvl_train.model.loading import load_model
+from internvl_train.model.pixels import Normalize
+
+
+class Prompt(NamedTuple):
+    ids: Tensor
+    tiles: list[Tensor]
+
+
+class Answerer:
+    def __init__(self, blueprint: Blueprint, seed: int = 0) -> None:
+        """`seed` draws the projector of a model that is assembled from parts."""
+        self._blueprint, self._device = blueprint, local_device()
+        self._chat = ChatFormat.of(blueprint.tokenizer, blueprint.system_prompt)
+        self._model = load_model(blueprint, compute_dtype("auto", self._device), seed).to(self._device)
+        self._normalize = Normalize(blueprint.preprocessing).to(self._device)
+
+    def prompt(self, sample: Sample, root: Path, max_tiles: int | None = None) -> Prompt:
+        """`max_tiles` defaults to the limit that the model was trained with."""
+        limit = tiles_per_image(max_tiles or self._blueprint.preprocessing.max_tiles, len(sample.images))
+        tiles = [load_tiles(root / path, limit, self._blueprint.tile_size) for path in sample.images]
+        ids = self._chat.encode_prompt(sample, [len(image) * self._blueprint.tokens_per_tile for image in tiles])
+        return Prompt(torch.tensor(ids), tiles)
+
+    def count_tokens(self, text: str) -> int:
+        return self._chat.count_tokens(text)
+
+    def answer(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
+        end = self._chat.turn_end_id
+        ids = pad_sequence([prompt.ids for prompt in prompts], True, end, "left")
+        mask = pad_sequence([torch.ones_like(prompt.ids) for prompt in prompts], True, 0, "left")
+        tiles = [image for prompt in prompts for image in prompt.tiles]
+        generated = self._model.generate(
+            input_ids=ids.to(self._device),
+            attention_mask=mask.to(self._device),
+            pixel_values=self._normalize(torch.cat(tiles).to(self._device)) if tiles else None,
+            max_new_tokens=max_new_tokens,
+        )
+        answers = ([*row, end] for row in generated[:, ids.shape[1] :].tolist())
+        # Special tokens are kept: `<ref>` and `<box>` belong to the answer.
+        return [self._blueprint.tokenizer.decode(answer[: answer.index(end)]) for answer in answers]

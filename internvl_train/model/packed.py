@@ -1,0 +1,114 @@
+"""The training forward pass: one pack in, its weighted loss sum out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, InternVLForConditionalGeneration
+
+from internvl_kernels import Boundaries, varlen_attention, weighted_head_loss
+from internvl_train.errors import UserError
+from internvl_train.model.layouts import Preprocessing
+from internvl_train.model.pixels import Normalize
+
+_ATTENTION = "internvl_packed"
+
+
+def _packed_attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, head size]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    boundaries: Boundaries | None = None,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    dropout: float = 0.0,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    needs = {
+        "attention dropout (set attention_dropout to 0 in its config.json)": dropout > 0,
+        "a soft cap on attention scores": options.get("softcap") is not None,
+        "attention sinks": options.get("s_aux") is not None,
+        "a mask of its own": attention_mask is not None,
+    }
+    for need in filter(needs.get, needs):
+        raise UserError(f"The LLM's {type(module).__name__} needs {need}, which packed attention does not have.")
+    if boundaries is None:
+        raise UserError(f"The LLM does not tell its {type(module).__name__} where samples end. Use another LLM.")
+    # Under autocast, rotary embeddings turn queries and keys into fp32 and leave the values in bf16.
+    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
+    return varlen_attention(query, key, value, boundaries, scaling, sliding_window)[None], None
+
+
+# With no mask function registered under this name, transformers builds no mask.
+AttentionInterface.register(_ATTENTION, _packed_attention)
+
+
+class _LossHead(nn.Linear):
+    """The output head. Given targets it returns their loss, so that a pack is one call of this module."""
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        if targets is None or weights is None:
+            return super().forward(hidden)
+        return weighted_head_loss(hidden, self.weight, targets, weights)
+
+
+class PackedModel(nn.Module):
+    """Takes over `vlm`, which keeps its parameter names and can still be saved."""
+
+    def __init__(self, vlm: InternVLForConditionalGeneration, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.vlm = vlm
+        self.normalize = Normalize(preprocessing)
+        head = _LossHead(vlm.lm_head.in_features, vlm.lm_head.out_features, bias=False, device="meta")
+        head.weight = vlm.lm_head.weight
+        vlm.lm_head = head
+        vlm.model.language_model.set_attn_implementation(_ATTENTION)
+
+    def forward(
+        self,
+        lengths: Sequence[int],
+        input_ids: Tensor,  # [tokens]
+        position_ids: Tensor,  # [tokens], from 0 in each sample
+        tiles: Tensor,  # [tiles, 3, size, size], uint8
+        image_positions: Tensor,  # [tiles * tokens per tile]
+        predicting_positions: Tensor,  # [supervised], each just before its target
+        targets: Tensor,  # [supervised]
+        weights: Tensor,  # [supervised]
+    ) -> Tensor:
+        embeddings = self.vlm.get_input_embeddings()(input_ids)
+        if not len(tiles):
+            # Engines wait for a gradient of every trained weight on every rank. This tile's is exactly zero.
+            tiles = tiles.new_zeros(1, *tiles.shape[1:])
+        features = self.vlm.model.get_image_features(pixel_values=self.normalize(tiles)).pooler_output.flatten(0, 1)
+        embeddings = embeddings.index_copy(0, image_positions, features[: len(image_positions)].to(embeddings.dtype))
+        hidden = self.hidden_states(embeddings, position_ids, lengths)
+        loss: Tensor = self.vlm.lm_head(hidden.index_select(0, predicting_positions), targets, weights)
+        return loss
+
+    def hidden_states(self, embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int]) -> Tensor:
+        output = self.vlm.model.language_model(
+            inputs_embeds=embeddings[None],
+            position_ids=position_ids[None],
+            use_cache=False,
+            boundaries=Boundaries.of(lengths, embeddings.device),
+        )
+        hidden: Tensor = output.last_hidden_state[0]  # [tokens, width]
+        return hidden
+
+    def check_isolation(self) -> None:
+        """Proves, for this LLM and this device's kernel, that a token sees its own sample's past and nothing else."""
+        table = self.vlm.get_input_embeddings().weight
+        embeddings = table[:8].detach().clone().requires_grad_()
+        positions = torch.arange(4, device=table.device).repeat(2)
+        hidden = self.hidden_states(embeddings, positions, [4, 4])
+        (gradient,) = torch.autograd.grad(hidden[6].float().abs().sum(), embeddings)
+        seen = gradient.ne(0).any(dim=1).nonzero()[:, 0].tolist()
+        if seen != [4, 5, 6]:
+            raise UserError(
+                f"With this LLM, token 6 of two packed samples of 4 depends on tokens {seen}, not on [4, 5, 6], "
+                "so it cannot train on packs. Use an LLM with attention layers only, and finite weights."
+            )

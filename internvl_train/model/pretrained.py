@@ -1,0 +1,79 @@
+"""A pretrained model's files, in a folder or on the Hugging Face hub. Only data is read, never code or pickles."""
+
+import hashlib
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from internvl_train.config.documents import read_mapping
+from internvl_train.errors import UserError
+
+Tensors = dict[str, Tensor]
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_WEIGHT_FILES = ["model*.safetensors"]
+
+
+class Pretrained:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = self._fetch(_SMALL_FILES)
+        if not (self.folder / "config.json").is_file():
+            inside = sorted(map(str, [*self.folder.glob("model"), *self.folder.glob("*/model")]))
+            hint = f"Did you mean {' or '.join(inside)}?" if inside else "Name a model's folder or its hub name."
+            raise UserError(f"{name}: has no config.json. {hint}")
+        self.config: dict[str, Any] = read_mapping(self.folder / "config.json")
+        self.model_type: str = self.config.get("model_type", "")
+
+    def _fetch(self, patterns: list[str]) -> Path:
+        local = Path(self.name).expanduser()
+        if local.is_dir():
+            return local
+        try:
+            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        except HFValidationError:
+            raise UserError(f"{local.absolute()}: no such model folder. Check the path.") from None
+        except OSError as error:
+            raise UserError(
+                f"{self.name}: not a folder here, and the Hugging Face hub did not serve it "
+                f"({str(error).strip().splitlines()[0]}). Check the name, the network and `hf auth login`."
+            ) from None
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """Downloads them on first use, so that planning needs none."""
+        folder = self._fetch(_SMALL_FILES + _WEIGHT_FILES)
+        index = folder / "model.safetensors.index.json"
+        names = set(read_mapping(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+        for name in sorted(names):
+            if not (folder / name).is_file():
+                raise UserError(
+                    f"{self.name}: has no {name}. Finish the download, or convert the weights to safetensors: "
+                    "pickled ones (.bin, .pt) can run code and are never opened."
+                )
+        return [folder / name for name in sorted(names)]
+
+    def tensors(self) -> Tensors:
+        """Memory-mapped, under their stored names."""
+        tensors: Tensors = {}
+        for file in self.weight_files:
+            try:
+                tensors |= load_file(file)
+            except SafetensorError as error:
+                raise UserError(f"{file}: damaged ({error}). Download or copy it again.") from None
+        return tensors
+
+    def fingerprint(self) -> str:
+        """From the start of every tensor: enough to tell models apart without reading hundreds of gigabytes."""
+        digest = hashlib.sha256()
+        for name, tensor in sorted(self.tensors().items()):
+            digest.update(f"{name}{list(tensor.shape)}".encode())
+            digest.update(tensor.flatten()[:256].view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()

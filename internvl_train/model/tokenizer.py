@@ -1,0 +1,101 @@
+"""A model's tokenizer, its own system prompt, and the chat template that serves what we trained."""
+
+import json
+import re
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import AddedToken
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from internvl_train.config.documents import read_mapping
+from internvl_train.errors import UserError
+from internvl_train.model.pretrained import Pretrained
+from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
+
+_CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -%}
+    {{- '<|im_start|>system\n' + default_system + '<|im_end|>\n' -}}
+{%- endif -%}
+{%- for message in messages -%}
+    {{- '<|im_start|>' + message['role'] + '\n' -}}
+    {%- if message['content'] is string -%}
+        {{- message['content'] -}}
+    {%- else -%}
+        {%- for part in message['content'] -%}
+            {%- if part['type'] == 'text' -%}
+                {{- part['text'] -}}
+            {%- else -%}
+                {{- ('<video>' if part['type'] == 'video' else '<IMG_CONTEXT>') + ('' if loop.last else '\n') -}}
+            {%- endif -%}
+        {%- endfor -%}
+    {%- endif -%}
+    {{- '<|im_end|>\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- '<|im_start|>assistant\n' -}}
+{%- endif -%}
+"""
+
+
+def chat_template(system_prompt: str) -> str:
+    # A JSON string is also a Jinja string, so the prompt stays text.
+    return f"{{%- set default_system = {json.dumps(system_prompt, ensure_ascii=False)} -%}}\n{_CHAT_TEMPLATE}"
+
+
+def load_tokenizer(model: Pretrained) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(
+            f"{model.name}: its tokenizer does not load without running its code, or is incomplete "
+            f"({str(error).strip().splitlines()[0]}). Put a tokenizer.json beside config.json."
+        ) from None
+    if not tokenizer.is_fast or not {TURN_START, TURN_END} <= tokenizer.get_added_vocab().keys():
+        raise UserError(
+            f"{model.name}: its tokenizer has no {TURN_START} and {TURN_END} tokens. "
+            "Use a ChatML model, such as Qwen2.5-Instruct or SmolLM2-Instruct."
+        )
+    return tokenizer
+
+
+def own_system_prompt(model: Pretrained, tokenizer: Any) -> str:
+    """What the model's chat template puts before a user's first turn. Refuses a template that is not ChatML."""
+    processor_template = model.folder / "chat_template.json"
+    template = read_mapping(processor_template)["chat_template"] if processor_template.is_file() else None
+    if not (template or tokenizer.chat_template):
+        return ""
+    # Text models' templates take a string, and some multimodal ones only a list of parts.
+    for content in ("?", [{"type": "text", "text": "?"}]):
+        try:
+            messages = [{"role": "user", "content": content}]
+            text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        except (TemplateError, TypeError):
+            continue
+        if f"{TURN_START}user\n?{TURN_END}" in text:
+            prompt = re.search(r"<\|im_start\|>system\n(.*)<\|im_end\|>\s*<\|im_start\|>user\n", text, re.DOTALL)
+            return prompt[1] if prompt else ""
+    raise UserError(f"{model.name}: its chat template is not ChatML. Use a ChatML model.")
+
+
+def with_image_tokens(tokenizer: Any) -> tuple[Any, list[int]]:
+    """A tokenizer that InternVL's processor accepts, and the ids that are new in it."""
+    backend = tokenizer.backend_tokenizer
+    new = [token for token in ADDED_TOKENS if backend.token_to_id(token) is None]
+    missing = [token for token in ADDED_TOKENS if token not in tokenizer.get_added_vocab()]
+    backend.add_special_tokens([AddedToken(token, normalized=False) for token in missing])
+    # The generic class reloads tokenizer.json as it is; a model's own class rebuilds parts of it.
+    extended = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=tokenizer.bos_token,
+        eos_token=TURN_END,
+        pad_token=tokenizer.pad_token or TURN_END,
+        model_max_length=tokenizer.model_max_length,
+        clean_up_tokenization_spaces=False,
+        extra_special_tokens={
+            "start_image_token": IMAGE_START,
+            "end_image_token": IMAGE_END,
+            "context_image_token": IMAGE_CONTEXT,
+            "video_token": VIDEO,
+        },
+    )
+    return extended, extended.convert_tokens_to_ids(new)

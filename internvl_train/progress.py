@@ -1,0 +1,47 @@
+"""Progress of long work: a bar on a terminal, plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Report(Protocol):
+    def __call__(self, done: int, note: str = "", *, always: bool = False) -> None:
+        """`always` prints the plain line even if the one before it is recent."""
+
+
+@contextmanager
+def progress(title: str, total: int, start: int = 0) -> Iterator[Report]:
+    started = printed = time.monotonic()
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    task = bar.add_task(title, total=total, completed=start, note="")
+    on_terminal = sys.stdout.isatty()
+
+    def report(done: int, note: str = "", *, always: bool = False) -> None:
+        nonlocal printed
+        now = time.monotonic()
+        left = timedelta(seconds=round((now - started) * (total - done) / max(1, done - start)))
+        note = f"{note}  {left} left".strip()
+        if on_terminal:
+            bar.update(task, completed=done, note=note)
+        elif always or now - printed >= SECONDS_BETWEEN_LINES:
+            print(f"{title} {done}/{total}  {note}", flush=True)
+            printed = now
+
+    if on_terminal:
+        with bar:
+            yield report
+    else:
+        yield report

@@ -1,0 +1,1 @@
+"""Training: stages, the loop, engines, checkpoints and metrics."""

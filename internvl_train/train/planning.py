@@ -1,0 +1,53 @@
+"""From a stage's config to its plan and its resolved settings, without touching any weights."""
+
+from dataclasses import asdict
+
+from internvl_train.config import Config
+from internvl_train.config.recipe import optimization, recipe_packs_per_step
+from internvl_train.data.chat import ChatFormat
+from internvl_train.data.fitting import FittedSource, fit_sources
+from internvl_train.data.plan import Plan
+from internvl_train.data.tiling import TileShape
+from internvl_train.model.blueprint import Blueprint
+
+
+def chat_format(blueprint: Blueprint) -> ChatFormat:
+    return ChatFormat.of(blueprint.tokenizer, blueprint.system_prompt)
+
+
+def tile_shape(blueprint: Blueprint) -> TileShape:
+    return TileShape(blueprint.tile_size, blueprint.tokens_per_tile)
+
+
+def measure_sources(config: Config, blueprint: Blueprint) -> list[FittedSource]:
+    return fit_sources(config.data, chat_format(blueprint), tile_shape(blueprint))
+
+
+def resolve(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
+    """The config with the recipe's and the model's choices written in."""
+    train = config.train
+    chosen = asdict(optimization(train, plan.steps, *blueprint.count_parameters()))
+    chosen["packs_per_step"] = train.packs_per_step or plan.packs_per_step
+    model = {"tile_size": blueprint.tile_size, "system_prompt": blueprint.system_prompt}
+    return config.model_copy(
+        update={"train": train.model_copy(update=chosen), "model": config.model.model_copy(update=model)}
+    )
+
+
+def remarks(config: Config, plan: Plan, world_size: int) -> list[str]:
+    """What would surprise the author of `config` if nobody said it."""
+    train, found = config.train, []
+    recipe = recipe_packs_per_step(train.stage)
+    if train.packs_per_step is None and plan.packs_per_step != recipe:
+        found.append(
+            f"The data is small for the recipe's {recipe} packs a step, so a step has {plan.packs_per_step}. "
+            "Set train.packs_per_step to choose."
+        )
+    if idle := -plan.packs_per_step % world_size:
+        found.append(
+            f"{idle} of {world_size} ranks wait for the others in every step. "
+            f"Set train.packs_per_step to a multiple of {world_size}."
+        )
+    if train.warmup_steps is not None and train.warmup_steps > plan.steps:
+        found.append(f"The run ends before its {train.warmup_steps} warm-up steps do.")
+    return found

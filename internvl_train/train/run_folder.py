@@ -1,0 +1,123 @@
+"""A stage's output folder: starting it, and deciding whether the same command may go on in it."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from internvl_train.config import Config, Stage
+from internvl_train.data.fitting import FittedSource
+from internvl_train.data.plan import Plan, write_plan
+from internvl_train.errors import UserError
+from internvl_train.folders import atomic_folder, remove_drafts
+from internvl_train.model.blueprint import Blueprint
+from internvl_train.train.checkpoints import saved_steps
+from internvl_train.train.logs import METRICS, SKIPPED, start_logs
+from internvl_train.train.planning import chat_format, measure_sources, resolve
+
+# Covers run.json, plan/ and checkpoints/.
+RUN_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stage whose folder is ready."""
+
+    # With every default written in.
+    config: Config
+    steps_done: int
+    finished: bool
+    rows_by_source: dict[str, int]
+    # Rows found unusable before training.
+    skipped: int
+
+    @property
+    def folder(self) -> Path:
+        return self.config.output_dir
+
+
+def open_run(stage: Stage, blueprint: Blueprint) -> Run:
+    """Starts afresh only where there is no checkpoint and no model to lose."""
+    folder = stage.config.output_dir
+    record = _read_record(folder)
+    sources = measure_sources(stage.config, blueprint)
+    weights = blueprint.weights_fingerprint()
+    steps_done = max(saved_steps(folder / "checkpoints"), default=0)
+    finished = (folder / "model").exists()
+
+    if not (steps_done or finished):
+        _write_record(folder, {})  # Claims the folder, in case planning is interrupted.
+        shutil.rmtree(folder / "plan", ignore_errors=True)
+        with atomic_folder(folder / "plan") as draft:
+            write_plan(draft, sources, stage.config)
+    config = resolve(stage.config, blueprint, Plan(folder / "plan"))
+    identity = _identity(config, sources, weights, chat_format(blueprint).fingerprint)
+    if steps_done or finished:
+        _refuse_change(folder, record, identity)
+    else:
+        _write_record(folder, identity)
+
+    skipped = [skip for source in sources for skip in source.skipped]
+    if not finished:
+        remove_drafts(folder)
+        remove_drafts(folder / "checkpoints")
+        start_logs(folder, steps_done, skipped)
+        if (folder / "config.yaml").resolve() != stage.config_file.resolve():
+            text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+            (folder / "config.yaml").write_text(text, encoding="utf-8")
+    rows = {source.name: len(source.entries) + len(source.skipped) for source in sources}
+    return Run(config, steps_done, finished, rows, len(skipped))
+
+
+def _read_record(folder: Path) -> dict[str, Any]:
+    file = folder / "run.json"
+    if not file.exists():
+        for name in ("model", "checkpoints", "plan", "config.yaml", METRICS, SKIPPED):
+            if (folder / name).exists():
+                raise UserError(f"{folder / name}: not from a run, which would overwrite it. Set another output_dir.")
+        return {}
+    record = json.loads(file.read_bytes())
+    if record.get("format") != RUN_FORMAT:
+        raise UserError(
+            f"{file}: has format {record.get('format')}, and this version reads {RUN_FORMAT}. "
+            "Upgrade internvl-train, or set another output_dir."
+        )
+    identity: dict[str, Any] = record["identity"]
+    return identity
+
+
+def _write_record(folder: Path, identity: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / "run.json.new"
+    draft.write_text(json.dumps({"format": RUN_FORMAT, "identity": identity}, indent=2))
+    draft.replace(folder / "run.json")
+
+
+def _identity(config: Config, sources: list[FittedSource], weights: str, chat: str) -> dict[str, Any]:
+    """All that decides the result. Data and models count by content, so that a run survives a move."""
+    settings = {
+        "model": config.model.model_dump(include={"tile_size", "system_prompt"}),
+        "data": config.data.model_dump(include={"max_tiles", "pack_tokens", "pack_tiles"}),
+        "train": config.train.model_dump(exclude={"save_steps"}),
+    }
+    for source in sources:
+        entry = config.data.sources[source.name].model_dump(exclude={"annotation", "root"})
+        settings[f"data.sources.{source.name}"] = entry | {"content": source.fingerprint[:16]}
+    identity = {f"{section}.{key}": value for section, values in settings.items() for key, value in values.items()}
+    return identity | {"seed": config.seed, "the model's weights": weights, "the chat format": chat[:16]}
+
+
+def _refuse_change(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
+    changes = [
+        f"\n  {key}: was {before.get(key)!r:.60}, is {now.get(key)!r:.60}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        raise UserError(
+            f"{folder}: holds a run with other settings:{''.join(changes[:10])}\n"
+            "Restore them to go on with that run. For a new one, set another output_dir or remove the folder."
+        )

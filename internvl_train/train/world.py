@@ -1,0 +1,87 @@
+"""The ranks of a job, and the little that they say to each other outside the engine."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from internvl_train.devices import local_device
+from internvl_train.errors import UserError
+
+T = TypeVar("T")
+
+# Indexing can take hours. A rank that dies closes its sockets, which ends the wait at once.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    _patient_group: Any = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def say(self, message: str) -> None:
+        if self.is_main:
+            print(message, flush=True)
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work while the others wait. All get its result, or its refusal."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except UserError as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, group=self._patient_group)
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        result: T = outcome[0]
+        return result
+
+    def wait_for_all(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self._patient_group)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._patient_group)
+        return values
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+
+def process_group_backend(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+@contextmanager
+def join_world() -> Iterator[World]:
+    """Joins the ranks that torchrun or deepspeed started, if there are any."""
+    device = local_device()
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield World(device)
+    else:
+        dist.init_process_group(process_group_backend(device))
+        patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        yield World(device, dist.get_rank(), dist.get_world_size(), patient_group)
+    # Not after a failure: it would wait for ranks that are waiting for this one.
+    if dist.is_initialized():
+        dist.destroy_process_group()

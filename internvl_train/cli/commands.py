@@ -86,15 +86,15 @@ def evaluate(
         for skip in result.skipped:
             print(skip)
     samples, skipped = len(result.predictions), len(result.skipped)
-    by_source = {name: {"exact_match": result.exact_match(name)} for name in sources}
     if as_json:
+        by_source = {name: {"exact_match": result.exact_match(name)} for name in sources}
         figures = {"exact_match": result.exact_match(), "samples": samples, "skipped": skipped, "sources": by_source}
         print(json.dumps(figures, indent=2))
         return
     print(f"Exact match {result.exact_match():.1%} on {samples:,} samples ({skipped:,} rows skipped)")
     if len(sources) > 1:
-        for name, figures in by_source.items():
-            print(f"  {name}: {figures['exact_match']:.1%}")
+        for name in sources:
+            print(f"  {name}: {result.exact_match(name):.1%}")
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 from internvl_train.config.schema import TrainConfig
 
@@ -38,7 +38,7 @@ def default_packs_per_step(stage: float, packs_per_epoch: float) -> int:
 
 def optimization(train: TrainConfig, steps: int, parameters: int, vision_parameters: int) -> Optimization:
     # The thresholds lie between the released sizes: 4B and 8B, 8B and 26B, InternViT-300M and 6B.
-    defaults = {
+    defaults: dict[str, Any] = {
         "learning_rate": {1: 2e-4, 1.5: 1e-5, 2: 4e-5 if parameters < 12e9 else 2e-5}[train.stage],
         "warmup_steps": math.ceil(steps * 3 / 100) if train.stage == 2 else min(100, steps // 10),
         "weight_decay": 0.01 if parameters < 6e9 else 0.05,

@@ -108,8 +108,9 @@ class ChatFormat:
             return EncodedTurn(turn, prefix + ids, range(0))
         header = self._answer_header
         if ids[: len(header)] != header:
-            # The answer's leading whitespace merged into the header, which a prompt never ends with.
-            ids = header + self._tokenize(body)
+            # The answer's start merged into the header, which no prompt ends with. The token put in front,
+            # and dropped again, keeps the tokenizer from prefixing a space as it does at the start of a text.
+            ids = header + self._tokenize(f"{_MARK}{TURN_START}{body}")[1:]
         ids = prefix + ids
         start = len(prefix) + len(header)
         return EncodedTurn(turn, ids, range(start, ids.index(self.turn_end_id, start) + 1))

@@ -64,7 +64,8 @@ def _fit_source(number: int, name: str, index: Index, data: DataConfig, tile: Ti
 
     skipped = list(index.skipped)
     kept = np.ones(len(entries), bool)
-    for sample in np.flatnonzero((entries["tokens"] > data.pack_tokens) | (entries["tiles"] > data.pack_tiles)):
+    too_large = (entries["tokens"] > data.pack_tokens) | (entries["tiles"] > data.pack_tiles)
+    for sample in np.flatnonzero(too_large).tolist():
         try:
             _make_fit(entries[sample], index.answers_of(sample), index.image_sizes_of(sample), data, tile)
         except BadSample as error:

@@ -24,7 +24,7 @@ def plan_packs(tokens: ArrayLike, tiles: ArrayLike, *, max_tokens: int, max_tile
     tokens, tiles = np.asarray(tokens), np.asarray(tiles)
     if tokens.ndim != 1 or tokens.shape != tiles.shape:
         raise ValueError(f"tokens and tiles need one entry per sample, not shapes {tokens.shape} and {tiles.shape}")
-    for sample in np.flatnonzero((tokens < 1) | (tokens > max_tokens) | (tiles < 0) | (tiles > max_tiles)):
+    for sample in np.flatnonzero((tokens < 1) | (tokens > max_tokens) | (tiles < 0) | (tiles > max_tiles)).tolist():
         raise ValueError(
             f"sample {sample} has {tokens[sample]} tokens and {tiles[sample]} tiles; "
             f"a pack takes 1 to {max_tokens} tokens and at most {max_tiles} tiles"

@@ -1,12 +1,14 @@
 """Cuts images into uint8 tiles, and augments them."""
 
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
-from torchvision.transforms.v2.functional import jpeg, resize
+from torchvision.transforms.v2.functional import resize
 
 from internvl_train.data.images import read_image
 from internvl_train.data.tiling import tile_grid
@@ -32,4 +34,9 @@ def _resize(image: Tensor, height: int, width: int) -> Tensor:
 
 def recompress(tiles: Tensor, random: np.random.Generator) -> Tensor:
     """Passes each tile through JPEG at a quality of its own."""
-    return torch.stack([jpeg(tile, int(random.choice(JPEG_QUALITIES))) for tile in tiles])
+    results = []
+    for tile in tiles.permute(0, 2, 3, 1).numpy():
+        file = BytesIO()
+        Image.fromarray(tile).save(file, "JPEG", quality=int(random.choice(JPEG_QUALITIES)))
+        results.append(np.asarray(Image.open(file)))
+    return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2).contiguous()

@@ -45,7 +45,8 @@ def run_demo(folder: Path) -> None:
     picture = held_out["shapes"].root / "0.png"
     print(
         f"\nHeld-out accuracy on {len(after.predictions)} pictures: "
-        f"{before.exact_match():.0%} before, {after.exact_match():.0%} after. That took {time.monotonic() - started:.0f} s."
+        f"{before.exact_match():.0%} before, {after.exact_match():.0%} after."
+        f"\nThat took {time.monotonic() - started:.0f} s."
         f"\nConfig to copy: {config}\nData: {folder / 'data'}\nAsk the model yourself:\n  "
         + shlex.join([_program(), "chat", str(model), "--image", str(picture), "What is this?"])
     )

@@ -46,12 +46,10 @@ class Answerer:
         ids = pad_sequence([prompt.ids for prompt in prompts], True, end, "left")
         mask = pad_sequence([torch.ones_like(prompt.ids) for prompt in prompts], True, 0, "left")
         tiles = [image for prompt in prompts for image in prompt.tiles]
-        generated = self._model.generate(
-            input_ids=ids.to(self._device),
-            attention_mask=mask.to(self._device),
-            pixel_values=self._normalize(torch.cat(tiles).to(self._device)) if tiles else None,
-            max_new_tokens=max_new_tokens,
-        )
+        inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
+        if tiles:
+            inputs["pixel_values"] = self._normalize(torch.cat(tiles).to(self._device))
+        generated = self._model.generate(**inputs, max_new_tokens=max_new_tokens)
         answers = ([*row, end] for row in generated[:, ids.shape[1] :].tolist())
         # Special tokens are kept: `<ref>` and `<box>` belong to the answer.
         return [self._blueprint.tokenizer.decode(answer[: answer.index(end)]) for answer in answers]

@@ -52,7 +52,7 @@ def vision_config(model: Pretrained) -> InternVLVisionConfig:
     if model.model_type == dinov2.MODEL_TYPE:
         return dinov2.vision_config(model)
     raise UserError(
-        f"{model.name}: a `{model.model_type}` model cannot be the ViT. Name an InternViT, a DINOv2 or a whole InternVL."
+        f"{model.name}: a `{model.model_type}` model cannot be the ViT. Name an InternViT, DINOv2 or whole InternVL."
     )
 
 

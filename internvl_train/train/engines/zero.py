@@ -3,6 +3,7 @@
 import os
 import shutil
 import sysconfig
+import warnings
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,7 +15,7 @@ from internvl_train.data.loader import Pack
 from internvl_train.errors import UserError
 from internvl_train.model.packed import PackedModel
 from internvl_train.train.engines import StateKind
-from internvl_train.train.optimizer import build_optimizer, trained_parameters
+from internvl_train.train.optimizer import build_optimizer
 from internvl_train.train.world import World, process_group_backend
 
 
@@ -29,6 +30,8 @@ def _import_deepspeed(world: World) -> Any:
     if not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         dist.init_process_group(process_group_backend(world.device), store=dist.HashStore(), rank=0, world_size=1)
+    # Raised by a call inside DeepSpeed, which our users cannot change.
+    warnings.filterwarnings("ignore", ".*all_gather_into_tensor.* is deprecated", FutureWarning)
     import deepspeed
 
     return deepspeed
@@ -40,7 +43,7 @@ class ZeroEngine:
     ) -> None:
         deepspeed = _import_deepspeed(world)
         self._world, self._state = world, deepspeed.utils
-        self._parameters = list(trained_parameters(model).values())
+        self._max_grad_norm, self._rescale = max_grad_norm, 1.0
         self.optimizer: torch.optim.Optimizer = build_optimizer(model, weight_decay)
         settings = {
             # The loop decides how many packs make a step, so DeepSpeed's batch arithmetic is unused.
@@ -53,6 +56,20 @@ class ZeroEngine:
             "communication_data_type": "fp32",
         }
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)
+        self.optimizer.register_step_pre_hook(self._rescale_shares)
+        # DeepSpeed looks for every group's moments when the first group has stepped, and never again.
+        for share in self._shares():
+            moments = {kind: torch.zeros_like(share) for kind in ("exp_avg", "exp_avg_sq")}
+            self.optimizer.state[share] = {"step": share.new_zeros(()), **moments}
+
+    def _shares(self) -> list[Tensor]:
+        """This rank's flat fp32 slices of the weights, which DeepSpeed has put in the optimizer."""
+        return [share for group in self.optimizer.param_groups for share in group["params"]]
+
+    def _rescale_shares(self, *_: Any) -> None:
+        for share in self._shares():
+            if self._rescale != 1 and share.grad is not None:
+                share.grad.mul_(self._rescale)
 
     def backward(self, pack: Pack, scale: float, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -61,11 +78,10 @@ class ZeroEngine:
         return loss.detach()
 
     def step(self, rescale: float) -> float:
-        if rescale != 1:
-            for parameter in self._parameters:
-                self._state.safe_set_full_grad(parameter, self._state.safe_get_full_grad(parameter) * rescale)
+        # DeepSpeed clips before we can reach the gradient. Clipping at limit / r and then scaling by r is the same.
+        self._rescale, self._engine.optimizer.clip_grad = rescale, self._max_grad_norm / rescale
         self._engine.step()
-        return float(self._engine.get_global_grad_norm())
+        return float(self._engine.get_global_grad_norm()) * rescale
 
     def read_state(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
         value: Tensor = (

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from internvl_train.config import ModelConfig
+from internvl_train.model.blueprint import describe
+from internvl_train.model.loading import load_model
+from internvl_train.model.saving import save_model
+from tests import builders
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def visible_gpus(request, monkeypatch):
+    # Tests compare in fp32 on the CPU, also on a machine with GPUs, unless they are marked.
+    if "gpu" not in request.keywords:
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def parts(tmp_path_factory):
+    """A tiny DINOv2 and a tiny tied Llama, as `model` settings."""
+    folder = tmp_path_factory.mktemp("parts")
+    return {
+        "vision": builders.save_dinov2(folder / "vit"),
+        "llm": builders.save_llm(folder / "llm", "llama", tie_word_embeddings=True),
+        "tile_size": 56,
+    }
+
+
+@pytest.fixture(scope="session", params=["untied", "tied"])
+def whole_model(request, tmp_path_factory, parts):
+    """A model in the transformers layout: the reference one, or the assembled parts."""
+    blueprint = describe(
+        ModelConfig(**parts if request.param == "tied" else {"path": str(builders.REFERENCE / "model")})
+    )
+    folder = tmp_path_factory.mktemp("whole") / "model"
+    save_model(load_model(blueprint, torch.float32), blueprint, 6, folder)
+    return folder

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+from internvl_train.data import plan_packs
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_sample_is_packed_once_within_the_limits(seed):
+    draws = np.random.default_rng(seed)
+    max_tokens, max_tiles, count = draws.integers(10, 500), draws.integers(1, 20), draws.integers(0, 600)
+    tokens = draws.integers(1, max_tokens // draws.integers(1, 8) + 1, count)
+    tiles = draws.integers(0, max_tiles + 1, count) * (draws.random(count) < draws.random())
+    packs = list(plan_packs(tokens, tiles, max_tokens=max_tokens, max_tiles=max_tiles))
+    assert sorted(sample for pack in packs for sample in pack) == list(range(count))
+    assert all(0 < tokens[pack].sum() <= max_tokens and tiles[pack].sum() <= max_tiles for pack in packs)
+
+
+def test_a_sample_goes_to_the_fullest_pack_that_takes_it():
+    assert sorted(plan_packs([6, 7, 3, 4], [0] * 4, max_tokens=10, max_tiles=4)) == [[0, 3], [1, 2]]
+    assert sorted(plan_packs([6, 7, 3], [0, 4, 1], max_tokens=10, max_tiles=4)) == [[0, 2], [1]]
+
+
+@pytest.mark.parametrize("tokens_per_tile", [16, 256])
+@pytest.mark.parametrize("text_share", [0, 0.001, 0.5])
+def test_packs_are_nearly_full_whichever_limit_binds(tokens_per_tile, text_share):
+    draws = np.random.default_rng(0)
+    tiles = draws.choice([1, 3, 7, 13], 10_000) * (draws.random(10_000) >= text_share)
+    tokens = tiles * tokens_per_tile + draws.lognormal(5, 1.3, 10_000).clip(5, 8000).astype(int)
+    packs = list(plan_packs(tokens, tiles, max_tokens=16384, max_tiles=48))
+    assert len(packs) < 1.03 * max(tokens.sum() / 16384, tiles.sum() / 48)
+
+
+def test_a_sample_over_a_limit_is_refused():
+    with pytest.raises(ValueError, match="sample 1 has 11 tokens"):
+        list(plan_packs([3, 11], [0, 0], max_tokens=10, max_tiles=4))

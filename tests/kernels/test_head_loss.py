@@ -1,0 +1,42 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from internvl_kernels import weighted_head_loss
+
+
+def inputs(positions, device="cpu"):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(positions, 16, device=device), torch.randn(50, 16, device=device) / 4
+    return hidden, head, torch.randint(50, (positions,), device=device), torch.rand(positions, device=device)
+
+
+def compare(loss_of, tolerance, device="cpu", trained=(True, True)):
+    hidden, head, targets, weights = inputs(23, device)
+    results = []
+    for function in (loss_of, lambda h, w, t, s: (F.cross_entropy(h @ w.T, t, reduction="none") * s).sum()):
+        leaves = [tensor.clone().requires_grad_(needed) for tensor, needed in zip((hidden, head), trained, strict=True)]
+        loss = function(*leaves, targets, weights)
+        results.append([loss, *torch.autograd.grad(loss * 0.37, [leaf for leaf in leaves if leaf.requires_grad])])
+    for found, expected in zip(*results, strict=True):
+        assert found.dtype == torch.float32
+        assert (found - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize("chunk_size", [None, 1, 5, 23])
+def test_equals_cross_entropy_of_full_logits(chunk_size, trained):
+    compare(lambda *tensors: weighted_head_loss(*tensors, chunk_size), 1e-6, trained=trained)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_under_autocast(device):
+    compare(torch.autocast(device, torch.bfloat16)(lambda *tensors: weighted_head_loss(*tensors, 5)), 1e-2, device)
+
+
+def test_no_positions_give_a_zero_gradient_not_none():
+    hidden, head, targets, weights = inputs(0)
+    loss = weighted_head_loss(hidden.requires_grad_(), head.requires_grad_(), targets, weights)
+    loss.backward()
+    assert loss == 0
+    assert torch.equal(head.grad, torch.zeros_like(head))

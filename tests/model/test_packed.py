@@ -1,0 +1,121 @@
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModel
+
+from internvl_train.config import ModelConfig
+from internvl_train.errors import UserError
+from internvl_train.model.blueprint import describe
+from internvl_train.model.loading import load_model
+from internvl_train.model.packed import PackedModel
+from internvl_train.model.trainable import add_drop_path, checkpoint_activations, train_only
+from tests.builders import save_llm
+
+LENGTHS = [9, 30, 14]
+POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])
+
+
+def build(settings):
+    blueprint = describe(ModelConfig(**settings))
+    return PackedModel(load_model(blueprint, torch.float32), blueprint.preprocessing)
+
+
+def pack_loss(model):
+    tiles = torch.randint(256, (2, 3, 56, 56), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    supervised = torch.tensor([7, 20, 50])
+    return model(LENGTHS, POSITIONS + 5, POSITIONS, tiles, torch.arange(10, 18), supervised, supervised, torch.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+        ("qwen3", {}),
+        ("mistral", {"sliding_window": 5}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    ],
+)
+def test_a_packed_sample_is_the_llms_own_forward_pass(tmp_path, parts, model_type, settings):
+    model = build(parts | {"llm": save_llm(tmp_path, model_type, **settings)})
+    model.check_isolation()
+    stock, embeddings = AutoModel.from_pretrained(tmp_path, attn_implementation="eager"), torch.randn(sum(LENGTHS), 32)
+    expected = torch.cat([stock(inputs_embeds=one[None]).last_hidden_state[0] for one in embeddings.split(LENGTHS)])
+    torch.testing.assert_close(model.hidden_states(embeddings, POSITIONS, LENGTHS), expected)
+
+
+def test_editing_one_sample_does_not_move_the_others(parts):
+    model, embeddings = build(parts), torch.randn(sum(LENGTHS), 32)
+    before = model.hidden_states(embeddings, POSITIONS, LENGTHS).split(LENGTHS)
+    embeddings[9:39] += 1
+    after = model.hidden_states(embeddings, POSITIONS, LENGTHS).split(LENGTHS)
+    assert [torch.equal(*pair) for pair in zip(before, after, strict=True)] == [True, False, True]
+
+
+def test_an_llm_that_mixes_tokens_outside_attention_is_caught(parts):
+    model = build(parts)
+    model.vlm.model.language_model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
+    with pytest.raises(UserError, match="cannot train on packs"):
+        model.check_isolation()
+
+
+def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(parts):
+    shapes = set()
+
+    class RecordShapes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            shapes.update([tuple(result.shape[-2:])] if isinstance(result, torch.Tensor) else [])
+            return result
+
+    model = build(parts)
+    with RecordShapes():
+        pack_loss(model).backward()
+    tokens, vocabulary = sum(LENGTHS), model.vlm.lm_head.out_features
+    assert (3, vocabulary) in shapes
+    assert not shapes & {(tokens, tokens), (tokens, vocabulary)}
+
+
+@pytest.mark.parametrize(("trained", "vit_passes"), [(["projector"], 1), (["vision", "projector"], 2)])
+def test_a_frozen_vit_has_no_graph_and_a_frozen_llm_is_still_recomputed(parts, trained, vit_passes):
+    model, passes, graphs = build(parts), Counter(), []
+    train_only(model.vlm, trained)
+    checkpoint_activations(model.vlm)
+    vision, llm = model.vlm.model.vision_tower, model.vlm.model.language_model
+    vision.register_forward_hook(lambda _, __, output: graphs.append(output.last_hidden_state.requires_grad))
+    vision.encoder.layer[0].attention.register_forward_pre_hook(lambda *_: passes.update(["vit"]))
+    llm.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.update(["llm"]))
+    pack_loss(model).backward()
+    assert graphs == ["vision" in trained]
+    assert passes == {"vit": vit_passes, "llm": 2}
+
+
+def test_drop_path_drops_whole_branches_of_single_tiles_at_a_rising_rate(parts):
+    vlm, plain = build(parts).vlm, build(parts).vlm
+    train_only(vlm, ["vision"])
+    add_drop_path(vlm, 0.5)
+    torch.manual_seed(0)
+    hidden = torch.randn(2000, 3, 24)
+    layers = zip(vlm.model.vision_tower.encoder.layer, plain.model.vision_tower.encoder.layer, strict=True)
+    for rate, (layer, undropped) in zip([0, 0.25, 0.5], layers, strict=True):
+        attended = (layer.attention(hidden)[0], undropped.attention(hidden)[0])
+        for found, whole in (attended, (layer.mlp(hidden), undropped.mlp(hidden))):
+            kept = found.flatten(1).any(dim=1)
+            assert kept.float().mean() == pytest.approx(1 - rate, abs=0.04)
+            torch.testing.assert_close(found[kept], whole[kept] / (1 - rate))
+        assert torch.equal(layer.eval()(hidden), undropped(hidden))
+
+
+def test_recomputation_repeats_drop_paths_choices(parts):
+    gradients = []
+    for recompute in (False, True):
+        model = build(parts)
+        train_only(model.vlm, ["vision", "projector", "llm"])
+        add_drop_path(model.vlm, 0.5)
+        if recompute:
+            checkpoint_activations(model.vlm)
+        torch.manual_seed(3)
+        gradients.append(torch.autograd.grad(pack_loss(model), list(model.parameters())))
+    torch.testing.assert_close(*gradients)

@@ -1,0 +1,200 @@
+"""However a step is packed and spread over ranks, it has stock transformers' loss and gradient."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText, AutoProcessor, get_cosine_schedule_with_warmup
+
+from tests.builders import (
+    EXPECTED,
+    READABLE_GRADIENT,
+    REFERENCE,
+    REFERENCE_ROWS,
+    read_lines,
+    read_metrics,
+    row,
+    run,
+    write_config,
+    write_source,
+    write_truncated_image,
+)
+from tests.launching import LAUNCHERS, launch
+from tests.oracle import assert_same_gradients, first_gradients, relative_error, stock_loss, stock_loss_and_gradients
+
+IMAGES = REFERENCE / "images"
+AVERAGES = ["token", "sample", "square"]
+PREFIXES = {1: ("model.multi_modal",), 1.5: ("model.multi_modal", "model.vision"), 2: ("",)}
+
+
+def assert_first_step_is_stock(folder, model, rows, average="square", stage=2):
+    loss, gradients = stock_loss_and_gradients(model, rows, IMAGES, average)
+    gradients = {name: gradient for name, gradient in gradients.items() if name.startswith(PREFIXES[stage])}
+    first = read_lines(folder / "metrics.jsonl")[0]
+    assert first["samples"] == len(rows)
+    assert first["loss"] == pytest.approx(loss, rel=1e-5)
+    assert first["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-5)
+    assert_same_gradients(first_gradients(folder), gradients)
+    return first
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+def test_the_first_loss_is_upstreams(tmp_path, average):
+    (first,) = read_lines(run(write_config(tmp_path, train={"loss_average": average})) / "metrics.jsonl")
+    assert first["loss"] == pytest.approx(EXPECTED["loss"][average], abs=3e-4)
+    assert first["tokens"] == sum(sample["tokens"] for sample in EXPECTED["samples"])
+
+
+@pytest.mark.parametrize("average", AVERAGES)
+@pytest.mark.parametrize("pack_tokens", [16384, 230])
+def test_packed_and_accumulated_equal_one_sample_at_a_time(tmp_path, whole_model, average, pack_tokens):
+    train = READABLE_GRADIENT | {"loss_average": average, "packs_per_step": 8}
+    folder = run(
+        write_config(tmp_path, model={"path": str(whole_model)}, data={"pack_tokens": pack_tokens}, train=train)
+    )
+    first = assert_first_step_is_stock(folder, whole_model, REFERENCE_ROWS, average)
+    assert first["packs"] == 1 if pack_tokens > 230 else first["packs"] > 2
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("stage", [1, 1.5, 2])
+def test_each_stage_trains_exactly_its_parts(tmp_path, whole_model, stage, recompute):
+    train = READABLE_GRADIENT | {"stage": stage, "learning_rate": 1e-3, "weight_decay": 0.1}
+    engine = {"activation_checkpointing": recompute}
+    folder = run(write_config(tmp_path, model={"path": str(whole_model)}, train=train, engine=engine))
+    assert_first_step_is_stock(folder, whole_model, REFERENCE_ROWS, stage=stage)
+    before, after = (
+        AutoModelForImageTextToText.from_pretrained(path).state_dict() for path in (whole_model, folder / "model")
+    )
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert changed == {name for name in before if name.startswith(PREFIXES[stage])}
+
+
+def test_a_run_follows_a_plain_pytorch_loop(tmp_path, whole_model):
+    train = {"max_steps": 7, "warmup_steps": 2, "learning_rate": 3e-3, "weight_decay": 0.5, "max_grad_norm": 0.5}
+    folder = run(write_config(tmp_path, model={"path": str(whole_model)}, train=train))
+    model, processor = (
+        AutoModelForImageTextToText.from_pretrained(whole_model),
+        AutoProcessor.from_pretrained(whole_model),
+    )
+    groups = [{"params": [], "weight_decay": 0.5}, {"params": [], "weight_decay": 0}]
+    for name, parameter in model.named_parameters():
+        groups[any(word in name for word in ("bias", "norm", "lambda"))]["params"].append(parameter)
+    optimizer = torch.optim.AdamW(groups, lr=3e-3)
+    cosine = get_cosine_schedule_with_warmup(optimizer, 2, 7).lr_lambdas[0]
+    # Ours is transformers' schedule without its first step at a rate of zero.
+    factors = [cosine(step) for step in (1, 2, 2, 3, 4, 5, 6)]
+    for factor, metrics in zip(factors, read_lines(folder / "metrics.jsonl"), strict=True):
+        loss = stock_loss(model, processor, REFERENCE_ROWS, IMAGES)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for group in optimizer.param_groups:
+            group["lr"] = 3e-3 * factor
+        optimizer.step()
+        optimizer.zero_grad()
+        assert norm > 0.5
+        found = [metrics[key] for key in ("loss", "grad_norm", "learning_rate")]
+        assert found == pytest.approx([loss.item(), norm.item(), 3e-3 * factor], rel=1e-4)
+    saved = AutoModelForImageTextToText.from_pretrained(folder / "model")
+    assert relative_error(saved.state_dict(), model.state_dict()) < 1e-4
+
+
+def test_a_sample_that_fails_to_load_leaves_the_denominator(tmp_path, whole_model):
+    rows = [*REFERENCE_ROWS, row("?", "a long answer " * 9, image=write_truncated_image(tmp_path / "cut.png"))]
+    source = write_source(tmp_path / "rows.jsonl", rows)
+    folder = run(write_config(tmp_path, {"s": source}, {"path": str(whole_model)}, train=READABLE_GRADIENT))
+    assert_first_step_is_stock(folder, whole_model, REFERENCE_ROWS)
+    (skipped,) = read_lines(folder / "skipped.jsonl")
+    assert (skipped["source"], skipped["row"]) == ("s", 6)
+    assert "truncated" in skipped["reason"]
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_two_ranks_equal_one_process(tmp_path, whole_model, launcher):
+    """The cases are the stages of one launch, each starting from the one before."""
+    text = row("Count.", "1 2 3 4 5 6 7 8 9 " * 18)
+    picture = row("<image>\nWhat is it?", "9 8 7 6 5 4 3 2 1 " * 17, image="a.png")
+    broken = row("?", "x" * 50, image=write_truncated_image(tmp_path / "cut.png"))
+    cases = {
+        "accumulation": (2, 600, [*REFERENCE_ROWS, picture, text, picture], range(3, 9)),
+        "one rank has only text": (2, 600, [text, picture], [2]),
+        "one rank has nothing": (2, 4096, REFERENCE_ROWS, [1]),
+        "a rank without images in stage 1": (1, 600, [text, picture], [2]),
+        "a rank without a pack in stage 1.5": (1.5, 4096, REFERENCE_ROWS, [1]),
+        "a sample fails to load": (2, 260, [*REFERENCE_ROWS, broken], range(3, 9)),
+    }
+    stages = [
+        {
+            "name": name,
+            "train": {"stage": stage},
+            "data": {"pack_tokens": pack_tokens, "sources": {"s": write_source(tmp_path / f"{name}.jsonl", rows)}},
+        }
+        for name, (stage, pack_tokens, rows, _) in cases.items()
+    ]
+    model = {"path": str(whole_model)}
+    train = READABLE_GRADIENT | {"packs_per_step": 8, "learning_rate": 1e-3}
+    config = write_config(tmp_path, model=model, train=train, engine={"activation_checkpointing": True}, stages=stages)
+    output = launch(launcher, "train", config, "data.workers=1").stdout
+    assert f"2 x cpu with {'ddp' if launcher == 'torchrun' else 'deepspeed'}" in output
+
+    start = whole_model
+    for name, (stage, _, rows, packs) in cases.items():
+        folder = tmp_path / "run" / name
+        first = assert_first_step_is_stock(folder, start, [one for one in rows if one is not broken], stage=stage)
+        assert first["packs"] in packs
+        alone = run(folder / "config.yaml", f"output_dir={tmp_path / 'alone' / name}", "data.workers=0")
+        assert_same_gradients(first_gradients(folder), first_gradients(alone))
+        assert read_metrics(folder) == [pytest.approx(line, rel=1e-5) for line in read_metrics(alone)]
+        start = folder / "model"
+    assert len(read_lines(folder / "skipped.jsonl")) == 1
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_clipping_follows_the_corrected_gradient(tmp_path, launcher):
+    broken = row("?", "x" * 900, image=write_truncated_image(tmp_path / "cut.png"))
+    source = write_source(tmp_path / "rows.jsonl", [*REFERENCE_ROWS, broken])
+    # Under the planned denominator the norm would be below the limit; under the true one it is above.
+    train = READABLE_GRADIENT | {"loss_average": "token", "max_grad_norm": 2}
+    launch(launcher, "train", write_config(tmp_path, {"s": source}, train=train))
+    assert 2 < read_metrics(tmp_path / "run")[0]["grad_norm"] < 6
+    assert torch.nn.utils.get_total_norm(first_gradients(tmp_path / "run").values()) == pytest.approx(2, rel=1e-5)
+
+
+def assert_bf16_step(folder, model, rows):
+    loss, gradients = stock_loss_and_gradients(model, rows, IMAGES)
+    found = first_gradients(folder)
+    assert read_lines(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(loss, rel=1e-2)
+    assert 1e-4 < relative_error(found, {name: gradients[name] for name in found}) < 5e-2
+    # The step is far below what bf16 can add to these weights, so only an fp32 master keeps it.
+    masters = load_file(folder / "checkpoints" / "step-1" / "weights.safetensors")
+    master = masters["model.multi_modal_projector.layer_norm.weight"]
+    assert (master != master.bfloat16()).float().mean() > 0.9
+    assert {tensor.dtype for tensor in load_file(folder / "model" / "model.safetensors").values()} == {torch.bfloat16}
+
+
+def bf16_config(folder, model, stage):
+    broken = row("?", "x" * 100, image=write_truncated_image(folder / "cut.png"))
+    source = write_source(folder / "rows.jsonl", [*REFERENCE_ROWS, broken])
+    train = READABLE_GRADIENT | {"stage": stage, "packs_per_step": 8, "learning_rate": 1e-5}
+    return write_config(
+        folder, {"s": source}, {"path": str(model)}, {"pack_tokens": 400}, train, engine={"precision": "bf16"}
+    )
+
+
+@pytest.mark.parametrize("stage", [1, 1.5, 2])
+def test_bf16_keeps_fp32_master_weights(tmp_path, whole_model, stage):
+    assert_bf16_step(run(bf16_config(tmp_path, whole_model, stage)), whole_model, REFERENCE_ROWS)
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("whole_model", ["tied"], indirect=True)
+def test_bf16_on_two_ranks(tmp_path, whole_model, launcher):
+    launch(launcher, "train", bf16_config(tmp_path, whole_model, 2))
+    assert_bf16_step(tmp_path / "run", whole_model, REFERENCE_ROWS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["ddp", "deepspeed"])
+@pytest.mark.parametrize("stage", [1, 1.5, 2])
+def test_bf16_on_a_gpu(tmp_path, whole_model, stage, backend):
+    folder = run(bf16_config(tmp_path, whole_model, stage), f"engine.backend={backend}", "engine.precision=auto")
+    assert_bf16_step(folder, whole_model, REFERENCE_ROWS)

@@ -1,0 +1,192 @@
+"""A run's folder: stages, running the same command again, and what is never overwritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+
+from internvl_train.config import load_stages
+from internvl_train.errors import UserError
+from internvl_train.train.preview import preview
+from tests.builders import (
+    REFERENCE,
+    REFERENCE_ROWS,
+    REFERENCE_SOURCE,
+    copy_model,
+    read_lines,
+    read_metrics,
+    row,
+    run,
+    save_llm,
+    write_config,
+    write_source,
+    write_truncated_image,
+)
+from tests.launching import LAUNCHERS, launch
+
+
+def weights(folder):
+    return load_file(folder / "model" / "model.safetensors")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def random_config(folder, **train):
+    """With every source of randomness on."""
+    train = {"max_steps": 5, "save_steps": 1, "packs_per_step": 3, "drop_path": 0.3, "learning_rate": 1e-3} | train
+    return write_config(
+        folder, {"s": REFERENCE_SOURCE | {"data_augment": True}}, data={"pack_tokens": 260}, train=train
+    )
+
+
+def interrupted_copy(finished, folder):
+    """As a kill leaves it: checkpoint 3 is the newest, and the next one and a line of metrics are half written."""
+    shutil.copytree(finished, folder, ignore=shutil.ignore_patterns("model"))
+    (folder / "checkpoints" / "step-4").rename(folder / "checkpoints" / ".step-4.0000.partial")
+    (folder / "metrics.jsonl").write_bytes((finished / "metrics.jsonl").read_bytes()[:-20])
+    return folder
+
+
+def test_stages_chain_and_the_plan_tells_the_truth(tmp_path, parts):
+    sources = {
+        "a": REFERENCE_SOURCE | {"repeat_time": 2.4},
+        "b": write_source(tmp_path / "b.jsonl", [row("?", "x"), "{"]),
+    }
+    other = {"llm": save_llm(tmp_path / "other", "qwen3", "pieces", hidden_size=40)}
+    stages = [
+        {"name": "warmup", "train": {"stage": 1}, "model": {"system_prompt": "Look closely."}},
+        {"name": "vit", "train": {"stage": 1.5, "epochs": 2}},
+        {"name": "other", "train": {"stage": 1}, "model": other},
+        {"name": "tune", "train": {"stage": 2, "max_steps": 2}},
+    ]
+    config = write_config(tmp_path, sources, parts, {"pack_tokens": 400}, {"packs_per_step": 2}, stages=stages)
+    planned = preview(load_stages(config), world_size=1)
+    assert not (tmp_path / "run").exists()
+    folder = run(config).parent
+
+    for stage in planned["stages"]:
+        lines = read_metrics(folder / stage["name"])
+        assert [line["step"] for line in lines] == list(range(1, stage["steps"] + 1))
+        for key in ("packs", "samples", "tokens", "tiles"):
+            assert sum(line[key] for line in lines) == stage[key]
+        assert yaml.safe_load((folder / stage["name"] / "config.yaml").read_text())["train"] == stage["train"]
+        assert [(skip["source"], skip["row"]) for skip in read_lines(folder / stage["name"] / "skipped.jsonl")] == [
+            ("b", 2)
+        ]
+    assert {name: source["samples"] for name, source in planned["stages"][0]["sources"].items()} == {"a": 12, "b": 1}
+    warmup, vit, swapped = (weights(folder / name) for name in ("warmup", "vit", "other"))
+    vision = [name for name in vit if "vision_tower" in name]
+    assert all(torch.equal(vit[name], swapped[name]) for name in vision)
+    assert not all(torch.equal(vit[name], warmup[name]) for name in vision)
+
+
+def test_a_finished_run_is_left_alone_also_when_started_from_its_own_config(tmp_path, capsys):
+    config = write_config(tmp_path, train={"drop_path": None})
+    before = snapshot(run(config))
+    for again in (config, tmp_path / "run" / "config.yaml"):
+        capsys.readouterr()
+        assert snapshot(run(again)) == before
+        assert "already finished" in capsys.readouterr().out
+
+
+def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):
+    config = random_config(tmp_path)
+    finished = run(config)
+    assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["step-3", "step-4"]
+    resumed = run(config, f"output_dir={interrupted_copy(finished, tmp_path / 'moved')}", "data.workers=1")
+    assert "Resuming after step 3" in capsys.readouterr().out
+    assert read_metrics(resumed) == read_metrics(finished)
+    torch.testing.assert_close(weights(resumed), weights(finished), rtol=0, atol=0)
+    assert not list(resumed.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_run_moves_between_one_process_and_two_ranks(tmp_path, launcher):
+    config = random_config(tmp_path)
+    alone = run(config)
+    launch(launcher, "train", config, f"output_dir={tmp_path / 'ranks'}")
+    launch(launcher, "train", config, f"output_dir={interrupted_copy(alone, tmp_path / 'to ranks')}")
+    run(config, f"output_dir={interrupted_copy(tmp_path / 'ranks', tmp_path / 'to alone')}")
+    for name in ("ranks", "to ranks", "to alone"):
+        assert read_metrics(tmp_path / name) == [pytest.approx(line, rel=1e-5) for line in read_metrics(alone)]
+
+
+def test_drop_path_and_the_seed_reach_the_run(tmp_path):
+    variants = [{}, {"drop_path": 0}]
+    losses = [
+        read_metrics(run(random_config(tmp_path / str(n), **change)))[0]["loss"] for n, change in enumerate(variants)
+    ]
+    losses.append(read_metrics(run(random_config(tmp_path / "seed"), "seed=1"))[0]["loss"])
+    assert len(set(losses)) == 3
+
+
+def test_a_change_to_a_started_run_is_refused_by_name(tmp_path):
+    config = random_config(tmp_path)
+    before = snapshot(run(config))
+    edited = write_source(tmp_path / "edited.jsonl", REFERENCE_ROWS[1:])["annotation"]
+    retrained = shutil.copytree(tmp_path / "run" / "model", tmp_path / "retrained")
+    for override, message in {
+        "train.learning_rate=2e-3": "train.learning_rate: was 0.001, is 0.002",
+        "train.stage=1": "train.stage",
+        "data.pack_tokens=300": "data.pack_tokens",
+        f"data.sources.s.annotation={edited}": "data.sources.s.content",
+        f"model.path={retrained}": "the model's weights",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            run(config, override)
+    assert snapshot(tmp_path / "run") == before
+
+
+def test_a_newer_run_format_is_refused(tmp_path):
+    config = write_config(tmp_path)
+    (run(config) / "run.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match="has format 99"):
+        run(config)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "model/config.json", "metrics.jsonl"])
+def test_files_that_no_run_wrote_are_not_overwritten(tmp_path, name):
+    own = tmp_path / "run" / name
+    own.parent.mkdir(parents=True)
+    own.write_text("mine")
+    with pytest.raises(UserError, match="not from a run"):
+        run(write_config(tmp_path))
+    assert snapshot(tmp_path / "run") == {own: b"mine"}
+
+
+def test_a_fault_in_a_later_stages_data_stops_before_the_first(tmp_path):
+    later = {"name": "b", "data": {"sources": {"s": REFERENCE_SOURCE | {"root": "nowhere"}}}}
+    with pytest.raises(UserError, match="`root`"):
+        run(write_config(tmp_path, stages=[{"name": "a"}, later]))
+    assert not (tmp_path / "run").exists()
+
+
+def test_too_many_failures_while_loading_stop_the_run(tmp_path):
+    rows = [row("?", "x", image=write_truncated_image(tmp_path / "cut.png"))] * 12
+    with pytest.raises(UserError, match=r"(?s)over 1%.*truncated"):
+        run(write_config(tmp_path, {"s": write_source(tmp_path / "rows.jsonl", rows)}))
+    assert not (tmp_path / "run" / "model").exists()
+
+
+def test_non_finite_weights_are_never_saved(tmp_path):
+    model = Path(copy_model(REFERENCE / "model", tmp_path / "model"))
+    tensors = load_file(REFERENCE / "model" / "model.safetensors")
+    save_file(tensors | {"mlp1.3.bias": torch.full((32,), torch.inf)}, model / "model.safetensors")
+    with pytest.raises(UserError, match="step 1 has loss nan"):
+        run(write_config(tmp_path, model={"path": str(model)}, train={"max_steps": 2, "save_steps": 1}))
+    assert not list((tmp_path / "run").rglob("*.safetensors"))
+
+
+def test_a_refusal_on_rank_0_ends_every_rank_with_its_message(tmp_path):
+    result = launch(
+        "torchrun", "train", write_config(tmp_path, {"s": REFERENCE_SOURCE | {"root": "nowhere"}}), check=False
+    )
+    assert result.returncode != 0
+    assert "Check the source's `root`" in result.stderr
+    assert "internvl_train/train" not in result.stderr

@@ -16,10 +16,12 @@ data:
   workers: 1
 train:
   packs_per_step: 1
+  drop_path: 0 # the recipe's 0.1 only adds noise to a run this short
 stages:
   - name: stage1
-    train: {stage: 1, max_steps: 140, learning_rate: 1e-3, warmup_steps: 6}
+    train: {stage: 1, max_steps: 100, learning_rate: 1e-3, warmup_steps: 5}
+  # The recipe's rates suit steps of thousands of samples. With 16, they would undo stage 1.
   - name: stage1.5
-    train: {stage: 1.5, max_steps: 10, packs_per_step: 2, learning_rate: 3e-6}
+    train: {stage: 1.5, max_steps: 4, packs_per_step: 2, learning_rate: 1e-6}
   - name: stage2
-    train: {stage: 2, max_steps: 10, packs_per_step: 2, learning_rate: 3e-6}
+    train: {stage: 2, max_steps: 4, packs_per_step: 2, learning_rate: 3e-7}

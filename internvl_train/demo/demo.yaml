@@ -15,8 +15,8 @@ train:
   drop_path: 0 # the recipe's 0.1 only adds noise to a run this short
 stages:
   - name: stage1 # the projector learns to show the LLM what the ViT sees
-    train: {stage: 1, max_steps: 120, learning_rate: 1e-3}
+    train: {stage: 1, max_steps: 110, learning_rate: 1e-3}
   - name: stage1.5 # the ViT joins in
-    train: {stage: 1.5, max_steps: 10, learning_rate: 3e-6}
+    train: {stage: 1.5, max_steps: 8, learning_rate: 1e-6}
   - name: stage2 # everything trains
-    train: {stage: 2, max_steps: 10, learning_rate: 3e-6}
+    train: {stage: 2, max_steps: 8, learning_rate: 1e-6}

@@ -20,8 +20,8 @@ train:
 stages:
   - name: stage1
     train: {stage: 1, max_steps: 100, learning_rate: 1e-3, warmup_steps: 5}
-  # The recipe's rates suit steps of thousands of samples. With 16, they would undo stage 1.
+  # The recipe's rates suit steps of thousands of samples. With 32, they would undo stage 1.
   - name: stage1.5
-    train: {stage: 1.5, max_steps: 4, packs_per_step: 2, learning_rate: 1e-6}
+    train: {stage: 1.5, max_steps: 3, packs_per_step: 4, learning_rate: 5e-7}
   - name: stage2
-    train: {stage: 2, max_steps: 4, packs_per_step: 2, learning_rate: 3e-7}
+    train: {stage: 2, max_steps: 3, packs_per_step: 4, learning_rate: 3e-7}

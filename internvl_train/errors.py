@@ -1,4 +1,4 @@
-"""The two kinds of failure that are not bugs."""
+"""The failures that are not bugs."""
 
 
 class UserError(Exception):
@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class BadSample(Exception):
     """One row cannot be used. The message is the reason that goes into `skipped.jsonl`."""
+
+
+class DamagedFile(Exception):
+    """No more of a file can be read. Whoever knows the user's name for the file makes a `UserError` of it."""

@@ -1,17 +1,19 @@
-"""Folders that are either whole or absent."""
+"""Writing files and folders, so that a stop leaves nothing half there."""
 
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder that takes the name `path` once everything in it is on disk."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    draft = _draft_of(path)
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -27,3 +29,47 @@ def remove_drafts(parent: Path) -> None:
     """Frees the space of folders that a killed process left half written."""
     for draft in parent.glob(".*.partial"):
         shutil.rmtree(draft)
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """For a file that comes out the same whoever writes it, so that several processes may try at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_of(path)
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except FileNotFoundError:
+        if not path.exists():  # Otherwise another writer finished first, and removed this draft.
+            raise
+    finally:
+        draft.unlink(missing_ok=True)
+    for stale in path.parent.glob(f".{path.name}.*.partial"):
+        stale.unlink(missing_ok=True)
+
+
+def build_once(path: Path, build: Callable[[Path], None]) -> None:
+    """The same for a folder: builds it unless it is there."""
+    if path.exists():
+        return
+    try:
+        with atomic_folder(path) as draft:
+            build(draft)
+    except OSError:
+        if not path.exists():
+            raise
+    for stale in path.parent.glob(f".{path.name}.*.partial"):
+        shutil.rmtree(stale, ignore_errors=True)
+
+
+def append_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    # A reason may quote a broken path; its lone surrogates become JSON escapes.
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

@@ -18,7 +18,7 @@ class Report(Protocol):
 
 
 @contextmanager
-def progress(title: str, total: int, start: int = 0) -> Iterator[Report]:
+def progress(title: str, total: int, start: int = 0, *, visible: bool = True) -> Iterator[Report]:
     started = printed = time.monotonic()
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -27,16 +27,17 @@ def progress(title: str, total: int, start: int = 0) -> Iterator[Report]:
         TextColumn("{task.fields[note]}", markup=False),
     )
     task = bar.add_task(title, total=total, completed=start, note="")
-    on_terminal = sys.stdout.isatty()
+    on_terminal = visible and sys.stdout.isatty()
 
     def report(done: int, note: str = "", *, always: bool = False) -> None:
         nonlocal printed
         now = time.monotonic()
-        left = timedelta(seconds=round((now - started) * (total - done) / max(1, done - start)))
-        note = f"{note}  {left} left".strip()
+        if done > start:
+            left = timedelta(seconds=round((now - started) * (total - done) / (done - start)))
+            note = f"{note}  {left} left".strip()
         if on_terminal:
             bar.update(task, completed=done, note=note)
-        elif always or now - printed >= SECONDS_BETWEEN_LINES:
+        elif visible and (always or now - printed >= SECONDS_BETWEEN_LINES):
             print(f"{title} {done}/{total}  {note}", flush=True)
             printed = now
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from internvl_train.config import ModelConfig
+from internvl_train.data import files
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model
 from internvl_train.model.saving import save_model
@@ -17,6 +18,11 @@ def visible_gpus(request, monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     elif not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def default_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(files, "user_cache_path", lambda name: tmp_path_factory.getbasetemp() / name)
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Runs the command line in new processes, alone or on two CPU ranks."""
+"""Runs the command line: in this process, or in new ones, alone or on two CPU ranks."""
 
 import os
 import shutil
@@ -9,6 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
+
+from internvl_train.cli.commands import app
 
 TIMEOUT_SECONDS = 420  # DeepSpeed compiles an operator on first use
 
@@ -16,6 +19,12 @@ needs_deepspeed = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("c++"), reason="DeepSpeed on a CPU needs Linux and a C++ compiler"
 )
 LAUNCHERS = ["torchrun", pytest.param("deepspeed", marks=needs_deepspeed)]
+
+
+def command(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
 
 
 def _free_port():
@@ -27,7 +36,7 @@ def _free_port():
 def launch(launcher, *arguments, check=True):
     scripts = Path(sys.executable).parent
     address = ["--master_addr", "127.0.0.1", "--master_port", _free_port()]
-    command = {
+    program = {
         "alone": [sys.executable, "-m"],
         "torchrun": [scripts / "torchrun", "--nproc-per-node", "2", *address, "-m"],
         "deepspeed": [scripts / "deepspeed", "--num_gpus", "2", *address, "--module"],
@@ -36,7 +45,7 @@ def launch(launcher, *arguments, check=True):
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     process = subprocess.Popen(
-        [*command, "internvl_train", *map(str, arguments)],
+        [*program, "internvl_train", *map(str, arguments)],
         env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -49,4 +58,4 @@ def launch(launcher, *arguments, check=True):
         os.killpg(process.pid, signal.SIGTERM)
         raise
     assert not check or process.returncode == 0, output + errors
-    return subprocess.CompletedProcess(command, process.returncode, output, errors)
+    return subprocess.CompletedProcess(program, process.returncode, output, errors)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from internvl_train.config import ModelConfig, load_stages, read_meta
+from internvl_train.config import ModelConfig, Stage, load_stages, read_meta
 from internvl_train.errors import BadSample, UserError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -18,6 +18,9 @@ ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.max_steps=10.")]
 Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder or hub name.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
+WorldSize = Annotated[int, Option(min=1, help="The number of ranks that will train.")]
+OneStage = Annotated[str | None, Option(metavar="NAME", help="Only this one of the config's stages.")]
+CacheDir = Annotated[Path | None, Option(help="Where compressed files are unpacked. Default: the user's cache folder.")]
 
 
 @app.callback()
@@ -49,21 +52,57 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 def plan(
     config: ConfigFile,
     overrides: Overrides = None,
-    world_size: Annotated[int, Option(min=1, help="The number of ranks that will train.")] = 1,
+    world_size: WorldSize = 1,
+    step: Annotated[int | None, Option(min=1, help="List this step's samples instead.")] = None,
+    stage: OneStage = None,
     as_json: AsJson = False,
 ) -> None:
     """Index the data and show what training would do. Loads no weights."""
-    stages = load_stages(config, overrides or [])
-    from internvl_train.cli.tables import print_plan
-    from internvl_train.train.preview import preview
+    stages = _chosen(load_stages(config, overrides or []), stage)
+    from internvl_train.cli.tables import print_plan, print_step
+    from internvl_train.train.preview import preview, preview_step
 
     _hide_library_bars()
     with redirect_stdout(sys.stderr):
-        figures = preview(stages, world_size)
+        figures = preview_step(stages, step, world_size) if step else preview(stages, world_size)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
-        print_plan(figures)
+        (print_step if step else print_plan)(figures)
+
+
+@app.command()
+def report(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    output: Annotated[Path | None, Option(dir_okay=False, help="Default: report.html in output_dir.")] = None,
+    world_size: WorldSize = 1,
+    stage: OneStage = None,
+) -> None:
+    """Write one HTML file: the mix, some packs, samples as the model sees them, and the run's curves."""
+    stages = _chosen(load_stages(config, overrides or []), stage)
+    path = output or stages[0].run_dir / "report.html"
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output: {path} would be replaced by a web page. Give a name that ends in .html.")
+    from internvl_train.report.page import write_report
+
+    _hide_library_bars()
+    write_report(stages, world_size, path)
+    print(f"Wrote {path}")
+
+
+@app.command()
+def shard(
+    meta: Annotated[Path, Argument(metavar="META", help="A meta file of the sources to write.")],
+    output: Annotated[Path, Argument(metavar="OUTPUT", help="A new folder.")],
+    samples_per_shard: Annotated[int, Option(min=1, help="A shard also ends at about 1 GB.")] = 10_000,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Write sources as WebDataset shards, with a meta file that trains as it is."""
+    sources = read_meta(meta)
+    from internvl_train.data.sharding import write_shards
+
+    write_shards(sources, output, samples_per_shard, cache_dir)
 
 
 @app.command(name="eval")
@@ -72,6 +111,7 @@ def evaluate(
     meta: Annotated[Path, Argument(metavar="META", help="A meta file of the samples to answer.")],
     batch_size: Annotated[int, Option(min=1)] = 16,
     max_new_tokens: Annotated[int | None, Option(min=1, help="Default: twice the expected answer's, plus 8.")] = None,
+    cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
     """Generate each sample's last answer, and score it by exact match."""
@@ -82,7 +122,7 @@ def evaluate(
 
     _hide_library_bars()
     with redirect_stdout(sys.stderr):
-        result = evaluate(Answerer(describe(settings)), sources, batch_size, max_new_tokens)
+        result = evaluate(Answerer(describe(settings)), sources, batch_size, max_new_tokens, cache_dir)
         for skip in result.skipped:
             print(skip)
     samples, skipped = len(result.predictions), len(result.skipped)
@@ -106,17 +146,25 @@ def chat(
 ) -> None:
     """Answer one question."""
     settings = _whole_model(model)
-    from internvl_train.data.sample import Sample
+    from internvl_train.data.rows.chats import question
+    from internvl_train.data.sample import File
     from internvl_train.infer.answering import Answerer
     from internvl_train.model.blueprint import describe
 
     _hide_library_bars()
     try:
-        sample = Sample.of([("user", prompt)], [str(path) for path in image or []])
+        sample = question(prompt, [File(str(path.absolute())) for path in image or []])
         answerer = Answerer(describe(settings))
-        print(answerer.answer([answerer.prompt(sample, Path())], max_new_tokens)[0])
+        print(answerer.answer([answerer.prompt(sample)], max_new_tokens)[0])
     except BadSample as error:
         raise UserError(f"{error}. Check PROMPT and --image.") from None
+
+
+def _chosen(stages: list[Stage], name: str | None) -> list[Stage]:
+    chosen = [stage for stage in stages if name in (None, stage.name)]
+    if not chosen:
+        raise UserError(f"--stage: there is no `{name}`. The stages are {', '.join(stage.name for stage in stages)}.")
+    return chosen
 
 
 def _whole_model(name: str) -> ModelConfig:

@@ -1,28 +1,62 @@
 """Prints a plan for people."""
 
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-COLUMNS = ("samples", "tokens", "tiles", "skipped", "shrunk", "cut")
+# Heading, key and format.
+_MIX_COLUMNS = (
+    ("samples", "samples", ","),
+    ("share", "sample_share", ".1%"),
+    ("tokens", "tokens", ","),
+    ("share", "token_share", ".1%"),
+    ("loss share", "loss_share", ".1%"),
+    ("tiles", "tiles", ","),
+    ("skipped", "skipped", ","),
+    ("shrunk", "shrunk", ","),
+    ("cut", "cut", ","),
+)
+_STEP_NUMBERS = ("row", "pack", "rank", "tokens", "supervised", "tiles", "frames")
+
+
+def _print_table(texts: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    columns = [*map(Column, texts), *(Column(heading, justify="right") for heading in numbers)]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*row)
+    # Wider than any terminal, or rich would cut the numbers short.
+    Console(markup=False, emoji=False, highlight=False, width=1000).print("", table, "")
 
 
 def print_plan(figures: dict[str, Any]) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
     for stage in figures["stages"]:
-        train = stage["train"]
+        print(stage["name"])
+        for heading, key in (("source", "sources"), ("category", "categories")):
+            rows = [
+                [name, *(format(values[key], style) for _, key, style in _MIX_COLUMNS)]
+                for name, values in stage[key].items()
+            ]
+            if rows:
+                _print_table([heading], [column[0] for column in _MIX_COLUMNS], rows)
         print(
-            f"{stage['name']}: {stage['steps']:,} steps, {stage['packs']:,} packs, "
+            f"  {stage['steps']:,} steps, {stage['packs']:,} packs, "
             f"filled to {stage['token_fill']:.0%} in tokens and {stage['tile_fill']:.0%} in tiles"
         )
+        if stage["world_size"] > 1:
+            print(f"  {stage['world_size']} ranks have no pack in {stage['idle_share']:.1%} of their turns")
         settings = ("stage", "packs_per_step", "learning_rate", "warmup_steps", "weight_decay", "drop_path")
-        print("  " + ", ".join(f"{key} {train[key]:g}" for key in settings))
-        for remark in stage["remarks"]:
+        print("  " + ", ".join(f"{key} {stage['train'][key]:g}" for key in settings))
+        for remark in stage["remarks"] + stage["skipped_examples"]:
             print(f"  {remark}")
-        numbers = (Column(name, justify="right", no_wrap=True) for name in COLUMNS)
-        table = Table(Column("source", overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
-        for name, source in stage["sources"].items():
-            table.add_row(name, *(f"{source[column]:,}" for column in COLUMNS))
-        console.print(table)
+        print()
+
+
+def print_step(figures: dict[str, Any]) -> None:
+    for stage, samples in groupby(figures["samples"], lambda sample: sample["stage"]):
+        print(f"{stage}, step {figures['step']:,}")
+        rows = ([sample["source"], sample["file"], *(str(sample[key]) for key in _STEP_NUMBERS)] for sample in samples)
+        _print_table(["source", "file"], _STEP_NUMBERS, rows)

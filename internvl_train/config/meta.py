@@ -9,13 +9,23 @@ from internvl_train.config.documents import read_mapping
 from internvl_train.config.problems import nearest, refusal
 from internvl_train.config.schema import Source
 from internvl_train.errors import UserError
+from internvl_train.urls import absolute, expand_braces, is_remote, local_matches
 
 EXAMPLE = '{"NAME": {"root": "IMAGE_FOLDER", "annotation": "ROWS.jsonl"}}'
-OTHER_NAMES = {"max_tiles": "max_dynamic_patch", "repeat_factor": "repeat_time", "weight": "repeat_time"}
+OTHER_NAMES = {
+    "max_tiles": "max_dynamic_patch",
+    "repeat": "repeat_time",
+    "repeats": "repeat_time",
+    "repeat_factor": "repeat_time",
+    "weight": "repeat_time",
+    "augment": "data_augment",
+    "system": "system_prompt",
+    "timestamps": "frame_timestamps",
+}
 
 
 def read_meta(path: Path) -> dict[str, Source]:
-    if path.suffix.lower() == ".jsonl":
+    if path.suffix.lower() in (".jsonl", ".parquet", ".tar", ".gz"):
         raise UserError(f"{path}: a meta file is needed here, not the rows. Write one like {EXAMPLE}.")
     return parse_sources(read_mapping(path), str(path), path.parent)
 
@@ -32,7 +42,7 @@ def _parse_source(name: str, entry: Any, origin: str, folder: Path) -> Source:
         raise UserError(f"{origin}: source `{name}` must be a mapping, like {EXAMPLE}.")
     # Meta files carry notes such as `length`, so only a key that looks like a misspelt setting is refused.
     for key in entry.keys() - Source.model_fields.keys():
-        if match := OTHER_NAMES.get(key) or nearest(str(key), Source.model_fields, cutoff=0.7):
+        if match := OTHER_NAMES.get(key) or nearest(str(key), Source.model_fields, cutoff=0.78):
             raise UserError(f"{origin}: {name}.{key}: unknown key. Did you mean `{match}`?")
     try:
         source = Source.model_validate({key: entry[key] for key in Source.model_fields if entry.get(key) is not None})
@@ -40,10 +50,22 @@ def _parse_source(name: str, entry: Any, origin: str, folder: Path) -> Source:
         raise refusal(error, lambda _: origin, prefix=(name,)) from None
 
     # The working directory comes first because upstream's meta files rely on it.
-    bases = dict.fromkeys([Path.cwd(), folder.absolute()])
-    for base in bases:
-        annotation = base / source.annotation.expanduser()
-        if annotation.is_file():
-            return source.model_copy(update={"annotation": annotation, "root": base / source.root.expanduser()})
-    tried = " or ".join(dict.fromkeys(str(base / source.annotation.expanduser()) for base in bases))
-    raise UserError(f"{origin}: {name}.annotation: no file at {tried}. Correct the path.")
+    bases = list(dict.fromkeys([Path.cwd(), folder.absolute()]))
+    where = f"{origin}: {name}.annotation"
+    base = next((base for base in bases if _finds_a_file(absolute(source.annotation[0], base), where)), None)
+    if base is None:
+        tried = " or ".join(dict.fromkeys(absolute(source.annotation[0], base) for base in bases))
+        raise UserError(
+            f"{where}: no file at {tried}. Correct the path; for a folder, write FOLDER/*.parquet or the like."
+        )
+    annotation = [absolute(pattern, base) for pattern in source.annotation]
+    root = None if source.root is None else absolute(source.root, base)
+    return source.model_copy(update={"annotation": annotation, "root": root})
+
+
+def _finds_a_file(pattern: str, where: str) -> bool:
+    """Only a first look, since a config is answered at once. Indexing checks every file, remote ones too."""
+    if is_remote(pattern):
+        return True
+    first = next(expand_braces(pattern, where))
+    return any(Path(match).is_file() for match in local_matches(first))

@@ -17,6 +17,9 @@ OTHER_NAMES = {
     "gradient_accumulation_steps": "train.packs_per_step",
     "num_train_epochs": "train.epochs",
     "max_dynamic_patch": "data.max_tiles",
+    "min_num_frame": "data.min_frames",
+    "max_num_frame": "data.max_frames",
+    "use_data_resampling": "data.balance",
     "max_seq_length": "data.pack_tokens",
     "meta_path": "data.sources",
     "model_name_or_path": "model.path",
@@ -39,6 +42,8 @@ def _settings() -> list[Key]:
 
 def _unknown_key(key: Key) -> str:
     word = key[-1]
+    if "curriculum" in key[:-1]:
+        return "unknown key. An entry looks like {start: 0.9, weights: {NAME: 5}}."
     siblings = {known[-1]: ".".join(known) for known in _settings() if known[:-1] == key[:-1]}
     everywhere = {known[-1]: ".".join(known) for known in _settings()} | OTHER_NAMES | siblings
     if match := nearest(word, everywhere):

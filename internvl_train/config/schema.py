@@ -1,9 +1,19 @@
 """Every setting of one stage, with its type and limits. `None` means that the recipe decides."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 LossAverage = Literal["token", "sample", "square"]
 
@@ -41,6 +51,13 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 Folder = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]
+FrameCount = Annotated[int, Field(gt=0, le=1024), _Number]
+OneOrMany = Annotated[
+    list[Name],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    PlainSerializer(lambda values: values[0] if len(values) == 1 else values),
+]
 
 
 class Section(BaseModel):
@@ -48,13 +65,36 @@ class Section(BaseModel):
 
 
 class Source(Section):
-    """One entry of an InternVL meta file."""
+    """One entry of an InternVL meta file. `None` means that the `data` section or the model decides."""
 
-    annotation: Path
-    root: Path = Path()
+    # Paths, URLs or patterns of them.
+    annotation: OneOrMany
+    # By default, the folder of the file that a row is in.
+    root: str | None = None
     data_augment: bool = False
     repeat_time: Annotated[float, Field(gt=0, le=1e6)] = 1.0
     max_dynamic_patch: TileLimit | None = None
+    category: Name | None = None
+    system_prompt: str | None = None
+    caption_prompt: str = "Describe this image."
+    min_frames: FrameCount | None = None
+    max_frames: FrameCount | None = None
+    frame_timestamps: bool | None = None
+
+
+class Phase(Section):
+    """From `start`, a share of the run, the shares of these sources or categories are multiplied."""
+
+    start: Annotated[float, Field(ge=0, lt=1)]
+    weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]]
+
+
+class Framing(NamedTuple):
+    """How one source's videos are sampled."""
+
+    fewest: int
+    most: int
+    timestamps: bool
 
 
 class ModelConfig(Section):
@@ -81,8 +121,28 @@ class DataConfig(Section):
     max_tiles: TileLimit = 12
     pack_tokens: Annotated[int, Field(gt=1, le=2**24), _Number] = 16384
     pack_tiles: Annotated[int, Field(gt=0, le=2**16), _Number] = 48
+    min_frames: FrameCount = 8
+    max_frames: FrameCount = 32
+    frame_timestamps: bool = False
+    balance: Literal["none", "sqrt"] = "none"
+    curriculum: list[Phase] = []
     workers: Count = 4
     cache_dir: Folder | None = None
+
+    @field_validator("balance", "curriculum", mode="before")
+    @classmethod
+    def _null_is_off(cls, value: Any, info: ValidationInfo) -> Any:
+        return cls.model_fields[str(info.field_name)].default if value is None else value
+
+    def framing_of(self, name: str) -> Framing:
+        """`max_frames` wins over a larger `min_frames`."""
+        source = self.sources[name]
+        most = source.max_frames or self.max_frames
+        timestamps = self.frame_timestamps if source.frame_timestamps is None else source.frame_timestamps
+        return Framing(min(most, source.min_frames or self.min_frames), most, timestamps)
+
+    def weight_of(self, name: str, phase: Phase) -> float:
+        return phase.weights.get(name, phase.weights.get(self.sources[name].category or "", 1.0))
 
     def max_tiles_of(self, source: str) -> int:
         return self.sources[source].max_dynamic_patch or self.max_tiles

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from internvl_train.config.documents import parse_yaml, read_mapping
 from internvl_train.config.meta import parse_sources, read_meta
 from internvl_train.config.problems import Key, nearest, refusal
-from internvl_train.config.schema import Config, ModelConfig, Source
+from internvl_train.config.schema import Config, DataConfig, ModelConfig, Source
 from internvl_train.errors import UserError
 
 COMMAND_LINE = "command line"
@@ -27,6 +27,8 @@ class Stage:
     # A model with this stage's tokenizer and shapes that exists before the earlier stages have run.
     stand_in: ModelConfig
     config_file: Path
+    # The config's own `output_dir`, which holds all of its stages.
+    run_dir: Path
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
     for_all, for_stage = _parse_overrides(overrides, list(entries))
     if not entries:
         config = _validate(top_level + for_all, path)
-        return [Stage(f"stage {config.train.stage:g}", config, config.model, path)]
+        return [Stage(f"stage {config.train.stage:g}", config, config.model, path, config.output_dir)]
 
     stages: list[Stage] = []
     for position, (name, entry) in enumerate(entries.items()):
@@ -58,9 +60,10 @@ def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
         config = _validate(settings, path)
         # Two stages over the same data should not walk through it in the same order.
         seed = config.seed if any(setting.key == ("seed",) for setting in own) else config.seed + position
-        config = config.model_copy(update={"output_dir": config.output_dir / name, "seed": seed})
+        run_dir = config.output_dir
+        config = config.model_copy(update={"output_dir": run_dir / name, "seed": seed})
         stand_in = _stand_in(config.model, stages[-1].stand_in) if stages else config.model
-        stages.append(Stage(name, config, stand_in, path))
+        stages.append(Stage(name, config, stand_in, path, run_dir))
     return stages
 
 
@@ -130,7 +133,9 @@ def _parse_overrides(overrides: Sequence[str], names: list[str]) -> tuple[list[_
                 )
             name = max(matches, key=len)
             target, dotted = for_stage[name], dotted.removeprefix(f"stages.{name}.")
-        is_yaml = text == "null" or (text.startswith("{") and dotted != "model.system_prompt")
+        is_yaml = text == "null" or (
+            text.startswith(("{", "[")) and not dotted.endswith("_prompt") and not _is_pattern(text)
+        )
         value = parse_yaml(text, f"{COMMAND_LINE}: {dotted}") if is_yaml else text
         section, dot, rest = dotted.partition(".")
         if dot:
@@ -138,6 +143,11 @@ def _parse_overrides(overrides: Sequence[str], names: list[str]) -> tuple[list[_
         else:
             target += _flatten({section: value}, COMMAND_LINE)
     return for_all, for_stage
+
+
+def _is_pattern(text: str) -> bool:
+    """Such as `{000..099}.tar`, which opens like a YAML mapping."""
+    return text.startswith("{") and not text.rstrip().endswith("}")
 
 
 def _validate(settings: list[_Setting], path: Path) -> Config:
@@ -157,14 +167,31 @@ def _validate(settings: list[_Setting], path: Path) -> Config:
         merged["data"]["sources"] = {}  # Filled in below, so that a typo is reported before a missing file.
 
     def origin(key: Key) -> str:
-        return next((setting.origin for setting in reversed(settings) if setting.key[: len(key)] == key), str(path))
+        return next(
+            (setting.origin for setting in reversed(settings) if setting.key[: len(key)] == key[: len(setting.key)]),
+            str(path),
+        )
 
     try:
         config = Config.model_validate(merged)
     except ValidationError as error:
         raise refusal(error, origin) from None
     data = config.data.model_copy(update={"sources": _sources(source_settings, path)})
+    _check_curriculum(data, f"{origin(('data', 'curriculum'))}: data.curriculum")
     return config.model_copy(update={"data": data})
+
+
+def _check_curriculum(data: DataConfig, where: str) -> None:
+    starts = [phase.start for phase in data.curriculum]
+    if starts != sorted(set(starts)):
+        raise UserError(f"{where}: each `start` must be later than the one before it. Reorder the entries.")
+    known = [*data.sources, *filter(None, (source.category for source in data.sources.values()))]
+    for phase in data.curriculum:
+        for name in phase.weights.keys() - known:
+            match = nearest(name, known, cutoff=0)
+            raise UserError(f"{where}: `{name}` is neither a source nor a category. Did you mean `{match}`?")
+        if not any(data.weight_of(name, phase) for name in data.sources):
+            raise UserError(f"{where}: from {phase.start:g} on, every source has weight 0. Raise one.")
 
 
 def _sources(settings: list[_Setting], path: Path) -> dict[str, Source]:

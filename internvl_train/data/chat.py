@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -19,14 +20,17 @@ UNSUPERVISED = -100
 # U+FDD0 is a noncharacter, which Unicode reserves for such use.
 _MARK = "\ufdd0"
 _MARKUP = (TURN_START, TURN_END, IMAGE_START, IMAGE_END)
+_IMAGE = f"{_MARK}{IMAGE_START}{_MARK}{IMAGE_END}"
 
 
-@dataclass(frozen=True)
-class EncodedTurn:
-    turn: Turn
-    # Each image is `<img></img>` here; its context tokens depend on the tiling.
+class Encoded(NamedTuple):
     ids: list[int]
-    supervised: range
+    # The token at the same position, or `UNSUPERVISED`.
+    labels: list[int]
+
+    @property
+    def supervised(self) -> int:
+        return len(self.labels) - self.labels.count(UNSUPERVISED)
 
 
 class ChatFormat:
@@ -49,7 +53,9 @@ class ChatFormat:
         self.turn_end_id: int = added[TURN_END]["id"]
         self.image_context_id: int = added[IMAGE_CONTEXT]["id"]
         self._image_start_id = added[IMAGE_START]["id"]
-        self._answer_header = self._tokenize(f"{_MARK}{TURN_START}assistant\n")
+        self._image_ids = (self._image_start_id, added[IMAGE_END]["id"])
+        self._opening_turns: dict[str, tuple[Turn, Encoded]] = {}
+        self.answer_header = self._tokenize(f"{_MARK}{TURN_START}assistant\n")
 
     @classmethod
     def of(cls, tokenizer: Any, system_prompt: str) -> Self:
@@ -63,57 +69,77 @@ class ChatFormat:
         # A pickled tokenizer forgets `encode_special_tokens`, and spawned loader workers get pickles.
         return type(self), self._arguments
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         tokenizer_json, *rest = self._arguments
         description = json.loads(tokenizer_json)
         parts = [description[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
         return hashlib.sha256(json.dumps([parts, rest], sort_keys=True).encode()).hexdigest()
 
-    def encode_turns(self, sample: Sample) -> Iterator[EncodedTurn]:
-        turns = sample.turns
-        if self._system_prompt and turns[0].role != "system":
-            turns = (Turn("system", (self._system_prompt,)), *turns)
-        for number, turn in enumerate(turns):
-            yield self._encode_turn(turn, self._prefix if number == 0 else [])
+    def encode_turns(self, sample: Sample) -> Iterator[tuple[Turn, Encoded]]:
+        """Each image or frame is `<img></img>` here, since its context tokens depend on the tiling."""
+        prompt = self._system_prompt if sample.system_prompt is None else sample.system_prompt
+        prefix = self._prefix
+        if prompt and sample.turns[0].role != "system":
+            if prompt not in self._opening_turns:
+                turn = Turn("system", (prompt,))
+                self._opening_turns[prompt] = turn, self._encode_turn(turn, prefix)
+            yield self._opening_turns[prompt]
+            prefix = []
+        for turn in sample.turns:
+            yield turn, self._encode_turn(turn, prefix)
+            prefix = []
 
-    def encode(self, sample: Sample, image_tokens: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Token ids and labels. A label is the token at the same position, or `UNSUPERVISED`."""
-        ids: list[int] = []
-        labels: list[int] = []
-        contexts = iter(image_tokens)
-        for encoded in self.encode_turns(sample):
-            for position, token in enumerate(encoded.ids):
-                ids.append(token)
-                labels.append(token if position in encoded.supervised else UNSUPERVISED)
-                if token == self._image_start_id:
-                    count = next(contexts)
-                    ids += [self.image_context_id] * count
-                    labels += [UNSUPERVISED] * count
-        return ids, labels
+    def outline(self, sample: Sample) -> Encoded:
+        """The turns end to end, still without context tokens."""
+        turns = [encoded for _, encoded in self.encode_turns(sample)]
+        return Encoded(*(list(chain.from_iterable(column)) for column in zip(*turns, strict=True)))
 
-    def encode_prompt(self, sample: Sample, image_tokens: Sequence[int]) -> list[int]:
-        """The ids that ask for the next answer."""
-        return self.encode(sample, image_tokens)[0] + self._answer_header
+    def image_positions(self, outline: Encoded) -> list[int]:
+        return [position for position, token in enumerate(outline.ids) if token == self._image_start_id]
+
+    def answer_start(self, outline: Encoded) -> int:
+        """Where the text of the last turn, an assistant's, begins."""
+        header = self.answer_header
+        return len(outline.ids) - outline.ids[::-1].index(header[0]) - 1 + len(header)
+
+    def fill(self, outline: Encoded, image_tokens: Sequence[int]) -> Encoded:
+        ids, labels, done = [], [], 0
+        for position, count in zip(self.image_positions(outline), image_tokens, strict=True):
+            ids += outline.ids[done : position + 1] + [self.image_context_id] * count
+            labels += outline.labels[done : position + 1] + [UNSUPERVISED] * count
+            done = position + 1
+        return Encoded(ids + outline.ids[done:], labels + outline.labels[done:])
 
     def count_tokens(self, text: str) -> int:
         return len(self._tokenize(text))
 
-    def _encode_turn(self, turn: Turn, prefix: list[int]) -> EncodedTurn:
-        if any(_MARK in piece for piece in turn.pieces):
+    def count_between_images(self, text: str) -> int:
+        """Where no space is put in front of it, as some tokenizers do at the start of a text."""
+        return len(self._tokenize(f"{_MARK}{IMAGE_END}{text}{_MARK}{IMAGE_START}")) - 2
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        return text
+
+    def _encode_turn(self, turn: Turn, prefix: list[int]) -> Encoded:
+        texts = [part for part in turn.parts if isinstance(part, str)]
+        if any(_MARK in text for text in texts):
             raise BadSample("the text holds the noncharacter U+FDD0")
-        body = f"{_MARK}{IMAGE_START}{_MARK}{IMAGE_END}".join(turn.pieces) + f"{_MARK}{TURN_END}\n"
+        body = "".join(part if isinstance(part, str) else _IMAGE for part in turn.parts) + f"{_MARK}{TURN_END}\n"
         ids = self._tokenize(f"{_MARK}{TURN_START}{turn.role}\n{body}")
-        if turn.role != "assistant":
-            return EncodedTurn(turn, prefix + ids, range(0))
-        header = self._answer_header
-        if ids[: len(header)] != header:
+        header = self.answer_header
+        if turn.role == "assistant" and ids[: len(header)] != header:
             # The answer's start merged into the header, which no prompt ends with. The token put in front,
             # and dropped again, keeps the tokenizer from prefixing a space as it does at the start of a text.
             ids = header + self._tokenize(f"{_MARK}{TURN_START}{body}")[1:]
         ids = prefix + ids
-        start = len(prefix) + len(header)
-        return EncodedTurn(turn, ids, range(start, ids.index(self.turn_end_id, start) + 1))
+        labels = [UNSUPERVISED] * len(ids)
+        if turn.supervised:
+            start = len(prefix) + len(header)
+            answer = slice(start, ids.index(self.turn_end_id, start) + 1)
+            labels[answer] = [UNSUPERVISED if token in self._image_ids else token for token in ids[answer]]
+        return Encoded(ids, labels)
 
     def _tokenize(self, text: str) -> list[int]:
         try:

@@ -1,114 +1,149 @@
-"""Turns an index into the samples as they will train: tiled, and made to fit a pack."""
+"""Makes samples fit a pack: fewer tiles or frames first; then a chat loses trailing turns, and a document splits."""
 
-import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from internvl_train.config import DataConfig
-from internvl_train.data.chat import ChatFormat
-from internvl_train.data.index import Index, index_source
-from internvl_train.data.skipped import Skipped, refuse_if_nothing_left, refuse_if_too_many
-from internvl_train.data.tables import Table
+from internvl_train.config import Framing
+from internvl_train.data.entries import ENTRY
+from internvl_train.data.index import Index
+from internvl_train.data.skipped import Skipped
+from internvl_train.data.tables import Numbers, Table, ranges, run_sums
 from internvl_train.data.tiling import TileShape, tiles_per_image
-from internvl_train.errors import BadSample
 
-# All that the packer and the loader need to know of a sample. Plans store it: a change is a new run format.
-ENTRY = np.dtype(
-    [
-        ("source", "<i4"),
-        ("row", "<i8"),
-        ("offset", "<i8"),
-        ("tokens", "<i4"),
-        ("tiles", "<i4"),
-        ("supervised", "<i4"),
-        ("answers", "<i4"),
-        ("tiles_per_image", "<i2"),
-    ]
-)
+# An image goes into the next piece of a document unless this much of the text after it can go with it.
+_TOKENS_WITH_AN_IMAGE = 64
 
 
-@dataclass(frozen=True)
-class FittedSource:
-    name: str
+class Fit(NamedTuple):
     entries: Table
     skipped: list[Skipped]
     shrunk: int
     cut: int
-    # Names the content, wherever it is stored.
-    fingerprint: str
 
 
-def fit_sources(data: DataConfig, chat: ChatFormat, tile: TileShape) -> list[FittedSource]:
-    return [
-        _fit_source(number, name, index_source(name, source, chat, data.cache_dir), data, tile)
-        for number, (name, source) in enumerate(data.sources.items())
-    ]
+@dataclass(frozen=True)
+class Fitter:
+    index: Index
+    tile: TileShape
+    max_tiles: int
+    pack_tokens: int
+    pack_tiles: int
+    framing: Framing
+    # See `frames.added_tokens`.
+    video_tokens: Numbers
 
+    def fit(self, block: slice) -> Fit:
+        samples = np.array(self.index.samples[block])
+        whole = self.index.totals[samples["first_total"] + samples["totals"] - 1]
+        entries = np.zeros(len(samples), ENTRY)
+        entries["row"], entries["stop"] = samples["row"], samples["totals"]
+        entries["tiles_per_image"] = tiles_per_image(self.max_tiles, whole["images"])
+        entries["frames"] = np.minimum(samples["frames"], self.framing.most)
+        entries["timestamps"] = samples["is_timed"] & (samples["frames"] > 0) & self.framing.timestamps
+        too_large = np.flatnonzero(~self._cost(entries, samples, np.arange(len(samples))))
 
-def _fit_source(number: int, name: str, index: Index, data: DataConfig, tile: TileShape) -> FittedSource:
-    samples = index.samples
-    totals = index.answers[samples["first_answer"] + samples["answers"] - 1]
-    image_counts, count_of_sample = np.unique(totals["images"], return_inverse=True)
-    limits = np.array([tiles_per_image(data.max_tiles_of(name), count) for count in image_counts])[count_of_sample]
+        # As many whole turns as fit at one tile an image and one frame a video, then as many frames and tiles as fit.
+        turns = self._turns_that_fit(entries[too_large], samples[too_large])
+        to_split = samples["is_document"][too_large] & (turns < samples["totals"][too_large])
+        reducible = too_large[(turns > 0) & ~to_split]
+        entries["stop"][reducible] = turns[(turns > 0) & ~to_split]
+        shrunk = self._shrink(entries, samples, reducible)
+        cut = int((entries["stop"] < samples["totals"]).sum())
 
-    entries = np.empty(len(samples), ENTRY)
-    entries["source"] = number
-    for field in ("row", "offset", "answers"):
-        entries[field] = samples[field]
-    entries["supervised"] = totals["supervised"]
-    entries["tiles_per_image"] = limits
-    tiles_before = np.concatenate([[0], _tile_counts(index.images, limits.repeat(totals["images"]), tile).cumsum()])
-    entries["tiles"] = tiles_before[samples["first_image"] + totals["images"]] - tiles_before[samples["first_image"]]
-    entries["tokens"] = totals["tokens"] + entries["tiles"] * tile.tokens
+        documents = samples["is_document"]
+        entries["start"][documents] = self.index.totals["tokens"][samples["first_total"][documents]]
+        entries["stop"][documents] = whole["tokens"][documents]
+        kept, pieces, skipped = np.ones(len(samples), bool), [], []
+        for number in np.setdiff1d(too_large, reducible).tolist():
+            kept[number] = False
+            if own := list(self._split(samples[number])) if documents[number] else []:
+                pieces += own
+                cut += 1
+            else:
+                skipped.append(self._too_large(samples[number], entries[number]))
+        entries = np.concatenate([entries[kept], np.array(pieces, ENTRY)])
+        return Fit(entries[entries["row"].argsort(kind="stable")] if pieces else entries, skipped, shrunk, cut)
 
-    skipped = list(index.skipped)
-    kept = np.ones(len(entries), bool)
-    too_large = (entries["tokens"] > data.pack_tokens) | (entries["tiles"] > data.pack_tiles)
-    for sample in np.flatnonzero(too_large).tolist():
-        try:
-            _make_fit(entries[sample], index.answers_of(sample), index.image_sizes_of(sample), data, tile)
-        except BadSample as error:
-            skipped.append(Skipped(name, int(samples[sample]["row"]), str(error)))
-            kept[sample] = False
-    annotation = data.sources[name].annotation
-    refuse_if_too_many(skipped, annotation, len(samples) + len(index.skipped))
-    refuse_if_nothing_left(skipped, annotation, int(kept.sum()), len(index.images))
-
-    fingerprint = hashlib.sha256(index.digest.encode())
-    fingerprint.update(index.images.tobytes())
-    return FittedSource(
-        name,
-        entries[kept],
-        sorted(skipped, key=lambda skip: skip.row),
-        shrunk=int((entries["tiles_per_image"] < limits).sum()),
-        cut=int((entries["answers"] < samples["answers"]).sum()),
-        fingerprint=fingerprint.hexdigest(),
-    )
-
-
-def _tile_counts(images: Table, limits: Table, tile: TileShape) -> Table:
-    """Data sets repeat their image sizes, so each distinct one is tiled once."""
-    cases, case_of_image = np.unique(
-        np.stack([images["width"], images["height"], limits], axis=1), axis=0, return_inverse=True
-    )
-    return np.array([tile.count(*case) for case in cases.tolist()], np.int64)[case_of_image.ravel()]
-
-
-def _make_fit(entry: np.void, answers: Table, sizes: list[tuple[int, int]], data: DataConfig, tile: TileShape) -> None:
-    """Keeps as many whole turns as fit at one tile an image, then as many tiles as fit beside them."""
-    least_tokens = answers["tokens"] + answers["images"] * tile.tokens
-    count = int(((least_tokens <= data.pack_tokens) & (answers["images"] <= data.pack_tiles)).sum())
-    if not count:
-        raise BadSample(
-            f"it needs {least_tokens[0]} tokens and {answers[0]['images']} tiles up to the end of its first answer; "
-            f"raise data.pack_tokens ({data.pack_tokens}) or data.pack_tiles ({data.pack_tiles})"
+    def _cost(self, entries: Table, samples: Table, chosen: Numbers) -> Table:
+        """Writes the chosen entries' sizes for their `stop`, tile limit and frames, and says which of them fit."""
+        own = entries[chosen]
+        totals = self.index.totals[samples["first_total"][chosen] + own["stop"] - 1]
+        images, videos = totals["images"].astype(np.int64), totals["videos"].astype(np.int64)
+        sizes = self.index.images[ranges(samples["first_image"][chosen], images)]
+        tiles = run_sums(
+            self.tile.count(sizes["width"], sizes["height"], own["tiles_per_image"].repeat(images)), images
         )
-    text_tokens, supervised, images = answers[count - 1].tolist()
-    for limit in range(entry["tiles_per_image"], 0, -1):
-        tiles = sum(tile.count(width, height, limit) for width, height in sizes[:images])
-        tokens = text_tokens + tiles * tile.tokens
-        if tokens <= data.pack_tokens and tiles <= data.pack_tiles:
-            break
-    entry["tokens"], entry["tiles"], entry["supervised"] = tokens, tiles, supervised
-    entry["answers"], entry["tiles_per_image"] = count, limit
+        tokens = totals["tokens"] + tiles * self.tile.tokens
+        tokens += videos * self.video_tokens[own["timestamps"].astype(int), own["frames"]]
+        tiles += videos * own["frames"]
+        for field, values in {
+            "tokens": tokens,
+            "tiles": tiles,
+            "supervised": totals["supervised"],
+            "videos": videos,
+        }.items():
+            entries[field][chosen] = values
+        fits: Table = (tokens <= self.pack_tokens) & (tiles <= self.pack_tiles)
+        return fits
+
+    def _least(self, totals: Table, timestamps: Table) -> tuple[Numbers, Numbers]:
+        """Tokens and tiles at one tile an image and one frame a video."""
+        images, videos = totals["images"].astype(np.int64), totals["videos"].astype(np.int64)
+        frame = self.video_tokens[timestamps.astype(int), 1]
+        return totals["tokens"] + images * self.tile.tokens + videos * frame, images + videos
+
+    def _turns_that_fit(self, entries: Table, samples: Table) -> Numbers:
+        counts = samples["totals"].astype(np.int64)
+        totals = self.index.totals[ranges(samples["first_total"], counts)]
+        tokens, tiles = self._least(totals, entries["timestamps"].repeat(counts))
+        return run_sums((tokens <= self.pack_tokens) & (tiles <= self.pack_tiles), counts)
+
+    def _shrink(self, entries: Table, samples: Table, chosen: Numbers) -> int:
+        """Returns how many had to."""
+        chosen = chosen[~self._cost(entries, samples, chosen)]
+        limits = entries["tiles_per_image"][chosen]
+        entries["tiles_per_image"][chosen] = 1
+        for field in ("frames", "tiles_per_image"):
+            pending = chosen
+            while len(pending := pending[~self._cost(entries, samples, pending)]):
+                entries[field][pending] -= 1
+            if field == "frames":
+                entries["tiles_per_image"][chosen] = limits
+        return len(chosen)
+
+    def _split(self, sample: np.void) -> Iterator[tuple[int, ...]]:
+        """Entries that together hold each token of a document once, with one tile for each image."""
+        (header, *_), *images, (length, supervised, *_) = self.index.totals_of(sample).tolist()
+        positions = [image[0] for image in images]
+        end = header + supervised + 2 * len(positions)
+        image_cost = self.tile.tokens + 2
+        if self.pack_tokens - header <= (image_cost if positions else 0):
+            return
+        # Where each stretch of text stops: at an image, or at the end.
+        stops, stop, image = [*positions, length], header, 0
+        while stop < end:
+            start, first_image, room = stop, image, self.pack_tokens - header
+            while True:
+                taken = min(room, stops[image] - stop)
+                stop, room = stop + taken, room - taken
+                if stop < stops[image] or image == len(positions) or image - first_image == self.pack_tiles:
+                    break
+                following = min(_TOKENS_WITH_AN_IMAGE, stops[image + 1] - stop - 2)
+                if stop > start and room < image_cost + following:
+                    break
+                stop, room, image = stop + 2, room - image_cost, image + 1
+            tiles = image - first_image
+            sizes = (self.pack_tokens - room, tiles, min(stop, end) - start - 2 * tiles)
+            yield 0, sample["row"], *sizes, start, stop, 1, 0, 0, False
+
+    def _too_large(self, sample: np.void, entry: np.void) -> Skipped:
+        (tokens,), (tiles,) = self._least(self.index.totals_of(sample)[:1], np.array([entry["timestamps"]]))
+        need = f"it needs {tokens} tokens and {tiles} tiles up to the end of its first answer"
+        return self.index.skip(
+            int(sample["row"]),
+            f"{'a pack has no room for an image of it' if sample['is_document'] else need}; "
+            f"raise data.pack_tokens ({self.pack_tokens}) or data.pack_tiles ({self.pack_tiles})",
+        )

@@ -1,18 +1,27 @@
 """Image files as a person sees them: upright, on white, in 8-bit RGB."""
 
+import struct
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from io import BytesIO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from internvl_train.data.containers.record import MAX_ROW_BYTES
+from internvl_train.data.sample import File
+from internvl_train.data.storage import read_range
 from internvl_train.errors import BadSample
+from internvl_train.urls import is_remote, shown
 
 # A list, because pillow would also open PostScript, by running it.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
-NO_IMAGE = "no image at"
+MAX_PIXELS = 175_000_000
+_HEADER_BYTES = 2**16
+
+Pixels = NDArray[np.uint8]  # [height, width, 3]
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -26,36 +35,67 @@ _TO_UPRIGHT = {
 _SIDEWAYS = (5, 6, 7, 8)
 
 
+# Ours is the limit, and one message for it is enough.
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+def refuse_if_huge(name: str, width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise BadSample(f"{shown(name)} has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Image.Image, int]]:
+def _opened(file: File) -> Iterator[tuple[Image.Image, int]]:
     """Yields the image, not yet decoded, and its EXIF orientation."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        content = (
+            read_range(file.name, 0, MAX_ROW_BYTES) if file.content is None and is_remote(file.name) else file.content
+        )
+        with Image.open(file.name if content is None else BytesIO(content), formats=FORMATS) as image:
+            refuse_if_huge(file.name, *image.size)
             # pillow turns a TIFF itself. PNG's own `getexif` would decode the file, hence the base class's.
             exif = {} if image.format == "TIFF" else Image.Image.getexif(image)
             yield image, exif.get(ExifTags.Base.Orientation, 1)
     except (FileNotFoundError, NotADirectoryError):
-        raise BadSample(f"{NO_IMAGE} {path}") from None
+        raise BadSample(f"no image at {shown(file.name)}") from None
     except UnidentifiedImageError:
-        raise BadSample(f"{path} is empty, damaged or not one of {', '.join(FORMATS)}") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BadSample(f"{path} cannot be read: {error}") from None
+        raise BadSample(f"{shown(file.name)} is empty, damaged or not one of {', '.join(FORMATS)}") from None
+    except Image.DecompressionBombError:
+        raise BadSample(f"{shown(file.name)} has more pixels than the limit of {MAX_PIXELS:,}") from None
+    except (OSError, ValueError, SyntaxError, RuntimeError, EOFError, struct.error) as error:
+        raise BadSample(f"{shown(file.name)} cannot be read: {error}") from None
 
 
-def image_size(path: Path) -> tuple[int, int]:
+def image_size(file: File) -> tuple[int, int]:
     """The upright `(width, height)`, from the header alone."""
-    with _opened(path) as (image, orientation):
+    if file.content is None and is_remote(file.name):
+        with suppress(BadSample, FileNotFoundError):  # Nearly every header is in the first bytes.
+            return image_size(File(file.name, read_range(file.name, 0, _HEADER_BYTES)))
+    with _opened(file) as (image, orientation):
         return (image.height, image.width) if orientation in _SIDEWAYS else image.size
 
 
-def read_image(path: Path) -> NDArray[np.uint8]:  # [height, width, 3]
-    with _opened(path) as (image, orientation):
+def image_suffix(file: File) -> str:
+    """By content, since `.jpg` files hold all kinds."""
+    with _opened(file) as (image, _):
+        kind = str(image.format)
+    return {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}.get(kind, kind.lower())
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+
+
+def read_image(file: File) -> Pixels:
+    with _opened(file) as (image, orientation):
         if image.mode == "F":
-            raise BadSample(f"{path} holds floating-point pixels of unknown range; save it with 8 or 16 bits")
+            raise BadSample(
+                f"{shown(file.name)} holds floating-point pixels of unknown range; save it with 8 or 16 bits"
+            )
         if image.mode.startswith("I"):  # `convert` would clip 16-bit grey to white
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = on_white(image)
         if orientation in _TO_UPRIGHT:
             image = image.transpose(_TO_UPRIGHT[orientation])
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))

@@ -1,153 +1,126 @@
-"""The index of a source: where each sample is, its token counts and its image sizes.
+"""The index of a source: where each sample is, its token counts and its image sizes, all memory-mapped.
 
 It depends on the data and the chat format only, so changing limits, weights or the seed reuses it.
+Rows are numbered from 1 through all of the source's files.
 """
 
-import hashlib
 import json
-import shutil
-from dataclasses import dataclass
-from itertools import islice
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from platformdirs import user_cache_path
 
 from internvl_train.config import Source
-from internvl_train.data.chat import ChatFormat
-from internvl_train.data.images import image_size
-from internvl_train.data.jsonl import digest_and_lines, read_rows, read_sample
-from internvl_train.data.sample import Sample, parse_row
-from internvl_train.data.skipped import Skipped, refuse_if_nothing_left, refuse_if_too_many
-from internvl_train.data.tables import Table, append_records, open_table
+from internvl_train.data.containers import container
+from internvl_train.data.files import SourceFile
+from internvl_train.data.measuring import IMAGE, PLACE, SAMPLE, TOTAL, SpanTask, read_summary
+from internvl_train.data.rows import parse_row, root_of
+from internvl_train.data.sample import Sample
+from internvl_train.data.skipped import Skipped, read_stored, refuse_if_nothing_left, refuse_if_too_many
+from internvl_train.data.tables import Table, open_table
 from internvl_train.errors import BadSample
-from internvl_train.folders import atomic_folder
-from internvl_train.progress import progress
+from internvl_train.urls import shown
 
-# Part of the cache key. Raise it when the tables, the row parser or the chat format change.
-INDEX_VERSION = 1
-
-SAMPLE = np.dtype(
-    [("offset", "<i8"), ("row", "<i8"), ("first_answer", "<i8"), ("answers", "<i4"), ("first_image", "<i8")]
-)
-# Totals from the start of the sample to the end of one answer. `tokens` leaves out the images' context tokens.
-ANSWER = np.dtype([("tokens", "<i4"), ("supervised", "<i4"), ("images", "<i4")])
-IMAGE = np.dtype([("width", "<i4"), ("height", "<i4")])
-
-ROWS_PER_WRITE = 1024
-# Looking at every image again would take as long as indexing.
-ROWS_TO_RECHECK = 256
+_TABLES = {"samples": SAMPLE, "totals": TOTAL, "images": IMAGE, "skipped_places": np.dtype(PLACE)}
 
 
-@dataclass(frozen=True)
 class Index:
-    samples: Table
-    answers: Table
-    images: Table
-    skipped: list[Skipped]
-    # The SHA-256 of the annotation file.
-    digest: str
+    def __init__(self, folder: Path, name: str, source: Source) -> None:
+        self.folder, self.name, self.source = folder, name, source
+        self.samples, self.totals, self.images, self.skipped_places = (
+            open_table(folder / f"{table}.bin", dtype) for table, dtype in _TABLES.items()
+        )
+        self._spans = np.asarray(np.load(folder / "spans.npy", mmap_mode="r"))
+        header = json.loads((folder / "index.json").read_bytes())
+        # Names the rows' content, wherever it is stored.
+        self.fingerprint: str = header["fingerprint"]
+        self.has_outside_files: bool = header["has_outside_files"]
 
-    def answers_of(self, sample: int) -> Table:
-        first, count = self.samples[sample][["first_answer", "answers"]]
-        return self.answers[first : first + count]
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process maps the files itself instead of getting a copy.
+        return type(self), (self.folder, self.name, self.source)
 
-    def image_sizes_of(self, sample: int) -> list[tuple[int, int]]:
-        first = self.samples[sample]["first_image"]
-        sizes: list[tuple[int, int]] = self.images[first : first + self.answers_of(sample)[-1]["images"]].tolist()
-        return sizes
+    @property
+    def rows(self) -> int:
+        return len(self.samples) + len(self.skipped_places)
 
+    def skipped(self) -> Iterator[Skipped]:
+        return read_stored(self.folder / "skipped.jsonl", self.name)
 
-def index_source(name: str, source: Source, chat: ChatFormat, cache_dir: Path | None) -> Index:
-    """Opens the cached index, or builds it if the rows, the images or the chat format have changed."""
-    digest, lines = digest_and_lines(source.annotation)
-    key = json.dumps([INDEX_VERSION, digest, str(source.root.resolve()), chat.fingerprint])
-    folder = (cache_dir or user_cache_path("internvl-train")) / "index" / hashlib.sha256(key.encode()).hexdigest()[:32]
-    if folder.exists() and not _images_unchanged(folder, _open(folder, name, digest), source, chat):
-        shutil.rmtree(folder)
-    if not folder.exists():
-        try:
-            with atomic_folder(folder) as draft:
-                _build(draft, name, source, chat, lines)
-        except OSError:
-            if not folder.exists():  # Otherwise another run has just finished the same index.
-                raise
-    return _open(folder, name, digest)
+    def totals_of(self, sample: np.void) -> Table:
+        return self.totals[sample["first_total"] : sample["first_total"] + sample["totals"]]
 
+    def images_of(self, sample: np.void) -> Table:
+        return self.images[sample["first_image"] : sample["first_image"] + self.totals_of(sample)[-1]["images"]]
 
-def _open(folder: Path, name: str, digest: str) -> Index:
-    return Index(
-        open_table(folder / "samples.bin", SAMPLE),
-        open_table(folder / "answers.bin", ANSWER),
-        open_table(folder / "images.bin", IMAGE),
-        [Skipped(name, row, reason) for row, _, reason in _read_skipped(folder)],
-        digest,
-    )
+    def locate(self, row: int) -> tuple[str, int]:
+        """The file that a row is in, and its number there."""
+        span = self._span_of(row)
+        return shown(os.fsdecode(span["url"])), row - int(span["rows_before_file"])
 
+    def skip(self, row: int, reason: str) -> Skipped:
+        return Skipped(self.name, *self.locate(row), reason)
 
-def _read_skipped(folder: Path) -> list[tuple[int, int, str]]:
-    skipped: list[tuple[int, int, str]] = json.loads((folder / "skipped.json").read_bytes())
-    return skipped
+    def read(self, row: int) -> Sample:
+        # numpy's own search would copy the whole column.
+        number = bisect_left(self.samples["row"], row)
+        if number == len(self.samples) or self.samples[number]["row"] != row:
+            raise BadSample("an image or video of the row has changed since the run was planned, or has gone")
+        return self.read_at(self.samples[number])
 
+    def read_at(self, place: np.void) -> Sample:
+        span = self._span_of(place["row"])
+        folder = self.folder.parents[1] / "files" / span["folder"].decode()
+        file = SourceFile(os.fsdecode(span["url"]), 0, folder, bool(span["needs_copy"]))
+        fetch = container(span["kind"].decode()).fetch
+        row = fetch(file.readable, int(place["offset"]), int(place["size"]), file.spill(span["start"]))
+        return parse_row(row, self.source, root_of(self.source, file.url))
 
-def _measure(sample: Sample, root: Path, chat: ChatFormat) -> tuple[list[tuple[int, int, int]], list[tuple[int, int]]]:
-    """A sample's `ANSWER` and `IMAGE` records."""
-    answers = []
-    tokens = supervised = images = 0
-    for encoded in chat.encode_turns(sample):
-        tokens += len(encoded.ids)
-        supervised += len(encoded.supervised)
-        images += encoded.turn.images
-        if encoded.supervised:
-            answers.append((tokens, supervised, images))
-    return answers, [image_size(root / image) for image in sample.images]
+    def _span_of(self, row: int) -> np.void:
+        span: np.void = self._spans[bisect_right(self._spans["rows_before"], row - 1) - 1]
+        return span
 
 
-def _build(folder: Path, name: str, source: Source, chat: ChatFormat, lines: int) -> None:
-    skipped: list[Skipped] = []
-    skipped_offsets: list[int] = []
-    sample_count = answer_count = image_count = 0
-    rows = read_rows(source.annotation)
-    with progress(f"Indexing {name}", lines) as report:
-        while batch := list(islice(rows, ROWS_PER_WRITE)):
-            samples, answers, images = [], [], []
-            for row, offset, line in batch:
-                try:
-                    own_answers, own_images = _measure(parse_row(line), source.root, chat)
-                except BadSample as error:
-                    skipped.append(Skipped(name, row, str(error)))
-                    skipped_offsets.append(offset)
-                    refuse_if_too_many(skipped, source.annotation, lines)
-                    continue
-                samples.append((offset, row, answer_count, len(own_answers), image_count))
-                answers += own_answers
-                images += own_images
-                sample_count += 1
-                answer_count += len(own_answers)
-                image_count += len(own_images)
-            append_records(folder / "samples.bin", samples, SAMPLE)
-            append_records(folder / "answers.bin", answers, ANSWER)
-            append_records(folder / "images.bin", images, IMAGE)
-            report(batch[-1][0])
-    refuse_if_nothing_left(skipped, source.annotation, sample_count, image_count)
-    records = [(skip.row, offset, skip.reason) for skip, offset in zip(skipped, skipped_offsets, strict=True)]
-    (folder / "skipped.json").write_text(json.dumps(records))
+def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
+    """Joins the measured spans, one at a time. Refuses a source that has lost too much."""
+    counts = dict.fromkeys(_TABLES, 0)
+    spans = []
+    rows = rows_before_file = outside = videos = checksum = 0
+    with ExitStack() as stack:
+        files = {table: stack.enter_context((folder / f"{table}.bin").open("wb")) for table in _TABLES}
+        skipped = stack.enter_context((folder / "skipped.jsonl").open("w"))
+        for task in tasks:
+            summary, file = read_summary(task), task.file
+            rows_before_file = rows if task.is_first else rows_before_file
+            with np.load(task.result) as stored:
+                tables = {table: stored[table] for table in ("samples", "totals", "images")}
+            tables["skipped_places"] = np.array([tuple(skip[:3]) for skip in summary.skipped], PLACE)
+            tables["skipped_places"]["row"] += rows
+            tables["samples"]["row"] += rows
+            tables["samples"]["first_total"] += counts["totals"]
+            tables["samples"]["first_image"] += counts["images"]
+            for table, records in tables.items():
+                files[table].write(records.tobytes())
+                counts[table] += len(records)
+            for row, _, _, reason in summary.skipped:
+                skipped.write(Skipped(name, shown(file.url), rows - rows_before_file + row, reason).stored())
+            location = (os.fsencode(file.url), file.folder.name, file.needs_copy, task.kind, task.span.start)
+            spans.append((rows, rows_before_file, *location))
+            checksum += summary.weighted_checksum + rows * summary.checksum
+            outside += summary.rows_with_outside_files
+            videos += int(tables["totals"]["videos"].sum())
+            rows += summary.rows
 
-
-def _images_unchanged(folder: Path, index: Index, source: Source, chat: ChatFormat) -> bool:
-    """Whether an even spread of the kept rows, and of the skipped ones, still measures the same."""
-
-    def sizes_now(offset: int) -> list[tuple[int, int]] | None:
-        try:
-            return _measure(read_sample(source.annotation, offset), source.root, chat)[1]
-        except BadSample:
-            return None
-
-    def spread(count: int) -> range:
-        return range(0, count, -(-count // ROWS_TO_RECHECK) or 1)
-
-    skipped = _read_skipped(folder)
-    return all(sizes_now(skipped[number][1]) is None for number in spread(len(skipped))) and all(
-        sizes_now(index.samples[number]["offset"]) == index.image_sizes_of(number)
-        for number in spread(len(index.samples))
-    )
+    lost, listed = counts["skipped_places"], folder / "skipped.jsonl"
+    refuse_if_too_many(lost, lost + counts["samples"], read_stored(listed, name))
+    refuse_if_nothing_left(name, counts["samples"], counts["images"] + videos, read_stored(listed, name))
+    url = f"S{max(len(span[2]) for span in spans)}"
+    span_type = [("rows_before", "<i8"), ("rows_before_file", "<i8"), ("url", url), ("folder", "S32")]
+    span_type += [("needs_copy", "?"), ("kind", "S16"), ("start", "<i8")]
+    np.save(folder / "spans.npy", np.array(spans, span_type))
+    header = {"fingerprint": f"{checksum % 2**64:016x}", "has_outside_files": bool(outside)}
+    (folder / "index.json").write_text(json.dumps(header))

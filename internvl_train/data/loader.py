@@ -1,6 +1,5 @@
 """Loads the plan's packs. A pack is a function of its step and slot, so workers hold no state."""
 
-import os
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,14 +10,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from internvl_train.config import Config
-from internvl_train.data.chat import UNSUPERVISED, ChatFormat
-from internvl_train.data.jsonl import read_sample
+from internvl_train.data.chat import UNSUPERVISED, ChatFormat, Encoded
+from internvl_train.data.index import Index
+from internvl_train.data.parallel import cores
 from internvl_train.data.plan import Plan
+from internvl_train.data.rendering import Rendered, Rendering, render
 from internvl_train.data.skipped import Skipped
-from internvl_train.data.tiles import load_tiles, recompress
 from internvl_train.data.tiling import TileShape
 from internvl_train.data.weights import token_weights, total_weight
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, UserError
 
 
 class Pack(NamedTuple):
@@ -39,15 +39,10 @@ class Pack(NamedTuple):
         return {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
 
 
-class _Loaded(NamedTuple):
-    ids: list[int]
-    labels: list[int]
-    tiles: list[Tensor]
-
-
 @dataclass
-class PackReader(Dataset[Pack]):
+class PackReader:
     plan: Plan
+    indexes: dict[str, Index]
     config: Config
     chat: ChatFormat
     tile: TileShape
@@ -61,55 +56,74 @@ class PackReader(Dataset[Pack]):
         loaded = np.ones(len(entries), bool)
         for number, entry in enumerate(entries):
             try:
-                samples.append(self._load(entry, random))
+                samples.append(self.load(entry, random))
             except BadSample as error:
-                skipped.append(Skipped(self.plan.sources[entry["source"]], int(entry["row"]), str(error)))
+                skipped.append(self.index_of(entry).skip(int(entry["row"]), str(error)))
                 loaded[number] = False
-        entries = entries[loaded]
+        entries, tokens = entries[loaded], sum(len(sample.text.ids) for sample in samples)
 
         # Every rank must run the model equally often, so an empty pack is one unsupervised token.
-        samples = samples or [_Loaded([self.chat.turn_end_id], [UNSUPERVISED], [])]
+        samples = samples or [Rendered(Encoded([self.chat.turn_end_id], [UNSUPERVISED]), [])]
         average = self.config.train.loss_average
         return Pack(
             self._tensors(samples, token_weights(entries, average).repeat(entries["supervised"])),
-            [len(sample.ids) for sample in samples],
+            [len(sample.text.ids) for sample in samples],
             seed,
             samples=len(entries),
-            tokens=int(entries["tokens"].sum()),
+            tokens=tokens,
             tiles=int(entries["tiles"].sum()),
             weight=total_weight(entries, average),
             skipped=skipped,
         )
 
-    def _load(self, entry: np.void, random: np.random.Generator) -> _Loaded:
-        source = self.config.data.sources[self.plan.sources[entry["source"]]]
-        sample = read_sample(source.annotation, int(entry["offset"])).first_answers(int(entry["answers"]))
-        images = [
-            load_tiles(source.root / path, int(entry["tiles_per_image"]), self.tile.size) for path in sample.images
-        ]
-        if source.data_augment:
-            images = [recompress(tiles, random) for tiles in images]
-        ids, labels = self.chat.encode(sample, [len(tiles) * self.tile.tokens for tiles in images])
-        found = (len(ids), sum(map(len, images)), len(labels) - labels.count(UNSUPERVISED))
-        if found != entry[["tokens", "tiles", "supervised"]].item():
-            raise BadSample("the row or its image has changed since it was indexed; clear data.cache_dir to use it")
-        return _Loaded(ids, labels, images)
+    def index_of(self, entry: np.void) -> Index:
+        return self.indexes[self.plan.sources[entry["source"]]]
 
-    def _tensors(self, samples: list[_Loaded], weights: np.ndarray) -> dict[str, Tensor]:
-        ids = torch.from_numpy(np.concatenate([sample.ids for sample in samples]))
-        labels = torch.from_numpy(np.concatenate([sample.labels for sample in samples]))
+    def load(self, entry: np.void, random: np.random.Generator) -> Rendered:
+        index = self.index_of(entry)
+        sample = index.read(int(entry["row"]))
+        piece = range(entry["start"], entry["stop"]) if sample.is_document else None
+        sample = sample if piece else sample.first_answers(int(entry["stop"]))
+        tiles_per_image, frames, timestamps = entry[["tiles_per_image", "frames", "timestamps"]].item()
+        how = Rendering(tiles_per_image, frames, bool(timestamps), index.source.data_augment, piece)
+        rendered = render(sample, how, self.chat, self.tile, random)
+        # Timestamps are planned at their longest.
+        tokens = entry["tokens"] if timestamps else len(rendered.text.ids)
+        found = (tokens, sum(len(picture.tiles) for picture in rendered.pictures), rendered.text.supervised)
+        if found != entry[["tokens", "tiles", "supervised"]].item():
+            raise BadSample("the row or its image has changed since it was indexed")
+        return rendered
+
+    def _tensors(self, samples: list[Rendered], weights: np.ndarray) -> dict[str, Tensor]:
+        ids = torch.from_numpy(np.concatenate([sample.text.ids for sample in samples]))
+        labels = torch.from_numpy(np.concatenate([sample.text.labels for sample in samples]))
         # A sample's first token is never supervised, so the position before a target is in the same sample.
         supervised = (labels != UNSUPERVISED).nonzero()[:, 0]
         no_tiles = torch.empty(0, 3, self.tile.size, self.tile.size, dtype=torch.uint8)
         return {
             "input_ids": ids,
-            "position_ids": torch.cat([torch.arange(len(sample.ids)) for sample in samples]),
-            "tiles": torch.cat([no_tiles, *(tiles for sample in samples for tiles in sample.tiles)]),
+            "position_ids": torch.cat([torch.arange(len(sample.text.ids)) for sample in samples]),
+            "tiles": torch.cat([no_tiles, *(picture.tiles for sample in samples for picture in sample.pictures)]),
             "image_positions": (ids == self.chat.image_context_id).nonzero()[:, 0],
             "predicting_positions": supervised - 1,
             "targets": labels[supervised],
             "weights": torch.from_numpy(weights).float(),
         }
+
+
+@dataclass
+class _Refusals(Dataset[Pack | UserError]):
+    """Hands a worker's refusal over as a value. Raised there, its message would be wrapped in a traceback."""
+
+    reader: PackReader
+
+    def __getitem__(self, place: tuple[int, int]) -> Pack | UserError:
+        try:
+            return self.reader[place]
+        except UserError as error:
+            return error
+        except OSError as error:
+            return UserError(f"{error}. Restore the file, and run the same command again.")
 
 
 def packs_per_rank(plan: Plan, step: int, world_size: int) -> int:
@@ -126,5 +140,8 @@ def load_packs(
         for step in range(first_step, plan.steps + 1)
         for turn in range(packs_per_rank(plan, step, world_size))
     )
-    workers = min(reader.config.data.workers, os.cpu_count() or 1)
-    yield from DataLoader(reader, batch_size=None, sampler=places, num_workers=workers, pin_memory=pin_memory)
+    workers = min(reader.config.data.workers, cores())
+    for pack in DataLoader(_Refusals(reader), None, sampler=places, num_workers=workers, pin_memory=pin_memory):
+        if isinstance(pack, UserError):
+            raise pack
+        yield pack

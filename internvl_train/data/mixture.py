@@ -1,11 +1,12 @@
 """The order of samples in an epoch. Any stretch of it can be computed alone, with no state."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-Numbers = NDArray[np.int64]
+from internvl_train.data.tables import Numbers, positions_by_value, ranges
 
 _ROUNDS = 8
 # Very short Feistel halves reach only a few of the possible orders.
@@ -35,26 +36,61 @@ def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return values ^ (values >> np.uint64(31))
 
 
+def epoch_counts(sizes: Sequence[int], repeats: Sequence[float], square_root: bool) -> Numbers:
+    """An epoch holds `r * n` of a source's n samples. Balancing keeps its size, and shares it out by `r * sqrt(n)`."""
+    counts = np.maximum(1, np.round(np.multiply(sizes, repeats))).astype(np.int64)
+    return apportion(int(counts.sum()), np.sqrt(sizes) * repeats) if square_root else counts
+
+
+def apportion(total: int, weights: ArrayLike) -> Numbers:
+    """Whole numbers that add up to `total`, each within 1 of its share."""
+    shares = np.asarray(weights, np.float64) * total / np.sum(weights)
+    counts = np.floor(shares).astype(np.int64)
+    counts[np.argsort(counts - shares, kind="stable")[: total - counts.sum()]] += 1
+    return counts
+
+
+@dataclass(frozen=True)
 class Mixture:
-    """An epoch holds `round(r * n)` of a source's n samples: whole copies, and a part drawn anew each epoch."""
+    """An order of samples in which each source comes at even intervals, so that every stretch holds the mix.
 
-    def __init__(self, sizes: Sequence[int], repeats: Sequence[float], seed: int) -> None:
-        self._sizes, self._seed = sizes, seed
-        self.counts = [max(1, round(size * repeat)) for size, repeat in zip(sizes, repeats, strict=True)]
-        self._first_slots = np.cumsum([0, *self.counts])
+    A source goes through its samples in a new shuffle for each pass and each epoch.
+    """
 
-    def __len__(self) -> int:
-        return int(self._first_slots[-1])
+    sizes: Numbers
+    # How often each source comes in `counts.sum()` positions.
+    counts: Numbers
+    seed: int
+    epoch: int
+    # What each source gave earlier in this epoch, under other weights.
+    drawn_before: Numbers
 
-    def draw(self, epoch: int, start: int, stop: int) -> tuple[Numbers, Numbers]:
-        """The source and the sample of that source at each position from `start` to `stop`."""
-        slots = permute(np.arange(start, stop), len(self), (self._seed, epoch, 0))
-        sources = np.searchsorted(self._first_slots, slots, side="right") - 1
-        samples = slots - self._first_slots[sources]
-        for source in np.unique(sources).tolist():
-            size = self._sizes[source]
-            own = np.flatnonzero(sources == source)
-            in_part = own[samples[own] >= self.counts[source] // size * size]
-            samples[own] %= size
-            samples[in_part] = permute(samples[in_part], size, (self._seed, epoch, source + 1))
+    def draw(self, start: int, stop: int) -> tuple[Numbers, Numbers]:
+        """The source, and the sample of that source, at each position from `start` to `stop`."""
+        sources, turns = self._interleave(start, stop)
+        passes, samples = np.divmod(turns + self.drawn_before[sources], self.sizes[sources])
+        for source, own in positions_by_value(sources):
+            for number, in_pass in positions_by_value(passes[own]) if self.sizes[source] > 1 else ():
+                seed = (self.seed, self.epoch, source, number)
+                samples[own[in_pass]] = permute(samples[own[in_pass]], int(self.sizes[source]), seed)
         return sources, samples
+
+    def drawn_by(self, position: int) -> Numbers:
+        """What each source has given in this epoch before `position`."""
+        first, sources, _ = self._window(position, position)
+        return self.drawn_before + first + np.bincount(sources[: position - first.sum()], minlength=len(first))
+
+    def _interleave(self, start: int, stop: int) -> tuple[Numbers, Numbers]:
+        first, sources, turns = self._window(start, stop)
+        wanted = slice(start - first.sum(), stop - first.sum())
+        return sources[wanted], turns[wanted]
+
+    def _window(self, start: int, stop: int) -> tuple[Numbers, Numbers, Numbers]:
+        """A source's turn t comes at time (t + its phase) / its count. Sorts those around these positions."""
+        total, margin = self.counts.sum(), 2 * len(self.counts)
+        first = np.floor(max(0, start - margin) / total * self.counts).astype(np.int64)
+        lengths = np.minimum(self.counts, np.ceil((stop + margin) / total * self.counts).astype(np.int64)) - first
+        sources, turns = np.arange(len(first)).repeat(lengths), ranges(first, lengths)
+        phases = np.random.default_rng([self.seed, self.epoch]).random(len(first))
+        order = ((turns + phases[sources]) / self.counts[sources]).argsort(kind="stable")
+        return first, sources[order], turns[order]

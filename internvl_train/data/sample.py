@@ -1,97 +1,93 @@
-"""A sample, and how an InternVL row becomes one."""
+"""The one type that every row becomes, whatever its shape and container."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from internvl_train.errors import BadSample
 
-PLACEHOLDER = "<image>"
-
 Role = Literal["system", "user", "assistant"]
-ROLES: dict[str, Role] = {
-    "system": "system",
-    "human": "user",
-    "user": "user",
-    "gpt": "assistant",
-    "assistant": "assistant",
-}
+
+
+@dataclass(frozen=True)
+class File:
+    """An image, or a video's file: at a path or URL, or stored in the row."""
+
+    name: str
+    content: bytes | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Video:
+    # A video file, a GIF or a folder of frames; or the frames themselves.
+    source: File | tuple[File, ...]
+    # In seconds.
+    clip: tuple[float, float] | None = None
+    # Gives frames their times. A video file has its own.
+    fps: float | None = None
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.source if isinstance(self.source, tuple) else (self.source,)
+
+
+Part = str | File | Video
 
 
 @dataclass(frozen=True)
 class Turn:
     role: Role
-    # The text, split where an image stands.
-    pieces: tuple[str, ...]
+    parts: tuple[Part, ...]
+    # Only an assistant's turn can be.
+    supervised: bool = False
 
     @property
-    def images(self) -> int:
-        return len(self.pieces) - 1
+    def text(self) -> str:
+        return "".join(part if isinstance(part, str) else TAGS[type(part)] for part in self.parts)
+
+
+TAGS: dict[type, str] = {File: "<image>", Video: "<video>"}
 
 
 @dataclass(frozen=True)
 class Sample:
     turns: tuple[Turn, ...]
-    images: tuple[str, ...]
+    # A document is one supervised turn. It may be split anywhere, while a chat only loses whole turns.
+    is_document: bool = False
+    # For a sample without a system turn. None leaves it to the model.
+    system_prompt: str | None = None
 
-    @classmethod
-    def of(cls, messages: Sequence[tuple[Role, str]], images: Sequence[str]) -> Self:
-        """Only a user's `<image>` is a placeholder. Without any, the images lead the first user turn."""
-        turns = [Turn(role, tuple(text.split(PLACEHOLDER)) if role == "user" else (text,)) for role, text in messages]
-        placeholders = sum(turn.images for turn in turns)
-        if images and not placeholders:
-            first = next((number for number, turn in enumerate(turns) if turn.role == "user"), None)
-            if first is None:
-                raise BadSample("the sample has images but no user turn to put them in")
-            turns[first] = Turn("user", ("", *["\n"] * (len(images) - 1), "\n" + turns[first].pieces[0]))
-        elif placeholders != len(images):
-            raise BadSample(f"{placeholders} {PLACEHOLDER} placeholders for {len(images)} images")
-        return cls(tuple(turns), tuple(images))
+    @property
+    def media(self) -> list[File | Video]:
+        return [part for turn in self.turns for part in turn.parts if not isinstance(part, str)]
+
+    @property
+    def images(self) -> list[File]:
+        return [part for part in self.media if isinstance(part, File)]
+
+    @property
+    def videos(self) -> list[Video]:
+        return [part for part in self.media if isinstance(part, Video)]
+
+    @property
+    def files(self) -> list[File]:
+        return [*self.images, *(file for video in self.videos for file in video.files)]
 
     def first_turns(self, count: int) -> "Sample":
-        turns = self.turns[:count]
-        return Sample(turns, self.images[: sum(turn.images for turn in turns)])
+        return replace(self, turns=self.turns[:count])
 
     def first_answers(self, count: int | None = None) -> "Sample":
-        """The sample up to and including its `count`th answer, or its last one."""
-        ends = [number for number, turn in enumerate(self.turns, 1) if turn.role == "assistant"]
+        """The sample up to and including its `count`th supervised turn, or its last one."""
+        ends = [number for number, turn in enumerate(self.turns, 1) if turn.supervised]
         if not ends:
-            raise BadSample("no answer to learn from: no turn is from `gpt`")
+            raise BadSample("no answer to learn from: no turn is the assistant's and supervised")
         return self.first_turns(ends[:count][-1])
 
+    def with_frame_labels(self, labels_of: Callable[[Video], Iterable[str]]) -> "Sample":
+        """Each video then stands once after each of its labels, as the place of one frame."""
 
-def parse_row(line: bytes) -> Sample:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise BadSample(f"not valid JSON in UTF-8: {error}") from None
-    if not isinstance(row, dict) or not isinstance(row.get("conversations"), list):
-        raise BadSample('no `conversations` list; a row looks like {"conversations": [{"from": "human", "value": ...')
-    # Ignoring these would train on answers about pictures that the model never saw.
-    for key in ("video", "videos", "images"):
-        if row.get(key):
-            raise BadSample(f"`{key}` is not supported; only `image`, as a path or a list of paths")
-    messages = [_parse_turn(turn, number) for number, turn in enumerate(row["conversations"], 1)]
-    return Sample.of(messages, _parse_images(row.get("image"))).first_answers()
+        def spelled(part: Part) -> list[Part]:
+            return [one for label in labels_of(part) for one in (label, part)] if isinstance(part, Video) else [part]
 
-
-def _parse_turn(turn: Any, number: int) -> tuple[Role, str]:
-    if not isinstance(turn, dict) or "from" not in turn or "value" not in turn:
-        raise BadSample(f"turn {number} needs `from` and `value`")
-    role, text = ROLES.get(str(turn["from"]).strip().lower()), turn["value"]
-    if role is None:
-        raise BadSample(f"turn {number} is from {turn['from']!r:.40}, not from `human`, `gpt` or `system`")
-    if type(text) not in (str, int, float):
-        raise BadSample(f"the `value` of turn {number} is {text!r:.40}, not text")
-    return role, str(text)
-
-
-def _parse_images(value: Any) -> list[str]:
-    paths = [] if value in (None, "") else value if isinstance(value, list) else [value]
-    for path in paths:
-        if not isinstance(path, str) or not path:
-            raise BadSample(f"`image` holds {path!r:.40}, not a path")
-        if "://" in path:
-            raise BadSample(f"the image {path:.200} is a URL; download it and give its path")
-    return paths
+        turns = (replace(turn, parts=tuple(one for part in turn.parts for one in spelled(part))) for turn in self.turns)
+        return replace(self, turns=tuple(turns))

@@ -1,47 +1,81 @@
 """Rows that were left out, and how many of them a source may lose."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from internvl_train.data.images import NO_IMAGE
 from internvl_train.errors import UserError
 
+SKIPPED = "skipped.jsonl"
 HANDFUL = 10
 MAX_SKIPPED_SHARE = 0.01
+EXAMPLES = 3
+
+_MISSING = "no (image|video) at "
+# A pattern in a row's reason, and what to do when it is the commonest.
+_FIXES = {
+    _MISSING: "Check the source's `root`.",
+    "which is not fetched": "Download the images first, for example with img2dataset.",
+    "raise data.pack_tokens": "The packs are too small for this data.",
+    "not valid JSON": "Save the file in UTF-8, as one JSON array or with one whole row on each line.",
+    "beside it": "A sample's files must be neighbours in the tar and share a name: pack it with `tar --sort=name`.",
+    "no known shape": "Rename the keys to those of a known shape, such as `messages`, or `image` and `caption`.",
+    "has changed since": "Clear data.cache_dir, and start a new run.",
+    "damaged|truncated|cut short": "The files may be from a download that did not finish.",
+    "": "Correct or remove these rows.",
+}
 
 
 @dataclass(frozen=True)
 class Skipped:
     source: str
+    file: str
+    # From 1, in that file.
     row: int
     reason: str
 
     def __str__(self) -> str:
-        return f"Skipped row {self.row} of `{self.source}`: {self.reason}"
+        return f"Skipped row {self.row} of {self.file} (source `{self.source}`): {self.reason}"
 
-    @property
-    def lacks_image(self) -> bool:
-        return self.reason.startswith(NO_IMAGE)
-
-
-def refuse_if_too_many(skipped: Sequence[Skipped], annotation: Path, rows: int) -> None:
-    if len(skipped) > max(HANDFUL, MAX_SKIPPED_SHARE * rows):
-        raise _refusal(skipped, annotation, f"{len(skipped)} or more of its {rows} rows are unusable (over 1%)")
+    def stored(self) -> str:
+        """A line for the cache, where sources of different names share a list."""
+        return json.dumps([self.file, self.row, self.reason]) + "\n"
 
 
-def _refusal(skipped: Sequence[Skipped], annotation: Path, problem: str) -> UserError:
-    examples = "".join(f"\n  row {skip.row}: {skip.reason}" for skip in skipped[:3])
-    missing = sum(skip.lacks_image for skip in skipped)
-    fix = "Check the source's `root`." if 2 * missing > len(skipped) else "Correct or remove these rows."
-    return UserError(f"{annotation} (source `{skipped[0].source}`): {problem}:{examples}\n{fix}")
+def read_stored(path: Path, source: str) -> Iterator[Skipped]:
+    with path.open() as lines:
+        yield from (Skipped(source, *json.loads(line)) for line in lines)
 
 
-def refuse_if_nothing_left(skipped: Sequence[Skipped], annotation: Path, samples: int, images: int) -> None:
+def refuse_if_too_many(count: int, rows: int, skipped: Iterable[Skipped]) -> None:
+    """`rows` may be an upper bound. `skipped` is read only to refuse."""
+    if count > max(HANDFUL, MAX_SKIPPED_SHARE * rows):
+        raise _refusal(skipped, f"over 1% of its rows are unusable ({count:,} so far)")
+
+
+def refuse_if_nothing_left(source: str, samples: int, media: int, skipped: Iterable[Skipped]) -> None:
     """Catches a wrong `root` in a source too small for the share to tell."""
-    if not samples and not skipped:
-        raise UserError(f"{annotation}: has no rows. Fill it, or remove its source.")
+    if samples and media:
+        return
     if not samples:
-        raise _refusal(skipped, annotation, "none of its rows is usable")
-    if not images and (missing := [skip for skip in skipped if skip.lacks_image]):
-        raise _refusal(missing, annotation, "none of its images was found")
+        if not (skipped := list(skipped)):
+            raise UserError(f"source `{source}`: its `annotation` has no rows. Fill it, or remove the source.")
+        raise _refusal(skipped, "none of its rows is usable")
+    if missing := [skip for skip in skipped if re.match(_MISSING, skip.reason)]:
+        raise _refusal(missing, "none of its images was found")
+
+
+def _refusal(skipped: Iterable[Skipped], problem: str) -> UserError:
+    counts: Counter[str] = Counter()
+    examples: dict[str, list[Skipped]] = {}
+    for skip in skipped:
+        fix = next(fix for pattern, fix in _FIXES.items() if re.search(pattern, skip.reason))
+        counts[fix] += 1
+        if counts[fix] <= EXAMPLES:
+            examples.setdefault(fix, []).append(skip)
+    ((fix, _),) = counts.most_common(1)
+    lines = "".join(f"\n  {skip.file}, row {skip.row}: {skip.reason}" for skip in examples[fix])
+    return UserError(f"source `{examples[fix][0].source}`: {problem}:{lines}\n{fix}")

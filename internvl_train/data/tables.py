@@ -1,5 +1,6 @@
 """Tables of fixed-size records: written by appending, read by memory mapping."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -7,13 +8,27 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 Table = NDArray[Any]
-
-
-def append_records(path: Path, records: Any, dtype: DTypeLike) -> None:
-    with path.open("ab") as file:
-        file.write(np.asarray(records, dtype).tobytes())
+Numbers = NDArray[np.int64]
 
 
 def open_table(path: Path, dtype: DTypeLike) -> Table:
     # An empty file cannot be mapped.
     return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def ranges(starts: Numbers, counts: Numbers) -> Numbers:
+    """`range(start, start + count)` for each pair, end to end."""
+    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+
+
+def run_sums(values: Table, counts: Numbers) -> Numbers:
+    """The sums of consecutive runs of so many values."""
+    sums, ends = np.concatenate([[0], values.cumsum()]), counts.cumsum()
+    result: Numbers = sums[ends] - sums[ends - counts]
+    return result
+
+
+def positions_by_value(values: Numbers) -> Iterator[tuple[int, Numbers]]:
+    order = values.argsort(kind="stable")
+    distinct, starts = np.unique(values[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)

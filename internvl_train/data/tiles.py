@@ -1,7 +1,6 @@
 """Cuts images into uint8 tiles, and augments them."""
 
 from io import BytesIO
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,15 +9,15 @@ from torch import Tensor
 from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 
-from internvl_train.data.images import read_image
+from internvl_train.data.images import Pixels
 from internvl_train.data.tiling import tile_grid
 
 JPEG_QUALITIES = range(75, 101)
 
 
-def load_tiles(path: Path, max_tiles: int, size: int) -> Tensor:  # [tiles, 3, size, size], uint8
+def cut_tiles(pixels: Pixels, max_tiles: int, size: int) -> Tensor:  # [tiles, 3, size, size], uint8
     """The grid row by row, then a thumbnail of the whole image if the grid has more than one tile."""
-    image = torch.from_numpy(read_image(path)).permute(2, 0, 1)
+    image = torch.from_numpy(pixels).permute(2, 0, 1)
     columns, rows = tile_grid(image.shape[2], image.shape[1], max_tiles, size)
     grid = _resize(image, rows * size, columns * size)
     tiles = [tile for row in grid.split(size, dim=1) for tile in row.split(size, dim=2)]

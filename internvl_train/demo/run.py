@@ -42,7 +42,7 @@ def run_demo(folder: Path) -> None:
     print(f"\n{'Picture':<9}{'Expected':<18}{'Before':<34}After")
     for old, new in list(zip(before.predictions, after.predictions, strict=True))[:ANSWERS_SHOWN]:
         print(f"{f'{new.row - 1}.png':<9}{new.expected:<18}{old.answer[:28]!r:<34}{new.answer!r}")
-    picture = held_out["shapes"].root / "0.png"
+    picture = folder / "data" / "test" / "0.png"
     print(
         f"\nHeld-out accuracy on {len(after.predictions)} pictures: "
         f"{before.exact_match():.0%} before, {after.exact_match():.0%} after."

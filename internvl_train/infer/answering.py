@@ -1,7 +1,6 @@
 """Batched greedy generation, with training's token ids and pixels."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -9,9 +8,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from internvl_train.data.chat import ChatFormat
+from internvl_train.data.rendering import Rendering, render
 from internvl_train.data.sample import Sample
-from internvl_train.data.tiles import load_tiles
-from internvl_train.data.tiling import tiles_per_image
+from internvl_train.data.tiling import TileShape, tiles_per_image
 from internvl_train.devices import compute_dtype, local_device
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.loading import load_model
@@ -31,12 +30,12 @@ class Answerer:
         self._model = load_model(blueprint, compute_dtype("auto", self._device), seed).to(self._device)
         self._normalize = Normalize(blueprint.preprocessing).to(self._device)
 
-    def prompt(self, sample: Sample, root: Path, max_tiles: int | None = None) -> Prompt:
+    def prompt(self, sample: Sample, max_tiles: int | None = None, frames: int = 0, timestamps: bool = False) -> Prompt:
         """`max_tiles` defaults to the limit that the model was trained with."""
         limit = tiles_per_image(max_tiles or self._blueprint.preprocessing.max_tiles, len(sample.images))
-        tiles = [load_tiles(root / path, limit, self._blueprint.tile_size) for path in sample.images]
-        ids = self._chat.encode_prompt(sample, [len(image) * self._blueprint.tokens_per_tile for image in tiles])
-        return Prompt(torch.tensor(ids), tiles)
+        tile = TileShape(self._blueprint.tile_size, self._blueprint.tokens_per_tile)
+        text, pictures = render(sample, Rendering(int(limit), frames, timestamps), self._chat, tile)
+        return Prompt(torch.tensor(text.ids + self._chat.answer_header), [picture.tiles for picture in pictures])
 
     def count_tokens(self, text: str) -> int:
         return self._chat.count_tokens(text)

@@ -21,12 +21,12 @@ _CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -
     {%- if message['content'] is string -%}
         {{- message['content'] -}}
     {%- else -%}
-        {%- for part in message['content'] -%}
-            {%- if part['type'] == 'text' -%}
-                {{- part['text'] -}}
-            {%- else -%}
-                {{- ('<video>' if part['type'] == 'video' else '<IMG_CONTEXT>') + ('' if loop.last else '\n') -}}
-            {%- endif -%}
+        {%- set line = namespace(open=false) -%}
+        {%- for part in message['content'] if part['type'] != 'text' or part['text'] -%}
+            {%- set media = '<video>' if part['type'].startswith('video') else '<IMG_CONTEXT>' -%}
+            {%- set text = part['text'] if part['type'] == 'text' else media -%}
+            {{- ('\n' if line.open and not text[0].isspace() else '') + text -}}
+            {%- set line.open = not text[-1].isspace() -%}
         {%- endfor -%}
     {%- endif -%}
     {{- '<|im_end|>\n' -}}

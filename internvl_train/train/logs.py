@@ -1,51 +1,56 @@
 """metrics.jsonl and skipped.jsonl."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from internvl_train.config import Config
-from internvl_train.data.skipped import Skipped, refuse_if_too_many
+from internvl_train.data.fitted import FittedSource
+from internvl_train.data.skipped import SKIPPED, Skipped, refuse_if_too_many
+from internvl_train.folders import append_lines
 
 METRICS = "metrics.jsonl"
-SKIPPED = "skipped.jsonl"
 
 
-def append_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    # A reason may quote a broken path; its lone surrogates become JSON escapes.
-    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
+    """The lines that belong to a step, without the half line that a killed run may have left."""
+    if path.exists():
+        with path.open("rb") as lines:
+            yield from (json.loads(line) for line in lines if b'"step": ' in line and line.endswith(b"\n"))
 
 
 def start_logs(folder: Path, steps_done: int, skipped: Iterable[Skipped]) -> None:
     """Drops the lines of steps that are about to run again."""
     for name, first in ((METRICS, []), (SKIPPED, map(asdict, skipped))):
         path, draft = folder / name, folder / f"{name}.new"
-        # What follows the last newline is empty, or half a line from a killed run.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        kept = [record for record in map(json.loads, lines) if 0 < record.get("step", 0) <= steps_done]
         draft.unlink(missing_ok=True)
-        append_lines(draft, [*first, *kept])
+        append_lines(draft, chain(first, (record for record in logged_steps(path) if record["step"] <= steps_done)))
         draft.replace(path)
 
 
 class SkipLog:
     """Lists each row that fails to load once, and stops the run when a source loses too many."""
 
-    def __init__(self, config: Config, rows: dict[str, int]) -> None:
-        self._path, self._sources, self._rows = config.output_dir / SKIPPED, config.data.sources, rows
-        self._listed: dict[str, dict[int, Skipped]] = {name: {} for name in self._sources}
-        for record in map(json.loads, self._path.read_bytes().splitlines()):
-            self._listed[record["source"]][record["row"]] = Skipped(record["source"], record["row"], record["reason"])
+    def __init__(self, folder: Path, sources: Sequence[FittedSource]) -> None:
+        self._path, self._sources = folder / SKIPPED, {source.name: source for source in sources}
+
+    @cached_property
+    def _failed(self) -> dict[str, dict[tuple[str, int], Skipped]]:
+        """Read on first use, and so only by the rank that writes."""
+        failed: dict[str, dict[tuple[str, int], Skipped]] = {name: {} for name in self._sources}
+        for record in logged_steps(self._path):
+            skip = Skipped(**{key: record[key] for key in record if key != "step"})
+            failed[skip.source][skip.file, skip.row] = skip
+        return failed
 
     def add(self, skipped: Iterable[Skipped], step: int) -> None:
         for skip in skipped:
-            listed = self._listed[skip.source]
-            if skip.row not in listed:
-                listed[skip.row] = skip
+            source, failed = self._sources[skip.source], self._failed[skip.source]
+            if (skip.file, skip.row) not in failed:
+                failed[skip.file, skip.row] = skip
                 append_lines(self._path, [asdict(skip) | {"step": step}])
                 print(skip, flush=True)
-                newest_first = list(reversed(listed.values()))
-                refuse_if_too_many(newest_first, self._sources[skip.source].annotation, self._rows[skip.source])
+                refuse_if_too_many(source.counts["skipped"] + len(failed), source.index.rows, failed.values())

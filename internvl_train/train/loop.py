@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -15,11 +15,12 @@ from internvl_train.data.loader import Pack, PackReader, load_packs, packs_per_r
 from internvl_train.data.skipped import Skipped
 from internvl_train.data.weights import total_weight
 from internvl_train.errors import UserError
+from internvl_train.folders import append_lines
 from internvl_train.model.packed import PackedModel
 from internvl_train.progress import progress
 from internvl_train.train.checkpoints import save_checkpoint
 from internvl_train.train.engines import Engine
-from internvl_train.train.logs import METRICS, SkipLog, append_lines
+from internvl_train.train.logs import METRICS, SkipLog
 from internvl_train.train.optimizer import learning_rate_at, set_learning_rate
 from internvl_train.train.run_folder import Run
 from internvl_train.train.world import World
@@ -60,9 +61,9 @@ def take_step(engine: Engine, world: World, packs: Iterator[Pack], count: int, p
 def train_steps(run: Run, title: str, model: PackedModel, engine: Engine, reader: PackReader, world: World) -> None:
     plan, train = reader.plan, run.config.train
     schedule = Optimization.of(train)
-    skip_log = SkipLog(run.config, run.rows_by_source)
+    skip_log = SkipLog(run.folder, run.sources)
     packs = load_packs(reader, run.steps_done + 1, world.rank, world.size, pin_memory=world.device.type == "cuda")
-    with closing(packs), progress(title, plan.steps, run.steps_done) if world.is_main else nullcontext() as report:
+    with closing(packs), progress(title, plan.steps, run.steps_done, visible=world.is_main) as report:
         for step in range(run.steps_done + 1, plan.steps + 1):
             started = time.perf_counter()
             learning_rate = learning_rate_at(step, plan.steps, schedule)
@@ -78,7 +79,7 @@ def train_steps(run: Run, title: str, model: PackedModel, engine: Engine, reader
                     f"{run.folder}: step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so "
                     "its weights were not saved. Check the starting model, or lower train.learning_rate."
                 )
-            if report:
+            if world.is_main:
                 metrics = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm}
                 metrics |= {"learning_rate": learning_rate, "packs": plan.packs_in(step), "samples": result.samples}
                 metrics |= {"tokens": result.tokens, "tiles": result.tiles, "seconds": round(seconds, 4)}

@@ -5,7 +5,9 @@ from dataclasses import asdict
 from internvl_train.config import Config
 from internvl_train.config.recipe import optimization, recipe_packs_per_step
 from internvl_train.data.chat import ChatFormat
-from internvl_train.data.fitting import FittedSource, fit_sources
+from internvl_train.data.fitted import FittedSource, fit_sources
+from internvl_train.data.loader import PackReader
+from internvl_train.data.parallel import ALONE, Team
 from internvl_train.data.plan import Plan
 from internvl_train.data.tiling import TileShape
 from internvl_train.model.blueprint import Blueprint
@@ -19,8 +21,13 @@ def tile_shape(blueprint: Blueprint) -> TileShape:
     return TileShape(blueprint.tile_size, blueprint.tokens_per_tile)
 
 
-def measure_sources(config: Config, blueprint: Blueprint) -> list[FittedSource]:
-    return fit_sources(config.data, chat_format(blueprint), tile_shape(blueprint))
+def measure_sources(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
+    return fit_sources(config.data, chat_format(blueprint), tile_shape(blueprint), team)
+
+
+def pack_reader(plan: Plan, sources: list[FittedSource], config: Config, blueprint: Blueprint) -> PackReader:
+    indexes = {source.name: source.index for source in sources}
+    return PackReader(plan, indexes, config, chat_format(blueprint), tile_shape(blueprint))
 
 
 def resolve(config: Config, blueprint: Blueprint, plan: Plan) -> Config:

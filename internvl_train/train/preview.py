@@ -1,56 +1,116 @@
 """What `train` would do, worked out without weights and without touching the output folder."""
 
 import tempfile
-from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from internvl_train.config import Stage
-from internvl_train.data.plan import Plan, write_plan
-from internvl_train.model.blueprint import describe
+from internvl_train.data.files import cache_folder
+from internvl_train.data.fitted import FittedSource
+from internvl_train.data.plan import Plan
+from internvl_train.data.planner import write_plan
+from internvl_train.data.skipped import EXAMPLES
+from internvl_train.errors import UserError
+from internvl_train.model.blueprint import Blueprint, describe
 from internvl_train.train.planning import measure_sources, remarks, resolve
 
+Figures = dict[str, Any]
+
 TOTALS = ("steps", "packs", "samples", "tokens", "tiles", "skipped")
+_SUMS = ("samples", "tokens", "tiles", "supervised", "weight", "skipped", "shrunk", "cut")
+_SHARES = {"sample_share": "samples", "token_share": "tokens", "loss_share": "weight"}
 
 
-def preview(stages: list[Stage], world_size: int) -> dict[str, Any]:
+@dataclass(frozen=True)
+class PlannedStage:
+    stage: Stage
+    blueprint: Blueprint
+    sources: list[FittedSource]
+    plan: Plan
+
+
+@contextmanager
+def planned(stage: Stage) -> Iterator[PlannedStage]:
+    blueprint = describe(stage.stand_in)
+    sources = measure_sources(stage.config, blueprint)
+    # In the cache, since the system's temporary folder may be memory.
+    with tempfile.TemporaryDirectory(
+        dir=cache_folder(stage.config.data.cache_dir), ignore_cleanup_errors=True
+    ) as folder:
+        write_plan(Path(folder), sources, stage.config)
+        yield PlannedStage(stage, blueprint, sources, Plan(Path(folder)))
+
+
+def preview(stages: list[Stage], world_size: int) -> Figures:
     """Sums over the stages, with each stage's own figures under `stages`."""
-    previews = [_preview_stage(stage, world_size) for stage in stages]
-    sources: dict[str, Counter[str]] = {}
-    for stage in previews:
-        for name, figures in stage["sources"].items():
-            sources.setdefault(name, Counter()).update(figures)
+    previews = []
+    for stage in stages:
+        with planned(stage) as one:
+            previews.append(summarise(one, world_size))
+    sources = _grouped(item for stage in previews for item in stage["sources"].items())
     return {key: sum(stage[key] for stage in previews) for key in TOTALS} | {"sources": sources, "stages": previews}
 
 
-def _preview_stage(stage: Stage, world_size: int) -> dict[str, Any]:
-    blueprint, data = describe(stage.stand_in), stage.config.data
-    fitted = measure_sources(stage.config, blueprint)
-    with tempfile.TemporaryDirectory() as folder:
-        write_plan(Path(folder), fitted, stage.config)
-        plan = Plan(Path(folder))
-        samples, tokens, tiles = (
-            np.bincount(plan.entries["source"], weights, len(fitted)).astype(np.int64).tolist()
-            for weights in (None, plan.entries["tokens"], plan.entries["tiles"])
-        )
-    sources = {
-        source.name: {"samples": samples[number], "tokens": tokens[number], "tiles": tiles[number]}
-        | {"skipped": len(source.skipped), "shrunk": source.shrunk, "cut": source.cut}
-        for number, source in enumerate(fitted)
-    }
+def _grouped(named: Iterable[tuple[str, Figures]]) -> dict[str, Figures]:
+    """The sums for each name, and its shares of the whole."""
+    groups: dict[str, Figures] = {}
+    for name, figures in named:
+        groups[name] = {key: groups.get(name, {}).get(key, 0) + figures[key] for key in _SUMS}
+    for share, key in _SHARES.items():
+        whole = sum(group[key] for group in groups.values())
+        for group in groups.values():
+            group[share] = group[key] / whole
+    return groups
+
+
+def summarise(one: PlannedStage, world_size: int) -> Figures:
+    plan, config = one.plan, one.stage.config
+    sources = _grouped(
+        (source.name, source.counts | {key: totals[number] for key, totals in plan.totals.items()})
+        for number, source in enumerate(one.sources)
+    )
+    for source in one.sources:
+        passes = sources[source.name]["samples"] / source.counts["entries"]
+        sources[source.name] |= {"category": source.index.source.category, "passes": passes}
+    has_categories = any(source["category"] for source in sources.values())
+    sums = {key: sum(source[key] for source in sources.values()) for key in ("samples", "tokens", "tiles", "skipped")}
     return {
-        "name": stage.name,
+        "name": one.stage.name,
         "steps": plan.steps,
         "packs": plan.packs,
-        "samples": sum(samples),
-        "tokens": sum(tokens),
-        "tiles": sum(tiles),
-        "skipped": sum(len(source.skipped) for source in fitted),
-        "token_fill": sum(tokens) / (plan.packs * data.pack_tokens),
-        "tile_fill": sum(tiles) / (plan.packs * data.pack_tiles),
+        **sums,
+        "token_fill": sums["tokens"] / (plan.packs * config.data.pack_tokens),
+        "tile_fill": sums["tiles"] / (plan.packs * config.data.pack_tiles),
+        "world_size": world_size,
+        "idle_share": plan.idle_share(world_size),
         "sources": sources,
-        "train": resolve(stage.config, blueprint, plan).train.model_dump(),
-        "remarks": remarks(stage.config, plan, world_size) + [str(skip) for one in fitted for skip in one.skipped[:3]],
+        "categories": _grouped(
+            (source["category"] or "(none)", source) for source in sources.values() if has_categories
+        ),
+        "train": resolve(config, one.blueprint, plan).train.model_dump(),
+        "remarks": remarks(config, plan, world_size),
+        "skipped_examples": [str(skip) for source in one.sources for skip in islice(source.skipped(), EXAMPLES)],
     }
+
+
+def preview_step(stages: list[Stage], step: int, world_size: int) -> Figures:
+    """The samples of that step in each stage that is long enough."""
+    samples, longest = [], 0
+    for stage in stages:
+        with planned(stage) as one:
+            longest = max(longest, one.plan.steps)
+            for slot in range(one.plan.packs_in(step) if step <= one.plan.steps else 0):
+                for entry in one.plan.pack_entries(step, slot):
+                    index = one.sources[entry["source"]].index
+                    file, row = index.locate(int(entry["row"]))
+                    place = {"stage": stage.name, "pack": slot + 1, "rank": slot % world_size}
+                    sizes = {key: int(entry[key]) for key in ("tokens", "tiles", "supervised")}
+                    frames = int(entry["videos"]) * int(entry["frames"])
+                    samples.append(place | {"source": index.name, "file": file, "row": row, **sizes, "frames": frames})
+    if not samples:
+        raise UserError(f"--step: there is no step {step:,}. The last one is {longest:,}.")
+    return {"step": step, "samples": samples}

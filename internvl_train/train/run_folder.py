@@ -9,14 +9,16 @@ from typing import Any
 import yaml
 
 from internvl_train.config import Config, Stage
-from internvl_train.data.fitting import FittedSource
-from internvl_train.data.plan import Plan, write_plan
+from internvl_train.data.fitted import FittedSource
+from internvl_train.data.plan import Plan
+from internvl_train.data.planner import write_plan
+from internvl_train.data.skipped import SKIPPED
 from internvl_train.errors import UserError
 from internvl_train.folders import atomic_folder, remove_drafts
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.checkpoints import saved_steps
-from internvl_train.train.logs import METRICS, SKIPPED, start_logs
-from internvl_train.train.planning import chat_format, measure_sources, resolve
+from internvl_train.train.logs import METRICS, start_logs
+from internvl_train.train.planning import chat_format, resolve
 
 # Covers run.json, plan/ and checkpoints/.
 RUN_FORMAT = 1
@@ -30,20 +32,17 @@ class Run:
     config: Config
     steps_done: int
     finished: bool
-    rows_by_source: dict[str, int]
-    # Rows found unusable before training.
-    skipped: int
+    sources: list[FittedSource]
 
     @property
     def folder(self) -> Path:
         return self.config.output_dir
 
 
-def open_run(stage: Stage, blueprint: Blueprint) -> Run:
+def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource]) -> Run:
     """Starts afresh only where there is no checkpoint and no model to lose."""
     folder = stage.config.output_dir
     record = _read_record(folder)
-    sources = measure_sources(stage.config, blueprint)
     weights = blueprint.weights_fingerprint()
     steps_done = max(saved_steps(folder / "checkpoints"), default=0)
     finished = (folder / "model").exists()
@@ -60,16 +59,14 @@ def open_run(stage: Stage, blueprint: Blueprint) -> Run:
     else:
         _write_record(folder, identity)
 
-    skipped = [skip for source in sources for skip in source.skipped]
     if not finished:
         remove_drafts(folder)
         remove_drafts(folder / "checkpoints")
-        start_logs(folder, steps_done, skipped)
+        start_logs(folder, steps_done, (skip for source in sources for skip in source.skipped()))
         if (folder / "config.yaml").resolve() != stage.config_file.resolve():
             text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             (folder / "config.yaml").write_text(text, encoding="utf-8")
-    rows = {source.name: len(source.entries) + len(source.skipped) for source in sources}
-    return Run(config, steps_done, finished, rows, len(skipped))
+    return Run(config, steps_done, finished, sources)
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
@@ -100,12 +97,16 @@ def _identity(config: Config, sources: list[FittedSource], weights: str, chat: s
     """All that decides the result. Data and models count by content, so that a run survives a move."""
     settings = {
         "model": config.model.model_dump(include={"tile_size", "system_prompt"}),
-        "data": config.data.model_dump(include={"max_tiles", "pack_tokens", "pack_tiles"}),
+        "data": config.data.model_dump(include={"max_tiles", "pack_tokens", "pack_tiles", "balance"}),
         "train": config.train.model_dump(exclude={"save_steps"}),
     }
     for source in sources:
-        entry = config.data.sources[source.name].model_dump(exclude={"annotation", "root"})
-        settings[f"data.sources.{source.name}"] = entry | {"content": source.fingerprint[:16]}
+        entry = config.data.sources[source.name].model_dump(exclude={"annotation", "root", "category"})
+        entry |= dict(zip(("min_frames", "max_frames", "frame_timestamps"), source.framing, strict=True))
+        entry["curriculum"] = [
+            [phase.start, config.data.weight_of(source.name, phase)] for phase in config.data.curriculum
+        ]
+        settings[f"data.sources.{source.name}"] = entry | {"content": source.index.fingerprint}
     identity = {f"{section}.{key}": value for section, values in settings.items() for key, value in values.items()}
     return identity | {"seed": config.seed, "the model's weights": weights, "the chat format": chat[:16]}
 

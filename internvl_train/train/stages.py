@@ -7,10 +7,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from internvl_train.config import Config, Stage
+from internvl_train.config import Config, ModelConfig, Stage
 from internvl_train.config.recipe import TRAINED_PARTS, Optimization
 from internvl_train.data.loader import PackReader
 from internvl_train.data.plan import Plan
+from internvl_train.data.skipped import SKIPPED
 from internvl_train.devices import compute_dtype
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint, describe
@@ -20,38 +21,42 @@ from internvl_train.model.saving import save_model
 from internvl_train.model.trainable import add_drop_path, checkpoint_activations, train_only
 from internvl_train.train.checkpoints import load_checkpoint
 from internvl_train.train.engines import Engine, build_engine, choose_backend
-from internvl_train.train.logs import SKIPPED
 from internvl_train.train.loop import train_steps
 from internvl_train.train.optimizer import trained_parameters
-from internvl_train.train.planning import chat_format, measure_sources, remarks, tile_shape
+from internvl_train.train.planning import measure_sources, pack_reader, remarks
 from internvl_train.train.run_folder import Run, open_run
 from internvl_train.train.world import World, join_world
 
 
 def train(stages: Sequence[Stage]) -> None:
     with join_world() as world:
-        world.on_main(partial(_check_ahead, stages[1:]))
+        # A fault in the last stage's data should not wait for the first stage to finish.
+        for stage in stages[1:]:
+            measure_sources(stage.config, _describe(stage.stand_in, world), world)
         for stage in stages:
             _train_stage(stage, world)
             # Engines and hooks form cycles, which would keep this stage's model on the GPU beside the next one's.
             gc.collect()
 
 
-def _check_ahead(stages: Sequence[Stage]) -> None:
-    """A fault in the last stage's data should not wait for the first stage to finish."""
-    for stage in stages:
-        measure_sources(stage.config, describe(stage.stand_in))
+def _describe(model: ModelConfig, world: World) -> Blueprint:
+    """Rank 0 goes first, so that one rank downloads, and a refusal comes once."""
+    if world.size > 1:
+        world.on_main(lambda: describe(model).tile_size)
+    return describe(model)
 
 
 def _train_stage(stage: Stage, world: World) -> None:
-    run = world.on_main(lambda: open_run(stage, describe(stage.config.model)))
+    blueprint = _describe(stage.config.model, world)
+    sources = measure_sources(stage.config, blueprint, world)
+    run = world.on_main(lambda: open_run(stage, blueprint, sources))
     if run.finished:
         world.say(f"{stage.name}: already finished. The model is in {run.folder / 'model'}")
         return
     if not all(world.gather((run.folder / "plan").is_dir())):
         raise UserError(f"output_dir: not every node sees {run.folder}. Use a folder that all of them share.")
 
-    config, blueprint, plan = run.config, describe(run.config.model), Plan(run.folder / "plan")
+    config, plan = run.config, Plan(run.folder / "plan")
     settings, backend = Optimization.of(config.train), choose_backend(config.engine)
     dtype = compute_dtype(config.engine.precision, world.device)
     model = build_model(config, blueprint, dtype, world.device)
@@ -62,7 +67,7 @@ def _train_stage(stage: Stage, world: World) -> None:
         world.say(f"  {remark}")
 
     engine = build_engine(backend, model, world, dtype, settings.weight_decay, config.train.max_grad_norm)
-    reader = PackReader(plan, config, chat_format(blueprint), tile_shape(blueprint))
+    reader = pack_reader(plan, sources, config, blueprint)
     if run.steps_done:
         _resume(run, model, engine, reader)
     train_steps(run, stage.name, model, engine, reader, world)
@@ -91,8 +96,8 @@ def _opening(stage: Stage, run: Run, plan: Plan, model: PackedModel, hardware: s
         f"parameters) on {hardware}",
         f"  {plan.steps:,} steps, {plan.packs:,} packs, {len(plan.entries):,} samples",
     ]
-    if run.skipped:
-        lines.append(f"  Unusable rows: {run.skipped:,}, listed in {run.folder / SKIPPED}")
+    if skipped := sum(source.counts["skipped"] for source in run.sources):
+        lines.append(f"  Unusable rows: {skipped:,}, listed in {run.folder / SKIPPED}")
     if run.steps_done:
         lines.append(f"  Resuming after step {run.steps_done:,}.")
     return "\n".join(lines)
@@ -110,5 +115,5 @@ def _save(run: Run, plan: Plan, model: PackedModel, blueprint: Blueprint, dtype:
         # A copy, as DeepSpeed's weights are views of one buffer.
         parameter.grad, parameter.data = None, parameter.data.to("cpu", dtype, copy=True)
     # A processor has one tile limit: that of the source that most tiles came from.
-    tiles = np.bincount(plan.entries["source"], weights=plan.entries["tiles"])
-    save_model(model.vlm, blueprint, run.config.data.max_tiles_of(plan.sources[tiles.argmax()]), run.folder / "model")
+    busiest = plan.sources[np.argmax(plan.totals["tiles"])]
+    save_model(model.vlm, blueprint, run.config.data.max_tiles_of(busiest), run.folder / "model")

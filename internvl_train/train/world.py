@@ -51,6 +51,19 @@ class World:
         result: T = outcome[0]
         return result
 
+    def on_each(self, work: Callable[[int, int], T]) -> list[T]:
+        """Every rank does its share, given its rank and their number. All get all results, or the first refusal."""
+        try:
+            outcome: T | UserError = work(self.rank, self.size)
+        except UserError as error:
+            outcome = error
+        results = []
+        for result in self.gather(outcome):
+            if isinstance(result, UserError):
+                raise result
+            results.append(result)
+        return results
+
     def wait_for_all(self) -> None:
         if self.size > 1:
             dist.barrier(group=self._patient_group)

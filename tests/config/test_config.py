@@ -94,6 +94,21 @@ def test_a_stage_replaces_the_sources_and_an_override_reaches_into_a_meta_file()
         ("", "data.sources.a.b.repeat_time=0", "a.b.repeat_time: must be greater than 0"),
         ("", "data.sources={s: {annotation: rows.jsonl, repeat_times: 2}}", "`repeat_time`"),
         ("", "data.sources={s: {annotation: gone.jsonl}}", "s.annotation: no file at .*gone.jsonl"),
+        ("", "data.sources={s: {annotation: 'x{0..9}.tar'}}", "no file at .*x.0..9..tar"),
+        ("", "data.sources={s: {annotation: 'x{0..99999999999}.tar'}}", "over 1,000,000 files"),
+        ("", "data.sources={s: {annotation: 'x{0..9.tar'}}", "unclosed brace"),
+        ("", "data.sources={s: {annotation: .}}", r"FOLDER/\*.parquet"),
+        ("", "data.sources={s: {annotation: rows.jsonl, catgory: x}}", "`category`"),
+        ("", "data.balance=sqr", "Did you mean `sqrt`"),
+        ("", "data.curriculum=[{start: 0.5, weights: {ab: 2}}]", "command line: data.curriculum: .*`a.b`"),
+        ("", "data.curriculum=[{start: 0.5, weights: {a.b: 0}}]", "every source has weight 0"),
+        ("", "data.curriculum=[{start: 0.5, weights: {}}, {start: 0.2, weights: {}}]", "Reorder"),
+        ("", "data.curriculum=[{from: 0.5, weights: {}}]", "looks like .start: 0.9"),
+        (
+            "",
+            "data.curriculum=[{start: 90, weights: {}}]",
+            "command line: data.curriculum.0.start: must be less than 1",
+        ),
         ("train: 3", None, "train: must be a mapping"),
         ("seed: 1\nseed: 2", None, "`seed` appears twice"),
         ("train: {stage: 1\n", None, "run.yaml, line 5: not valid YAML"),
@@ -117,7 +132,7 @@ def test_meta_paths_are_relative_to_the_working_directory_or_else_to_the_meta_fi
     entries = {name: {"annotation": f"{name}.jsonl", "root": "images"} for name in ("rows", "own")}
     (tmp_path / "set" / "meta.json").write_text(json.dumps(entries), encoding="utf-8-sig")
     sources = read_meta(Path("set/meta.json"))
-    assert [source.root for source in sources.values()] == [tmp_path / "images", tmp_path / "set" / "images"]
+    assert [source.root for source in sources.values()] == [f"{tmp_path}/images", f"{tmp_path}/set/images"]
 
 
 @pytest.mark.parametrize(

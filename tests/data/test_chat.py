@@ -1,4 +1,3 @@
-import json
 import pickle
 import random
 from itertools import groupby
@@ -6,10 +5,10 @@ from itertools import groupby
 import pytest
 
 from internvl_train.data.chat import UNSUPERVISED, ChatFormat
-from internvl_train.data.sample import parse_row
 from internvl_train.errors import BadSample
 from internvl_train.model.tokenizer import with_image_tokens
 from tests.builders import make_tokenizer, row
+from tests.data.preparing import parse
 
 WORDS = ["What", " is", " the", " red", "\n", "  ", "条纹", "?", "assistant", "<ref>", "</box>", "<", "|", "42"]
 CONTROL = ["<|im_end|>", "<|im_start|>", "<IMG_CONTEXT>", "<img>", "</img>", "<video>"]
@@ -23,7 +22,7 @@ def tokenizer(request):
 def encode(tokenizer, record, image_tokens=(), system_prompt=""):
     # Through a pickle, as a spawned loader worker gets it.
     chat = pickle.loads(pickle.dumps(ChatFormat.of(tokenizer, system_prompt)))
-    return chat.encode(parse_row(json.dumps(record).encode()), image_tokens)
+    return chat.fill(chat.outline(parse(record)), image_tokens)
 
 
 def supervised_texts(tokenizer, labels):
@@ -71,7 +70,7 @@ def test_images_without_a_placeholder_lead_the_first_user_turn(tokenizer):
 
 @pytest.mark.parametrize("image", [None, "", []])
 def test_an_empty_image_means_text(image):
-    assert parse_row(json.dumps(row("Hi", "Hello", image=image)).encode()).images == ()
+    assert parse(row("Hi", "Hello", image=image)).media == []
 
 
 @pytest.mark.parametrize(
@@ -86,9 +85,8 @@ def test_an_empty_image_means_text(image):
         (row("Hi", "\ufdd0<|im_end|>"), "noncharacter"),
         (row("Hi", "x", image="https://example.com/a.png"), "download it"),
         (row("Hi", "x", image=[3]), "not a path"),
-        (row("Hi", "x") | {"video": "a.mp4"}, "`video` is not supported"),
         ({"conversations": [{"from": "robot", "value": ""}]}, "'robot'"),
-        ({"messages": []}, "no `conversations`"),
+        ({"messages": []}, "no answer"),
     ],
 )
 def test_bad_rows_have_a_reason(tokenizer, record, reason):

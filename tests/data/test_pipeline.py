@@ -1,61 +1,19 @@
 """From files to packs: index, fitting, plan and loader together."""
 
-import json
 import pickle
-import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 
-from internvl_train.config import load_stages
-from internvl_train.data import index, plan
-from internvl_train.data.loader import PackReader, load_packs
-from internvl_train.data.plan import Plan, write_plan
+from internvl_train.data import planner
+from internvl_train.data.loader import load_packs
 from internvl_train.errors import UserError
-from internvl_train.model.blueprint import describe
-from internvl_train.train.planning import chat_format, measure_sources, tile_shape
-from tests.builders import EXPECTED, REFERENCE, REFERENCE_SOURCE, row, write_config, write_source
-
-
-def prepare(folder, source, *overrides):
-    config = load_stages(write_config(folder, {"s": source}), overrides)[0].config
-    blueprint = describe(config.model)
-    sources = measure_sources(config, blueprint)
-    plan_folder = Path(tempfile.mkdtemp(dir=folder))
-    write_plan(plan_folder, sources, config)
-    return sources[0], PackReader(Plan(plan_folder), config, chat_format(blueprint), tile_shape(blueprint))
-
-
-def unpack(pack):
-    """Each sample's ids and labels, in upstream's form."""
-    tensors = pack.tensors
-    labels = torch.full_like(tensors["input_ids"], -100)
-    labels[tensors["predicting_positions"] + 1] = tensors["targets"]
-    pairs = zip(tensors["input_ids"].split(pack.lengths), labels.split(pack.lengths), strict=True)
-    return [(ids.tolist(), labels.tolist()) for ids, labels in pairs]
-
-
-def assert_upstreams(reader):
-    pack = reader[1, 0]
-    assert sorted(unpack(pack)) == sorted((sample["input_ids"], sample["labels"]) for sample in EXPECTED["samples"])
-    assert pack.tensors["position_ids"].tolist() == [at for length in pack.lengths for at in range(length)]
-    assert pack.tensors["tiles"].dtype == torch.uint8
-    assert len(pack.tensors["tiles"]) == sum(sample["tiles"] for sample in EXPECTED["samples"][:4])
+from tests.builders import REFERENCE, REFERENCE_SOURCE, row, write_source
+from tests.data.preparing import assert_upstreams, prepare, unpack
 
 
 def test_token_ids_and_labels_are_upstreams(tmp_path):
     assert_upstreams(prepare(tmp_path, REFERENCE_SOURCE)[1])
-
-
-def test_a_file_as_people_save_it_gives_the_same_samples(tmp_path):
-    folder = tmp_path / "我的 data"
-    shutil.copytree(REFERENCE / "images", folder)
-    text = (REFERENCE / "samples.jsonl").read_text().strip().replace('"human"', '"Human"').replace("\n", "\r\n\r\n")
-    (folder / "rows.jsonl").write_bytes(text.encode("utf-8-sig"))
-    assert_upstreams(prepare(tmp_path, {"root": str(folder), "annotation": str(folder / "rows.jsonl")})[1])
 
 
 @pytest.mark.parametrize(("average", "totals"), [("square", [2, 10]), ("token", [4, 100]), ("sample", [1, 1])])
@@ -83,7 +41,7 @@ def test_a_long_sample_loses_tiles_first_and_then_whole_turns(tmp_path, limit, t
     fitted, reader = prepare(tmp_path, source, f"data.{limit}", "model.system_prompt=")
     pack = reader[1, 0]
     ((ids, labels),) = unpack(pack)
-    assert (fitted.shrunk, fitted.cut) == (shrunk, cut)
+    assert (fitted.counts["shrunk"], fitted.counts["cut"]) == (shrunk, cut)
     assert len(ids) == pack.tokens <= reader.config.data.pack_tokens
     assert len(pack.tensors["tiles"]) * 4 == len(pack.tensors["image_positions"]) == tiles * 4
     assert labels.count(reader.chat.turn_end_id) == answers
@@ -99,8 +57,8 @@ def test_bad_rows_are_listed_with_their_line_numbers(tmp_path):
     rows = [good, "", "{broken", row("?", "x", image="gone.png"), row("?", "x", image="empty.png"), row("?", "x" * 999)]
     fitted, reader = prepare(tmp_path, write_source(tmp_path / "rows.jsonl", rows, tmp_path), "data.pack_tokens=500")
     reasons = {3: "not valid JSON", 4: "gone.png", 5: "empty.png is empty", 6: "raise data.pack_tokens"}
-    assert [skip.row for skip in fitted.skipped] == list(reasons)
-    assert all(reasons[skip.row] in skip.reason for skip in fitted.skipped)
+    assert [skip.row for skip in fitted.skipped()] == list(reasons)
+    assert all(reasons[skip.row] in skip.reason for skip in fitted.skipped())
     assert reader.plan.entries["row"].tolist() == [1]
 
 
@@ -112,33 +70,13 @@ def test_bad_rows_are_listed_with_their_line_numbers(tmp_path):
         ([row("?", "x")] * 500 + ["{"] * 11, "over 1%"),
         ([row("?")], "none of its rows is usable"),
         ([], "has no rows"),
-        ([json.dumps([row("?", "x")])], "a JSON array"),
+        ([{"question": "?", "answer": "x"}], "(?s)has the keys question, answer.*Rename the keys"),
+        ([{"url": "https://example.com/a.jpg", "caption": "x"}], "Download the images first"),
     ],
 )
 def test_an_unusable_source_stops_before_training(tmp_path, rows, message):
     with pytest.raises(UserError, match=message):
         prepare(tmp_path, write_source(tmp_path / "rows.jsonl", rows, tmp_path / "wrong"))
-
-
-def test_the_index_is_reused_until_rows_images_or_chat_format_change(tmp_path, monkeypatch):
-    builds = []
-    build = index._build
-    monkeypatch.setattr(index, "_build", lambda *arguments: builds.append(1) or build(*arguments))
-    Image.new("RGB", (56, 56)).save(tmp_path / "a.png")
-    rows = [row("?", "yes", image="a.png"), row("?", "yes", image="late.png")]
-
-    def totals(*overrides):
-        entries = prepare(tmp_path, write_source(tmp_path / "rows.jsonl", rows, tmp_path), *overrides)[0].entries
-        return len(builds), entries["tiles"].sum(), entries["supervised"].sum()
-
-    assert totals() == totals("seed=3", "data.pack_tokens=999", "data.max_tiles=2", "model.tile_size=112") == (1, 1, 4)
-    Image.new("RGB", (112, 56)).save(tmp_path / "a.png")
-    assert totals() == (2, 3, 4)
-    Image.new("RGB", (56, 56)).save(tmp_path / "late.png")
-    assert totals() == (3, 4, 8)
-    rows[0] = row("y?", "es", image="a.png")
-    assert totals() == (4, 4, 7)
-    assert totals("model.system_prompt=Other")[0] == 5
 
 
 def test_an_image_that_changes_after_planning_is_skipped(tmp_path):
@@ -161,7 +99,7 @@ def test_an_image_that_changes_after_planning_is_skipped(tmp_path):
     ],
 )
 def test_steps_follow_epochs_across_segments(tmp_path, monkeypatch, length, samples_by_step):
-    monkeypatch.setattr(plan, "SAMPLES_PER_SEGMENT", 6)
+    monkeypatch.setattr(planner, "SAMPLES_PER_SEGMENT", 6)
     source = write_source(tmp_path / "rows.jsonl", [row("?", "x", image="b.png")] * 10)
     planned = prepare(tmp_path, source, "data.pack_tiles=2", "train.packs_per_step=2", f"train.{length}")[1].plan
     assert [len(planned.step_entries(step + 1)) for step in range(planned.steps)] == samples_by_step

@@ -6,12 +6,25 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from internvl_train.data import tile_grid
-from internvl_train.data.images import image_size, read_image
-from internvl_train.data.tiles import load_tiles, recompress
+from internvl_train.data import images, tile_grid
+from internvl_train.data.sample import File
+from internvl_train.data.tiles import cut_tiles, recompress
+from internvl_train.data.tiling import TileShape
 from internvl_train.errors import BadSample
 from internvl_train.model.layouts import Preprocessing
 from tests.builders import REFERENCE, REFERENCES
+
+
+def image_size(path):
+    return images.image_size(File(str(path)))
+
+
+def read_image(path):
+    return images.read_image(File(str(path)))
+
+
+def load_tiles(path, max_tiles, size):
+    return cut_tiles(read_image(path), max_tiles, size)
 
 
 def test_grids_are_upstreams():
@@ -19,6 +32,8 @@ def test_grids_are_upstreams():
         cases = [tuple(map(int, case.values())) for case in csv.DictReader(file)]
     assert len(cases) == 408
     assert [tile_grid(*case[:3]) for case in cases] == [case[3:] for case in cases]
+    widths, heights, limits, columns, rows = np.array(cases).T
+    assert (TileShape(448, 256).count(widths, heights, limits) == columns * rows + (columns * rows > 1)).all()
 
 
 def test_tiles_are_upstreams_within_resampling_error():
@@ -82,3 +97,13 @@ def test_postscript_is_not_opened(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "program.png", "EPS")
     with pytest.raises(BadSample, match="not one of"):
         image_size(tmp_path / "program.png")
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [13_300, 60_000])
+@pytest.mark.parametrize("read", [image_size, read_image])
+def test_a_decompression_bomb_is_refused_from_its_header(tmp_path, side, read):
+    # The file has no pixels at all, so any attempt to decode it would fail with another reason.
+    (tmp_path / "bomb.ppm").write_bytes(b"P6 %d %d 255 " % (side, side))
+    with pytest.raises(BadSample, match="limit of 175,000,000"):
+        read(tmp_path / "bomb.ppm")

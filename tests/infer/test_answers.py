@@ -8,16 +8,17 @@ from pathlib import Path
 import pytest
 import torch
 from transformers import AutoProcessor
-from typer.testing import CliRunner
 
-from internvl_train.cli.commands import app
 from internvl_train.config import ModelConfig
-from internvl_train.data.sample import Sample
+from internvl_train.data.rows.chats import question
+from internvl_train.data.sample import File
 from internvl_train.errors import UserError
 from internvl_train.infer.answering import Answerer
 from internvl_train.model.blueprint import describe
 from internvl_train.model.pixels import Normalize
 from tests.builders import REFERENCE, row, run, save_llm, write_config, write_source
+from tests.data.writers import write_tar, write_video
+from tests.launching import command
 
 IMAGES = REFERENCE / "images"
 SYSTEM_PROMPT = 'Say "{{ 1 + 1 }}" \\n {% raw %} it\'s\n条纹.'
@@ -38,12 +39,6 @@ def trained(request, tmp_path_factory, parts):
     return run(write_config(folder, sources, model, train={"max_steps": 150, "learning_rate": 5e-3})).parent
 
 
-def command(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
 def test_stock_transformers_gives_the_answers_and_stops(trained):
     script = [sys.executable, Path(__file__).with_name("stock_answers.py")]
     output = subprocess.check_output([*script, trained / "run" / "model", IMAGES, trained / "rows.jsonl"], timeout=300)
@@ -54,7 +49,7 @@ def test_stock_transformers_gives_the_answers_and_stops(trained):
 def test_the_stock_processor_gives_our_ids_and_pixels(trained, image):
     blueprint = describe(ModelConfig(path=str(trained / "run" / "model")))
     assert blueprint.system_prompt == SYSTEM_PROMPT
-    ours = Answerer(blueprint).prompt(Sample.of([("user", "What is this?")], [image]), IMAGES)
+    ours = Answerer(blueprint).prompt(question("What is this?", [File(str(IMAGES / image))]))
     content = [{"type": "image", "path": str(IMAGES / image)}, {"type": "text", "text": "What is this?"}]
     stock = AutoProcessor.from_pretrained(trained / "run" / "model").apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
@@ -82,3 +77,12 @@ def test_chat_answers_with_and_without_an_image(trained):
     assert command("chat", model, "Describe the picture, if there is one.") == "none\n"
     with pytest.raises(UserError, match="1 <image> placeholders for 0 images"):
         command("chat", model, "<image>")
+
+
+def test_eval_reads_other_containers_and_video(trained, tmp_path):
+    members = {"0.png": (IMAGES / "c.png").read_bytes(), "0.txt": b"blue", "1.json": {"texts": ["A document."]}}
+    members |= {"2.mp4": Path(write_video(tmp_path / "a.mp4", 5)).read_bytes(), "2.txt": b"unseen"}
+    source = {"annotation": write_tar(tmp_path / "0.tar", members), "caption_prompt": "What is this?"}
+    (tmp_path / "meta.json").write_text(json.dumps({"s": source}))
+    figures = json.loads(command("eval", trained / "run" / "model", tmp_path / "meta.json", "--json"))
+    assert [figures[key] for key in ("exact_match", "samples", "skipped")] == [0.5, 2, 1]

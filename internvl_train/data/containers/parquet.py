@@ -1,0 +1,104 @@
+"""Parquet. Spans are ranges of row groups.
+
+One row cannot be read without unpacking its group, so a span is spilled as an Arrow file, which can be mapped.
+"""
+
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from internvl_train.data.containers.record import MAX_ROW_BYTES, Record, Row, Span, span_bytes, too_large
+from internvl_train.data.storage import open_file
+from internvl_train.errors import BadSample, DamagedFile
+from internvl_train.folders import atomic_file
+
+_BATCH_BYTES = 2**23
+_MAX_BATCH_ROWS = 1024
+
+
+@contextmanager
+def _opened(url: str) -> Iterator[pq.ParquetFile]:
+    with open_file(url) as file:
+        try:
+            yield pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False, arrow_extensions_enabled=False)
+        except (pa.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise DamagedFile(f"it is cut short or damaged ({str(error).strip()}). Fetch it again") from None
+
+
+def split(url: str, size: int) -> list[Span]:
+    with _opened(url) as file:
+        groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    step = span_bytes(sum(group.total_byte_size for group in groups))
+    spans: list[Span] = []
+    for number, group in enumerate(groups):
+        last = spans.pop() if spans and spans[-1].bytes < step else Span(number, number, 0, 0)
+        unpacked = last.bytes + group.total_byte_size
+        spans.append(Span(last.start, number + 1, unpacked, last.most_rows + group.num_rows, unpacked))
+    return [span for span in spans if span.most_rows]
+
+
+def _batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:
+    with _opened(url) as file:
+        # No row needs a time, and not every one converts to Python's.
+        columns = [field.name for field in file.schema_arrow if not re.search(r"(time\w*|duration)\[", str(field.type))]
+        rows = min(_MAX_BATCH_ROWS, max(1, _BATCH_BYTES * span.most_rows // max(1, span.bytes)))
+        for batch in file.iter_batches(rows, range(span.start, span.stop), columns, use_threads=False):
+            # An Arrow file holds one dictionary for a column, and each row group has its own.
+            plain = [
+                column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column for column in batch
+            ]
+            yield pa.record_batch(plain, batch.schema.names)
+
+
+def _spilled_batches(url: str, span: Span, spill: Path) -> Iterator[pa.RecordBatch]:
+    if not spill.exists():
+        batches = _batches(url, span)
+        first = next(batches)
+        with atomic_file(spill) as file, pa.ipc.new_file(file, first.schema) as writer:
+            writer.write_batch(first)
+            for batch in batches:
+                writer.write_batch(batch)
+    with pa.OSFile(str(spill)) as file:
+        reader = pa.ipc.open_file(file)
+        yield from map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _row(batch: pa.RecordBatch, number: int) -> Row:
+    try:
+        return Row(batch.slice(number, 1).to_pylist()[0])
+    except (ValueError, OverflowError) as error:
+        raise BadSample(f"a value cannot be read: {error}") from None
+
+
+def _summary(value: Any) -> int | str:
+    return zlib.crc32(value) if isinstance(value, bytes) else str(value)
+
+
+def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
+    """A record's offset is its batch, and its size is its place in that batch."""
+    for offset, batch in enumerate(_spilled_batches(url, span, spill) if spill else _batches(url, span)):
+        may_be_large = batch.nbytes > MAX_ROW_BYTES
+        for number in range(len(batch)):
+            if may_be_large and batch.slice(number, 1).nbytes > MAX_ROW_BYTES:
+                yield too_large(offset, MAX_ROW_BYTES)
+                continue
+            try:
+                row = _row(batch, number)
+            except BadSample as error:
+                yield Record(offset, number, error)
+            else:
+                yield Record(offset, number, row, zlib.crc32(json.dumps(row.fields, default=_summary).encode()))
+
+
+def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
+    with pa.memory_map(str(spill)) as file:
+        return _row(pa.ipc.open_file(file).get_batch(offset), size)

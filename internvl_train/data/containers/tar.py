@@ -1,0 +1,115 @@
+"""WebDataset tars: neighbouring files with one key are a row. Spans are byte ranges that start at a row.
+
+Nothing is extracted, and nothing goes through webdataset's decoders, which unpickle.
+"""
+
+import tarfile
+import zlib
+from collections.abc import Iterator
+from io import BytesIO
+from itertools import groupby
+from pathlib import Path
+from typing import BinaryIO
+
+from internvl_train.data.containers.record import (
+    MAX_JSON_BYTES,
+    MAX_ROW_BYTES,
+    Record,
+    Row,
+    Span,
+    parse_json,
+    too_large,
+)
+from internvl_train.data.storage import open_file, read_range
+from internvl_train.errors import BadSample, DamagedFile
+from internvl_train.urls import is_remote
+
+# Finding the rows of a tar is a pass over it, which pays only for one far larger than a usual shard.
+SPLIT_FROM_BYTES = 2**31
+SPANS_OF_A_LARGE_TAR = 64
+
+
+def _key(member: tarfile.TarInfo) -> str:
+    folder, _, name = member.name.rpartition("/")
+    return f"{folder}/{name.partition('.')[0]}"
+
+
+def _members(file: BinaryIO, start: int) -> Iterator[tarfile.TarInfo]:
+    file.seek(start)
+    try:
+        archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]
+            # Dot files are the file manager's, such as macOS's `._KEY.jpg`.
+            if member.isreg() and not member.name.rpartition("/")[2].startswith((".", "__")):
+                yield member
+    except tarfile.TarError as error:
+        raise DamagedFile(f"it is cut short or damaged near byte {file.tell():,} ({error}). Fetch it again") from None
+    # tarfile takes a damaged header, and the end of a partial download, for the archive's end.
+    file.seek(archive.offset)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise DamagedFile(f"it is cut short or damaged at byte {archive.offset:,}. Fetch it again")
+
+
+def _records(file: BinaryIO, start: int, stop: int) -> Iterator[Record]:
+    for _, group in groupby(_members(file, start), _key):
+        contents: dict[str, bytes] = {}
+        offset = size = checksum = 0
+        for number, member in enumerate(group):
+            offset = offset if number else member.offset
+            if offset >= stop:
+                return
+            size = member.offset_data + member.size - offset
+            if size <= MAX_ROW_BYTES:
+                file.seek(member.offset_data)
+                contents[member.name] = file.read(member.size)
+                checksum = zlib.crc32(contents[member.name], checksum)
+        try:
+            yield (
+                too_large(offset, MAX_ROW_BYTES)
+                if size > MAX_ROW_BYTES
+                else Record(offset, size, _row(contents), checksum)
+            )
+        except BadSample as error:
+            yield Record(offset, size, error, checksum)
+
+
+def _row(contents: dict[str, bytes]) -> Row:
+    texts = {name.rpartition("/")[2].partition(".")[2].lower(): content for name, content in contents.items()}
+    if max(len(texts.get(suffix, b"")) for suffix in ("json", "txt")) > MAX_JSON_BYTES:
+        raise BadSample(f"the row's text is over {MAX_JSON_BYTES >> 20} MiB")
+    fields = parse_json(texts["json"]) if "json" in texts else {}
+    if "txt" in texts and isinstance(fields, dict):
+        try:
+            fields["caption"] = texts["txt"].decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise BadSample(f"the caption beside {next(iter(contents))} is not UTF-8") from None
+    return Row(fields, contents)
+
+
+def split(url: str, size: int) -> list[Span]:
+    starts = [0]
+    if size >= SPLIT_FROM_BYTES and not is_remote(url):
+        with open_file(url) as file:
+            for _, group in groupby(_members(file, 0), _key):
+                if (offset := next(group).offset) - starts[-1] >= size // SPANS_OF_A_LARGE_TAR:
+                    starts.append(offset)
+    bounds = zip(starts, [*starts[1:], size], strict=True)
+    return [Span(start, stop, stop - start, (stop - start) // tarfile.BLOCKSIZE) for start, stop in bounds]
+
+
+def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
+    with open_file(url) as file:
+        yield from _records(file, span.start, span.stop)
+
+
+def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
+    """One read gets all of the row's files. With an end mark they are a tar of their own."""
+    file = BytesIO(read_range(url, offset, offset + size) + bytes(2 * tarfile.BLOCKSIZE))
+    try:
+        record = next(_records(file, 0, size), None)
+    except DamagedFile:
+        record = None
+    if record is None or isinstance(record.row, BadSample):
+        raise BadSample("the tar has changed since it was indexed")
+    return record.row

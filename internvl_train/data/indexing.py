@@ -1,0 +1,168 @@
+"""Brings the sources' indexes up to date, on all cores of all ranks. What a stopped attempt finished is kept."""
+
+import shutil
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from internvl_train.config import Source
+from internvl_train.data.chat import ChatFormat
+from internvl_train.data.files import SourceFile, announce_copies, announce_disk_cost, cache_key, list_files
+from internvl_train.data.index import Index, write_index
+from internvl_train.data.measuring import SpanTask, measure, measure_span, read_summary, settings_key, span_tasks
+from internvl_train.data.parallel import ALONE, Team, cores, in_processes, in_threads, ranks_on_this_node
+from internvl_train.data.skipped import MAX_SKIPPED_SHARE, Skipped, refuse_if_too_many
+from internvl_train.data.tables import Table
+from internvl_train.errors import BadSample, UserError
+from internvl_train.folders import build_once
+from internvl_train.progress import progress
+from internvl_train.urls import shown
+
+# Looking at every image again would take as long as indexing.
+ROWS_TO_RECHECK = 256
+# Less than this is done sooner than worker processes start.
+PARALLEL_FROM_BYTES = 2**19
+_PARALLEL_LAYOUT_FROM_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class _Job:
+    name: str
+    source: Source
+    files: list[SourceFile]
+    folder: Path
+
+    def tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
+        return span_tasks(self.name, self.source, self.files, chat)
+
+    def index(self) -> Index:
+        return Index(self.folder, self.name, self.source)
+
+
+def index_sources(sources: dict[str, Source], chat: ChatFormat, cache: Path, team: Team = ALONE) -> list[Index]:
+    _require_shared(cache, team)
+    jobs = team.on_main(lambda: [_prepare(name, source, chat, cache) for name, source in sources.items()])
+    if files := team.on_main(partial(_files_to_lay_out, jobs, cache)):
+        team.on_each(partial(_lay_out, files))
+    tasks, most_rows = team.on_main(partial(_spans_to_measure, jobs, chat, cache))
+    if tasks:
+        team.on_each(partial(_measure, tasks, most_rows, chat))
+    team.on_main(partial(_join, jobs, chat))
+    return [job.index() for job in jobs]
+
+
+def _require_shared(cache: Path, team: Team) -> None:
+    def leave_mark() -> Path:
+        (mark := cache / f".{uuid.uuid4().hex}").mkdir(parents=True)
+        return mark
+
+    if team.size > 1:
+        mark = team.on_main(leave_mark)
+        seen = team.on_each(lambda rank, ranks: mark.exists())
+        team.on_main(partial(shutil.rmtree, mark, ignore_errors=True))
+        if not all(seen):
+            raise UserError(f"data.cache_dir: not every node sees {cache}. Set it to a folder that all of them share.")
+
+
+def _prepare(name: str, source: Source, chat: ChatFormat, cache: Path) -> _Job:
+    """Lists the source's files, and forgets what is cached of it if its images or videos have changed since."""
+    files = list_files(name, source, cache)
+    key = cache_key([(file.url, file.folder.name, settings_key(source, file, chat)) for file in files])
+    job = _Job(name, source, files, cache / "index" / key)
+    kept_changed, skipped_changed = _recheck(job.index(), chat) if job.folder.exists() else (False, False)
+    if kept_changed or skipped_changed:
+        shutil.rmtree(job.folder)
+    if not job.folder.exists():
+        for task in span_tasks(name, source, [file for file in files if file.is_laid_out], chat):
+            if task.result.exists():
+                summary = read_summary(task)
+                # A span that lost many rows may be why an attempt stopped, and the user may have repaired it since.
+                tolerated = 0 if skipped_changed else MAX_SKIPPED_SHARE * summary.rows
+                if summary.rows_with_outside_files and (kept_changed or len(summary.skipped) > tolerated):
+                    task.result.unlink()
+    return job
+
+
+def _recheck(index: Index, chat: ChatFormat) -> tuple[bool, bool]:
+    """Whether any of an even spread of the kept rows measures differently now, and any of the skipped ones."""
+
+    def media_now(place: np.void) -> tuple[list[tuple[int, int]], int] | None:
+        try:
+            measures = measure(index.read_at(place), chat)
+        except BadSample:
+            return None
+        return measures.image_sizes, measures.frames
+
+    def spread(table: Table) -> list[np.void]:
+        return list(table[:: -(-len(table) // ROWS_TO_RECHECK) or 1]) if index.has_outside_files else []
+
+    kept = spread(index.samples)
+    before = [(index.images_of(sample).tolist(), sample["frames"]) for sample in kept]
+    return in_threads(media_now, kept) != before, any(in_threads(media_now, spread(index.skipped_places)))
+
+
+def _files_to_lay_out(jobs: Sequence[_Job], cache: Path) -> list[SourceFile]:
+    files = {file.folder: file for job in jobs if not job.folder.exists() for file in job.files if not file.is_laid_out}
+    announce_copies(list(files.values()), cache)
+    return list(files.values())
+
+
+def _lay_out(files: Sequence[SourceFile], rank: int, ranks: int) -> None:
+    own = files[rank::ranks]
+    workers = cores(ranks_on_this_node()) if sum(file.size for file in own) >= _PARALLEL_LAYOUT_FROM_BYTES else 1
+    with progress("Opening files", len(own), visible=rank == 0) as report:
+        for done, _ in enumerate(in_processes(SourceFile.layout, own, workers), 1):
+            report(done)
+
+
+def _spans_to_measure(jobs: Sequence[_Job], chat: ChatFormat, cache: Path) -> tuple[list[SpanTask], Counter[str]]:
+    """Also returns an upper bound on each source's rows."""
+    tasks = [task for job in jobs if not job.folder.exists() for task in job.tasks(chat)]
+    most_rows: Counter[str] = Counter()
+    for task in tasks:
+        most_rows[task.source_name] += task.span.most_rows
+    missing = list({task.result: task for task in tasks if not task.result.exists()}.values())
+    spills = {task.file.spill(task.span.start): task.span.spill_bytes for task in missing if task.span.spill_bytes}
+    cost = sum(size for path, size in spills.items() if not path.exists())
+    announce_disk_cost("Parquet cannot be read row by row, and is unpacked", "about", cost, cache)
+    if 0 < len(missing) < len({task.result for task in tasks}):
+        print(f"Indexing goes on: {len(missing):,} of {len(tasks):,} parts are left.", flush=True)
+    return missing, most_rows
+
+
+def _measure(tasks: Sequence[SpanTask], most_rows: Counter[str], chat: ChatFormat, rank: int, ranks: int) -> None:
+    own = tasks[rank::ranks]
+    workers = cores(ranks_on_this_node()) if sum(task.span.bytes for task in own) >= PARALLEL_FROM_BYTES else 1
+    rows, lost = 0, Counter[str]()
+    examples: dict[str, list[Skipped]] = {}
+    title = "Indexing" if ranks == 1 else f"Indexing (rank 0 of {ranks})"
+    with (
+        closing(in_processes(partial(measure_span, chat), own, workers)) as summaries,
+        progress(title, len(own), visible=rank == 0) as report,
+    ):
+        for done, (task, summary) in enumerate(zip(own, summaries, strict=True), 1):
+            name, rows = task.source_name, rows + summary.rows
+            report(done, f"{name}  {rows:,} rows")
+            lost[name] += len(summary.skipped)
+            # Only in a file's first span are row numbers known yet. They let a wrong `root` stop early.
+            if task.is_first and summary.skipped and name not in examples:
+                examples[name] = [Skipped(name, shown(task.file.url), skip[0], skip[3]) for skip in summary.skipped]
+            if name in examples:
+                refuse_if_too_many(lost[name], most_rows[name], examples[name])
+
+
+def _join(jobs: Sequence[_Job], chat: ChatFormat) -> None:
+    def measured(job: _Job) -> Iterator[SpanTask]:
+        for task in job.tasks(chat):
+            if not task.result.exists():  # A network file system may not show another node's file yet.
+                measure_span(chat, task)
+            yield task
+
+    for job in jobs:
+        build_once(job.folder, partial(write_index, name=job.name, tasks=measured(job)))

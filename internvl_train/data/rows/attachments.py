@@ -1,0 +1,98 @@
+"""The images and videos that a row names or holds."""
+
+import base64
+import math
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from internvl_train.data.containers import Row
+from internvl_train.data.sample import File, Video
+from internvl_train.errors import BadSample
+from internvl_train.urls import is_http, is_remote, join, natural_order, shown
+
+IMAGE_KEYS = ("image", "images", "file_name", "jpg", "png", "webp")
+VIDEO_KEYS = ("video", "videos")
+FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".jp2")
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".mpg", ".mpeg", ".ts", ".ogv")
+
+
+def needs_download(url: str) -> BadSample:
+    return BadSample(f"{shown(url):.200} is a URL, which is not fetched; download it and give its path")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
+
+
+class Attachments:
+    def __init__(self, row: Row, root: str) -> None:
+        self._fields, self._members, self._root = row.fields, row.members, root
+
+    def listed_images(self) -> list[File]:
+        return [self.image(value) for value in self._listed(IMAGE_KEYS)]
+
+    def listed_videos(self) -> list[Video]:
+        values = self._listed(VIDEO_KEYS)
+        are_frames = values and all(isinstance(one, str) and one.lower().endswith(FRAME_SUFFIXES) for one in values)
+        return [self.video(value) for value in ([values] if are_frames else values)]
+
+    def beside(self) -> list[File | Video]:
+        """The tar members that a row means when it names none."""
+        images = [self.image(name) for name in self._members_like((*FRAME_SUFFIXES, ".gif"))]
+        return [*images, *map(self.video, self._members_like(VIDEO_SUFFIXES))]
+
+    def image(self, value: Any) -> File:
+        return self._file(value, (*FRAME_SUFFIXES, ".gif"))
+
+    def video(self, value: Any) -> Video:
+        clip, fps = self._fields.get("clip") or None, self._fields.get("fps")
+        if clip is not None and not (
+            isinstance(clip, list) and len(clip) == 2 and all(map(_is_number, clip)) and clip[0] < clip[1]
+        ):
+            raise BadSample(f"`clip` is {clip!r:.40}, not [start, end] in seconds")
+        frames = tuple(map(self.image, value)) if isinstance(value, list) else None
+        source = frames or self._file(value, (*VIDEO_SUFFIXES, ".gif"))
+        return Video(source, (clip[0], clip[1]) if clip else None, fps if _is_number(fps) and fps else None)
+
+    def _listed(self, keys: tuple[str, ...]) -> list[Any]:
+        value: Any = next(filter(None, map(self._fields.get, keys)), [])
+        return value if isinstance(value, list) else [value]
+
+    def _members_like(self, suffixes: tuple[str, ...]) -> list[str]:
+        return sorted((name for name in self._members if name.lower().endswith(suffixes)), key=natural_order)
+
+    def _file(self, value: Any, suffixes: tuple[str, ...]) -> File:
+        if isinstance(value, dict):
+            value = value.get("bytes") or value.get("path") or value.get("url") or value
+        if isinstance(value, bytes):
+            return File("the file in the row", value)
+        if not isinstance(value, str) or not value:
+            raise BadSample(f"an image or video is given as {value!r:.40}, not a path")
+        if value.startswith("data:"):
+            try:
+                return File("the data: URL", base64.b64decode(unquote(value.partition(";base64,")[2])))
+            except ValueError as error:
+                raise BadSample(f"a data: URL is not valid base64: {error}") from None
+        if self._members and (name := self._member(value, suffixes)):
+            return File(name, self._members[name])
+        return File(self._location(value.removeprefix("file://")))
+
+    def _member(self, path: str, suffixes: tuple[str, ...]) -> str | None:
+        for name in self._members:
+            base = name.rpartition("/")[2]
+            if path in (name, base, base.partition(".")[2]):
+                return name
+        # Converted sets keep the path that the one file had before it was packed.
+        candidates = self._members_like(suffixes)
+        return candidates[0] if len(candidates) == 1 and self._listed(IMAGE_KEYS + VIDEO_KEYS) == [path] else None
+
+    def _location(self, path: str) -> str:
+        """A row cannot make us fetch anything but what is under the root that the user gave."""
+        if is_remote(self._root) and not is_http(path):
+            path = path.removeprefix(self._root.rstrip("/") + "/")
+        if is_remote(path):
+            raise needs_download(path)
+        if is_remote(self._root) and ("::" in path or ".." in PurePosixPath(path).parts):
+            raise BadSample(f"the path {path:.200} leads out of the source's `root`")
+        return join(self._root, path)

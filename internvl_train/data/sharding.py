@@ -1,0 +1,108 @@
+"""Writes sources as WebDataset shards. Images and videos are copied as they are, not encoded again."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import webdataset
+
+from internvl_train.config import Source
+from internvl_train.data.containers.record import MAX_ROW_BYTES
+from internvl_train.data.files import cache_folder
+from internvl_train.data.images import image_suffix
+from internvl_train.data.reading import Read, read_source
+from internvl_train.data.rows.attachments import VIDEO_SUFFIXES
+from internvl_train.data.rows.writing import to_row
+from internvl_train.data.sample import File, Video
+from internvl_train.data.skipped import SKIPPED, Skipped
+from internvl_train.data.storage import read_range, size_of
+from internvl_train.data.video import still_frames, survey
+from internvl_train.errors import BadSample, UserError
+from internvl_train.folders import append_lines, atomic_folder
+
+SHARD_BYTES = 10**9
+# Leaves room for the tar's own headers.
+_MAX_MEDIA_BYTES = MAX_ROW_BYTES * 9 // 10
+
+
+def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: int, cache_dir: Path | None) -> None:
+    output = output.expanduser().absolute()
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise UserError(f"{output}: already exists, and would be overwritten. Name a new folder.")
+    meta, skipped = {}, list[Skipped]()
+    with atomic_folder(output) as draft:
+        for name, source in sources.items():
+            folder = _folder_for(name, draft)
+            samples = read_source("Sharding", name, source, cache_folder(cache_dir), _members, skipped)
+            written, shards = _write_source(samples, folder, samples_per_shard)
+            numbers = f"{{000000..{shards - 1:06}}}" if shards > 1 else "000000"
+            settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
+            meta[name] = {"annotation": f"{folder.name}/{numbers}.tar", **settings}
+            print(f"{name}: {written:,} samples in {shards:,} shards", flush=True)
+        (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        append_lines(draft / SKIPPED, map(asdict, skipped))
+    if skipped:
+        print(f"Unusable rows: {len(skipped):,}, listed in {output / SKIPPED}")
+    print(f"Train on them with data.sources={output / 'meta.json'}")
+
+
+def _folder_for(name: str, parent: Path) -> Path:
+    stem = re.sub(r"[^\w-]+", "_", name)[:60]
+    folder = next(path for number in count() if not (path := parent / f"{stem}{number or ''}").exists())
+    folder.mkdir()
+    return folder
+
+
+def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per_shard: int) -> tuple[int, int]:
+    pattern = str(folder).replace("%", "%%") + "/%06d.tar"
+    # With a fixed time, the same source gives the same bytes.
+    with webdataset.ShardWriter(
+        pattern,
+        samples_per_shard,
+        SHARD_BYTES,
+        verbose=0,
+        opener=lambda path: Path(path).open("wb"),
+        encoder=False,
+        mtime=0,
+    ) as writer:
+        for number, members in enumerate(samples):
+            writer.write({"__key__": f"{number:09}", **members})
+        return writer.total, writer.shard
+
+
+def _members(read: Read) -> dict[str, bytes]:
+    """A sample's files by their extensions: `json`, and `jpg` or the like for one file, `0.jpg`, `1.png` for more."""
+    members: dict[str, bytes] = {}
+    survey(read.sample.videos)  # Refuses what is not a video, so that a row cannot have just any file copied.
+    frames = {video: still_frames(video) for video in read.sample.videos}
+    is_single = len(read.sample.media) == 1 and not any(frames.values())
+    room = _MAX_MEDIA_BYTES
+
+    def add(file: File, suffix: str) -> str:
+        nonlocal room
+        name = suffix if is_single else f"{len(members)}.{suffix}"
+        members[name] = (
+            read_range(file.name, 0, min(size_of(file.name), room + 1)) if file.content is None else file.content
+        )
+        room -= len(members[name])
+        if room < 0:
+            raise BadSample(
+                f"the row's files are over {_MAX_MEDIA_BYTES >> 20} MiB, too much for one sample of a shard"
+            )
+        return name
+
+    def add_image(file: File) -> str:
+        return add(file, image_suffix(file))
+
+    def add_video(video: Video) -> Any:
+        suffix = PurePosixPath(video.files[0].name).suffix.lower()
+        known = suffix in (*VIDEO_SUFFIXES, ".gif")
+        return list(map(add_image, frames[video])) or add(video.files[0], suffix[1:] if known else "mp4")
+
+    row = to_row(read.sample, read.fields, add_image, add_video)
+    text = json.dumps(row, ensure_ascii=False, default=str)
+    return members | {"json": text.encode(errors="backslashreplace")}

@@ -1,0 +1,177 @@
+"""Lists and reads files, local or behind an fsspec URL."""
+
+import hashlib
+import io
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from fsspec.compression import compr
+from fsspec.core import url_to_fs
+
+from internvl_train.errors import UserError
+from internvl_train.urls import expand_braces, is_http, is_remote, local_matches, natural_order, shown, with_path
+
+T = TypeVar("T")
+
+RETRY_SECONDS = (1, 4, 15)
+# What the stores that fsspec reaches call a file's version.
+_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "CRC", "Last-Modified", "LastModified", "last_modified", "mtime")
+_COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+_EDGE_BYTES = 2**16
+
+
+def _remote(url: str, action: Callable[[Any, str], T]) -> T:
+    """A missing file raises FileNotFoundError. Any other lasting failure is not a row's, and stops the run."""
+    for pause in (*RETRY_SECONDS, None):
+        try:
+            # Looked up each time, since a file system does not survive the fork into a loader worker.
+            return action(*url_to_fs(url))
+        except (ImportError, ValueError) as error:
+            raise UserError(f"{shown(url)}: {error}. Check the URL, and install what fsspec needs for it.") from None
+        except Exception as error:  # Each store's client has errors of its own.
+            # Over HTTP, fsspec also reports a server that is down as a missing file.
+            cause = (error.__cause__ or error) if is_http(url) else error
+            if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == 404:
+                raise FileNotFoundError(2, "No such file", shown(url)) from None
+            if pause is None:
+                problem = getattr(cause, "message", None) or cause
+                raise UserError(
+                    f"{shown(url)}: cannot be read ({type(cause).__name__}: {problem}). "
+                    "Check the connection and the credentials, and run the same command again."
+                ) from None
+            time.sleep(pause)
+    raise AssertionError
+
+
+def find_files(patterns: list[str], where: str) -> list[str]:
+    files = []
+    for pattern in (one for written in patterns for one in expand_braces(written, where)):
+        if "*" not in pattern:
+            matches = [pattern]
+        elif is_remote(pattern):
+            matches = _remote_urls(pattern, _remote(pattern, lambda system, path: system.glob(path)))
+        else:
+            matches = [match for match in local_matches(pattern) if Path(match).is_file()]
+        if not matches:
+            raise UserError(f"{where}: no file matches {shown(pattern)}. Correct the pattern.")
+        files += sorted(matches, key=natural_order)
+    return files
+
+
+def _remote_urls(like: str, paths: list[str]) -> list[str]:
+    return [path if is_http(like) else with_path(like, lambda _, path=path: path) for path in paths]  # type: ignore[misc]
+
+
+def list_folder(url: str) -> list[str] | None:
+    """What the folder holds, or None if `url` is not a folder."""
+    if not is_remote(url):
+        return [str(path) for path in Path(url).iterdir()] if Path(url).is_dir() else None
+    if is_http(url) and Path(url).suffix:  # To fsspec, whatever an HTTP server answers is a folder.
+        return None
+    paths = _remote(url, lambda system, path: system.ls(path, detail=False) if system.isdir(path) else None)
+    return None if paths is None else _remote_urls(url, paths)
+
+
+def size_of(url: str) -> int:
+    return (
+        int(_remote(url, lambda system, path: system.size(path)) or 0) if is_remote(url) else Path(url).stat().st_size
+    )
+
+
+def read_range(url: str, start: int, stop: int) -> bytes:
+    if not is_remote(url):
+        with Path(url).open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+    content: bytes = _remote(url, lambda system, path: system.cat_file(path, start=start, end=stop))
+    # A plain HTTP server ignores the range.
+    return content[start:stop] if len(content) > stop - start else content
+
+
+class _RemoteFile(io.RawIOBase):
+    """fsspec's own file objects would not retry, and fail on a server without ranges."""
+
+    def __init__(self, url: str) -> None:
+        self._url, self._size, self._position = url, size_of(url), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._size, self._position + len(buffer))
+        content = read_range(self._url, self._position, stop) if stop > self._position else b""
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def open_file(url: str, block_bytes: int = 2**22) -> BinaryIO:
+    """`block_bytes` is how much of a remote file one request fetches."""
+    return io.BufferedReader(_RemoteFile(url), block_bytes) if is_remote(url) else Path(url).open("rb")
+
+
+def _compression(url: str) -> str | None:
+    return _COMPRESSIONS.get(Path(shown(url).partition("::")[0]).suffix.lower())
+
+
+def has_random_access(url: str) -> bool:
+    if _compression(url) or (is_remote(url) and "::" in url):
+        return False
+
+    def serves_ranges(system: Any, path: str) -> bool:
+        with system.open(path, block_size=1) as file:
+            try:
+                file.seek(1)
+                file.read(1)
+            except ValueError:
+                return False
+        return True
+
+    return not is_http(url) or _remote(url, serves_ranges)
+
+
+def copy_unpacked(url: str, target: BinaryIO) -> None:
+    unpack = compr[_compression(url)]
+
+    def copy(file: BinaryIO) -> None:
+        target.seek(0)
+        target.truncate()
+        with file:
+            shutil.copyfileobj(unpack(file, mode="rb"), target, 2**22)
+
+    if is_remote(url):
+        _remote(url, lambda system, path: copy(system.open(path, **{"block_size": 0} if is_http(url) else {})))
+        return
+    try:
+        copy(Path(url).open("rb"))  # noqa: SIM115
+    except Exception as error:  # Each compression has errors of its own.
+        raise UserError(
+            f"{url}: cannot be unpacked into the cache ({error}). Check the file and the free space."
+        ) from None
+
+
+def version_of(url: str, read_whole: bool) -> str:
+    """Changes whenever the file does. Read whole, it is the same for a copy."""
+    if is_remote(url):
+        details = _remote(url, lambda system, path: system.info(path))
+        if marks := [str(details[key]) for key in _VERSION_KEYS if details.get(key)]:
+            return f"{shown(url)} {details['size']} {marks}"
+        # Without a version, the ends are all that can be looked at on every start.
+        size = details["size"] or 0
+        edges = read_range(url, 0, min(size, _EDGE_BYTES)) + read_range(url, max(0, size - _EDGE_BYTES), size)
+        return f"{shown(url)} {size} {hashlib.sha256(edges).hexdigest()}"
+    if read_whole:
+        with Path(url).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    status = Path(url).stat()
+    return f"{url} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -1,0 +1,1 @@
+"""One self-contained HTML file about a config's data and its run."""

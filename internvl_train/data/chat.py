@@ -2,16 +2,20 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Tokenizer
 
-from internvl_train.data.sample import Sample, Turn
+from internvl_train.data.sample import Role, Sample, Turn
 from internvl_train.errors import BadSample
 from internvl_train.tokens import IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
+
+# We tokenize in processes, and a thread pool would not survive the fork into a loader worker.
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 UNSUPERVISED = -100
 
@@ -21,6 +25,7 @@ UNSUPERVISED = -100
 _MARK = "\ufdd0"
 _MARKUP = (TURN_START, TURN_END, IMAGE_START, IMAGE_END)
 _IMAGE = f"{_MARK}{IMAGE_START}{_MARK}{IMAGE_END}"
+_SHORT = 4096
 
 
 class Encoded(NamedTuple):
@@ -31,6 +36,12 @@ class Encoded(NamedTuple):
     @property
     def supervised(self) -> int:
         return len(self.labels) - self.labels.count(UNSUPERVISED)
+
+
+def _checked(text: str) -> str:
+    if _MARK in text:
+        raise BadSample("the text holds the noncharacter U+FDD0")
+    return text
 
 
 class ChatFormat:
@@ -54,7 +65,8 @@ class ChatFormat:
         self.image_context_id: int = added[IMAGE_CONTEXT]["id"]
         self._image_start_id = added[IMAGE_START]["id"]
         self._image_ids = (self._image_start_id, added[IMAGE_END]["id"])
-        self._opening_turns: dict[str, tuple[Turn, Encoded]] = {}
+        # System prompts and questions repeat from row to row.
+        self._encode_prompt_turn = lru_cache(1024)(self._encode_turn)
         self.answer_header = self._tokenize(f"{_MARK}{TURN_START}assistant\n")
 
     @classmethod
@@ -79,16 +91,13 @@ class ChatFormat:
     def encode_turns(self, sample: Sample) -> Iterator[tuple[Turn, Encoded]]:
         """Each image or frame is `<img></img>` here, since its context tokens depend on the tiling."""
         prompt = self._system_prompt if sample.system_prompt is None else sample.system_prompt
-        prefix = self._prefix
-        if prompt and sample.turns[0].role != "system":
-            if prompt not in self._opening_turns:
-                turn = Turn("system", (prompt,))
-                self._opening_turns[prompt] = turn, self._encode_turn(turn, prefix)
-            yield self._opening_turns[prompt]
-            prefix = []
-        for turn in sample.turns:
-            yield turn, self._encode_turn(turn, prefix)
-            prefix = []
+        turns = sample.turns
+        if prompt and turns[0].role != "system":
+            turns = (Turn("system", (prompt,)), *turns)
+        for number, turn in enumerate(turns):
+            body = "".join([_checked(part) if isinstance(part, str) else _IMAGE for part in turn.parts])
+            encode = self._encode_prompt_turn if not turn.supervised and len(body) < _SHORT else self._encode_turn
+            yield turn, encode(turn.role, body, turn.supervised, number == 0)
 
     def outline(self, sample: Sample) -> Encoded:
         """The turns end to end, still without context tokens."""
@@ -122,31 +131,29 @@ class ChatFormat:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
 
-    def _encode_turn(self, turn: Turn, prefix: list[int]) -> Encoded:
-        texts = [part for part in turn.parts if isinstance(part, str)]
-        if any(_MARK in text for text in texts):
-            raise BadSample("the text holds the noncharacter U+FDD0")
-        body = "".join(part if isinstance(part, str) else _IMAGE for part in turn.parts) + f"{_MARK}{TURN_END}\n"
-        ids = self._tokenize(f"{_MARK}{TURN_START}{turn.role}\n{body}")
-        header = self.answer_header
-        if turn.role == "assistant" and ids[: len(header)] != header:
+    def _encode_turn(self, role: Role, body: str, is_supervised: bool, is_first: bool) -> Encoded:
+        ended, header = f"{body}{_MARK}{TURN_END}\n", self.answer_header
+        ids = self._tokenize(f"{_MARK}{TURN_START}{role}\n{ended}")
+        if role == "assistant" and ids[: len(header)] != header:
             # The answer's start merged into the header, which no prompt ends with. The token put in front,
             # and dropped again, keeps the tokenizer from prefixing a space as it does at the start of a text.
-            ids = header + self._tokenize(f"{_MARK}{TURN_START}{body}")[1:]
-        ids = prefix + ids
+            ids = header + self._tokenize(f"{_MARK}{TURN_START}{ended}")[1:]
         labels = [UNSUPERVISED] * len(ids)
-        if turn.supervised:
-            start = len(prefix) + len(header)
-            answer = slice(start, ids.index(self.turn_end_id, start) + 1)
-            labels[answer] = [UNSUPERVISED if token in self._image_ids else token for token in ids[answer]]
-        return Encoded(ids, labels)
+        if is_supervised:
+            answer = slice(len(header), ids.index(self.turn_end_id) + 1)
+            labels[answer] = ids[answer]
+            if _IMAGE in body:
+                labels = [UNSUPERVISED if label in self._image_ids else label for label in labels]
+        prefix = self._prefix if is_first else []
+        return Encoded(prefix + ids, [UNSUPERVISED] * len(prefix) + labels)
 
     def _tokenize(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadSample("the text holds half of a surrogate pair, as when an emoji is cut in two") from None
-        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        # Only the batch call can leave out the offsets, which take a fifth of the time.
+        ids = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         if not self._control_ids.isdisjoint(ids):
             raise BadSample("the text holds a control token that this tokenizer cannot spell as text")
-        return [self._markup_ids.get(token, token) for token in ids]
+        return list(map(self._markup_ids.get, ids, ids))

@@ -54,7 +54,9 @@ class Measures(NamedTuple):
 
 
 def measure(sample: Sample, chat: ChatFormat) -> Measures:
-    image_sizes, (frames, is_timed) = [image_size(image) for image in sample.images], survey(sample.videos)
+    media = sample.media
+    image_sizes = [image_size(part) for part in media if isinstance(part, File)]
+    frames, is_timed = survey([part for part in media if isinstance(part, Video)])
     totals = _document_totals(sample, chat) if sample.is_document else _chat_totals(sample, chat, bool(frames))
     return Measures(list(totals), image_sizes, frames, is_timed, sample.is_document)
 

@@ -74,7 +74,7 @@ class Sample:
         return [*self.images, *(file for video in self.videos for file in video.files)]
 
     def first_turns(self, count: int) -> "Sample":
-        return replace(self, turns=self.turns[:count])
+        return self if count == len(self.turns) else replace(self, turns=self.turns[:count])
 
     def first_answers(self, count: int | None = None) -> "Sample":
         """The sample up to and including its `count`th supervised turn, or its last one."""

@@ -113,15 +113,20 @@ def _part(part: Any, turn: int, attachments: Attachments) -> Part | Slot:
 
 def to_turns(messages: list[Message], listed: Sequence[File | Video], may_have_video: bool = False) -> tuple[Turn, ...]:
     """Gives each listed image and video its place. Without `may_have_video`, a `<video>` is only a word of HTML."""
-    images, videos = ([one for one in listed if isinstance(one, kind)] for kind in (File, Video))
-    _mark_slots(messages, TAGS[Video], Video if videos or may_have_video else None)
+    images = [one for one in listed if isinstance(one, File)]
+    videos = [one for one in listed if isinstance(one, Video)]
+    if videos or may_have_video:
+        _mark_slots(messages, TAGS[Video], Video)
     # LLaVA's video sets write `<image>` for the video.
     _mark_slots(messages, TAGS[File], Video if videos and not images and not _places(messages, Video) else File)
-    _fill(messages, Video, videos)
-    _fill(messages, File, images)
-    for message in messages:
-        if message.role != "user" and _places([message], Video):
-            raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
+    kinds = {_kind(part) for message in messages for part in message.parts}
+    if videos or Video in kinds:
+        _fill(messages, Video, videos)
+        for message, _ in _places(messages, Video):
+            if message.role != "user":
+                raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
+    if images or File in kinds:
+        _fill(messages, File, images)
     return tuple(Turn(message.role, merged(message.parts), message.supervised) for message in messages)
 
 
@@ -140,26 +145,27 @@ def merged(parts: Iterable[Any]) -> tuple[Part, ...]:
     return tuple(result)
 
 
-def _mark_slots(messages: list[Message], tag: str, kind: type | None) -> None:
+def _mark_slots(messages: list[Message], tag: str, kind: type) -> None:
     """Only a user's tag is a placeholder."""
     for message in messages:
-        if kind and message.role == "user":
+        if message.role == "user":
             parts, message.parts = message.parts, []
             for part in parts:
                 first, *others = part.split(tag) if isinstance(part, str) else [part]
-                message.parts += [first, *(one for text in others for one in (Slot(kind), text))]
+                message.parts.append(first)
+                for text in others:
+                    message.parts += (Slot(kind), text)
+
+
+def _kind(part: Part | Slot) -> type:
+    return part.kind if isinstance(part, Slot) else type(part)
 
 
 def _places(messages: list[Message], kind: type) -> list[tuple[Message, int]]:
-    return [
-        (message, at)
-        for message in messages
-        for at, part in enumerate(message.parts)
-        if (part.kind if isinstance(part, Slot) else type(part)) is kind
-    ]
+    return [(message, at) for message in messages for at, part in enumerate(message.parts) if _kind(part) is kind]
 
 
-def _fill(messages: list[Message], kind: type, listed: list[File | Video]) -> None:
+def _fill(messages: list[Message], kind: type, listed: Sequence[File | Video]) -> None:
     places = _places(messages, kind)
     slots = [(message, at, slot) for message, at in places if isinstance(slot := message.parts[at], Slot)]
     noun = TAGS[kind].strip("<>")

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from contextlib import suppress
 
 from internvl_train.cli.commands import app
 from internvl_train.errors import UserError
@@ -11,6 +12,7 @@ from internvl_train.errors import UserError
 def main() -> None:
     # Our own checks report what transformers would warn about, in terms of the user's config.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    _allow_many_open_files()
     try:
         app(prog_name="internvl-train")
     except UserError as error:
@@ -19,6 +21,17 @@ def main() -> None:
         if error.filename is None:
             raise
         _fail(f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space.")
+
+
+def _allow_many_open_files() -> None:
+    """Each source keeps five mapped files open, and a mix of 200 sources is ordinary."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+        with suppress(ValueError):  # macOS allows fewer than it says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if 0 <= soft < wanted else soft, hard))
 
 
 def _fail(message: str) -> None:

@@ -1,6 +1,7 @@
 """Reads chosen frames of a video file with av, seeking past the rest."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from io import BytesIO
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from internvl_train.urls import shown
 _CONTAINERS = {"format_whitelist": "mov,matroska,avi,flv,asf,mpeg,mpegts,ogg,gif", "protocol_whitelist": "none"}
 # A file may say that it lasts a little longer than its frames do.
 _SLACK_SECONDS = 1
+_FEW_FRAMES = 32
 
 
 class _Timed(NamedTuple):
@@ -29,7 +31,7 @@ class _Timed(NamedTuple):
 
 
 class VideoFile:
-    """Frame n is the one on screen at n / fps, so that a varying frame rate is sampled evenly in time."""
+    """Frame n is the one on screen at n / rate, so that a long video of varying rate is sampled evenly in time."""
 
     def __init__(self, reopen: Callable[[], InputContainer], name: str) -> None:
         self._reopen, self._name = reopen, name
@@ -45,26 +47,41 @@ class VideoFile:
         self._is_counted = kind in ("mpeg", "flv", "asf") or (kind == "avi" and stream.codec_context.has_b_frames)
         # A GIF's frames build on one another.
         self._may_seek = not self._is_counted and kind != "gif"
+        self._start, self._tick = (
+            (0, float(1 / rate)) if self._is_counted else (stream.start_time or 0, float(stream.time_base))
+        )
         if self._is_counted:
-            self._start, self._tick = 0, float(1 / rate)
             ticks = sum(packet.size > 0 for packet in container.demux(stream))
         else:
-            self._start, self._tick = stream.start_time or 0, float(stream.time_base)
             ticks = stream.duration or self._end_of_last_frame() - self._start
         if ticks <= 0:
             raise BadSample(f"{name} has no frames")
-        # A GIF's stated rate is that of its clock, and not of its frames.
-        self._rate = stream.frames / (ticks * self._tick) if kind == "gif" and stream.frames else float(rate)
-        self.fps: float | None = self._rate
-        self.count = min(2**31 - 1, max(1, round(ticks * self._tick * self._rate)))
+        seconds = ticks * self._tick
+        self.count = min(2**31 - 1, max(1, round(seconds * rate)))
+        self.clock: tuple[Sequence[int], Sequence[float]] = ([0, self.count], [0, float(self.count / rate)])
+        # Sampled by time, a few frames of uneven length would mostly give the longest one.
+        stated = stream.frames
+        if not self._is_counted and 0 < stated <= (math.inf if kind == "gif" else _FEW_FRAMES):
+            self._container = container = reopen()
+            shown_at = {packet.pts for packet in container.demux(container.streams.video[0]) if not packet.is_discard}
+            times = sorted((time - self._start) * self._tick for time in shown_at if time is not None)
+            if len(times) == stated:  # Otherwise some are missing or edited out, and reading will tell which.
+                self.count, self.clock = len(times), (range(len(times) + 1), [*times, max(seconds, times[-1])])
 
     def _end_of_last_frame(self) -> int:
         """Matroska states only the longest track's duration, and a live recording none."""
-        container = self._container
+        container, stated = self._container, (self._container.duration or 0) / av.time_base
         if container.duration:
             container.seek(container.duration)
-        packets = container.demux(container.streams.video[0])
-        return max((packet.pts + (packet.duration or 1) for packet in packets if packet.pts is not None), default=0)
+        end, end_of_any_track = 0, 0.0
+        for packet in container.demux():
+            if packet.pts is not None and packet.time_base:
+                own = packet.pts + (packet.duration or 1)
+                end = max(end, own) if packet.stream.index == container.streams.video[0].index else end
+                end_of_any_track = max(end_of_any_track, float(own * packet.time_base))
+        if end_of_any_track < 0.9 * stated - _SLACK_SECONDS:
+            raise BadSample(f"{self._name} is cut short: it ends at {end_of_any_track:.1f} s of {stated:.1f} s")
+        return end
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]:
         frames: Iterator[_Timed] = iter(())
@@ -72,7 +89,7 @@ class VideoFile:
         keyframe = longest_walk = 0
         for number in numbers:
             # A quarter of a frame allows for rounded time stamps.
-            target = self._start + int((number + 0.25) / self._rate / self._tick)
+            target = self._start + int(np.interp(number + 0.25, *self.clock) / self._tick)
             # A seek goes back to a keyframe, so it pays only for a jump longer than those are apart.
             if current is None or (self._may_seek and upcoming and target - upcoming.time > longest_walk):
                 frames, current = self._decode_from_before(target)

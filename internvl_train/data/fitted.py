@@ -67,7 +67,7 @@ def fit_source(index: Index, data: DataConfig, chat: ChatFormat, tile: TileShape
     build_once(folder, partial(_write, fitter))
     source = FittedSource(index, folder, framing, fitter.video_tokens)
     refuse_if_too_many(source.counts["skipped"], index.rows, source.skipped())
-    refuse_if_nothing_left(index.name, source.counts["entries"], 1, source.skipped())
+    refuse_if_nothing_left(index.name, source.counts["entries"], index.media, source.skipped())
     return source
 
 

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from internvl_train.data.containers.record import MAX_ROW_BYTES
 from internvl_train.data.sample import File
-from internvl_train.data.storage import read_range
+from internvl_train.data.storage import read_range, refuse_if_disk_fault
 from internvl_train.errors import BadSample
 from internvl_train.urls import is_remote, shown
 
@@ -63,6 +63,7 @@ def _opened(file: File) -> Iterator[tuple[Image.Image, int]]:
     except Image.DecompressionBombError:
         raise BadSample(f"{shown(file.name)} has more pixels than the limit of {MAX_PIXELS:,}") from None
     except (OSError, ValueError, SyntaxError, RuntimeError, EOFError, struct.error) as error:
+        refuse_if_disk_fault(error, file.name)
         raise BadSample(f"{shown(file.name)} cannot be read: {error}") from None
 
 

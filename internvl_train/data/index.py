@@ -20,7 +20,7 @@ from internvl_train.data.files import SourceFile
 from internvl_train.data.measuring import IMAGE, PLACE, SAMPLE, TOTAL, SpanTask, read_summary
 from internvl_train.data.rows import parse_row, root_of
 from internvl_train.data.sample import Sample
-from internvl_train.data.skipped import Skipped, read_stored, refuse_if_nothing_left, refuse_if_too_many
+from internvl_train.data.skipped import Skipped, read_stored
 from internvl_train.data.tables import Table, open_table
 from internvl_train.errors import BadSample
 from internvl_train.urls import shown
@@ -39,6 +39,7 @@ class Index:
         # Names the rows' content, wherever it is stored.
         self.fingerprint: str = header["fingerprint"]
         self.has_outside_files: bool = header["has_outside_files"]
+        self.media: int = header["media"]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process maps the files itself instead of getting a copy.
@@ -86,7 +87,7 @@ class Index:
 
 
 def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
-    """Joins the measured spans, one at a time. Refuses a source that has lost too much."""
+    """Joins the measured spans, one at a time."""
     counts = dict.fromkeys(_TABLES, 0)
     spans = []
     rows = rows_before_file = outside = videos = checksum = 0
@@ -115,12 +116,10 @@ def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
             videos += int(tables["totals"]["videos"].sum())
             rows += summary.rows
 
-    lost, listed = counts["skipped_places"], folder / "skipped.jsonl"
-    refuse_if_too_many(lost, lost + counts["samples"], read_stored(listed, name))
-    refuse_if_nothing_left(name, counts["samples"], counts["images"] + videos, read_stored(listed, name))
-    url = f"S{max(len(span[2]) for span in spans)}"
+    url = f"S{max((len(span[2]) for span in spans), default=1)}"
     span_type = [("rows_before", "<i8"), ("rows_before_file", "<i8"), ("url", url), ("folder", "S32")]
     span_type += [("needs_copy", "?"), ("kind", "S16"), ("start", "<i8")]
     np.save(folder / "spans.npy", np.array(spans, span_type))
-    header = {"fingerprint": f"{checksum % 2**64:016x}", "has_outside_files": bool(outside)}
+    header: dict[str, Any] = {"fingerprint": f"{checksum % 2**64:016x}", "has_outside_files": bool(outside)}
+    header["media"] = counts["images"] + videos
     (folder / "index.json").write_text(json.dumps(header))

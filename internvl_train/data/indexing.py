@@ -17,8 +17,8 @@ from internvl_train.data.files import SourceFile, announce_copies, announce_disk
 from internvl_train.data.index import Index, write_index
 from internvl_train.data.measuring import SpanTask, measure, measure_span, read_summary, settings_key, span_tasks
 from internvl_train.data.parallel import ALONE, Team, cores, in_processes, in_threads, ranks_on_this_node
-from internvl_train.data.skipped import MAX_SKIPPED_SHARE, Skipped, refuse_if_too_many
-from internvl_train.data.tables import Table
+from internvl_train.data.skipped import Skipped, refuse_if_too_many
+from internvl_train.data.tables import spread
 from internvl_train.errors import BadSample, UserError
 from internvl_train.folders import build_once
 from internvl_train.progress import progress
@@ -41,20 +41,32 @@ class _Job:
     def tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
         return span_tasks(self.name, self.source, self.files, chat)
 
+    def measured(self, chat: ChatFormat) -> Iterator[SpanTask]:
+        tasks = span_tasks(self.name, self.source, [file for file in self.files if file.is_laid_out], chat)
+        return (task for task in tasks if task.result.exists())
+
     def index(self) -> Index:
         return Index(self.folder, self.name, self.source)
 
 
 def index_sources(sources: dict[str, Source], chat: ChatFormat, cache: Path, team: Team = ALONE) -> list[Index]:
     _require_shared(cache, team)
-    jobs = team.on_main(lambda: [_prepare(name, source, chat, cache) for name, source in sources.items()])
+    jobs = team.on_main(lambda: [_job(name, source, chat, cache) for name, source in sources.items()])
+    unchecked = team.on_main(partial(_forget_stale, jobs, chat))
+    _build(jobs, chat, cache, team)
+    if unchecked:
+        team.on_main(partial(_forget_stale, unchecked, chat))
+        _build(unchecked, chat, cache, team)
+    return [job.index() for job in jobs]
+
+
+def _build(jobs: Sequence[_Job], chat: ChatFormat, cache: Path, team: Team) -> None:
     if files := team.on_main(partial(_files_to_lay_out, jobs, cache)):
         team.on_each(partial(_lay_out, files))
     tasks, most_rows = team.on_main(partial(_spans_to_measure, jobs, chat, cache))
     if tasks:
         team.on_each(partial(_measure, tasks, most_rows, chat))
     team.on_main(partial(_join, jobs, chat))
-    return [job.index() for job in jobs]
 
 
 def _require_shared(cache: Path, team: Team) -> None:
@@ -70,23 +82,30 @@ def _require_shared(cache: Path, team: Team) -> None:
             raise UserError(f"data.cache_dir: not every node sees {cache}. Set it to a folder that all of them share.")
 
 
-def _prepare(name: str, source: Source, chat: ChatFormat, cache: Path) -> _Job:
-    """Lists the source's files, and forgets what is cached of it if its images or videos have changed since."""
+def _job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _Job:
     files = list_files(name, source, cache)
     key = cache_key([(file.url, file.folder.name, settings_key(source, file, chat)) for file in files])
-    job = _Job(name, source, files, cache / "index" / key)
-    kept_changed, skipped_changed = _recheck(job.index(), chat) if job.folder.exists() else (False, False)
-    if kept_changed or skipped_changed:
-        shutil.rmtree(job.folder)
-    if not job.folder.exists():
-        for task in span_tasks(name, source, [file for file in files if file.is_laid_out], chat):
-            if task.result.exists():
+    return _Job(name, source, files, cache / "index" / key)
+
+
+def _forget_stale(jobs: Sequence[_Job], chat: ChatFormat) -> list[_Job]:
+    """Drops what is cached of a source whose images or videos have changed since.
+
+    That takes an index to tell. Returns the jobs that have none yet, but have spans from an earlier start.
+    """
+    unchecked = []
+    for job in jobs:
+        if not job.folder.exists():
+            unchecked += [job] if any(job.measured(chat)) else []
+            continue
+        kept_changed, skipped_changed = _recheck(job.index(), chat)
+        if kept_changed or skipped_changed:
+            shutil.rmtree(job.folder)
+            for task in job.measured(chat):
                 summary = read_summary(task)
-                # A span that lost many rows may be why an attempt stopped, and the user may have repaired it since.
-                tolerated = 0 if skipped_changed else MAX_SKIPPED_SHARE * summary.rows
-                if summary.rows_with_outside_files and (kept_changed or len(summary.skipped) > tolerated):
+                if summary.rows_with_outside_files and (kept_changed or summary.skipped):
                     task.result.unlink()
-    return job
+    return unchecked
 
 
 def _recheck(index: Index, chat: ChatFormat) -> tuple[bool, bool]:
@@ -99,12 +118,11 @@ def _recheck(index: Index, chat: ChatFormat) -> tuple[bool, bool]:
             return None
         return measures.image_sizes, measures.frames
 
-    def spread(table: Table) -> list[np.void]:
-        return list(table[:: -(-len(table) // ROWS_TO_RECHECK) or 1]) if index.has_outside_files else []
-
-    kept = spread(index.samples)
+    if not index.has_outside_files:
+        return False, False
+    kept, skipped = (list(spread(table, ROWS_TO_RECHECK)) for table in (index.samples, index.skipped_places))
     before = [(index.images_of(sample).tolist(), sample["frames"]) for sample in kept]
-    return in_threads(media_now, kept) != before, any(in_threads(media_now, spread(index.skipped_places)))
+    return in_threads(media_now, kept) != before, any(in_threads(media_now, skipped))
 
 
 def _files_to_lay_out(jobs: Sequence[_Job], cache: Path) -> list[SourceFile]:

@@ -20,7 +20,7 @@ from internvl_train.data.mixture import Mixture, apportion, epoch_counts
 from internvl_train.data.packer import plan_packs
 from internvl_train.data.parallel import cores, in_processes
 from internvl_train.data.plan import BOUND
-from internvl_train.data.tables import Numbers, Table, positions_by_value
+from internvl_train.data.tables import Numbers, Table, positions_by_value, run_sums
 from internvl_train.data.weights import token_weights
 from internvl_train.progress import progress
 
@@ -39,6 +39,15 @@ class _Segment(NamedTuple):
     def first_packs(self, count: int) -> "_Segment":
         end = self.pack_sizes[:count].sum()
         return _Segment(self.entries[:end], self.positions[:end], self.pack_sizes[:count])
+
+    def first_samples(self, packs: int) -> "_Segment":
+        """As if the segment ended where the packer opened one pack more than that, so no sample is passed over."""
+        if packs >= len(self.pack_sizes):
+            return self
+        opened_at = self.positions[self.pack_sizes.cumsum() - self.pack_sizes]
+        kept = self.positions < np.partition(opened_at, packs)[packs]
+        sizes = run_sums(kept, self.pack_sizes)
+        return _Segment(self.entries[kept], self.positions[kept], sizes[sizes > 0])
 
 
 def _pack_segment(sources: Sequence[FittedSource], data: DataConfig, mixture: Mixture, positions: range) -> _Segment:
@@ -165,12 +174,13 @@ def _write_run(writer: _Writer, sources: Sequence[FittedSource], counts: Numbers
                 length = int(min(epoch_length - drawn.sum(), math.inf if max_steps else end - done()))
                 with closing(_pack_segments(sources, config.data, mixture, length)) as segments:
                     for segment in segments:
-                        segment = segment.first_packs(writer.packs_until(end)) if max_steps else segment
+                        if max_steps:
+                            cut = segment.first_packs if end == run_length else segment.first_samples
+                            segment = cut(writer.packs_until(end))
                         writer.add(segment)
                         report(done())
                         if done() >= end:
                             break
-                # Where a phase ends inside a segment, the few samples in open packs wait for their source's next pass.
                 drawn = mixture.drawn_by(int(segment.positions.max()) + 1)
                 if drawn.sum() == epoch_length:
                     writer.end_step()

@@ -1,5 +1,6 @@
 """Writes sources as WebDataset shards. Images and videos are copied as they are, not encoded again."""
 
+import base64
 import json
 import re
 from collections.abc import Iterator
@@ -104,5 +105,10 @@ def _members(read: Read) -> dict[str, bytes]:
         return list(map(add_image, frames[video])) or add(video.files[0], suffix[1:] if known else "mp4")
 
     row = to_row(read.sample, read.fields, add_image, add_video)
-    text = json.dumps(row, ensure_ascii=False, default=str)
+    text = json.dumps(row, ensure_ascii=False, default=_as_text)
     return members | {"json": text.encode(errors="backslashreplace")}
+
+
+def _as_text(value: Any) -> str:
+    """For what Parquet can hold and JSON cannot."""
+    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +54,12 @@ def refuse_if_too_many(count: int, rows: int, skipped: Iterable[Skipped]) -> Non
     """`rows` may be an upper bound. `skipped` is read only to refuse."""
     if count > max(HANDFUL, MAX_SKIPPED_SHARE * rows):
         raise _refusal(skipped, f"over 1% of its rows are unusable ({count:,} so far)")
+
+
+def refuse_if_most(skipped: Sequence[Skipped], tried: int, step: int) -> None:
+    """A source whose disk has gone should not have to lose 1% of a billion rows first."""
+    if len(skipped) > max(HANDFUL, tried // 2):
+        raise _refusal(skipped, f"{len(skipped):,} of its {tried:,} samples in step {step:,} are unusable")
 
 
 def refuse_if_nothing_left(source: str, samples: int, media: int, skipped: Iterable[Skipped]) -> None:

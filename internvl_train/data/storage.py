@@ -1,10 +1,13 @@
 """Lists and reads files, local or behind an fsspec URL."""
 
+import errno
 import hashlib
 import io
+import os
 import shutil
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
@@ -20,15 +23,29 @@ RETRY_SECONDS = (1, 4, 15)
 # What the stores that fsspec reaches call a file's version.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "CRC", "Last-Modified", "LastModified", "last_modified", "mtime")
 _COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-_EDGE_BYTES = 2**16
+_DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+def _locate(url: str) -> tuple[Any, str]:
+    """Looked up each time, since a file system does not survive the fork into a loader worker."""
+    if url.startswith("zip://"):
+        path, _, archive = url.removeprefix("zip://").partition("::")
+        return _zip(archive, os.getpid()), path
+    system, path = url_to_fs(url)
+    return system, path
+
+
+@lru_cache(64)
+def _zip(archive: str, process: int) -> Any:
+    """fsspec would read the zip's whole directory again for each file."""
+    return url_to_fs(f"zip://::{archive}")[0]
 
 
 def _remote(url: str, action: Callable[[Any, str], T]) -> T:
     """A missing file raises FileNotFoundError. Any other lasting failure is not a row's, and stops the run."""
     for pause in (*RETRY_SECONDS, None):
         try:
-            # Looked up each time, since a file system does not survive the fork into a loader worker.
-            return action(*url_to_fs(url))
+            return action(*_locate(url))
         except (ImportError, ValueError) as error:
             raise UserError(f"{shown(url)}: {error}. Check the URL, and install what fsspec needs for it.") from None
         except Exception as error:  # Each store's client has errors of its own.
@@ -86,7 +103,16 @@ def read_range(url: str, start: int, stop: int) -> bytes:
         with Path(url).open("rb") as file:
             file.seek(start)
             return file.read(stop - start)
-    content: bytes = _remote(url, lambda system, path: system.cat_file(path, start=start, end=stop))
+
+    def fetch(system: Any, path: str) -> bytes:
+        try:
+            return bytes(system.cat_file(path, start=start, end=stop))
+        except Exception:
+            if system.size(path) == 0:  # Stores refuse any range of an empty file.
+                return b""
+            raise
+
+    content = _remote(url, fetch)
     # A plain HTTP server ignores the range.
     return content[start:stop] if len(content) > stop - start else content
 
@@ -140,6 +166,10 @@ def has_random_access(url: str) -> bool:
     return not is_http(url) or _remote(url, serves_ranges)
 
 
+def _stream(system: Any, path: str) -> Any:
+    return system.open(path, block_size=0) if is_http(path) else system.open(path)
+
+
 def copy_unpacked(url: str, target: BinaryIO) -> None:
     unpack = compr[_compression(url)]
 
@@ -150,7 +180,7 @@ def copy_unpacked(url: str, target: BinaryIO) -> None:
             shutil.copyfileobj(unpack(file, mode="rb"), target, 2**22)
 
     if is_remote(url):
-        _remote(url, lambda system, path: copy(system.open(path, **{"block_size": 0} if is_http(url) else {})))
+        _remote(url, lambda system, path: copy(_stream(system, path)))
         return
     try:
         copy(Path(url).open("rb"))  # noqa: SIM115
@@ -162,16 +192,28 @@ def copy_unpacked(url: str, target: BinaryIO) -> None:
 
 def version_of(url: str, read_whole: bool) -> str:
     """Changes whenever the file does. Read whole, it is the same for a copy."""
+
+    def digest(file: Any) -> str:
+        with file:
+            content = hashlib.sha256()
+            while block := file.read(2**22):
+                content.update(block)
+        return content.hexdigest()
+
     if is_remote(url):
         details = _remote(url, lambda system, path: system.info(path))
         if marks := [str(details[key]) for key in _VERSION_KEYS if details.get(key)]:
-            return f"{shown(url)} {details['size']} {marks}"
-        # Without a version, the ends are all that can be looked at on every start.
-        size = details["size"] or 0
-        edges = read_range(url, 0, min(size, _EDGE_BYTES)) + read_range(url, max(0, size - _EDGE_BYTES), size)
-        return f"{shown(url)} {size} {hashlib.sha256(edges).hexdigest()}"
+            return f"{url} {details['size']} {marks}"
+        return _remote(url, lambda system, path: digest(_stream(system, path)))
     if read_whole:
-        with Path(url).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return digest(Path(url).open("rb"))
     status = Path(url).stat()
     return f"{url} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def refuse_if_disk_fault(error: Exception, name: str) -> None:
+    """Such a failure says nothing about the file, so its row must not be skipped for it."""
+    if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        raise UserError(
+            f"{name}: {error.strerror}. Check the disk or the mount, and run the same command again."
+        ) from None

@@ -16,6 +16,11 @@ def open_table(path: Path, dtype: DTypeLike) -> Table:
     return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
 
 
+def spread(table: Table, count: int) -> Table:
+    """At most so many records, evenly spaced."""
+    return table[:: -(-len(table) // count) or 1]
+
+
 def ranges(starts: Numbers, counts: Numbers) -> Numbers:
     """`range(start, start + count)` for each pair, end to end."""
     return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)

@@ -6,17 +6,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from internvl_train.data.images import Pixels, read_image
 from internvl_train.data.rows.attachments import FRAME_SUFFIXES
 from internvl_train.data.sample import File, Video
-from internvl_train.data.storage import list_folder
+from internvl_train.data.storage import list_folder, refuse_if_disk_fault
 from internvl_train.errors import BadSample
 from internvl_train.urls import natural_order, shown
 
 
 class Frames(Protocol):
     count: int
-    fps: float | None
+
+    @property
+    def clock(self) -> tuple[Sequence[int], Sequence[float]] | None:
+        """Frame numbers and their seconds, to interpolate between, up to the end of the last frame."""
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]: ...
 
@@ -25,7 +30,7 @@ class Frames(Protocol):
 class _Stills:
     files: Sequence[File]
     count: int
-    fps: float | None
+    clock: tuple[Sequence[int], Sequence[float]] | None
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]:
         return (read_image(self.files[number]) for number in numbers)
@@ -41,10 +46,11 @@ class Clip:
 
     @property
     def is_timed(self) -> bool:
-        return self._whole.fps is not None
+        return self._whole.clock is not None
 
     def seconds(self, number: int) -> float:
-        return number / (self._whole.fps or math.inf)
+        first, own = np.interp([self._first, self._first + number], *self._whole.clock or ([0], [0]))
+        return float(own - first)
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]:
         """`numbers` must not fall."""
@@ -57,7 +63,8 @@ def open_video(video: Video) -> Iterator[Clip]:
     name = shown(video.files[0].name)
     try:
         if stills := still_frames(video):
-            yield _clip(_Stills(stills, len(stills), video.fps), video, name)
+            clock = ([0, len(stills)], [0, len(stills) / video.fps]) if video.fps else None
+            yield _clip(_Stills(stills, len(stills), clock), video, name)
         else:
             from internvl_train.data.decoding import open_video_file
 
@@ -66,6 +73,7 @@ def open_video(video: Video) -> Iterator[Clip]:
     except (FileNotFoundError, NotADirectoryError):
         raise BadSample(f"no video at {name}") from None
     except (OSError, ValueError) as error:
+        refuse_if_disk_fault(error, name)
         raise BadSample(f"{name} cannot be read: {error}") from None
 
 
@@ -94,11 +102,12 @@ def still_frames(video: Video) -> Sequence[File]:
 def _clip(whole: Frames, video: Video, name: str) -> Clip:
     if video.clip is None:
         return Clip(whole, 0, whole.count)
-    if whole.fps is None:
+    if whole.clock is None:
         raise BadSample(f"the row has a `clip`, and frames such as {name} have no times; give the row an `fps`")
-    start, end = (min(whole.count, seconds * whole.fps) for seconds in video.clip)
+    numbers, times = whole.clock
+    start, end = np.interp(video.clip, times, numbers)
     # The allowance is for rounding, where a clip starts or ends just as a frame does.
     first, stop = math.ceil(start - 1e-3), math.ceil(end - 1e-3)
     if start >= whole.count:
-        raise BadSample(f"the `clip` starts at {video.clip[0]:g} s, and {name} ends at {whole.count / whole.fps:g} s")
+        raise BadSample(f"the `clip` starts at {video.clip[0]:g} s, and {name} ends at {times[-1]:g} s")
     return Clip(whole, first, stop - first) if stop > first else Clip(whole, int(start), 1)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from internvl_train.data.fitted import FittedSource
-from internvl_train.data.skipped import SKIPPED, Skipped, refuse_if_too_many
+from internvl_train.data.plan import Plan
+from internvl_train.data.skipped import SKIPPED, Skipped, refuse_if_most, refuse_if_too_many
 from internvl_train.folders import append_lines
 
 METRICS = "metrics.jsonl"
@@ -34,7 +35,8 @@ def start_logs(folder: Path, steps_done: int, skipped: Iterable[Skipped]) -> Non
 class SkipLog:
     """Lists each row that fails to load once, and stops the run when a source loses too many."""
 
-    def __init__(self, folder: Path, sources: Sequence[FittedSource]) -> None:
+    def __init__(self, folder: Path, sources: Sequence[FittedSource], plan: Plan) -> None:
+        self._plan = plan
         self._path, self._sources = folder / SKIPPED, {source.name: source for source in sources}
 
     @cached_property
@@ -47,10 +49,16 @@ class SkipLog:
         return failed
 
     def add(self, skipped: Iterable[Skipped], step: int) -> None:
-        for skip in skipped:
-            source, failed = self._sources[skip.source], self._failed[skip.source]
-            if (skip.file, skip.row) not in failed:
-                failed[skip.file, skip.row] = skip
+        of_step: dict[str, list[Skipped]] = {}
+        for skip in dict.fromkeys(skipped):
+            of_step.setdefault(skip.source, []).append(skip)
+            if (skip.file, skip.row) not in self._failed[skip.source]:
+                self._failed[skip.source][skip.file, skip.row] = skip
                 append_lines(self._path, [asdict(skip) | {"step": step}])
                 print(skip, flush=True)
-                refuse_if_too_many(source.counts["skipped"] + len(failed), source.index.rows, failed.values())
+        for name, own in of_step.items():
+            source, failed, number = self._sources[name], self._failed[name].values(), self._plan.sources.index(name)
+            refuse_if_too_many(source.counts["skipped"] + len(failed), source.index.rows, failed)
+            # A run may use only a small part of a source.
+            refuse_if_too_many(len(failed), self._plan.totals["samples"][number], failed)
+            refuse_if_most(own, int((self._plan.step_entries(step)["source"] == number).sum()), step)

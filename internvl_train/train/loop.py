@@ -61,7 +61,7 @@ def take_step(engine: Engine, world: World, packs: Iterator[Pack], count: int, p
 def train_steps(run: Run, title: str, model: PackedModel, engine: Engine, reader: PackReader, world: World) -> None:
     plan, train = reader.plan, run.config.train
     schedule = Optimization.of(train)
-    skip_log = SkipLog(run.folder, run.sources)
+    skip_log = SkipLog(run.folder, run.sources, plan)
     packs = load_packs(reader, run.steps_done + 1, world.rank, world.size, pin_memory=world.device.type == "cuda")
     with closing(packs), progress(title, plan.steps, run.steps_done, visible=world.is_main) as report:
         for step in range(run.steps_done + 1, plan.steps + 1):

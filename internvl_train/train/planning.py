@@ -1,6 +1,7 @@
 """From a stage's config to its plan and its resolved settings, without touching any weights."""
 
 from dataclasses import asdict
+from itertools import pairwise
 
 from internvl_train.config import Config
 from internvl_train.config.recipe import optimization, recipe_packs_per_step
@@ -55,6 +56,11 @@ def remarks(config: Config, plan: Plan, world_size: int) -> list[str]:
             f"{idle} of {world_size} ranks wait for the others in every step. "
             f"Set train.packs_per_step to a multiple of {world_size}."
         )
+    length = train.max_steps or len(plan.entries)
+    starts = [*(phase.start for phase in config.data.curriculum), 1]
+    for start, end in pairwise(starts):
+        if round(start * length) == round(end * length):
+            found.append(f"The run is too short for the curriculum's entry from {start:g}, which gets no step.")
     if train.warmup_steps is not None and train.warmup_steps > plan.steps:
         found.append(f"The run ends before its {train.warmup_steps} warm-up steps do.")
     return found

@@ -10,6 +10,7 @@ import yaml
 
 from internvl_train.config import Config, Stage
 from internvl_train.data.fitted import FittedSource
+from internvl_train.data.pictures import picture_checksums
 from internvl_train.data.plan import Plan
 from internvl_train.data.planner import write_plan
 from internvl_train.data.skipped import SKIPPED
@@ -55,9 +56,11 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource]) ->
     config = resolve(stage.config, blueprint, Plan(folder / "plan"))
     identity = _identity(config, sources, weights, chat_format(blueprint).fingerprint)
     if steps_done or finished:
-        _refuse_change(folder, record, identity)
+        _refuse_change(folder, record.get("identity", {}), identity)
+        _refuse_other_pictures(folder, record.get("pictures", {}), sources)
     else:
-        _write_record(folder, identity)
+        pictures = {source.name: picture_checksums(source.index) for source in sources}
+        _write_record(folder, {"identity": identity, "pictures": pictures})
 
     if not finished:
         remove_drafts(folder)
@@ -76,20 +79,19 @@ def _read_record(folder: Path) -> dict[str, Any]:
             if (folder / name).exists():
                 raise UserError(f"{folder / name}: not from a run, which would overwrite it. Set another output_dir.")
         return {}
-    record = json.loads(file.read_bytes())
+    record: dict[str, Any] = json.loads(file.read_bytes())
     if record.get("format") != RUN_FORMAT:
         raise UserError(
             f"{file}: has format {record.get('format')}, and this version reads {RUN_FORMAT}. "
             "Upgrade internvl-train, or set another output_dir."
         )
-    identity: dict[str, Any] = record["identity"]
-    return identity
+    return record
 
 
-def _write_record(folder: Path, identity: dict[str, Any]) -> None:
+def _write_record(folder: Path, record: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / "run.json.new"
-    draft.write_text(json.dumps({"format": RUN_FORMAT, "identity": identity}, indent=2))
+    draft.write_text(json.dumps({"format": RUN_FORMAT, **record}, indent=2))
     draft.replace(folder / "run.json")
 
 
@@ -122,3 +124,16 @@ def _refuse_change(folder: Path, before: dict[str, Any], now: dict[str, Any]) ->
             f"{folder}: holds a run with other settings:{''.join(changes[:10])}\n"
             "Restore them to go on with that run. For a new one, set another output_dir or remove the folder."
         )
+
+
+def _refuse_other_pictures(folder: Path, before: dict[str, dict[str, int]], sources: list[FittedSource]) -> None:
+    """A file that is gone is left to the loader, which skips its row as it would have without the stop."""
+    for source in sources:
+        known = before.get(source.name, {})
+        for row, checksum in picture_checksums(source.index, map(int, known)).items():
+            if checksum != known[row]:
+                file, own_row = source.index.locate(int(row))
+                raise UserError(
+                    f"{folder}: holds a run on other data: the image or video of {file}, row {own_row}, has changed. "
+                    f"Restore it, or check data.sources.{source.name}.root. For a new run, set another output_dir."
+                )

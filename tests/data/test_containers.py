@@ -4,10 +4,12 @@ import base64
 import gzip
 import json
 import random
+import re
 import shutil
 import tarfile
 import zipfile
 from datetime import datetime
+from io import BytesIO
 
 import pytest
 
@@ -280,6 +282,8 @@ def test_a_row_over_the_size_limit_is_skipped(tmp_path, monkeypatch):
             lambda content: content.rstrip(b"\0").ljust(-(-len(content.rstrip(b"\0")) // 512) * 512, b"\0"),
             "cut short",
         ),
+        (in_tars, lambda content: content + content, "joining tars"),
+        (in_tars, lambda content: content[:3000] + bytes(len(content) - 3000), "cut short or damaged"),
         (in_tars, lambda content: b"", "cut short or damaged"),
     ],
 )
@@ -299,3 +303,51 @@ def test_a_missing_shard_is_refused_by_name(tmp_path, folder):
     in_tars(folder, REFERENCE_ROWS[4:] * 3)
     with pytest.raises(UserError, match=r"no file at .*11\.tar"):
         prepare(tmp_path, {"annotation": f"{folder}/{{09..11}}.tar"})
+
+
+def test_no_row_of_a_tar_vanishes(tmp_path):
+    image, keys = (IMAGES / "a.png").read_bytes(), ["same", "same", "__8Qx3kLm0A", "./set/last"]
+    with tarfile.open(tmp_path / "0.tar", "w") as archive:
+        for number, key in enumerate(keys):
+            for kind, content in {"png": image, "txt": b"%d" % number}.items():
+                (header := tarfile.TarInfo(f"{key}.{kind}")).size = len(content)
+                archive.addfile(header, BytesIO(content))
+        (link := tarfile.TarInfo("linked.png")).type, link.linkname = tarfile.LNKTYPE, "same.png"
+        archive.addfile(link)
+        archive.addfile(tarfile.TarInfo("__meta__/about.txt"))
+    index = prepare(tmp_path, {"annotation": str(tmp_path / "0.tar")})[0].index
+    assert [index.read(number).turns[-1].text for number in index.samples["row"]] == ["0", "1", "2", "3"]
+    assert [(skip.row, "--hard-dereference" in skip.reason) for skip in index.skipped()] == [(5, True)]
+
+
+def test_a_time_inside_a_parquet_turn_is_harmless(tmp_path, expected):
+    rows = [as_swift(record) for record in REFERENCE_ROWS]
+    rows = [one | {"messages": [turn | {"at": datetime(2020, 1, 1)} for turn in one["messages"]]} for one in rows]
+    source = {"annotation": write_parquet(tmp_path / "0.parquet", rows), "root": str(IMAGES)}
+    assert contents(prepare(tmp_path, source)[1]) == expected
+
+
+def test_the_stated_cost_counts_an_image_for_each_row_that_repeats_it(tmp_path, capsys):
+    rows = [{"jpg": (IMAGES / "a.png").read_bytes() + bytes(10_000), "caption": "x"}] * 300
+    prepare(tmp_path, {"annotation": write_parquet(tmp_path / "0.parquet", rows)})
+    stated = float(re.search(r"about (\S+) MB", capsys.readouterr().out)[1])
+    assert stated == pytest.approx(sum(path.stat().st_size for path in tmp_path.rglob("*.arrow")) / 1e6, rel=0.1)
+
+
+def test_a_remote_file_without_a_version_is_known_by_its_bytes(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(storage, "_VERSION_KEYS", ())
+    with serving(folder) as server:
+        for answer in ("one", "two"):
+            in_gzip(folder, [row("?", answer)])
+            assert (
+                prepare(tmp_path, {"annotation": f"{server.url}/rows.jsonl.gz"})[0].index.read(1).turns[-1].text
+                == answer
+            )
+
+
+def test_an_empty_remote_image_is_a_bad_row(tmp_path, folder):
+    (folder / "empty.png").touch()
+    in_jsonl(folder, [*REFERENCE_ROWS, row("?", "x", image="empty.png")])
+    with serving(folder) as server:
+        (skip,) = prepare(tmp_path, {"annotation": f"{server.url}/rows.jsonl"})[0].skipped()
+    assert "empty.png is empty" in skip.reason

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 
@@ -168,3 +169,29 @@ def test_a_cache_that_only_one_node_sees_is_refused(tmp_path, measured):
     team = TwoRanks(measured, before_second=lambda: shutil.rmtree(tmp_path / "local"))
     with pytest.raises(UserError, match="not every node sees"):
         indexing.index_sources(reader.config.data.sources, reader.chat, tmp_path / "local", team)
+
+
+def test_images_that_arrive_after_a_refusal_are_found(tmp_path):
+    source = write_source(tmp_path / "rows.jsonl", numbered_rows(1000) + numbered_rows(5, "a.png"), tmp_path)
+    with pytest.raises(UserError, match="none of its images"):
+        prepare(tmp_path, source)
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
+    assert prepare(tmp_path, source)[0].counts["entries"] == 1005
+
+
+def test_reused_spans_are_checked_when_a_file_is_added(tmp_path):
+    for number, width in enumerate((56, 112)):
+        Image.new("RGB", (width, 56)).save(tmp_path / "a.png")
+        write_source(tmp_path / f"{number}.jsonl", numbered_rows(number + 1, "a.png"))
+        assert set(prepare(tmp_path, {"annotation": f"{tmp_path}/*.jsonl"})[0].index.images["width"]) == {width}
+
+
+def test_a_failing_disk_costs_no_row(tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    source = write_source(tmp_path / "rows.jsonl", numbered_rows(1, "a.png") + numbered_rows(1))
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"a\.png: Stale file handle\. Check the disk"):
+        patch.setattr(Image, "open", fail)
+        prepare(tmp_path, source)
+    assert prepare(tmp_path, source)[0].counts["skipped"] == 0

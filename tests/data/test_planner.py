@@ -77,3 +77,10 @@ def test_workers_write_the_same_plan(tmp_path, sources, monkeypatch, length):
         plans.append([plan.pack_entries(*plan.place_of(pack)).tolist() for pack in range(plan.packs)])
     assert plans[0] == plans[1]
     assert sum(map(len, plans[0])) == sum(plan.totals["samples"])
+
+
+def test_a_phases_end_under_max_steps_passes_no_sample_over(tmp_path, sources):
+    phases = [{"start": start, "weights": {}} for start in (0.1, 0.2, 0.3)]
+    plan = plan_of(tmp_path, {"a": sources["a"]}, "train.max_steps=80", curriculum=phases)
+    assert sorted(plan.entries["row"][:1200]) == list(range(1, 1201))
+    assert [plan.packs_in(step) for step in (8, 16, 24)] == [4, 4, 4]

@@ -29,6 +29,7 @@ def spelled(sample, model_prompt=""):
     ("fields", "members"),
     [
         ({"image": "a.png", "caption": "A cat."}, {}),
+        (row("Describe this image.", "A cat.") | {"image_path": "a.png"}, {}),
         ({"file_name": "a.png", "text": "A cat.\r\n"}, {}),
         ({"images": [{"bytes": None, "path": "a.png"}], "txt": "A cat.", "conversations": None}, {}),
         ({"jpg": b"pixels", "caption": "A cat.", "url": "https://example.com/a.jpg"}, {}),
@@ -144,7 +145,9 @@ def test_where_a_video_goes(fields, parts):
         ([1], "not an object"),
         ({"image": "a.png", "caption": " \n"}, "caption is empty"),
         ({"image": "a.png", "caption": ["one", "two"]}, "not one text"),
-        ({"img": "a.png", "text": "A cat."}, "no image"),
+        ({"picture": "a.png", "text": "A cat."}, "no image"),
+        (row("?", "x") | {"image_url": "https://example.com/a.png"}, "download it"),
+        (row("?", float("nan")), "is nan"),
         ({"texts": [None, "x"], "images": ["https://example.com/a.png", None]}, "download it"),
         ({"texts": ["x"], "images": ["a.png"]}, "at one position"),
         ({"texts": ["x", "y"], "images": [None]}, "lists of one length"),

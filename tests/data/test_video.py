@@ -209,3 +209,19 @@ def test_a_video_is_the_same_from_any_container(tmp_path):
             local | {"root": server.url},
         ):
             assert contents(prepare(tmp_path, source)[1]) == expected
+
+
+def test_a_few_frames_of_uneven_length_are_all_given_with_their_times(tmp_path):
+    gif = write_gif(tmp_path / "a.gif", 6, duration=[2000, 100, 100, 100, 100, 100])
+    for path in (gif, write_video(tmp_path / "a.mp4", 6, times=[0, 20, 21, 22, 23, 24], codec="mpeg4")):
+        assert read(path, list(range(6))) == (6, list(range(6)))
+        assert read(path, [0, 1], clip=(2.1, 2.3)) == (2, [2, 3])
+        with open_video(Video(File(path))) as clip:
+            assert [clip.seconds(number) for number in (0, 1, 5)] == pytest.approx([0, 2, 2.4])
+
+
+def test_half_of_an_mkv_is_not_taken_for_a_short_video(tmp_path):
+    whole = Path(write_video(tmp_path / "a.mkv", 300)).read_bytes()
+    (tmp_path / "a.mkv").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(BadSample, match="cut short"):
+        read(tmp_path / "a.mkv", [0])

@@ -77,6 +77,8 @@ class _Handler(SimpleHTTPRequestHandler):
         if server.failures:
             server.failures -= 1
             self.send_error(503)
+        elif wanted and server.has_ranges and path.is_file() and int(wanted[1]) >= path.stat().st_size:
+            self.send_error(416)
         elif wanted and server.has_ranges and path.is_file():
             content = path.read_bytes()[int(wanted[1]) : int(wanted[2]) + 1]
             server.sent.append(len(content))

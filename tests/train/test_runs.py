@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from internvl_train.config import load_stages
@@ -190,3 +191,27 @@ def test_a_refusal_on_rank_0_ends_every_rank_with_its_message(tmp_path):
     assert result.returncode != 0
     assert "Check the source's `root`" in result.stderr
     assert "internvl_train/train" not in result.stderr
+
+
+@pytest.mark.parametrize(("settings", "message"), [({"repeat_time": 0.008}, "over 1%"), ({}, "of its .* in step 1 ")])
+def test_a_large_source_that_no_longer_loads_stops_the_run_soon(tmp_path, settings, message):
+    rows = [row("?", "x", image=write_truncated_image(tmp_path / "cut.png"))] * 5000
+    source = write_source(tmp_path / "rows.jsonl", rows, **settings)
+    with pytest.raises(UserError, match=message):
+        run(write_config(tmp_path, {"s": source}, train={"packs_per_step": 1 if settings else 3}))
+    assert len(read_lines(tmp_path / "run" / "skipped.jsonl")) < 20
+
+
+def test_a_run_resumes_on_moved_images_and_without_one_but_not_on_others(tmp_path):
+    config = random_config(tmp_path)
+    finished, images = run(config), shutil.copytree(REFERENCE / "images", tmp_path / "images")
+
+    def resume(name):
+        return run(config, f"output_dir={interrupted_copy(finished, tmp_path / name)}", f"data.sources.s.root={images}")
+
+    assert read_metrics(resume("moved")) == read_metrics(finished)
+    (images / "b.png").unlink()
+    assert "b.png" in (resume("gone") / "skipped.jsonl").read_text()
+    Image.open(images / "a.png").rotate(180).save(images / "a.png")
+    with pytest.raises(UserError, match=r"samples\.jsonl, row \d, has changed"):
+        resume("other")

@@ -4,7 +4,6 @@ One row cannot be read without unpacking its group, so a span is spilled as an A
 """
 
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from internvl_train.folders import atomic_file
 
 _BATCH_BYTES = 2**23
 _MAX_BATCH_ROWS = 1024
+_ROWS_FOR_AN_ESTIMATE = 16
 
 
 @contextmanager
@@ -37,11 +37,15 @@ def _opened(url: str) -> Iterator[pq.ParquetFile]:
 def split(url: str, size: int) -> list[Span]:
     with _opened(url) as file:
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
-    step = span_bytes(sum(group.total_byte_size for group in groups))
+        first = next(file.iter_batches(_ROWS_FOR_AN_ESTIMATE, use_threads=False), None)
+    # The stated size counts a value once, however many rows repeat it.
+    row_bytes = first.nbytes // len(first) if first else 0
+    sizes = [max(group.total_byte_size, row_bytes * group.num_rows) for group in groups]
+    step = span_bytes(sum(sizes))
     spans: list[Span] = []
     for number, group in enumerate(groups):
         last = spans.pop() if spans and spans[-1].bytes < step else Span(number, number, 0, 0)
-        unpacked = last.bytes + group.total_byte_size
+        unpacked = last.bytes + sizes[number]
         spans.append(Span(last.start, number + 1, unpacked, last.most_rows + group.num_rows, unpacked))
     return [span for span in spans if span.most_rows]
 
@@ -49,7 +53,7 @@ def split(url: str, size: int) -> list[Span]:
 def _batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:
     with _opened(url) as file:
         # No row needs a time, and not every one converts to Python's.
-        columns = [field.name for field in file.schema_arrow if not re.search(r"(time\w*|duration)\[", str(field.type))]
+        columns = [field.name for field in file.schema_arrow if not pa.types.is_temporal(field.type)]
         rows = min(_MAX_BATCH_ROWS, max(1, _BATCH_BYTES * span.most_rows // max(1, span.bytes)))
         for batch in file.iter_batches(rows, range(span.start, span.stop), columns, use_threads=False):
             # An Arrow file holds one dictionary for a column, and each row group has its own.

@@ -3,6 +3,7 @@
 Nothing is extracted, and nothing goes through webdataset's decoders, which unpickle.
 """
 
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -27,11 +28,10 @@ from internvl_train.urls import is_remote
 # Finding the rows of a tar is a pass over it, which pays only for one far larger than a usual shard.
 SPLIT_FROM_BYTES = 2**31
 SPANS_OF_A_LARGE_TAR = 64
-
-
-def _key(member: tarfile.TarInfo) -> str:
-    folder, _, name = member.name.rpartition("/")
-    return f"{folder}/{name.partition('.')[0]}"
+# The end mark, and the padding to a whole record.
+_MAX_END_BYTES = 2 * tarfile.BLOCKSIZE + tarfile.RECORDSIZE
+# Dot files such as macOS's `._KEY.jpg`, and webdataset's `__meta__`.
+_NOT_DATA = re.compile(r"(^|/)\.[^/]*$|^__[^/]*__(/|$)")
 
 
 def _members(file: BinaryIO, start: int) -> Iterator[tarfile.TarInfo]:
@@ -40,31 +40,56 @@ def _members(file: BinaryIO, start: int) -> Iterator[tarfile.TarInfo]:
         archive = tarfile.TarFile(fileobj=file, encoding="utf-8")
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
-            # Dot files are the file manager's, such as macOS's `._KEY.jpg`.
-            if member.isreg() and not member.name.rpartition("/")[2].startswith((".", "__")):
+            if not member.isdir() and not _NOT_DATA.search(member.name):
                 yield member
     except tarfile.TarError as error:
         raise DamagedFile(f"it is cut short or damaged near byte {file.tell():,} ({error}). Fetch it again") from None
-    # tarfile takes a damaged header, and the end of a partial download, for the archive's end.
+    # tarfile takes a damaged header, a stretch of zeros and the end of a partial download for the archive's end.
     file.seek(archive.offset)
-    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        raise DamagedFile(f"it is cut short or damaged at byte {archive.offset:,}. Fetch it again")
+    rest = file.read(_MAX_END_BYTES + 1)
+    if any(rest) or not tarfile.BLOCKSIZE <= len(rest) <= _MAX_END_BYTES:
+        raise DamagedFile(
+            f"it is cut short or damaged at byte {archive.offset:,}. Fetch it again; if it was made by joining tars, "
+            "list those instead"
+        )
+
+
+def _groups(file: BinaryIO, start: int) -> Iterator[Iterator[tarfile.TarInfo]]:
+    """A row ends where the key changes, or where a name comes again, as it does when ids repeat."""
+    row, last_key, names = 0, "", set[str]()
+
+    def row_of(member: tarfile.TarInfo) -> int:
+        nonlocal row, last_key
+        folder, _, name = member.name.rpartition("/")
+        key = f"{folder}/{name.partition('.')[0]}"
+        if key != last_key or name in names:
+            row, last_key = row + 1, key
+            names.clear()
+        names.add(name)
+        return row
+
+    return (group for _, group in groupby(_members(file, start), row_of))
 
 
 def _records(file: BinaryIO, start: int, stop: int) -> Iterator[Record]:
-    for _, group in groupby(_members(file, start), _key):
+    for group in _groups(file, start):
         contents: dict[str, bytes] = {}
         offset = size = checksum = 0
+        link = None
         for number, member in enumerate(group):
             offset = offset if number else member.offset
             if offset >= stop:
                 return
             size = member.offset_data + member.size - offset
-            if size <= MAX_ROW_BYTES:
+            if not member.isreg() or member.issparse():
+                link = member.name
+            elif size <= MAX_ROW_BYTES:
                 file.seek(member.offset_data)
                 contents[member.name] = file.read(member.size)
                 checksum = zlib.crc32(contents[member.name], checksum)
         try:
+            if link:
+                raise BadSample(f"{link} is not a plain file; pack with `tar --dereference --hard-dereference`")
             yield (
                 too_large(offset, MAX_ROW_BYTES)
                 if size > MAX_ROW_BYTES
@@ -91,7 +116,7 @@ def split(url: str, size: int) -> list[Span]:
     starts = [0]
     if size >= SPLIT_FROM_BYTES and not is_remote(url):
         with open_file(url) as file:
-            for _, group in groupby(_members(file, 0), _key):
+            for group in _groups(file, 0):
                 if (offset := next(group).offset) - starts[-1] >= size // SPANS_OF_A_LARGE_TAR:
                     starts.append(offset)
     bounds = zip(starts, [*starts[1:], size], strict=True)

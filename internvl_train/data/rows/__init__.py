@@ -69,12 +69,12 @@ def _chat(row: Row, attachments: Attachments, caption_prompt: str) -> tuple[Turn
         messages = read_exchanges(as_records(fields["texts"], "texts"))
     else:
         messages = [Message("user", [caption_prompt]), Message("assistant", [_caption(row)], supervised=True)]
-        if not (listed or attachments.beside()):
-            url = fields.get("url") or fields.get("image_url")
+        if not (listed or attachments.implied()):
+            url = fields.get("url")
             raise needs_download(url) if isinstance(url, str) else BadSample("the caption has no image beside it")
     in_parts = (isinstance(part, File | Video) for message in messages for part in message.parts)
-    if row.members and not listed and not any(in_parts):
-        listed = attachments.beside()
+    if not listed and not any(in_parts):
+        listed = attachments.implied()
     return to_turns(messages, listed, may_have_video=any(key in fields for key in VIDEO_KEYS))
 
 

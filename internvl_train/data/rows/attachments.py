@@ -13,6 +13,8 @@ from internvl_train.urls import is_http, is_remote, join, natural_order, shown
 
 IMAGE_KEYS = ("image", "images", "file_name", "jpg", "png", "webp")
 VIDEO_KEYS = ("video", "videos")
+_OTHER_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "img", "img_path", "image_url", "image_urls")
+_OTHER_VIDEO_KEYS = ("video_path", "video_file", "video_url")
 FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".jp2")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".mpg", ".mpeg", ".ts", ".ogv")
 
@@ -37,10 +39,13 @@ class Attachments:
         are_frames = values and all(isinstance(one, str) and one.lower().endswith(FRAME_SUFFIXES) for one in values)
         return [self.video(value) for value in ([values] if are_frames else values)]
 
-    def beside(self) -> list[File | Video]:
-        """The tar members that a row means when it names none."""
-        images = [self.image(name) for name in self._members_like((*FRAME_SUFFIXES, ".gif"))]
-        return [*images, *map(self.video, self._members_like(VIDEO_SUFFIXES))]
+    def implied(self) -> list[File | Video]:
+        """What a row means when it names nothing: the tar members beside it, or else keys that may be only notes."""
+        images, videos = self._members_like((*FRAME_SUFFIXES, ".gif")), self._members_like(VIDEO_SUFFIXES)
+        if not (images or videos):
+            videos = self._listed(_OTHER_VIDEO_KEYS)
+            images = [] if videos else self._listed(_OTHER_IMAGE_KEYS)
+        return [*map(self.image, images), *map(self.video, videos)]
 
     def image(self, value: Any) -> File:
         return self._file(value, (*FRAME_SUFFIXES, ".gif"))

@@ -1,5 +1,6 @@
 """Rows that are conversations: InternVL and LLaVA, `messages`, and Cauldron."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -84,7 +85,7 @@ def read_exchanges(exchanges: list[dict[str, Any]]) -> list[Message]:
 
 
 def _text(value: Any, turn: int) -> str:
-    if type(value) not in (str, int, float):
+    if type(value) not in (str, int) and not (isinstance(value, float) and math.isfinite(value)):
         raise BadSample(f"the text of turn {turn} is {value!r:.40}")
     return str(value)
 

@@ -27,7 +27,7 @@ _ROWS_FOR_AN_ESTIMATE = 16
 def _opened(url: str) -> Iterator[pq.ParquetFile]:
     with open_file(url) as file:
         try:
-            yield pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False, arrow_extensions_enabled=False)
+            yield pq.ParquetFile(file, buffer_size=2**22, pre_buffer=False)
         except (pa.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise

@@ -1,5 +1,7 @@
 """The failures that are not bugs."""
 
+from internvl_train.wording import shortened
+
 
 class UserError(Exception):
     """A mistake that the user can fix. The message names the file, row or key, and the fix."""
@@ -7,6 +9,9 @@ class UserError(Exception):
 
 class BadSample(Exception):
     """One row cannot be used. The message is the reason that goes into `skipped.jsonl`."""
+
+    def __str__(self) -> str:
+        return shortened(super().__str__(), 600)
 
 
 class DamagedFile(Exception):

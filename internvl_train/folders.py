@@ -1,5 +1,6 @@
 """Writing files and folders, so that a stop leaves nothing half there."""
 
+import glob
 import json
 import os
 import shutil
@@ -25,10 +26,13 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def remove_drafts(parent: Path) -> None:
-    """Frees the space of folders that a killed process left half written."""
-    for draft in parent.glob(".*.partial"):
-        shutil.rmtree(draft)
+def remove_drafts(parent: Path, name: str | None = None) -> None:
+    """Frees the space of what killed processes left half written: all of it, or that meant for one name."""
+    for draft in parent.glob(f".{'*' if name is None else glob.escape(name)}.????????.partial"):
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -47,8 +51,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             raise
     finally:
         draft.unlink(missing_ok=True)
-    for stale in path.parent.glob(f".{path.name}.*.partial"):
-        stale.unlink(missing_ok=True)
+    remove_drafts(path.parent, path.name)
 
 
 def build_once(path: Path, build: Callable[[Path], None]) -> None:
@@ -61,8 +64,7 @@ def build_once(path: Path, build: Callable[[Path], None]) -> None:
     except OSError:
         if not path.exists():
             raise
-    for stale in path.parent.glob(f".{path.name}.*.partial"):
-        shutil.rmtree(stale, ignore_errors=True)
+    remove_drafts(path.parent, path.name)
 
 
 def append_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:

@@ -165,3 +165,9 @@ def test_a_report_before_the_run_shows_a_sample_that_will_fail_and_does_not_bloc
     assert (run(config) / "model").exists()
     with pytest.raises(UserError, match=r"ends in \.html"):
         command("report", config, "--output", config)
+
+
+def test_a_report_says_when_its_curves_are_another_configs(mixed, tmp_path):
+    for overrides, is_other in (((), False), (("train.max_steps=1",), True)):
+        command("report", mixed[0], *overrides, "--output", tmp_path / "a.html")
+        assert ("had other settings" in (tmp_path / "a.html").read_text(encoding="utf-8")) == is_other

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from internvl_train.config import ModelConfig, Stage, load_stages, read_meta
 from internvl_train.errors import BadSample, UserError
+from internvl_train.wording import counted
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -45,7 +46,11 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     from internvl_train.train.stages import train
 
     _hide_library_bars()
-    train(stages)
+    try:
+        train(stages)
+    except KeyboardInterrupt:
+        print("\nStopped. The same command goes on from the index and the newest checkpoint.", file=sys.stderr)
+        raise
 
 
 @app.command()
@@ -131,7 +136,7 @@ def evaluate(
         figures = {"exact_match": result.exact_match(), "samples": samples, "skipped": skipped, "sources": by_source}
         print(json.dumps(figures, indent=2))
         return
-    print(f"Exact match {result.exact_match():.1%} on {samples:,} samples ({skipped:,} rows skipped)")
+    print(f"Exact match {result.exact_match():.1%} on {counted(samples, 'sample')} ({counted(skipped, 'row')} skipped)")
     if len(sources) > 1:
         for name in sources:
             print(f"  {name}: {result.exact_match(name):.1%}")
@@ -161,7 +166,7 @@ def chat(
 
 
 def _chosen(stages: list[Stage], name: str | None) -> list[Stage]:
-    chosen = [stage for stage in stages if name in (None, stage.name)]
+    chosen = [stage for stage in stages if name in (None, stage.name, stage.name.removeprefix("stage").strip())]
     if not chosen:
         raise UserError(f"--stage: there is no `{name}`. The stages are {', '.join(stage.name for stage in stages)}.")
     return chosen

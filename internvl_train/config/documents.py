@@ -65,5 +65,5 @@ def read_mapping(path: Path) -> dict[str, Any]:
     else:
         document = parse_yaml(content, str(path))
     if not isinstance(document, dict):
-        raise UserError(f"{path}: must hold a mapping of keys to values.")
+        raise UserError(f"{path}: must hold a mapping of keys to values. If it holds rows, name it in a meta file.")
     return document

@@ -12,6 +12,8 @@ from internvl_train.errors import UserError
 from internvl_train.urls import absolute, expand_braces, is_remote, local_matches
 
 EXAMPLE = '{"NAME": {"root": "IMAGE_FOLDER", "annotation": "ROWS.jsonl"}}'
+# For meta files that we write: a folder of the same name in the working directory must not be read instead.
+BESIDE_META = "paths_from_meta"
 OTHER_NAMES = {
     "max_tiles": "max_dynamic_patch",
     "repeat": "repeat_time",
@@ -20,6 +22,7 @@ OTHER_NAMES = {
     "weight": "repeat_time",
     "augment": "data_augment",
     "system": "system_prompt",
+    "prompt": "caption_prompt",
     "timestamps": "frame_timestamps",
 }
 
@@ -27,13 +30,16 @@ OTHER_NAMES = {
 def read_meta(path: Path) -> dict[str, Source]:
     if path.suffix.lower() in (".jsonl", ".parquet", ".tar", ".gz"):
         raise UserError(f"{path}: a meta file is needed here, not the rows. Write one like {EXAMPLE}.")
-    return parse_sources(read_mapping(path), str(path), path.parent)
+    entries = read_mapping(path)
+    if isinstance(entries.get("output_dir"), str):
+        raise UserError(f"{path}: a meta file is needed here, not a config. Put its sources in a file like {EXAMPLE}.")
+    return parse_sources(entries, str(path), path.parent)
 
 
 def parse_sources(entries: Any, origin: str, folder: Path) -> dict[str, Source]:
     """`folder` holds the file that the entries were written in."""
     if not isinstance(entries, dict) or not entries:
-        raise UserError(f"{origin}: no sources. Name a meta file, or at least one source, like {EXAMPLE}.")
+        raise UserError(f"{origin}: must be one meta file, or at least one source, like {EXAMPLE}.")
     return {str(name): _parse_source(str(name), entry, origin, folder) for name, entry in entries.items()}
 
 
@@ -50,13 +56,15 @@ def _parse_source(name: str, entry: Any, origin: str, folder: Path) -> Source:
         raise refusal(error, lambda _: origin, prefix=(name,)) from None
 
     # The working directory comes first because upstream's meta files rely on it.
-    bases = list(dict.fromkeys([Path.cwd(), folder.absolute()]))
+    bases = list(
+        dict.fromkeys([*([] if entry.get(BESIDE_META) in (True, "true") else [Path.cwd()]), folder.absolute()])
+    )
     where = f"{origin}: {name}.annotation"
     base = next((base for base in bases if _finds_a_file(absolute(source.annotation[0], base), where)), None)
     if base is None:
         tried = " or ".join(dict.fromkeys(absolute(source.annotation[0], base) for base in bases))
         raise UserError(
-            f"{where}: no file at {tried}. Correct the path; for a folder, write FOLDER/*.parquet or the like."
+            f"{where}: no file at {tried}. Correct the path; for a folder, write FOLDER/*.parquet or FOLDER/*.tar."
         )
     annotation = [absolute(pattern, base) for pattern in source.annotation]
     root = None if source.root is None else absolute(source.root, base)

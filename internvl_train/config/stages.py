@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from internvl_train.config.documents import parse_yaml, read_mapping
-from internvl_train.config.meta import parse_sources, read_meta
+from internvl_train.config.meta import OTHER_NAMES, parse_sources, read_meta
 from internvl_train.config.problems import Key, nearest, refusal
 from internvl_train.config.schema import Config, DataConfig, ModelConfig, Source
 from internvl_train.errors import UserError
@@ -208,7 +208,7 @@ def _sources(settings: list[_Setting], path: Path) -> dict[str, Source]:
             name, _, key = setting.key[2].rpartition(".")
             if name not in entries or key not in Source.model_fields:
                 known = [f"{source}.{field}" for source in entries for field in Source.model_fields]
-                match = nearest(setting.key[2], known, cutoff=0) or "NAME.repeat_time"
+                match = nearest(f"{name}.{OTHER_NAMES.get(key, key)}", known, cutoff=0) or "NAME.repeat_time"
                 raise UserError(
                     f"{setting.origin}: {'.'.join(setting.key)}: unknown key. Did you mean `data.sources.{match}`?"
                 )

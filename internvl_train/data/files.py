@@ -20,7 +20,7 @@ from internvl_train.folders import atomic_file
 from internvl_train.urls import shown
 
 # Part of every cache key. Raise it when the cached tables, a container, a row shape or the chat format change.
-CACHE_VERSION = 2
+CACHE_VERSION = 3
 # A smaller local source is known by its bytes. A larger one would take too long to read at every start.
 READ_WHOLE_BYTES = 2**28
 
@@ -113,7 +113,8 @@ def announce_disk_cost(what: str, bound: str, size: int, cache: Path) -> None:
         return
     cache.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache).free
-    cost = f"{what} into the cache: {bound} {size / 1e6:,.1f} MB in {cache}, which has {free / 1e6:,.0f} MB free."
+    megabytes = max(0.1, size / 1e6)
+    cost = f"{what} into the cache: {bound} {megabytes:,.1f} MB in {cache}, which has {free / 1e6:,.0f} MB free."
     if size > free:
         raise UserError(f"{cost} Set data.cache_dir to a larger disk.")
     print(cost, flush=True)

@@ -166,7 +166,7 @@ def _measure(tasks: Sequence[SpanTask], most_rows: Counter[str], chat: ChatForma
     ):
         for done, (task, summary) in enumerate(zip(own, summaries, strict=True), 1):
             name, rows = task.source_name, rows + summary.rows
-            report(done, f"{name}  {rows:,} rows")
+            report(done, f"{name}  {rows:,} new rows")
             lost[name] += len(summary.skipped)
             # Only in a file's first span are row numbers known yet. They let a wrong `root` stop early.
             if task.is_first and summary.skipped and name not in examples:

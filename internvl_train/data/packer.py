@@ -2,6 +2,8 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +11,8 @@ from numpy.typing import ArrayLike
 
 # More open packs hardly fill them better, and move samples further from their place in the shuffle.
 OPEN_PACKS = 20
+# A pack that nothing fits into would otherwise hold its samples back for thousands of packs.
+MAX_AGE_IN_PACKS = 100
 
 
 class _OpenPack(NamedTuple):
@@ -16,6 +20,8 @@ class _OpenPack(NamedTuple):
 
     free_tokens: int
     free_tiles: int
+    # How many packs were opened before it.
+    number: int
     samples: list[int]
 
 
@@ -37,20 +43,22 @@ def plan_packs(tokens: ArrayLike, tiles: ArrayLike, *, max_tokens: int, max_tile
         return min(pack.free_tokens / max_tokens, pack.free_tiles / max(1, max_tiles))
 
     buffer: list[_OpenPack] = []
+    numbers, by_age = count(), attrgetter("number")
     for sample, (own_tokens, own_tiles) in enumerate(zip(tokens.tolist(), tiles.tolist(), strict=True)):
         place = bisect_left(buffer, (own_tokens,))
         while place < len(buffer) and buffer[place].free_tiles < own_tiles:
             place += 1
-        pack = buffer.pop(place) if place < len(buffer) else _OpenPack(max_tokens, max_tiles, [])
+        pack = buffer.pop(place) if place < len(buffer) else _OpenPack(max_tokens, max_tiles, next(numbers), [])
         pack.samples.append(sample)
-        pack = _OpenPack(pack.free_tokens - own_tokens, pack.free_tiles - own_tiles, pack.samples)
+        pack = _OpenPack(pack.free_tokens - own_tokens, pack.free_tiles - own_tiles, pack.number, pack.samples)
         if pack.free_tokens < fewest_tokens or pack.free_tiles < fewest_tiles:
             yield pack.samples
             continue
         insort(buffer, pack)
         if len(buffer) > OPEN_PACKS:
-            fullest = min(buffer, key=room)
-            buffer.remove(fullest)
-            yield fullest.samples
-    for pack in sorted(buffer, key=lambda pack: pack.samples[0]):
+            oldest = min(buffer, key=by_age)
+            leaving = oldest if pack.number - oldest.number > MAX_AGE_IN_PACKS else min(buffer, key=room)
+            buffer.remove(leaving)
+            yield leaving.samples
+    for pack in sorted(buffer, key=by_age):
         yield pack.samples

@@ -12,6 +12,7 @@ from typing import Any
 import webdataset
 
 from internvl_train.config import Source
+from internvl_train.config.meta import BESIDE_META
 from internvl_train.data.containers.record import MAX_ROW_BYTES
 from internvl_train.data.files import cache_folder
 from internvl_train.data.images import image_suffix
@@ -23,7 +24,8 @@ from internvl_train.data.skipped import SKIPPED, Skipped
 from internvl_train.data.storage import read_range, size_of
 from internvl_train.data.video import still_frames, survey
 from internvl_train.errors import BadSample, UserError
-from internvl_train.folders import append_lines, atomic_folder
+from internvl_train.folders import append_lines, atomic_folder, remove_drafts
+from internvl_train.wording import counted
 
 SHARD_BYTES = 10**9
 # Leaves room for the tar's own headers.
@@ -34,6 +36,7 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
     output = output.expanduser().absolute()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output}: already exists, and would be overwritten. Name a new folder.")
+    remove_drafts(output.parent, output.name)
     meta, skipped = {}, list[Skipped]()
     with atomic_folder(output) as draft:
         for name, source in sources.items():
@@ -42,8 +45,8 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
             written, shards = _write_source(samples, folder, samples_per_shard)
             numbers = f"{{000000..{shards - 1:06}}}" if shards > 1 else "000000"
             settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
-            meta[name] = {"annotation": f"{folder.name}/{numbers}.tar", **settings}
-            print(f"{name}: {written:,} samples in {shards:,} shards", flush=True)
+            meta[name] = {"annotation": f"{folder.name}/{numbers}.tar", BESIDE_META: True, **settings}
+            print(f"{name}: {counted(written, 'sample')} in {counted(shards, 'shard')}", flush=True)
         (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         append_lines(draft / SKIPPED, map(asdict, skipped))
     if skipped:

@@ -17,11 +17,14 @@ EXAMPLES = 3
 _MISSING = "no (image|video) at "
 # A pattern in a row's reason, and what to do when it is the commonest.
 _FIXES = {
-    _MISSING: "Check the source's `root`.",
-    "which is not fetched": "Download the images first, for example with img2dataset.",
+    _MISSING: "Check the source's `root`, which relative paths start at.",
+    "Permission denied": "Make the files readable.",
+    "no image in its row": "Give each row an `image`. For plain text, write `texts` with a list of one text.",
+    "has the keys [^,]*$": "If the rows are a list under that key, save the list alone.",
+    "which is not fetched": "Download the images first, as img2dataset does, and name only its `*.tar` files.",
     "raise data.pack_tokens": "The packs are too small for this data.",
     "not valid JSON": "Save the file in UTF-8, as one JSON array or with one whole row on each line.",
-    "beside it": "A sample's files must be neighbours in the tar and share a name: pack it with `tar --sort=name`.",
+    "beside it": "A sample's files need one name up to the first dot, and must be neighbours (`tar --sort=name`).",
     "no known shape": "Rename the keys to those of a known shape, such as `messages`, or `image` and `caption`.",
     "has changed since": "Clear data.cache_dir, and start a new run.",
     "damaged|truncated|cut short": "The files may be from a download that did not finish.",

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from internvl_train.config import Stage
+from internvl_train.data.plan import Plan
 from internvl_train.data.skipped import SKIPPED
 from internvl_train.folders import atomic_file
 from internvl_train.report.charts import colour_of, curves, mix_over_the_run
@@ -41,7 +42,12 @@ def _section(stage: Stage, world_size: int) -> dict[str, Any]:
     with planned(stage) as one:
         reader = pack_reader(one.plan, one.sources, stage.config, one.blueprint)
         before = [skip for source in one.sources for skip in islice(source.skipped(), SKIPPED_ROWS_PER_SOURCE)]
-        return summarise(one, world_size) | {
+        figures, ran = summarise(one, world_size), Plan(folder / "plan") if (folder / "plan").is_dir() else one.plan
+        if (ran.steps, ran.sources, ran.totals) != (one.plan.steps, one.plan.sources, one.plan.totals):
+            figures["remarks"].append(
+                f"The run in {folder} had other settings or data. Only the curves are that run's."
+            )
+        return figures | {
             "data": stage.config.data,
             "tile_tokens": reader.tile.tokens,
             "timeline": mix_over_the_run(one.plan),

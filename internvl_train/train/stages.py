@@ -26,6 +26,7 @@ from internvl_train.train.optimizer import trained_parameters
 from internvl_train.train.planning import measure_sources, pack_reader, remarks
 from internvl_train.train.run_folder import Run, open_run
 from internvl_train.train.world import World, join_world
+from internvl_train.wording import counted
 
 
 def train(stages: Sequence[Stage]) -> None:
@@ -94,7 +95,7 @@ def _opening(stage: Stage, run: Run, plan: Plan, model: PackedModel, hardware: s
     lines = [
         f"{stage.name}: training {parts} ({trained / 1e6:,.1f}M of {model.vlm.num_parameters() / 1e6:,.1f}M "
         f"parameters) on {hardware}",
-        f"  {plan.steps:,} steps, {plan.packs:,} packs, {len(plan.entries):,} samples",
+        f"  {counted(plan.steps, 'step')}, {counted(plan.packs, 'pack')}, {counted(len(plan.entries), 'sample')}",
     ]
     if skipped := sum(source.counts["skipped"] for source in run.sources):
         lines.append(f"  Unusable rows: {skipped:,}, listed in {run.folder / SKIPPED}")

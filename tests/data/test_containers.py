@@ -244,6 +244,7 @@ def test_spans_of_any_size_give_the_same_rows_and_fingerprint(tmp_path, folder, 
     for module in (jsonl, json_array, parquet):
         monkeypatch.setattr(module, "span_bytes", lambda size: step)
     monkeypatch.setattr(json_array, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(parquet, "ROWS_PER_PART", draws.randint(1, 9))
     monkeypatch.setattr(tar, "SPLIT_FROM_BYTES", 0)
     assert indexed("split") == whole
     assert len(list((tmp_path / "split").rglob("*.npz"))) > len(list((tmp_path / "whole").rglob("*.npz")))

@@ -33,3 +33,9 @@ def test_packs_are_nearly_full_whichever_limit_binds(tokens_per_tile, text_share
 def test_a_sample_over_a_limit_is_refused():
     with pytest.raises(ValueError, match="sample 1 has 11 tokens"):
         list(plan_packs([3, 11], [0, 0], max_tokens=10, max_tiles=4))
+
+
+def test_a_pack_that_nothing_fits_into_does_not_wait_for_the_end():
+    # Sample 0 leaves the most room of all packs, and still too little for any other sample.
+    packs = list(plan_packs([50] + [60] * 500 + [1], [0] * 502, max_tokens=100, max_tiles=1))
+    assert packs.index([0]) < 110

@@ -30,6 +30,7 @@ def spelled(sample, model_prompt=""):
     [
         ({"image": "a.png", "caption": "A cat."}, {}),
         (row("Describe this image.", "A cat.") | {"image_path": "a.png"}, {}),
+        ({"image": "data:image/png;base64,cGl4ZWxz", "caption": "A cat."}, {}),
         ({"file_name": "a.png", "text": "A cat.\r\n"}, {}),
         ({"images": [{"bytes": None, "path": "a.png"}], "txt": "A cat.", "conversations": None}, {}),
         ({"jpg": b"pixels", "caption": "A cat.", "url": "https://example.com/a.jpg"}, {}),
@@ -145,7 +146,9 @@ def test_where_a_video_goes(fields, parts):
         ([1], "not an object"),
         ({"image": "a.png", "caption": " \n"}, "caption is empty"),
         ({"image": "a.png", "caption": ["one", "two"]}, "not one text"),
-        ({"picture": "a.png", "text": "A cat."}, "no image"),
+        ({"text": "A cat."}, "no image in its row"),
+        (row("?", "x") | {"Picture": "a.png"}, "would not see what is under `Picture`"),
+        (row("?", "x") | {"image_1": {"bytes": b"pixels", "path": None}}, "under `image_1`"),
         (row("?", "x") | {"image_url": "https://example.com/a.png"}, "download it"),
         (row("?", float("nan")), "is nan"),
         ({"texts": [None, "x"], "images": ["https://example.com/a.png", None]}, "download it"),
@@ -209,3 +212,12 @@ def test_no_json_value_in_any_field_gives_anything_but_a_sample_or_a_reason(seed
         except BadSample:
             outcomes.add("bad")
     assert outcomes == {True, "bad"}
+
+
+def test_a_windows_path_and_bare_base64():
+    assert parse(row("?", "x", image="set\\a.png")).images == [File("/root/set/a.png")]
+    assert parse(row("?", "x", image="/9j/4AAQ")).images[0].content == b"\xff\xd8\xff\xe0\x00\x10"
+
+
+def test_notes_about_images_leave_a_text_row_alone():
+    assert parse(row("?", "x") | {"id": "7.png", "image_count": 0, "video_title": "Cats"}) == parse(row("?", "x"))

@@ -73,3 +73,12 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path):
     with pytest.raises(UserError, match="`root`"):
         shard(tmp_path, {"good": source, "bad": source | {"root": "nowhere"}}, tmp_path / "out")
     assert sorted(map(str, tmp_path.iterdir())) == [str(Path(tmp_path, name)) for name in ("meta.json", "rows.jsonl")]
+
+
+def test_the_new_meta_reads_its_own_shards_beside_older_ones(tmp_path, monkeypatch):
+    shard(tmp_path, {"s": write_source(tmp_path / "rows.jsonl", [row("?", "x")])}, tmp_path / "old")
+    (tmp_path / ".new.12345678.partial").mkdir()
+    meta = shard(tmp_path, {"s": write_source(tmp_path / "rows.jsonl", [row("?", "x")] * 2)}, tmp_path / "new")
+    monkeypatch.chdir(tmp_path / "old")
+    assert prepare_all(tmp_path, meta)[1].plan.totals["samples"] == [2]
+    assert not list(tmp_path.glob(".*"))

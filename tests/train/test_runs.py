@@ -49,7 +49,7 @@ def random_config(folder, **train):
 def interrupted_copy(finished, folder):
     """As a kill leaves it: checkpoint 3 is the newest, and the next one and a line of metrics are half written."""
     shutil.copytree(finished, folder, ignore=shutil.ignore_patterns("model"))
-    (folder / "checkpoints" / "step-4").rename(folder / "checkpoints" / ".step-4.0000.partial")
+    (folder / "checkpoints" / "step-4").rename(folder / "checkpoints" / ".step-4.00000000.partial")
     (folder / "metrics.jsonl").write_bytes((finished / "metrics.jsonl").read_bytes()[:-20])
     return folder
 

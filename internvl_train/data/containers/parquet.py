@@ -1,12 +1,14 @@
-"""Parquet. Spans are ranges of row groups.
+"""Parquet. Spans are ranges of rows: whole row groups, or parts of a very long one.
 
 One row cannot be read without unpacking its group, so a span is spilled as an Arrow file, which can be mapped.
 """
 
 import json
 import zlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ from internvl_train.data.storage import open_file
 from internvl_train.errors import BadSample, DamagedFile
 from internvl_train.folders import atomic_file
 
+ROWS_PER_PART = 25_000
+_MAX_PARTS_OF_A_GROUP = 32
 _BATCH_BYTES = 2**23
 _MAX_BATCH_ROWS = 1024
 _ROWS_FOR_AN_ESTIMATE = 16
@@ -43,24 +47,39 @@ def split(url: str, size: int) -> list[Span]:
     sizes = [max(group.total_byte_size, row_bytes * group.num_rows) for group in groups]
     step = span_bytes(sum(sizes))
     spans: list[Span] = []
-    for number, group in enumerate(groups):
-        last = spans.pop() if spans and spans[-1].bytes < step else Span(number, number, 0, 0)
-        unpacked = last.bytes + sizes[number]
-        spans.append(Span(last.start, number + 1, unpacked, last.most_rows + group.num_rows, unpacked))
-    return [span for span in spans if span.most_rows]
+    start = 0
+    for group, group_bytes in zip(groups, sizes, strict=True):
+        # Each part unpacks the group up to its own end, so there are few of them.
+        parts = min(_MAX_PARTS_OF_A_GROUP, -(-group.num_rows // ROWS_PER_PART))
+        for part in range(parts):
+            stop, own_bytes = start + group.num_rows * (part + 1) // parts, group_bytes // parts
+            last = spans.pop() if spans and part == 0 and spans[-1].bytes < step else None
+            first_row = last.start if last else spans[-1].stop if spans else 0
+            own_bytes += last.bytes if last else 0
+            spans.append(Span(first_row, stop, own_bytes, stop - first_row, own_bytes))
+        start += group.num_rows
+    return spans
 
 
 def _batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:
     with _opened(url) as file:
+        ends = list(accumulate(file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)))
+        groups = range(bisect_right(ends, span.start), bisect_left(ends, span.stop) + 1)
+        position = ends[groups.start - 1] if groups.start else 0
         # No row needs a time, and not every one converts to Python's.
         columns = [field.name for field in file.schema_arrow if not pa.types.is_temporal(field.type)]
         rows = min(_MAX_BATCH_ROWS, max(1, _BATCH_BYTES * span.most_rows // max(1, span.bytes)))
-        for batch in file.iter_batches(rows, range(span.start, span.stop), columns, use_threads=False):
+        for whole in file.iter_batches(rows, groups, columns, use_threads=False):
+            batch = whole[max(0, span.start - position) : span.stop - position]
+            position += len(whole)
             # An Arrow file holds one dictionary for a column, and each row group has its own.
             plain = [
                 column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column for column in batch
             ]
-            yield pa.record_batch(plain, batch.schema.names)
+            if len(batch):
+                yield pa.record_batch(plain, batch.schema.names)
+            if position >= span.stop:
+                return
 
 
 def _spilled_batches(url: str, span: Span, spill: Path) -> Iterator[pa.RecordBatch]:

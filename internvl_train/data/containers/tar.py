@@ -43,7 +43,7 @@ def _members(file: BinaryIO, start: int) -> Iterator[tarfile.TarInfo]:
             if not member.isdir() and not _NOT_DATA.search(member.name):
                 yield member
     except tarfile.TarError as error:
-        raise DamagedFile(f"it is cut short or damaged near byte {file.tell():,} ({error}). Fetch it again") from None
+        raise DamagedFile(f"it is cut short or damaged ({error}). Fetch it again") from None
     # tarfile takes a damaged header, a stretch of zeros and the end of a partial download for the archive's end.
     file.seek(archive.offset)
     rest = file.read(_MAX_END_BYTES + 1)

@@ -2,6 +2,7 @@
 
 import base64
 import math
+import re
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
@@ -15,6 +16,9 @@ IMAGE_KEYS = ("image", "images", "file_name", "jpg", "png", "webp")
 VIDEO_KEYS = ("video", "videos")
 _OTHER_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "img", "img_path", "image_url", "image_urls")
 _OTHER_VIDEO_KEYS = ("video_path", "video_file", "video_url")
+_MEDIA_WORD = re.compile("image|img|picture|photo|video|frame", re.IGNORECASE)
+# How JPEG and PNG files start, in base64.
+_BASE64_STARTS = ("/9j/", "iVBORw0KGgo")
 FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".jp2")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".mpg", ".mpeg", ".ts", ".ogv")
 
@@ -25,6 +29,14 @@ def needs_download(url: str) -> BadSample:
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and 0 <= value < math.inf
+
+
+def _looks_like_a_file(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(_looks_like_a_file(value.get(key)) for key in ("bytes", "path", "url"))
+    return isinstance(value, bytes) or (
+        isinstance(value, str) and value.lower().endswith((*FRAME_SUFFIXES, *VIDEO_SUFFIXES, ".gif"))
+    )
 
 
 class Attachments:
@@ -45,6 +57,12 @@ class Attachments:
         if not (images or videos):
             videos = self._listed(_OTHER_VIDEO_KEYS)
             images = [] if videos else self._listed(_OTHER_IMAGE_KEYS)
+        for key, value in () if images or videos else self._fields.items():
+            first = value[0] if isinstance(value, list) and value else value
+            if _MEDIA_WORD.search(key) and _looks_like_a_file(first):
+                raise BadSample(
+                    f"the model would not see what is under `{key}`; rename it to `image`, `images` or `video`"
+                )
         return [*map(self.image, images), *map(self.video, videos)]
 
     def image(self, value: Any) -> File:
@@ -74,11 +92,12 @@ class Attachments:
             return File("the file in the row", value)
         if not isinstance(value, str) or not value:
             raise BadSample(f"an image or video is given as {value!r:.40}, not a path")
-        if value.startswith("data:"):
+        if value.startswith(("data:", *_BASE64_STARTS)):
             try:
-                return File("the data: URL", base64.b64decode(unquote(value.partition(";base64,")[2])))
+                return File("the data: URL", base64.b64decode(unquote(value.rpartition(";base64,")[2])))
             except ValueError as error:
                 raise BadSample(f"a data: URL is not valid base64: {error}") from None
+        value = value.replace("\\", "/")  # As written on Windows.
         if self._members and (name := self._member(value, suffixes)):
             return File(name, self._members[name])
         return File(self._location(value.removeprefix("file://")))
@@ -90,7 +109,8 @@ class Attachments:
                 return name
         # Converted sets keep the path that the one file had before it was packed.
         candidates = self._members_like(suffixes)
-        return candidates[0] if len(candidates) == 1 and self._listed(IMAGE_KEYS + VIDEO_KEYS) == [path] else None
+        is_the_one = len(candidates) == 1 and candidates[0].rpartition("/")[2].count(".") == 1
+        return candidates[0] if is_the_one and len(self._listed(IMAGE_KEYS + VIDEO_KEYS)) == 1 else None
 
     def _location(self, path: str) -> str:
         """A row cannot make us fetch anything but what is under the root that the user gave."""

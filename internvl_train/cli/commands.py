@@ -179,10 +179,7 @@ def _whole_model(name: str) -> ModelConfig:
 
 
 def _hide_library_bars() -> None:
-    """Those for loading and saving weights would fill a log, once for each rank. Downloads keep theirs."""
-    from huggingface_hub.utils import enable_progress_bars
+    """Those for loading and saving weights would fill a log, once for each rank."""
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    if sys.stderr.isatty():
-        enable_progress_bars()

@@ -12,6 +12,7 @@ from internvl_train.data.skipped import Skipped, refuse_if_nothing_left, refuse_
 from internvl_train.errors import BadSample
 from internvl_train.progress import progress
 from internvl_train.urls import shown
+from internvl_train.wording import counted
 
 T = TypeVar("T")
 
@@ -31,12 +32,13 @@ def read_source(
     layouts = [file.layout() for file in files]
     spans = [span for layout in layouts for span in layout.spans]
     most_rows, lost = sum(span.most_rows for span in spans), list[Skipped]()
-    samples = media = done = 0
-    with progress(f"{title} {name}", len(spans)) as report:
+    samples = media = bytes_done = 0
+    all_bytes = sum(span.bytes for span in spans)
+    with progress(f"{title} {name}", 100) as report:
         for file, layout in zip(files, layouts, strict=True):
             row, root = 0, root_of(source, file.url)
             for span in layout.spans:
-                for record in file.scan(layout.kind, span, may_spill=False):
+                for number, record in enumerate(file.scan(layout.kind, span, may_spill=False), 1):
                     row += 1
                     if record is None:
                         continue
@@ -49,9 +51,11 @@ def read_source(
                         continue
                     samples, media = samples + 1, media + len(sample.media)
                     yield converted
-                    report(done, f"{samples:,} samples")
-                done += 1
-        report(done, f"{samples:,} samples")
+                    # A span of Parquet knows its rows, and the others their bytes.
+                    share = max(number / span.most_rows, (record.offset - span.start) / (span.stop - span.start))
+                    report(int(100 * (bytes_done + share * span.bytes) / all_bytes), counted(samples, "sample"))
+                bytes_done += span.bytes
+        report(100, counted(samples, "sample"))
     refuse_if_too_many(len(lost), len(lost) + samples, lost)
     refuse_if_nothing_left(name, samples, media, lost)
     skipped += lost

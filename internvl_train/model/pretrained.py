@@ -1,6 +1,7 @@
 """A pretrained model's files, in a folder or on the Hugging Face hub. Only data is read, never code or pickles."""
 
 import hashlib
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -49,9 +51,13 @@ class Pretrained:
     @cached_property
     def weight_files(self) -> list[Path]:
         """Downloads them on first use, so that planning needs none."""
-        folder = self._fetch(_SMALL_FILES + _WEIGHT_FILES)
-        index = folder / "model.safetensors.index.json"
+        folder, index = self.folder, self.folder / "model.safetensors.index.json"
         names = set(read_mapping(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+        if not all((folder / name).is_file() for name in names):
+            if sys.stderr.isatty():
+                enable_progress_bars()  # Only here, or the hub would draw its bars for files that it already has.
+            folder = self._fetch(_SMALL_FILES + _WEIGHT_FILES)
+            disable_progress_bars()
         for name in sorted(names):
             if not (folder / name).is_file():
                 raise UserError(

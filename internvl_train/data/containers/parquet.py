@@ -52,7 +52,7 @@ def split(url: str, size: int) -> list[Span]:
         # Each part unpacks the group up to its own end, so there are few of them.
         parts = min(_MAX_PARTS_OF_A_GROUP, -(-group.num_rows // ROWS_PER_PART))
         for part in range(parts):
-            stop, own_bytes = start + group.num_rows * (part + 1) // parts, group_bytes // parts
+            stop, own_bytes = start + group.num_rows * (part + 1) // parts, -(-group_bytes // parts)
             last = spans.pop() if spans and part == 0 and spans[-1].bytes < step else None
             first_row = last.start if last else spans[-1].stop if spans else 0
             own_bytes += last.bytes if last else 0

@@ -13,6 +13,8 @@ def main() -> None:
     # Our own checks report what transformers would warn about, in terms of the user's config.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     _allow_many_open_files()
+    # A name that the terminal cannot show must not end a run.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="internvl-train")
     except UserError as error:

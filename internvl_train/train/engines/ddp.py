@@ -1,5 +1,6 @@
 """Every rank holds everything: one process alone, or torch's DistributedDataParallel."""
 
+import warnings
 from contextlib import nullcontext
 
 import torch
@@ -26,6 +27,8 @@ class DdpEngine:
         self.optimizer: torch.optim.Optimizer = build_optimizer(model, weight_decay)
         self._model: nn.Module = model
         if world.size > 1:
+            # The name that replaces it is missing from the oldest torch that we support.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
             self._model = DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
 
     def backward(self, pack: Pack, scale: float, last: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """Prints a plan for people."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -26,32 +26,38 @@ _MIX_COLUMNS = (
 _STEP_NUMBERS = ("row", "pack", "rank", "tokens", "supervised", "tiles", "frames")
 
 
-def _print_table(texts: Sequence[str], numbers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """A table that is too wide for the terminal is printed in two halves."""
+def _table(texts: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     columns = [*map(Column, texts), *(Column(heading, justify="right") for heading in numbers)]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for row in rows:
         table.add_row(*row)
+    return table
+
+
+def _console() -> Console:
     # Wider than any terminal, or rich would cut the numbers short.
-    console = Console(markup=False, emoji=False, highlight=False, width=1000)
-    too_wide = console.is_terminal and console.measure(table).maximum > shutil.get_terminal_size().columns
-    if too_wide and len(numbers) == len(_MIX_COLUMNS):
-        _print_table(texts, numbers[:5], [row[:6] for row in rows])
-        _print_table(texts, numbers[5:], [[row[0], *row[6:]] for row in rows])
-    else:
-        console.print(table, "")
+    return Console(markup=False, emoji=False, highlight=False, width=1000)
+
+
+def _print_mix(heading: str, groups: dict[str, dict[str, Any]]) -> None:
+    """In two halves, if the terminal is too narrow for it."""
+
+    def table(columns: Sequence[tuple[str, str, str]]) -> Table:
+        rows = ([name, *(format(own[key], style) for _, key, style in columns)] for name, own in groups.items())
+        return _table([heading], [column[0] for column in columns], rows)
+
+    console, whole = _console(), table(_MIX_COLUMNS)
+    too_wide = console.is_terminal and console.measure(whole).maximum > shutil.get_terminal_size().columns
+    for part in (table(_MIX_COLUMNS[:5]), table(_MIX_COLUMNS[5:])) if too_wide else (whole,):
+        console.print(part, "")
 
 
 def print_plan(figures: dict[str, Any]) -> None:
     for stage in figures["stages"]:
         print(stage["name"])
         for heading, key in (("source", "sources"), ("category", "categories")):
-            rows = [
-                [name, *(format(values[key], style) for _, key, style in _MIX_COLUMNS)]
-                for name, values in stage[key].items()
-            ]
-            if rows:
-                _print_table([heading], [column[0] for column in _MIX_COLUMNS], rows)
+            if stage[key]:
+                _print_mix(heading, stage[key])
         print(
             f"  {counted(stage['steps'], 'step')}, {counted(stage['packs'], 'pack')}, "
             f"filled to {stage['token_fill']:.0%} in tokens and {stage['tile_fill']:.0%} in tiles"
@@ -71,4 +77,4 @@ def print_step(figures: dict[str, Any]) -> None:
     for stage, samples in groupby(figures["samples"], lambda sample: sample["stage"]):
         print(f"{stage}, step {figures['step']:,}")
         rows = ([sample["source"], sample["file"], *(str(sample[key]) for key in _STEP_NUMBERS)] for sample in samples)
-        _print_table(["source", "file"], _STEP_NUMBERS, list(rows))
+        _console().print(_table(["source", "file"], _STEP_NUMBERS, rows), "")

@@ -20,7 +20,7 @@ from internvl_train.folders import atomic_file
 from internvl_train.urls import shown
 
 # Part of every cache key. Raise it when the cached tables, a container, a row shape or the chat format change.
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 # A smaller local source is known by its bytes. A larger one would take too long to read at every start.
 READ_WHOLE_BYTES = 2**28
 

@@ -111,7 +111,6 @@ def span_tasks(name: str, source: Source, files: Sequence[SourceFile], chat: Cha
 class SpanSummary(NamedTuple):
     # With blank lines.
     rows: int
-    samples: int
     # Rows that name files outside the container, which may change while it does not.
     rows_with_outside_files: int
     # Of the rows' checksums, and of each times its row number. They add up to the same for any split.
@@ -163,7 +162,7 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
             totals += measures.totals
             images += measures.image_sizes
 
-    summary = SpanSummary(row, len(samples), outside, checksum, weighted_checksum, skipped)
+    summary = SpanSummary(row, outside, checksum, weighted_checksum, skipped)
     with atomic_file(task.result) as file:
         np.savez(
             file,

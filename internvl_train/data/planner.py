@@ -21,7 +21,7 @@ from internvl_train.data.packer import plan_packs
 from internvl_train.data.parallel import cores, in_processes
 from internvl_train.data.plan import BOUND
 from internvl_train.data.tables import Numbers, Table, positions_by_value, run_sums
-from internvl_train.data.weights import token_weights
+from internvl_train.data.weights import sample_weights
 from internvl_train.progress import progress
 
 # The packer's memory is that of one segment, whatever the size of the data.
@@ -92,13 +92,11 @@ class _Writer:
         self.write_bounds("packs", self.entries + segment.pack_sizes.cumsum())
         step_ends = np.arange(self.packs_per_step - self.packs_in_open_step, count + 1, self.packs_per_step)
         self.write_bounds("steps", self.packs + step_ends)
-        self.entries, self.packs, self.steps = (
-            self.entries + len(entries),
-            self.packs + count,
-            self.steps + len(step_ends),
-        )
+        self.entries += len(entries)
+        self.packs += count
+        self.steps += len(step_ends)
         self.packs_in_open_step = (self.packs_in_open_step + count) % self.packs_per_step
-        amounts = {"samples": None, "weight": token_weights(entries, self.average) * entries["supervised"]}
+        amounts = {"samples": None, "weight": sample_weights(entries, self.average)}
         for key, total in self.totals.items():
             total += np.bincount(entries["source"], amounts[key] if key in amounts else entries[key], len(total))
 

@@ -195,10 +195,7 @@ def version_of(url: str, read_whole: bool) -> str:
 
     def digest(file: Any) -> str:
         with file:
-            content = hashlib.sha256()
-            while block := file.read(2**22):
-                content.update(block)
-        return content.hexdigest()
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     if is_remote(url):
         details = _remote(url, lambda system, path: system.info(path))

@@ -14,5 +14,10 @@ def token_weights(entries: Table, average: LossAverage) -> NDArray[np.float64]:
     return entries["supervised"].astype(np.float64) ** _EXPONENTS[average]
 
 
+def sample_weights(entries: Table, average: LossAverage) -> NDArray[np.float64]:
+    weights: NDArray[np.float64] = token_weights(entries, average) * entries["supervised"]
+    return weights
+
+
 def total_weight(entries: Table, average: LossAverage) -> float:
-    return float((token_weights(entries, average) * entries["supervised"]).sum())
+    return float(sample_weights(entries, average).sum())

@@ -11,7 +11,6 @@ from internvl_train.model.renaming import VISION, rename, under
 
 TRANSFORMERS_WHOLE = "internvl"
 TRANSFORMERS_VIT = "internvl_vision"
-WHOLE_MODEL_TYPES = (TRANSFORMERS_WHOLE, original.WHOLE_MODEL_TYPE)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from internvl_train.data.plan import Plan
 from internvl_train.data.planner import write_plan
 from internvl_train.data.skipped import SKIPPED
 from internvl_train.errors import UserError
-from internvl_train.folders import atomic_folder, remove_drafts
+from internvl_train.folders import atomic_file, atomic_folder, remove_drafts
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.checkpoints import saved_steps
 from internvl_train.train.logs import METRICS, start_logs
@@ -89,10 +89,8 @@ def _read_record(folder: Path) -> dict[str, Any]:
 
 
 def _write_record(folder: Path, record: dict[str, Any]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = folder / "run.json.new"
-    draft.write_text(json.dumps({"format": RUN_FORMAT, **record}, indent=2))
-    draft.replace(folder / "run.json")
+    with atomic_file(folder / "run.json") as file:
+        file.write(json.dumps({"format": RUN_FORMAT, **record}, indent=2).encode())
 
 
 def _identity(config: Config, sources: list[FittedSource], weights: str, chat: str) -> dict[str, Any]:

@@ -69,13 +69,11 @@ def _chat(row: Row, attachments: Attachments, caption_prompt: str) -> tuple[Turn
         messages = read_exchanges(as_records(fields["texts"], "texts"))
     else:
         messages = [Message("user", [caption_prompt]), Message("assistant", [_caption(row)], supervised=True)]
-        if not (listed or attachments.implied()):
-            url = fields.get("url")
-            raise (
-                needs_download(url)
-                if isinstance(url, str)
-                else BadSample(f"the caption has no image {'beside it' if row.members else 'in its row'}")
-            )
+        listed = listed or attachments.implied()
+        if not listed:
+            if isinstance(url := fields.get("url"), str):
+                raise needs_download(url)
+            raise BadSample(f"the caption has no image {'beside it' if row.members else 'in its row'}")
     in_parts = (isinstance(part, File | Video) for message in messages for part in message.parts)
     if not listed and not any(in_parts):
         listed = attachments.implied()

@@ -20,6 +20,7 @@ _MEDIA_WORD = re.compile("image|img|picture|photo|video|frame", re.IGNORECASE)
 # How JPEG and PNG files start, in base64.
 _BASE64_STARTS = ("/9j/", "iVBORw0KGgo")
 FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".jp2")
+_IMAGE_SUFFIXES = (*FRAME_SUFFIXES, ".gif")
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".mpg", ".mpeg", ".ts", ".ogv")
 
 
@@ -35,7 +36,7 @@ def _looks_like_a_file(value: Any) -> bool:
     if isinstance(value, dict):
         return any(_looks_like_a_file(value.get(key)) for key in ("bytes", "path", "url"))
     return isinstance(value, bytes) or (
-        isinstance(value, str) and value.lower().endswith((*FRAME_SUFFIXES, *VIDEO_SUFFIXES, ".gif"))
+        isinstance(value, str) and value.lower().endswith(_IMAGE_SUFFIXES + VIDEO_SUFFIXES)
     )
 
 
@@ -53,7 +54,7 @@ class Attachments:
 
     def implied(self) -> list[File | Video]:
         """What a row means when it names nothing: the tar members beside it, or else keys that may be only notes."""
-        images, videos = self._members_like((*FRAME_SUFFIXES, ".gif")), self._members_like(VIDEO_SUFFIXES)
+        images, videos = self._members_like(_IMAGE_SUFFIXES), self._members_like(VIDEO_SUFFIXES)
         if not (images or videos):
             videos = self._listed(_OTHER_VIDEO_KEYS)
             images = [] if videos else self._listed(_OTHER_IMAGE_KEYS)
@@ -66,7 +67,7 @@ class Attachments:
         return [*map(self.image, images), *map(self.video, videos)]
 
     def image(self, value: Any) -> File:
-        return self._file(value, (*FRAME_SUFFIXES, ".gif"))
+        return self._file(value, _IMAGE_SUFFIXES)
 
     def video(self, value: Any) -> Video:
         clip, fps = self._fields.get("clip") or None, self._fields.get("fps")

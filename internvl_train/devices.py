@@ -6,6 +6,8 @@ import torch
 
 from internvl_train.errors import UserError
 
+_PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
 
 def local_device() -> torch.device:
     if not torch.cuda.is_available():
@@ -21,4 +23,8 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto":
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if has_bf16 else torch.float32
-    return {"bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+    return _PRECISIONS[precision]
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return next(name for name in _PRECISIONS if _PRECISIONS[name] == dtype)

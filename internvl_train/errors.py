@@ -1,6 +1,16 @@
-"""The failures that are not bugs."""
+"""The ways to end that are not bugs."""
+
+import errno
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
 
 from internvl_train.wording import shortened
+
+# Slurm's warning is the last one, which Windows lacks.
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class UserError(Exception):
@@ -16,3 +26,30 @@ class BadSample(Exception):
 
 class DamagedFile(Exception):
     """No more of a file can be read. Whoever knows the user's name for the file makes a `UserError` of it."""
+
+
+class Stopped(Exception):
+    """The run was asked to stop, and all ranks have."""
+
+    def __init__(self, reason: str, status: int) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+def explain(error: BaseException) -> str | None:
+    """The message for a failure that needs no traceback."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return f"{error.strerror}. Make room where the output and the cache go, and run the same command again."
+    return None
+
+
+def leave(status: int) -> NoReturn:
+    """Without Python's cleanup, which would wait for ranks, threads and workers that may never answer."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    os._exit(status)

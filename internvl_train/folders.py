@@ -18,12 +18,28 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     draft.mkdir(parents=True)
     try:
         yield draft
-        for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("r+b") as handle:
-                os.fsync(handle.fileno())
+        for written in [*draft.rglob("*"), draft]:
+            flush_to_disk(written)
         draft.rename(path)
+        flush_to_disk(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    """A file's content, or a folder's list of names."""
+    if path.is_dir() and os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove_folder(path: Path) -> None:
+    """It loses its name first, so that a stop leaves a draft, and not a folder with files missing."""
+    shutil.rmtree(path.rename(_draft_of(path)), ignore_errors=True)
 
 
 def remove_drafts(parent: Path, name: str | None = None) -> None:

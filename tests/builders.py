@@ -4,12 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, Dinov2Config, Dinov2Model, PreTrainedTokenizerFast
 
-from internvl_train.config import load_stages
+from internvl_train.config import ModelConfig, load_stages
+from internvl_train.model.blueprint import describe
+from internvl_train.model.loading import load_model
+from internvl_train.model.saving import save_model, stored_shapes
 from internvl_train.train.stages import train
 
 REFERENCES = Path(__file__).parent / "reference"
@@ -80,6 +85,15 @@ def save_dinov2(folder):
     return str(folder)
 
 
+def save_whole(settings, folder):
+    """In the transformers layout."""
+    blueprint = describe(ModelConfig(**settings))
+    model = load_model(blueprint, torch.float32)
+    shapes = stored_shapes(model)
+    save_model(model, shapes, map(model.state_dict().get, shapes), torch.float32, blueprint, 6, folder)
+    return folder
+
+
 def copy_model(source, folder, **config_changes):
     shutil.copytree(source, folder)
     config = json.loads((folder / "config.json").read_text())
@@ -134,6 +148,26 @@ def read_lines(path):
 def read_metrics(folder):
     """Without the timing, so that two runs compare equal."""
     return [line | {"seconds": 0} for line in read_lines(folder / "metrics.jsonl")]
+
+
+def assert_close_metrics(folder, expected, tolerance):
+    assert read_metrics(folder) == [pytest.approx(line, rel=tolerance) for line in read_metrics(expected)]
+
+
+def weights(folder):
+    return load_file(folder / "model" / "model.safetensors")
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def random_config(folder, **train):
+    """With every source of randomness on."""
+    train = {"max_steps": 5, "save_steps": 1, "packs_per_step": 3, "drop_path": 0.3, "learning_rate": 1e-3} | train
+    return write_config(
+        folder, {"s": REFERENCE_SOURCE | {"data_augment": True}}, data={"pack_tokens": 260}, train=train
+    )
 
 
 REFERENCE_ROWS = read_lines(REFERENCE / "samples.jsonl")

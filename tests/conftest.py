@@ -1,11 +1,7 @@
 import pytest
 import torch
 
-from internvl_train.config import ModelConfig
 from internvl_train.data import files
-from internvl_train.model.blueprint import describe
-from internvl_train.model.loading import load_model
-from internvl_train.model.saving import save_model
 from tests import builders
 
 torch.set_num_threads(1)
@@ -39,9 +35,5 @@ def parts(tmp_path_factory):
 @pytest.fixture(scope="session", params=["untied", "tied"])
 def whole_model(request, tmp_path_factory, parts):
     """A model in the transformers layout: the reference one, or the assembled parts."""
-    blueprint = describe(
-        ModelConfig(**parts if request.param == "tied" else {"path": str(builders.REFERENCE / "model")})
-    )
-    folder = tmp_path_factory.mktemp("whole") / "model"
-    save_model(load_model(blueprint, torch.float32), blueprint, 6, folder)
-    return folder
+    settings = parts if request.param == "tied" else {"path": str(builders.REFERENCE / "model")}
+    return builders.save_whole(settings, tmp_path_factory.mktemp("whole") / "model")

@@ -1,24 +1,32 @@
-"""Runs the command line: in this process, or in new ones, alone or on two CPU ranks."""
+"""Runs the command line: in this process, or in new ones, alone or on CPU ranks."""
 
+import json
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
 from internvl_train.cli.commands import app
 
+ROOT = Path(__file__).parents[1]
 TIMEOUT_SECONDS = 420  # DeepSpeed compiles an operator on first use
 
-needs_deepspeed = pytest.mark.skipif(
-    sys.platform != "linux" or not shutil.which("c++"), reason="DeepSpeed on a CPU needs Linux and a C++ compiler"
-)
+HAS_DEEPSPEED = sys.platform == "linux" and bool(shutil.which("c++"))
+needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="DeepSpeed on a CPU needs Linux and a C++ compiler")
 LAUNCHERS = ["torchrun", pytest.param("deepspeed", marks=needs_deepspeed)]
+ENGINES = {"ddp": ["engine.backend=ddp"], "fsdp": ["engine.backend=fsdp"]} | {
+    f"zero{stage}": ["engine.backend=deepspeed", f"engine.zero_stage={stage}"] for stage in (1, 2, 3) if HAS_DEEPSPEED
+}
+OFFLOADED = {f"{name}-offload": [*ENGINES[name], "engine.offload=true"] for name in ENGINES if name != "ddp"}
 
 
 def command(*arguments):
@@ -27,35 +35,83 @@ def command(*arguments):
     return result.stdout
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return str(probe.getsockname()[1])
 
 
-def launch(launcher, *arguments, check=True):
-    scripts = Path(sys.executable).parent
-    address = ["--master_addr", "127.0.0.1", "--master_port", _free_port()]
-    program = {
+def program(launcher, ranks=2):
+    """What goes before a module's name."""
+    address = ["--master_addr", "127.0.0.1", "--master_port", free_port()]
+    return {
         "alone": [sys.executable, "-m"],
-        "torchrun": [scripts / "torchrun", "--nproc-per-node", "2", *address, "-m"],
-        "deepspeed": [scripts / "deepspeed", "--num_gpus", "2", *address, "--module"],
+        "torchrun": ["torchrun", "--nproc-per-node", ranks, *address, "-m"],
+        "deepspeed": ["deepspeed", "--num_gpus", ranks, *address, "--module"],
     }[launcher]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-    if sys.platform == "linux":
-        environment["GLOO_SOCKET_IFNAME"] = "lo"
-    process = subprocess.Popen(
-        [*program, "internvl_train", *map(str, arguments)],
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
+
+
+class Job:
+    def __init__(self, arguments, variables):
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        self.process = subprocess.Popen(
+            list(map(str, arguments)),
+            env=environment | {key: str(value) for key, value in variables.items()},
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def wait_for(self, path):
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while not path.exists():
+            assert self.process.poll() is None, self.process.communicate()
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def result(self, check=True):
+        """Waits for every process that holds the job's output, so also for ranks that outlive their launcher."""
+        output, errors = self.process.communicate(timeout=TIMEOUT_SECONDS)
+        assert not check or self.process.returncode == 0, output + errors
+        return subprocess.CompletedProcess(self.process.args, self.process.returncode, output, errors)
+
+
+@contextmanager
+def started(*arguments, **variables):
+    job = Job(arguments, variables)
     try:
-        output, errors = process.communicate(timeout=TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGTERM)
-        raise
-    assert not check or process.returncode == 0, output + errors
-    return subprocess.CompletedProcess(program, process.returncode, output, errors)
+        yield job
+    finally:
+        if job.process.poll() is None:
+            for process in [*psutil.Process(job.process.pid).children(recursive=True), job.process]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def launch(launcher, *arguments, check=True):
+    with started(*program(launcher), "internvl_train", *arguments) as job:
+        return job.result(check)
+
+
+@contextmanager
+def started_runs(launcher, runs, faults=(), ranks=2, **variables):
+    """Several runs in one launch, as a launch takes ten seconds. Each is a config and its overrides."""
+    with tempfile.TemporaryDirectory() as folder:
+        orders = Path(folder) / "orders.json"
+        orders.write_text(json.dumps({"runs": runs, "faults": faults}, default=str))
+        prefix = program(launcher, ranks) if isinstance(launcher, str) else launcher
+        with started(*prefix, "tests.faulty", orders, **variables) as job:
+            yield job
+
+
+def on_each(config, folder, variants, *overrides):
+    return [[config, *settings, *overrides, f"output_dir={folder / name}"] for name, settings in variants.items()]
+
+
+def launch_runs(launcher, runs, faults=(), ranks=2, check=True):
+    with started_runs(launcher, runs, faults, ranks) as job:
+        return job.result(check)

@@ -1,5 +1,7 @@
 """The independent answer: stock transformers, one sample at a time, with full logits and a plain formula."""
 
+import json
+
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -49,10 +51,20 @@ def stock_loss_and_gradients(folder, rows, root, average="square"):
     }
 
 
+def checkpoint_state(run_folder, step, kind):
+    """Whole tensors, put together as the manual describes the format."""
+    folder = run_folder / "checkpoints" / f"step-{step}"
+    manifest = json.loads((folder / "checkpoint.json").read_text())
+    files, tensors = [load_file(folder / name) for name in manifest["files"]], {}
+    for name, tensor in manifest["tensors"].items():
+        pieces = sorted(tensor["pieces"], key=lambda piece: piece[1])
+        tensors[name] = torch.cat([files[file][f"{kind}/{name}"] for file, _, _ in pieces]).view(tensor["shape"])
+    return tensors
+
+
 def first_gradients(run_folder):
     """After one step without clipping, Adam's first moment is a tenth of the gradient."""
-    moments = load_file(run_folder / "checkpoints" / "step-1" / "exp_avg.safetensors")
-    return {name: moment * 10 for name, moment in moments.items()}
+    return {name: moment * 10 for name, moment in checkpoint_state(run_folder, 1, "exp_avg").items()}
 
 
 def relative_error(found, expected):

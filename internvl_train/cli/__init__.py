@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from internvl_train.cli.commands import app
-from internvl_train.errors import UserError
+from internvl_train.errors import Stopped, UserError, explain, leave
 
 
 def main() -> None:
@@ -17,12 +17,15 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="internvl-train")
-    except UserError as error:
-        _fail(str(error))
-    except OSError as error:
-        if error.filename is None:
+    except Stopped as request:
+        leave(request.status)
+    except (UserError, OSError) as error:
+        if not (message := explain(error)):
             raise
-        _fail(f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space.")
+        # Ranks read the config alike. If a node's first rank fails, its launcher ends the others before they repeat it.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(5)
+        sys.exit(f"Error: {message}")
 
 
 def _allow_many_open_files() -> None:
@@ -34,10 +37,3 @@ def _allow_many_open_files() -> None:
         wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
         with suppress(ValueError):  # macOS allows fewer than it says.
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if 0 <= soft < wanted else soft, hard))
-
-
-def _fail(message: str) -> None:
-    # Ranks mostly fail alike. If a node's first rank has, its launcher ends the others before they repeat it.
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        time.sleep(5)
-    sys.exit(f"Error: {message}")

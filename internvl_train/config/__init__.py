@@ -2,6 +2,7 @@
 
 from internvl_train.config.meta import read_meta
 from internvl_train.config.schema import (
+    BranchConfig,
     Config,
     DataConfig,
     EngineConfig,
@@ -11,10 +12,13 @@ from internvl_train.config.schema import (
     Phase,
     Source,
     TrainConfig,
+    seconds_in,
+    steps_in,
 )
 from internvl_train.config.stages import Stage, load_stages
 
 __all__ = [
+    "BranchConfig",
     "Config",
     "DataConfig",
     "EngineConfig",
@@ -27,4 +31,6 @@ __all__ = [
     "TrainConfig",
     "load_stages",
     "read_meta",
+    "seconds_in",
+    "steps_in",
 ]

@@ -23,6 +23,11 @@ OTHER_NAMES = {
     "max_seq_length": "data.pack_tokens",
     "meta_path": "data.sources",
     "model_name_or_path": "model.path",
+    "save_total_limit": "train.keep_checkpoints",
+    "eval_steps": "train.validate_steps",
+    "report_to": "train.trackers",
+    "deepspeed": "engine.deepspeed_config",
+    "resume_from_checkpoint": "branch.checkpoint",
 }
 
 
@@ -64,8 +69,6 @@ def refusal(error: ValidationError, origin: Callable[[Key], str], prefix: Key = 
             message = _unknown_key(key)
         elif problem["type"] == "missing":
             message = "is missing. Add it."
-        elif problem["type"] == "none_required":
-            message = "must be null: this version has no validation during training. Use `eval` on the saved model."
         elif problem["type"] in ("model_type", "dict_type"):
             message = f"must be a mapping of keys to values, not {given}."
         elif problem["type"] == "literal_error":

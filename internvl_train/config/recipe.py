@@ -8,6 +8,7 @@ from internvl_train.config.schema import TrainConfig
 
 TRAINED_PARTS = {1: ("projector",), 1.5: ("vision", "projector"), 2: ("vision", "projector", "llm")}
 MIN_STEPS_PER_EPOCH = 50
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Every setting of one stage, with its type and limits. `None` means that the recipe decides."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -43,6 +45,39 @@ def _not_empty(value: Any) -> Any:
     return value
 
 
+def seconds_in(duration: str) -> float:
+    """Of a text such as `90m`, `23h30m` or `23:30:00`."""
+    number = r"(\d+(?:\.\d+)?)"
+    match = re.fullmatch(rf"(?:{number}d ?)?(?:{number}h ?)?(?:{number}m ?)?(?:{number}s)?", duration)
+    match = match or re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", duration)
+    parts = match.groups("0") if match else ()
+    if not (seconds := sum(float(part) * unit for part, unit in zip(parts, (86400, 3600, 60, 1), strict=False))):
+        raise ValueError("must be a time with its unit, such as 90m, 23h30m or 23:30:00")
+    return seconds
+
+
+def steps_in(span: str) -> range:
+    """Of a text such as `501-520`, which includes both ends, or `501`."""
+    match = re.fullmatch(r"(\d+)(?: ?- ?(\d+))?", span)
+    if not match or not (steps := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise ValueError("must be a step or a rising range of steps, such as 501-520")
+    return steps
+
+
+def _readable_by(read: Callable[[str], Any]) -> BeforeValidator:
+    """Keeps the user's text, so that the resolved config shows it."""
+
+    def check(value: Any) -> str:
+        read(str(value))
+        return str(value)
+
+    return BeforeValidator(check)
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
 _Number = BeforeValidator(_read_number)
 Count = Annotated[int, Field(ge=0), _Number]
 PositiveCount = Annotated[int, Field(gt=0), _Number]
@@ -52,6 +87,7 @@ NonNegative = Annotated[float, Field(ge=0)]
 Name = Annotated[str, Field(min_length=1)]
 Folder = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]
 FrameCount = Annotated[int, Field(gt=0, le=1024), _Number]
+Duration = Annotated[str, _readable_by(seconds_in)]
 OneOrMany = Annotated[
     list[Name],
     Field(min_length=1),
@@ -117,7 +153,7 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     sources: dict[str, Source]
-    validation: None = None
+    validation: dict[str, Source] | None = None
     max_tiles: TileLimit = 12
     pack_tokens: Annotated[int, Field(gt=1, le=2**24), _Number] = 16384
     pack_tiles: Annotated[int, Field(gt=0, le=2**16), _Number] = 48
@@ -160,13 +196,50 @@ class TrainConfig(Section):
     max_steps: Annotated[int, Field(gt=0, le=10**8), _Number] | None = None
     loss_average: LossAverage = "square"
     save_steps: PositiveCount = 500
+    keep_checkpoints: PositiveCount = 2
+    validate_steps: PositiveCount | None = None
+    time_limit: Duration | None = None
+    stall_limit: Duration = "5m"
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
 
 
 class EngineConfig(Section):
-    backend: Literal["auto", "ddp", "deepspeed"] = "auto"
-    zero_stage: Annotated[Literal[1], _Number] = 1
+    backend: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    zero_stage: Annotated[Literal["auto", 1, 2, 3], _Number] = "auto"
+    shard_group_size: PositiveCount | None = None
+    offload: bool = False
+    deepspeed_config: Folder | None = None
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"
+
+    @property
+    def implied_backend(self) -> str:
+        """A setting that only one engine has also chooses that engine."""
+        if self.backend == "auto" and (self.deepspeed_config or self.zero_stage in (2, 3)):
+            return "deepspeed"
+        return "fsdp" if self.backend == "auto" and self.shard_group_size else self.backend
+
+    @model_validator(mode="after")
+    def _of_one_engine(self) -> Self:
+        backend = self.implied_backend
+        if self.shard_group_size and backend != "fsdp":
+            raise ValueError(f"`shard_group_size` is for fsdp, and the engine is {backend}. Set it to null")
+        if self.deepspeed_config and backend != "deepspeed":
+            raise ValueError(f"`deepspeed_config` is for deepspeed, and the engine is {backend}. Set it to null")
+        if self.offload and backend == "ddp":
+            raise ValueError("ddp cannot `offload`. Set `backend` to fsdp or deepspeed")
+        return self
+
+
+class BranchConfig(Section):
+    checkpoint: Folder | None = None
+    skip_steps: Annotated[list[Annotated[str, _readable_by(steps_in)]], BeforeValidator(_as_list)] = []
+
+    @model_validator(mode="after")
+    def _skips_from_a_checkpoint(self) -> Self:
+        if self.skip_steps and not self.checkpoint:
+            raise ValueError("`skip_steps` needs a `checkpoint` from before those steps")
+        return self
 
 
 class Config(Section):
@@ -176,3 +249,4 @@ class Config(Section):
     data: DataConfig
     train: TrainConfig = TrainConfig()
     engine: EngineConfig = EngineConfig()
+    branch: BranchConfig = BranchConfig()

@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from internvl_train.config.deepspeed import read_deepspeed_config
 from internvl_train.config.documents import parse_yaml, read_mapping
 from internvl_train.config.meta import OTHER_NAMES, parse_sources, read_meta
 from internvl_train.config.problems import Key, nearest, refusal
-from internvl_train.config.schema import Config, DataConfig, ModelConfig, Source
+from internvl_train.config.schema import BranchConfig, Config, DataConfig, ModelConfig, Source
 from internvl_train.errors import UserError
 
 COMMAND_LINE = "command line"
-SOURCES = ("data", "sources")
-SECTIONS = ("model", "data", "train", "engine")
+SOURCES, VALIDATION = ("data", "sources"), ("data", "validation")
+SECTIONS = ("model", "data", "train", "engine", "branch")
 STARTING_MODEL = (("model", "path"), ("model", "vision"), ("model", "llm"))
 
 
@@ -39,6 +40,7 @@ class _Setting:
 
 
 def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
+    """The stages to run. A branch starts at its checkpoint's stage."""
     document = read_mapping(path)
     entries = _stage_entries(document.pop("stages", None), path)
     top_level = _flatten(document, str(path))
@@ -53,6 +55,8 @@ def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
         for setting in own:
             if setting.key == ("output_dir",):
                 raise UserError(f"{setting.origin}: output_dir: a stage writes to output_dir/NAME. Remove the key.")
+            if setting.key[0] == "branch":
+                raise UserError(f"{setting.origin}: branch: its checkpoint says which stage it is of. Set it for all.")
         settings = top_level + entry + for_all + for_stage[name]
         if stages:
             settings = [setting for setting in settings if not (setting in shared and setting.key in STARTING_MODEL)]
@@ -64,7 +68,27 @@ def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
         config = config.model_copy(update={"output_dir": run_dir / name, "seed": seed})
         stand_in = _stand_in(config.model, stages[-1].stand_in) if stages else config.model
         stages.append(Stage(name, config, stand_in, path, run_dir))
-    return stages
+    return _from_branch(stages)
+
+
+def _from_branch(stages: list[Stage]) -> list[Stage]:
+    """The stages before the checkpoint's are not run again: their result is in the run that it belongs to."""
+    if not (checkpoint := stages[0].config.branch.checkpoint):
+        return stages
+    names, stage_folder = [stage.name for stage in stages], checkpoint.resolve().parent.parent
+    if stage_folder.name not in names:
+        raise UserError(
+            f"branch.checkpoint: {checkpoint} is not of one of the stages {', '.join(names)}. "
+            "Name a folder like OUTPUT_DIR/STAGE/checkpoints/step-500."
+        )
+    position = names.index(stage_folder.name)
+    first, *later = stages[position:]
+    if position:
+        model = first.config.model
+        start = {"vision" if model.llm else "path": str(stage_folder.with_name(names[position - 1]) / "model")}
+        first = replace(first, config=first.config.model_copy(update={"model": model.model_copy(update=start)}))
+    no_branch = {"branch": BranchConfig()}
+    return [first, *(replace(stage, config=stage.config.model_copy(update=no_branch)) for stage in later)]
 
 
 def _continue_from(previous: Stage, own: list[_Setting]) -> list[_Setting]:
@@ -154,7 +178,7 @@ def _validate(settings: list[_Setting], path: Path) -> Config:
     """Later settings win."""
     merged: dict[str, Any] = {section: {} for section in SECTIONS}
     for setting in settings:
-        if setting.key[:2] == SOURCES:
+        if setting.key[:2] in (SOURCES, VALIDATION):
             continue
         parent = merged
         for name in setting.key[:-1]:
@@ -162,8 +186,7 @@ def _validate(settings: list[_Setting], path: Path) -> Config:
                 parent[name] = {}
             parent = parent[name]
         parent[setting.key[-1]] = setting.value
-    source_settings = [setting for setting in settings if setting.key[:2] == SOURCES]
-    if source_settings and isinstance(merged["data"], dict):
+    if any(setting.key[:2] == SOURCES for setting in settings) and isinstance(merged["data"], dict):
         merged["data"]["sources"] = {}  # Filled in below, so that a typo is reported before a missing file.
 
     def origin(key: Key) -> str:
@@ -176,8 +199,9 @@ def _validate(settings: list[_Setting], path: Path) -> Config:
         config = Config.model_validate(merged)
     except ValidationError as error:
         raise refusal(error, origin) from None
-    data = config.data.model_copy(update={"sources": _sources(source_settings, path)})
+    data = config.data.model_copy(update={key[1]: _sources(key, settings, path) for key in (SOURCES, VALIDATION)})
     _check_curriculum(data, f"{origin(('data', 'curriculum'))}: data.curriculum")
+    read_deepspeed_config(config)  # Now, so that a mistake in it does not wait for the data to be indexed.
     return config.model_copy(update={"data": data})
 
 
@@ -194,23 +218,24 @@ def _check_curriculum(data: DataConfig, where: str) -> None:
             raise UserError(f"{where}: from {phase.start:g} on, every source has weight 0. Raise one.")
 
 
-def _sources(settings: list[_Setting], path: Path) -> dict[str, Source]:
-    """The last whole value of `data.sources`, with the overrides of single sources applied to it."""
-    whole = next((setting for setting in reversed(settings) if setting.key == SOURCES), None)
+def _sources(key: Key, settings: list[_Setting], path: Path) -> dict[str, Source] | None:
+    """The last whole value of `data.sources` or `data.validation`, with the overrides of single sources applied."""
+    dotted, settings = ".".join(key), [setting for setting in settings if setting.key[:2] == key]
+    whole = next((setting for setting in reversed(settings) if setting.key == key), None)
     entries: dict[str, Any] = {}
     if whole and isinstance(whole.value, str):
         entries = {name: dict(source) for name, source in read_meta(Path(whole.value).expanduser()).items()}
-    elif whole:
-        sources = parse_sources(whole.value, f"{whole.origin}: data.sources", path.parent)
+    elif whole and (whole.value is not None or key == SOURCES):
+        sources = parse_sources(whole.value, f"{whole.origin}: {dotted}", path.parent)
         entries = {name: dict(source) for name, source in sources.items()}
     for setting in settings:
-        if setting.key != SOURCES:
-            name, _, key = setting.key[2].rpartition(".")
-            if name not in entries or key not in Source.model_fields:
-                known = [f"{source}.{field}" for source in entries for field in Source.model_fields]
-                match = nearest(f"{name}.{OTHER_NAMES.get(key, key)}", known, cutoff=0) or "NAME.repeat_time"
+        if setting.key != key:
+            name, _, field = setting.key[2].rpartition(".")
+            if name not in entries or field not in Source.model_fields:
+                known = [f"{source}.{other}" for source in entries for other in Source.model_fields]
+                match = nearest(f"{name}.{OTHER_NAMES.get(field, field)}", known, cutoff=0) or "NAME.repeat_time"
                 raise UserError(
-                    f"{setting.origin}: {'.'.join(setting.key)}: unknown key. Did you mean `data.sources.{match}`?"
+                    f"{setting.origin}: {'.'.join(setting.key)}: unknown key. Did you mean `{dotted}.{match}`?"
                 )
-            entries[name][key] = setting.value
-    return parse_sources(entries, f"{COMMAND_LINE}: data.sources", path.parent)
+            entries[name][field] = setting.value
+    return parse_sources(entries, f"{COMMAND_LINE}: {dotted}", path.parent) if entries else None

@@ -1,8 +1,12 @@
 """Loads the plan's packs. A pack is a function of its step and slot, so workers hold no state."""
 
-from collections.abc import Generator
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,9 +20,10 @@ from internvl_train.data.parallel import cores
 from internvl_train.data.plan import Plan
 from internvl_train.data.rendering import Rendered, Rendering, render
 from internvl_train.data.skipped import Skipped
+from internvl_train.data.tables import Table
 from internvl_train.data.tiling import TileShape
-from internvl_train.data.weights import token_weights, total_weight
-from internvl_train.errors import BadSample, UserError
+from internvl_train.data.weights import token_weights
+from internvl_train.errors import STOP_SIGNALS, BadSample, UserError
 
 
 class Pack(NamedTuple):
@@ -28,12 +33,18 @@ class Pack(NamedTuple):
     tensors: dict[str, Tensor]
     lengths: list[int]
     seed: int
-    # What was loaded. A pack that only keeps a rank in step counts nothing.
-    samples: int
+    # The samples that were loaded. A pack that only keeps a rank in step has none.
+    entries: Table
     tokens: int
-    tiles: int
-    weight: float
     skipped: list[Skipped]
+
+    @property
+    def samples(self) -> int:
+        return len(self.entries)
+
+    @property
+    def tiles(self) -> int:
+        return int(self.entries["tiles"].sum())
 
     def tensors_on(self, device: torch.device) -> dict[str, Tensor]:
         return {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
@@ -69,11 +80,9 @@ class PackReader:
             self._tensors(samples, token_weights(entries, average).repeat(entries["supervised"])),
             [len(sample.text.ids) for sample in samples],
             seed,
-            samples=len(entries),
-            tokens=tokens,
-            tiles=int(entries["tiles"].sum()),
-            weight=total_weight(entries, average),
-            skipped=skipped,
+            entries,
+            tokens,
+            skipped,
         )
 
     def index_of(self, entry: np.void) -> Index:
@@ -126,22 +135,44 @@ class _Refusals(Dataset[Pack | UserError]):
             return UserError(f"{error}. Restore the file, and run the same command again.")
 
 
-def packs_per_rank(plan: Plan, step: int, world_size: int) -> int:
-    return -(-plan.packs_in(step) // world_size)
+def slots_of(plan: Plan, step: int, rank: int, world_size: int) -> range:
+    """Every rank gets equally many, so the last may lie past the step's packs."""
+    return range(rank, -(-plan.packs_in(step) // world_size) * world_size, world_size)
 
 
 def load_packs(
-    reader: PackReader, first_step: int, rank: int, world_size: int, pin_memory: bool
+    reader: PackReader, steps: Iterable[int], rank: int, world_size: int, pin_memory: bool
 ) -> Generator[Pack, None, None]:
-    """This rank's packs from `first_step` on: `packs_per_rank` of them for each step."""
-    plan = reader.plan
-    places = (
-        (step, turn * world_size + rank)
-        for step in range(first_step, plan.steps + 1)
-        for turn in range(packs_per_rank(plan, step, world_size))
-    )
+    """This rank's packs of those steps."""
+    places = ((step, slot) for step in steps for slot in slots_of(reader.plan, step, rank, world_size))
     workers = min(reader.config.data.workers, cores())
-    for pack in DataLoader(_Refusals(reader), None, sampler=places, num_workers=workers, pin_memory=pin_memory):
+    for pack in DataLoader(
+        _Refusals(reader),
+        batch_size=None,
+        sampler=places,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=pin_memory,
+        worker_init_fn=_start_worker,
+    ):
         if isinstance(pack, UserError):
             raise pack
         yield pack
+
+
+def _unchanged(pack: Any) -> Any:
+    return pack
+
+
+def _start_worker(_: int) -> None:
+    # Slurm and DeepSpeed signal the workers too, and a dead worker would end its rank before it has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(0)

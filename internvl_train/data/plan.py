@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from internvl_train.data.entries import ENTRY
-from internvl_train.data.tables import Table, open_table
+from internvl_train.data.tables import Table, open_table, run_sums
 
 BOUND = np.dtype("<i8")
+_PACKS_PER_SCAN = 2**14
 
 
 class Plan:
@@ -55,6 +56,17 @@ class Plan:
     def entries_of_steps(self, first: int, last: int) -> Table:
         start, stop = self._pack_bounds[self._step_bounds[[first - 1, last]]]
         return self.entries[start:stop]
+
+    def costliest_pack(self, per_token: int, per_tile: int) -> int:
+        costliest = (-1, 0)
+        for first in range(0, self.packs, _PACKS_PER_SCAN):
+            bounds = self._pack_bounds[first : first + _PACKS_PER_SCAN + 1]
+            entries = self.entries[bounds[0] : bounds[-1]]
+            costs = run_sums(
+                entries["tokens"] * np.int64(per_token) + entries["tiles"] * np.int64(per_tile), np.diff(bounds)
+            )
+            costliest = max(costliest, (int(costs.max()), first + int(costs.argmax())))
+        return costliest[1]
 
     def place_of(self, pack: int) -> tuple[int, int]:
         """The step and the slot of a pack, which counts from 0 through the run."""

@@ -7,10 +7,17 @@ from transformers import GotOcr2ImageProcessor, InternVLConfig, InternVLVisionCo
 from internvl_train.errors import UserError
 from internvl_train.model import dinov2, original
 from internvl_train.model.pretrained import Pretrained, Tensors
-from internvl_train.model.renaming import VISION, rename, under
+from internvl_train.model.renaming import HEAD, LLM, PROJECTOR, VISION, rename, under
 
 TRANSFORMERS_WHOLE = "internvl"
 TRANSFORMERS_VIT = "internvl_vision"
+# What transformers calls the parts in the files that it writes.
+_SAVED_NAMES = {
+    r"^vision_tower\.": VISION,
+    r"^multi_modal_projector\.": PROJECTOR,
+    r"^language_model\.lm_head\.weight$": HEAD,
+    r"^language_model\.(model\.)?": LLM,
+}
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,9 @@ def whole_config(model: Pretrained) -> InternVLConfig:
 
 
 def whole_tensors(model: Pretrained) -> Tensors:
-    # transformers renames its own layout when it loads.
-    return original.whole_tensors(model.tensors()) if model.model_type == original.WHOLE_MODEL_TYPE else model.tensors()
+    if model.model_type == original.WHOLE_MODEL_TYPE:
+        return original.whole_tensors(model.tensors())
+    return rename(model.tensors(), _SAVED_NAMES)
 
 
 def vision_config(model: Pretrained) -> InternVLVisionConfig:
@@ -62,8 +70,7 @@ def vision_tensors(model: Pretrained) -> Tensors:
         return original.vision_tensors(model.tensors())
     if model.model_type == dinov2.MODEL_TYPE:
         return dinov2.vision_tensors(model.tensors())
-    tensors = rename(whole_tensors(model), {r"^vision_tower\.": VISION})
-    return {name: tensor for name, tensor in tensors.items() if name.startswith(VISION)}
+    return {name: tensor for name, tensor in whole_tensors(model).items() if name.startswith(VISION)}
 
 
 def preprocessing(model: Pretrained) -> Preprocessing:

@@ -2,17 +2,19 @@
 
 import copy
 import math
+from collections import Counter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig, InternVLForConditionalGeneration
 from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector
 
 from internvl_train.errors import UserError
 from internvl_train.model import layouts
 from internvl_train.model.blueprint import Blueprint
+from internvl_train.model.layers import one_layer_of_each_kind
 from internvl_train.model.pretrained import Pretrained, Tensors
 from internvl_train.model.renaming import HEAD, LLM, PROJECTOR, under
 
@@ -21,22 +23,45 @@ _STRICT = {"output_loading_info": True, "ignore_mismatched_sizes": True, "attn_i
 
 def load_model(blueprint: Blueprint, dtype: torch.dtype, seed: int = 0) -> InternVLForConditionalGeneration:
     """On the CPU, in evaluation mode. `seed` draws a new projector."""
+    model = map_model(blueprint, seed)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalGeneration:
+    """The weights are views of their files, each in its stored precision, and take no memory until they are read."""
     config = copy.deepcopy(blueprint.config)
     if blueprint.llm:
         tensors = layouts.vision_tensors(blueprint.base) | _new_projector(config, seed)
-        tensors |= _llm_tensors(blueprint.llm, blueprint, dtype)
+        tensors |= _llm_tensors(blueprint.llm, blueprint)
     else:
         tensors = layouts.whole_tensors(blueprint.base)
     _resize_positions(tensors, blueprint.tile_size // config.vision_config.patch_size[0])
     _settle_tying(config, tensors)
 
     model, report = InternVLForConditionalGeneration.from_pretrained(
-        None, config=config, state_dict=tensors, dtype=dtype, **_STRICT
+        None, config=config, state_dict=dict(tensors), dtype=_commonest_dtype(tensors), **_STRICT
     )
     _refuse_mismatch(blueprint.base, report)
+    _undo_casts(model, tensors)
     tokenizer = blueprint.tokenizer
     model.generation_config = GenerationConfig(eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
     return model
+
+
+def _commonest_dtype(tensors: Tensors) -> torch.dtype:
+    """transformers loads in one precision, and copies every tensor that is stored in another."""
+    elements: Counter[torch.dtype] = Counter()
+    for tensor in tensors.values():
+        elements[tensor.dtype] += tensor.numel()
+    return elements.most_common(1)[0][0]
+
+
+def _undo_casts(model: nn.Module, stored: Tensors) -> None:
+    for name, parameter in model.named_parameters():
+        if name in stored and stored[name].dtype != parameter.dtype:
+            parameter.data = stored[name]
 
 
 def _refuse_mismatch(source: Pretrained, report: dict[str, Any]) -> None:
@@ -60,13 +85,16 @@ def _new_projector(config: Any, seed: int) -> Tensors:
 
 
 @torch.no_grad()
-def _llm_tensors(source: Pretrained, blueprint: Blueprint, dtype: torch.dtype) -> Tensors:
-    source.tensors()  # Downloads the weights, and refuses missing or damaged files in our words.
+def _llm_tensors(source: Pretrained, blueprint: Blueprint) -> Tensors:
+    stored = source.tensors()  # Downloads the weights, and refuses missing or damaged files in our words.
+    folder, dtype = source.weight_files[0].parent, _commonest_dtype(stored)
     llm, report = AutoModelForCausalLM.from_pretrained(
-        source.weight_files[0].parent, dtype=dtype, use_safetensors=True, trust_remote_code=False, **_STRICT
+        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **_STRICT
     )
     _refuse_mismatch(source, report)
-    _refuse_special_head(source, llm)
+    with one_layer_of_each_kind(llm.base_model):
+        _refuse_special_head(source, llm)
+    _undo_casts(llm, stored)
     embeddings, head = llm.get_input_embeddings().weight, llm.get_output_embeddings().weight
     tensors = under(LLM, llm.base_model.state_dict())
     if LLM + "embed_tokens.weight" not in tensors:

@@ -99,7 +99,7 @@ def vision_tensors(stored: Tensors) -> Tensors:
     for name, tensor in rename(stored, _VIT_NAMES).items():
         if ".qkv." in name:
             for letter, third in zip("qkv", tensor.chunk(3), strict=True):
-                tensors[name.replace(".qkv.", f".{letter}_proj.")] = third.clone()
+                tensors[name.replace(".qkv.", f".{letter}_proj.")] = third
         else:
             tensors[name] = tensor
     return under(VISION, tensors)

@@ -9,6 +9,7 @@ from transformers import AttentionInterface, InternVLForConditionalGeneration
 
 from internvl_kernels import Boundaries, varlen_attention, weighted_head_loss
 from internvl_train.errors import UserError
+from internvl_train.model.layers import one_layer_of_each_kind
 from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.pixels import Normalize
 
@@ -47,10 +48,19 @@ def _packed_attention(
 AttentionInterface.register(_ATTENTION, _packed_attention)
 
 
+def _llm_inputs(embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int]) -> dict[str, Any]:
+    return {
+        "inputs_embeds": embeddings[None],
+        "position_ids": position_ids[None],
+        "use_cache": False,
+        "boundaries": Boundaries.of(lengths, embeddings.device),
+    }
+
+
 class _LossHead(nn.Linear):
     """The output head. Given targets it returns their loss, so that a pack is one call of this module."""
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Any:
         if targets is None or weights is None:
             return super().forward(hidden)
         return weighted_head_loss(hidden, self.weight, targets, weights)
@@ -78,7 +88,8 @@ class PackedModel(nn.Module):
         predicting_positions: Tensor,  # [supervised], each just before its target
         targets: Tensor,  # [supervised]
         weights: Tensor,  # [supervised]
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        """The loss, and each target's part of it."""
         embeddings = self.vlm.get_input_embeddings()(input_ids)
         if not len(tiles):
             # Engines wait for a gradient of every trained weight on every rank. This tile's is exactly zero.
@@ -86,25 +97,26 @@ class PackedModel(nn.Module):
         features = self.vlm.model.get_image_features(pixel_values=self.normalize(tiles)).pooler_output.flatten(0, 1)
         embeddings = embeddings.index_copy(0, image_positions, features[: len(image_positions)].to(embeddings.dtype))
         hidden = self.hidden_states(embeddings, position_ids, lengths)
-        loss: Tensor = self.vlm.lm_head(hidden.index_select(0, predicting_positions), targets, weights)
-        return loss
+        loss, terms = self.vlm.lm_head(hidden.index_select(0, predicting_positions), targets, weights)
+        # An infinite loss can have a finite gradient. This makes it NaN, which is what engines skip a step for.
+        return loss * (1 + 0 * loss.detach()), terms
 
     def hidden_states(self, embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int]) -> Tensor:
-        output = self.vlm.model.language_model(
-            inputs_embeds=embeddings[None],
-            position_ids=position_ids[None],
-            use_cache=False,
-            boundaries=Boundaries.of(lengths, embeddings.device),
-        )
+        output = self.vlm.model.language_model(**_llm_inputs(embeddings, position_ids, lengths))
         hidden: Tensor = output.last_hidden_state[0]  # [tokens, width]
         return hidden
 
-    def check_isolation(self) -> None:
+    def check_isolation(self, device: torch.device, dtype: torch.dtype) -> None:
         """Proves, for this LLM and this device's kernel, that a token sees its own sample's past and nothing else."""
-        table = self.vlm.get_input_embeddings().weight
-        embeddings = table[:8].detach().clone().requires_grad_()
-        positions = torch.arange(4, device=table.device).repeat(2)
-        hidden = self.hidden_states(embeddings, positions, [4, 4])
+        llm, table = self.vlm.model.language_model, self.vlm.get_input_embeddings().weight
+        embeddings = table[:8].detach().to(device, dtype, copy=True).requires_grad_()
+        inputs = _llm_inputs(embeddings, torch.arange(4, device=device).repeat(2), [4, 4])
+        with one_layer_of_each_kind(llm):
+            tensors = {name: buffer.to(device) for name, buffer in llm.named_buffers()}
+            tensors |= {
+                name: own.detach().to(device, dtype) for name, own in llm.named_parameters() if own is not table
+            }
+            hidden = torch.func.functional_call(llm, tensors, (), inputs).last_hidden_state[0]
         (gradient,) = torch.autograd.grad(hidden[6].float().abs().sum(), embeddings)
         seen = gradient.ne(0).any(dim=1).nonzero()[:, 0].tolist()
         if seen != [4, 5, 6]:

@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.ops import stochastic_depth
 from transformers import InternVLForConditionalGeneration
-from transformers.modeling_layers import GradientCheckpointingLayer
+
+from internvl_train.model.layers import layers_of
 
 
 def train_only(vlm: InternVLForConditionalGeneration, trained: Collection[str]) -> None:
@@ -44,6 +45,5 @@ def checkpoint_activations(vlm: InternVLForConditionalGeneration) -> None:
     """Recomputes each layer that gradients pass through. transformers' own switch would skip a frozen LLM's."""
     vision = vlm.model.vision_tower
     for part in (vision, vlm.model.language_model) if vision.training else (vlm.model.language_model,):
-        for layer in part.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        for layer in layers_of(part):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)

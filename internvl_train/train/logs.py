@@ -1,6 +1,9 @@
-"""metrics.jsonl and skipped.jsonl."""
+"""The logs in a run's folder, which hold each step once however often the run is resumed."""
 
 import json
+import math
+import mmap
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -11,9 +14,16 @@ from typing import Any
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.plan import Plan
 from internvl_train.data.skipped import SKIPPED, Skipped, refuse_if_most, refuse_if_too_many
+from internvl_train.data.tables import Table
 from internvl_train.folders import append_lines
 
 METRICS = "metrics.jsonl"
+NON_FINITE = "non_finite.jsonl"
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None
 
 
 def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
@@ -25,11 +35,30 @@ def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
 
 def start_logs(folder: Path, steps_done: int, skipped: Iterable[Skipped]) -> None:
     """Drops the lines of steps that are about to run again."""
-    for name, first in ((METRICS, []), (SKIPPED, map(asdict, skipped))):
-        path, draft = folder / name, folder / f"{name}.new"
-        draft.unlink(missing_ok=True)
-        append_lines(draft, chain(first, (record for record in logged_steps(path) if record["step"] <= steps_done)))
-        draft.replace(path)
+    (folder / METRICS).touch()
+    for name in (METRICS, NON_FINITE):
+        _cut_after(folder / name, steps_done)
+    path, draft = folder / SKIPPED, folder / f"{SKIPPED}.new"
+    draft.unlink(missing_ok=True)
+    of_steps = (record for record in logged_steps(path) if record["step"] <= steps_done)
+    append_lines(draft, chain(map(asdict, skipped), of_steps))
+    draft.replace(path)
+
+
+def _cut_after(path: Path, step: int) -> None:
+    """From the end, so that a long run resumes as fast as a short one."""
+    if not path.exists() or not path.stat().st_size:
+        return
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            end = content.rfind(b"\n") + 1
+            while end:
+                start = content.rfind(b"\n", 0, end - 1) + 1
+                number = re.match(rb'{"step": (\d+)', content[start:end])
+                if number and int(number[1]) <= step:
+                    break
+                end = start
+        file.truncate(end)
 
 
 class SkipLog:
@@ -45,10 +74,11 @@ class SkipLog:
         failed: dict[str, dict[tuple[str, int], Skipped]] = {name: {} for name in self._sources}
         for record in logged_steps(self._path):
             skip = Skipped(**{key: record[key] for key in record if key != "step"})
-            failed[skip.source][skip.file, skip.row] = skip
+            if skip.source in failed:  # Training and validation share the file.
+                failed[skip.source][skip.file, skip.row] = skip
         return failed
 
-    def add(self, skipped: Iterable[Skipped], step: int) -> None:
+    def add(self, skipped: Iterable[Skipped], step: int, tried: Table) -> None:
         of_step: dict[str, list[Skipped]] = {}
         for skip in dict.fromkeys(skipped):
             of_step.setdefault(skip.source, []).append(skip)
@@ -61,4 +91,4 @@ class SkipLog:
             refuse_if_too_many(source.counts["skipped"] + len(failed), source.index.rows, failed)
             # A run may use only a small part of a source.
             refuse_if_too_many(len(failed), self._plan.totals["samples"][number], failed)
-            refuse_if_most(own, int((self._plan.step_entries(step)["source"] == number).sum()), step)
+            refuse_if_most(own, int((tried["source"] == number).sum()), step)

@@ -2,89 +2,106 @@
 
 import math
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
-
-import torch
+from itertools import chain, pairwise
+from typing import Any
 
 from internvl_train.config.recipe import Optimization
-from internvl_train.data.loader import Pack, PackReader, load_packs, packs_per_rank
-from internvl_train.data.skipped import Skipped
-from internvl_train.data.weights import total_weight
-from internvl_train.errors import UserError
-from internvl_train.folders import append_lines
+from internvl_train.data.loader import PackReader
+from internvl_train.errors import Stopped
 from internvl_train.model.packed import PackedModel
-from internvl_train.progress import progress
-from internvl_train.train.checkpoints import save_checkpoint
+from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine
-from internvl_train.train.logs import METRICS, SkipLog
+from internvl_train.train.feed import Feed, Guards
+from internvl_train.train.guards.non_finite import MAX_IN_A_ROW, NonFiniteSteps
+from internvl_train.train.logs import SkipLog
 from internvl_train.train.optimizer import learning_rate_at, set_learning_rate
+from internvl_train.train.reporting import Record
 from internvl_train.train.run_folder import Run
+from internvl_train.train.step import Tally, take_step
+from internvl_train.train.validation import Validation
 from internvl_train.train.world import World
 
 
-@dataclass(frozen=True)
-class StepResult:
-    """Of the whole step, over all ranks."""
+@dataclass
+class Loop:
+    run: Run
+    model: PackedModel
+    engine: Engine
+    reader: PackReader
+    validation: Validation | None
+    checkpoints: CheckpointWriter
+    skip_log: SkipLog
+    guards: Guards
+    world: World
+    # The last step that changed the weights, how many have, and the last one that has a checkpoint here.
+    updated: int
+    updates: int
+    saved: int
 
-    loss: float
-    grad_norm: float
-    samples: int
-    tokens: int
-    tiles: int
-    skipped: list[Skipped]
+    def train(self, record: Record) -> None:
+        """Ends with a checkpoint, also when it is asked to stop. Packs of an unfinished step are then dropped."""
+        try:
+            self._take_steps(record)
+        except Stopped:
+            self._save(in_background=False)
+            raise
+        self._save(in_background=False)
 
+    def _take_steps(self, record: Record) -> None:
+        plan, train = self.reader.plan, self.run.config.train
+        steps = partial(self.run.steps_after, self.updated, plan.steps)
+        non_finite = NonFiniteSteps(self.run.folder, self.reader, self.world)
+        if self.saved < self.updated:  # A branch should not depend on the other run's pruning.
+            self._save(in_background=True)
+        with closing(Feed(self.reader, steps(), self.world, self.guards, "step {:,}")) as feed:
+            for step, following in pairwise(chain(steps(), [None])):
+                assert step
+                started = time.perf_counter()
+                learning_rate = learning_rate_at(step, plan.steps, Optimization.of(train))
+                set_learning_rate(self.engine.optimizer, learning_rate)
+                sums, grad_norm = take_step(self.engine, feed, step, self.world)
+                line = self._metrics(step, sums, grad_norm, learning_rate, time.perf_counter() - started)
 
-def take_step(engine: Engine, world: World, packs: Iterator[Pack], count: int, planned_weight: float) -> StepResult:
-    """Runs this rank's next `count` packs under the step's one denominator, and updates the weights."""
-    loss_sum = torch.zeros(1, dtype=torch.float64, device=world.device)
-    counts = torch.zeros(5, dtype=torch.float64)
-    skipped: list[Skipped] = []
-    for number, pack in enumerate(islice(packs, count), 1):
-        torch.manual_seed(pack.seed)
-        loss_sum += engine.backward(pack, scale=1 / planned_weight, last=number == count)
-        counts += counts.new_tensor([pack.weight, pack.samples, pack.tokens, pack.tiles, len(pack.skipped)])
-        skipped += pack.skipped
+                if sums.skipped:
+                    self.world.on_main(partial(self.skip_log.add, sums.skipped, step, plan.step_entries(step)))
+                if math.isfinite(grad_norm):
+                    self.updated, self.updates, non_finite.streak = step, self.updates + 1, []
+                else:
+                    non_finite.add(step, sums)
+                if self.validation and (step % (train.validate_steps or train.save_steps) == 0 or not following):
+                    line |= self._validate(self.validation, step, line, record)
+                record(line)
 
-    loss, weight, samples, tokens, tiles, failures = world.sum(torch.cat([loss_sum, counts.to(world.device)])).tolist()
-    weight = weight or planned_weight  # Nothing loaded: the loss and its gradient are zero under any denominator.
-    # Samples that failed to load were in the planned denominator, and must leave it.
-    grad_norm = engine.step(rescale=planned_weight / weight if failures else 1)
-    if failures:
-        skipped = [skip for of_rank in world.gather(skipped) for skip in of_rank]
-    return StepResult(loss / weight, grad_norm, int(samples), int(tokens), int(tiles), skipped)
+                # At the end, two in a row are enough to doubt the weights.
+                if len(non_finite.streak) >= (MAX_IN_A_ROW if following else 2 if self.updates else 1):
+                    self.checkpoints.finish()
+                    raise non_finite.refusal()
+                self.checkpoints.check()
+                if self.updated // train.save_steps > self.saved // train.save_steps:
+                    self._save(in_background=bool(following))
+                self.guards.stops.enforce(train.time_limit)
 
+    def _validate(self, validation: Validation, step: int, line: dict[str, Any], record: Record) -> dict[str, float]:
+        try:
+            return validation.measure(self.model, self.engine, self.guards, step)
+        except Stopped:
+            record(line)  # The step itself is done, and will be saved.
+            raise
 
-def train_steps(run: Run, title: str, model: PackedModel, engine: Engine, reader: PackReader, world: World) -> None:
-    plan, train = reader.plan, run.config.train
-    schedule = Optimization.of(train)
-    skip_log = SkipLog(run.folder, run.sources, plan)
-    packs = load_packs(reader, run.steps_done + 1, world.rank, world.size, pin_memory=world.device.type == "cuda")
-    with closing(packs), progress(title, plan.steps, run.steps_done, visible=world.is_main) as report:
-        for step in range(run.steps_done + 1, plan.steps + 1):
-            started = time.perf_counter()
-            learning_rate = learning_rate_at(step, plan.steps, schedule)
-            set_learning_rate(engine.optimizer, learning_rate)
-            planned_weight = total_weight(plan.step_entries(step), train.loss_average)
-            result = take_step(engine, world, packs, packs_per_rank(plan, step, world.size), planned_weight)
-            seconds = time.perf_counter() - started
+    def _save(self, in_background: bool) -> None:
+        self.guards.stalls.note(lambda: f"saving step {self.updated:,}.", patient=True)
+        if self.saved < self.updated:
+            self.checkpoints.save(self.updated, self.updates, in_background)
+            self.saved = self.updated
+        if not in_background:
+            self.checkpoints.finish()
 
-            if result.skipped:
-                world.on_main(partial(skip_log.add, result.skipped, step))
-            if not math.isfinite(result.loss + result.grad_norm):
-                raise UserError(
-                    f"{run.folder}: step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so "
-                    "its weights were not saved. Check the starting model, or lower train.learning_rate."
-                )
-            if world.is_main:
-                metrics = {"step": step, "loss": result.loss, "grad_norm": result.grad_norm}
-                metrics |= {"learning_rate": learning_rate, "packs": plan.packs_in(step), "samples": result.samples}
-                metrics |= {"tokens": result.tokens, "tiles": result.tiles, "seconds": round(seconds, 4)}
-                append_lines(run.folder / METRICS, [metrics])
-                note = f"loss {result.loss:.4f}  {result.tokens / seconds:,.0f} tokens/s"
-                report(step, note, always=step in (run.steps_done + 1, plan.steps))
-            if step % train.save_steps == 0 and step < plan.steps:
-                save_checkpoint(run.folder / "checkpoints", step, model.vlm, engine, world)
+    def _metrics(self, step: int, sums: Tally, grad_norm: float, rate: float, seconds: float) -> dict[str, Any]:
+        plan = self.reader.plan
+        line = {"step": step, "loss": sums.loss, "grad_norm": grad_norm, "learning_rate": rate}
+        line |= {"packs": plan.packs_in(step), "samples": sums.samples, "tokens": sums.tokens, "tiles": sums.tiles}
+        by_source = {f"loss/{name}": loss for name, loss in sums.loss_by_source(plan.sources).items()}
+        return line | {"seconds": round(seconds, 4)} | by_source

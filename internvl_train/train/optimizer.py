@@ -1,11 +1,14 @@
 """AdamW and its learning-rate schedule."""
 
 import math
+from collections.abc import Iterable
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from internvl_train.config.recipe import Optimization
+from internvl_train.config.recipe import ADAM_BETAS, ADAM_EPSILON, Optimization
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -19,7 +22,36 @@ def build_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.AdamW:
         {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": weight_decay},
         {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=0.0, betas=(0.9, 0.999), eps=1e-8, fused=True)
+    return torch.optim.AdamW(groups, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPSILON, fused=True)
+
+
+def create_state(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> None:
+    """AdamW would wait for its first step, but a checkpoint and the memory trial need the state before that."""
+    for tensor in weights:
+        moments = {kind: torch.zeros_like(tensor) for kind in MOMENTS}
+        optimizer.state[tensor] = {"step": torch.zeros((), dtype=torch.float32, device=tensor.device), **moments}
+
+
+def state_of(optimizer: torch.optim.Optimizer, weights: Tensor) -> dict[str, Tensor]:
+    return {"weights": weights.detach()} | {kind: optimizer.state[weights][kind] for kind in MOMENTS}
+
+
+def set_update_count(optimizer: torch.optim.Optimizer, count: int) -> None:
+    for state in optimizer.state.values():
+        state["step"].fill_(count)
+
+
+def clip_and_update(
+    optimizer: torch.optim.Optimizer, gradients: list[Tensor], norm: float, rescale: float, max_norm: float
+) -> float:
+    """`Engine.step`, given this rank's gradients and the norm over all ranks."""
+    norm *= rescale
+    if math.isfinite(norm):
+        if (factor := rescale * min(1, max_norm / (norm + 1e-6))) != 1:
+            torch._foreach_mul_(gradients, factor)
+        optimizer.step()
+    optimizer.zero_grad()
+    return norm
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from itertools import pairwise
 
-from internvl_train.config import Config
+from internvl_train.config import Config, TrainConfig
 from internvl_train.config.recipe import optimization, recipe_packs_per_step
 from internvl_train.data.chat import ChatFormat
 from internvl_train.data.fitted import FittedSource, fit_sources
@@ -12,6 +12,9 @@ from internvl_train.data.parallel import ALONE, Team
 from internvl_train.data.plan import Plan
 from internvl_train.data.tiling import TileShape
 from internvl_train.model.blueprint import Blueprint
+
+# Keeps the two kinds of sources apart in skipped.jsonl and in messages.
+VALIDATION_PREFIX = "validation/"
 
 
 def chat_format(blueprint: Blueprint) -> ChatFormat:
@@ -24,6 +27,21 @@ def tile_shape(blueprint: Blueprint) -> TileShape:
 
 def measure_sources(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
     return fit_sources(config.data, chat_format(blueprint), tile_shape(blueprint), team)
+
+
+def validation_config(config: Config) -> Config:
+    """A run of one step over every validation sample, unaugmented, and the same whatever the seed."""
+    sources = {
+        VALIDATION_PREFIX + name: source.model_copy(update={"repeat_time": 1.0, "data_augment": False})
+        for name, source in (config.data.validation or {}).items()
+    }
+    data = config.data.model_copy(update={"sources": sources, "balance": "none", "curriculum": []})
+    train = TrainConfig(packs_per_step=2**40, loss_average=config.train.loss_average)
+    return config.model_copy(update={"seed": 0, "data": data, "train": train})
+
+
+def measure_validation(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
+    return measure_sources(validation_config(config), blueprint, team) if config.data.validation else []
 
 
 def pack_reader(plan: Plan, sources: list[FittedSource], config: Config, blueprint: Blueprint) -> PackReader:

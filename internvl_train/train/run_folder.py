@@ -1,28 +1,34 @@
 """A stage's output folder: starting it, and deciding whether the same command may go on in it."""
 
 import json
-import shutil
+import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from internvl_train.config import Config, Stage
+from internvl_train.config import Config, Stage, steps_in
+from internvl_train.config.recipe import TRAINED_PARTS
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.pictures import picture_checksums
 from internvl_train.data.plan import Plan
 from internvl_train.data.planner import write_plan
 from internvl_train.data.skipped import SKIPPED
 from internvl_train.errors import UserError
-from internvl_train.folders import atomic_file, atomic_folder, remove_drafts
+from internvl_train.folders import atomic_file, atomic_folder, remove_drafts, remove_folder
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.train.checkpoints import saved_steps
-from internvl_train.train.logs import METRICS, start_logs
+from internvl_train.train.branching import origin_of
+from internvl_train.train.checkpoints.stored import CHECKPOINTS, saved_steps
+from internvl_train.train.guards.memory import heaviest_pack
+from internvl_train.train.identity import PRECISION, Identity, identity_of, refuse_change, refuse_other_pictures
+from internvl_train.train.logs import METRICS, NON_FINITE
 from internvl_train.train.planning import chat_format, resolve
 
-# Covers run.json, plan/ and checkpoints/.
-RUN_FORMAT = 1
+# Covers run.json and plan/. Format 1 lacks `id`, `heaviest_pack` and the precision, and has older checkpoints.
+RUN_FORMAT = 2
+_ORIGIN = "branch.checkpoint"
 
 
 @dataclass(frozen=True)
@@ -31,58 +37,82 @@ class Run:
 
     # With every default written in.
     config: Config
-    steps_done: int
-    finished: bool
-    sources: list[FittedSource]
+    identity: Identity
+    # For trackers, which know a resumed run by it.
+    id: str
+    heaviest_pack: int
 
     @property
     def folder(self) -> Path:
         return self.config.output_dir
 
+    def steps_after(self, done: int, last: int) -> Iterator[int]:
+        skipped = list(map(steps_in, self.config.branch.skip_steps))
+        return (step for step in range(done + 1, last + 1) if not any(step in span for span in skipped))
 
-def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource]) -> Run:
-    """Starts afresh only where there is no checkpoint and no model to lose."""
+
+def is_finished(folder: Path) -> bool:
+    """Also refuses a folder that is not a run's."""
+    _read_record(folder)
+    return (folder / "model").exists()
+
+
+def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], precision: str) -> Run | None:
+    """None for a finished run. Starts afresh only where there is no checkpoint and no model to lose."""
     folder = stage.config.output_dir
-    record = _read_record(folder)
-    weights = blueprint.weights_fingerprint()
-    steps_done = max(saved_steps(folder / "checkpoints"), default=0)
-    finished = (folder / "model").exists()
+    record, finished = _read_record(folder), is_finished(folder)
+    started = finished or bool(saved_steps(folder))
+    before = record.get("identity", {}) if started else {}
+    weights, origin = blueprint.weights_fingerprint(), origin_of(stage.config.branch, before.get(_ORIGIN))
 
-    if not (steps_done or finished):
-        _write_record(folder, {})  # Claims the folder, in case planning is interrupted.
-        shutil.rmtree(folder / "plan", ignore_errors=True)
+    if not started:
+        record = {}
+        _write_record(folder, record)  # Claims the folder, in case planning is interrupted.
+        if (folder / "plan").exists():
+            remove_folder(folder / "plan")
         with atomic_folder(folder / "plan") as draft:
             write_plan(draft, sources, stage.config)
-    config = resolve(stage.config, blueprint, Plan(folder / "plan"))
-    identity = _identity(config, sources, weights, chat_format(blueprint).fingerprint)
-    if steps_done or finished:
-        _refuse_change(folder, record.get("identity", {}), identity)
-        _refuse_other_pictures(folder, record.get("pictures", {}), sources)
-    else:
-        pictures = {source.name: picture_checksums(source.index) for source in sources}
-        _write_record(folder, {"identity": identity, "pictures": pictures})
+    plan = Plan(folder / "plan")
+    config = resolve(stage.config, blueprint, plan)
+    identity = identity_of(config, sources, weights, chat_format(blueprint).fingerprint, precision) | {_ORIGIN: origin}
+    if started:
+        # A finished stage is the same on any hardware.
+        refuse_change(
+            folder, before | {PRECISION: precision if finished else before.get(PRECISION, precision)}, identity
+        )
+        refuse_other_pictures(folder, record.get("pictures", {}), sources)
+    if finished:
+        return None
 
-    if not finished:
-        remove_drafts(folder)
-        remove_drafts(folder / "checkpoints")
-        start_logs(folder, steps_done, (skip for source in sources for skip in source.skipped()))
-        if (folder / "config.yaml").resolve() != stage.config_file.resolve():
-            text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-            (folder / "config.yaml").write_text(text, encoding="utf-8")
-    return Run(config, steps_done, finished, sources)
+    if "id" not in record:
+        pictures = record.get("pictures") or {source.name: picture_checksums(source.index) for source in sources}
+        heaviest = heaviest_pack(plan, blueprint, "vision" in TRAINED_PARTS[config.train.stage])
+        record = {"id": uuid.uuid4().hex, "heaviest_pack": heaviest, "identity": identity, "pictures": pictures}
+        _write_record(folder, record)
+    for parent in (folder, folder / CHECKPOINTS, folder / "plan"):
+        remove_drafts(parent)
+    if (folder / "config.yaml").resolve() != stage.config_file.resolve():
+        with atomic_file(folder / "config.yaml") as file:
+            yaml.safe_dump(config.model_dump(mode="json"), file, sort_keys=False, allow_unicode=True, encoding="utf-8")
+    return Run(config, identity, record["id"], record["heaviest_pack"])
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
     file = folder / "run.json"
     if not file.exists():
-        for name in ("model", "checkpoints", "plan", "config.yaml", METRICS, SKIPPED):
+        for name in ("model", CHECKPOINTS, "plan", "config.yaml", METRICS, SKIPPED, NON_FINITE):
             if (folder / name).exists():
                 raise UserError(f"{folder / name}: not from a run, which would overwrite it. Set another output_dir.")
         return {}
-    record: dict[str, Any] = json.loads(file.read_bytes())
-    if record.get("format") != RUN_FORMAT:
+    try:
+        record: dict[str, Any] = json.loads(file.read_bytes())
+    except ValueError:
         raise UserError(
-            f"{file}: has format {record.get('format')}, and this version reads {RUN_FORMAT}. "
+            f"{file}: damaged. Restore it from a copy, or go on in another output_dir with branch.checkpoint."
+        ) from None
+    if record.get("format") not in range(1, RUN_FORMAT + 1):
+        raise UserError(
+            f"{file}: has format {record.get('format')}, and this version reads up to {RUN_FORMAT}. "
             "Upgrade internvl-train, or set another output_dir."
         )
     return record
@@ -91,47 +121,3 @@ def _read_record(folder: Path) -> dict[str, Any]:
 def _write_record(folder: Path, record: dict[str, Any]) -> None:
     with atomic_file(folder / "run.json") as file:
         file.write(json.dumps({"format": RUN_FORMAT, **record}, indent=2).encode())
-
-
-def _identity(config: Config, sources: list[FittedSource], weights: str, chat: str) -> dict[str, Any]:
-    """All that decides the result. Data and models count by content, so that a run survives a move."""
-    settings = {
-        "model": config.model.model_dump(include={"tile_size", "system_prompt"}),
-        "data": config.data.model_dump(include={"max_tiles", "pack_tokens", "pack_tiles", "balance"}),
-        "train": config.train.model_dump(exclude={"save_steps"}),
-    }
-    for source in sources:
-        entry = config.data.sources[source.name].model_dump(exclude={"annotation", "root", "category"})
-        entry |= dict(zip(("min_frames", "max_frames", "frame_timestamps"), source.framing, strict=True))
-        entry["curriculum"] = [
-            [phase.start, config.data.weight_of(source.name, phase)] for phase in config.data.curriculum
-        ]
-        settings[f"data.sources.{source.name}"] = entry | {"content": source.index.fingerprint}
-    identity = {f"{section}.{key}": value for section, values in settings.items() for key, value in values.items()}
-    return identity | {"seed": config.seed, "the model's weights": weights, "the chat format": chat[:16]}
-
-
-def _refuse_change(folder: Path, before: dict[str, Any], now: dict[str, Any]) -> None:
-    changes = [
-        f"\n  {key}: was {before.get(key)!r:.60}, is {now.get(key)!r:.60}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    ]
-    if changes:
-        raise UserError(
-            f"{folder}: holds a run with other settings:{''.join(changes[:10])}\n"
-            "Restore them to go on with that run. For a new one, set another output_dir or remove the folder."
-        )
-
-
-def _refuse_other_pictures(folder: Path, before: dict[str, dict[str, int]], sources: list[FittedSource]) -> None:
-    """A file that is gone is left to the loader, which skips its row as it would have without the stop."""
-    for source in sources:
-        known = before.get(source.name, {})
-        for row, checksum in picture_checksums(source.index, map(int, known)).items():
-            if checksum != known[row]:
-                file, own_row = source.index.locate(int(row))
-                raise UserError(
-                    f"{folder}: holds a run on other data: the image or video of {file}, row {own_row}, has changed. "
-                    f"Restore it, or check data.sources.{source.name}.root. For a new run, set another output_dir."
-                )

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 # Indexing can take hours. A rank that dies closes its sockets, which ends the wait at once.
 _PATIENCE = timedelta(days=7)
+# Long, so that a stall is reported by our own watch, which can say where it is.
+_COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,15 @@ class World:
     rank: int = 0
     size: int = 1
     _patient_group: Any = None
+    _background_group: Any = None
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def in_background(self) -> "World":
+        """For one other thread, whose collectives would otherwise be matched with this one's. It must not `sum`."""
+        return replace(self, _patient_group=self._background_group)
 
     def say(self, message: str) -> None:
         if self.is_main:
@@ -80,21 +87,42 @@ class World:
             dist.all_reduce(values)
         return values
 
+    def start_maximum(self, value: int) -> Callable[[], int]:
+        """Returns at once. Calling the result waits for the largest of all ranks' values."""
+        if self.size == 1:
+            return lambda: value
+        largest = torch.tensor([value])
+        work = dist.all_reduce(largest, dist.ReduceOp.MAX, self._patient_group, async_op=True)
 
-def process_group_backend(device: torch.device) -> str:
+        def result() -> int:
+            work.wait()
+            return int(largest)
+
+        return result
+
+
+def _backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
+
+
+def ensure_process_group(world: World) -> None:
+    """For engines that need one even when there is one rank."""
+    if not dist.is_initialized():
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+        dist.init_process_group(_backend(world.device), store=dist.HashStore(), rank=0, world_size=1)
 
 
 @contextmanager
 def join_world() -> Iterator[World]:
-    """Joins the ranks that torchrun or deepspeed started, if there are any."""
+    """Joins the ranks that a launcher started, if there are any."""
     device = local_device()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield World(device)
+        world = World(device)
     else:
-        dist.init_process_group(process_group_backend(device))
-        patient_group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        yield World(device, dist.get_rank(), dist.get_world_size(), patient_group)
+        dist.init_process_group(_backend(device), timeout=_COLLECTIVE_TIMEOUT)
+        groups = [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)]
+        world = World(device, dist.get_rank(), dist.get_world_size(), *groups)
+    yield world
     # Not after a failure: it would wait for ranks that are waiting for this one.
     if dist.is_initialized():
         dist.destroy_process_group()

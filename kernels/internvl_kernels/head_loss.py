@@ -16,16 +16,16 @@ def weighted_head_loss(
     targets: Tensor,  # [positions]
     weights: Tensor,  # [positions], fp32
     chunk_size: int | None = None,
-) -> Tensor:
-    """The sum of `weights * cross_entropy(hidden @ head.T, targets)`, in fp32."""
+) -> tuple[Tensor, Tensor]:
+    """The sum of `weights * cross_entropy(hidden @ head.T, targets)` in fp32, and its terms, which have no gradient."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.dtype
     chunk_size = chunk_size or max(1, LOGITS_PER_CHUNK // len(head))
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about `no_grad`
         hidden, head = hidden.detach(), head.detach()
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _WeightedHeadLoss.apply(hidden, head, targets, weights, chunk_size, dtype)
-    return loss
+        loss, terms = _WeightedHeadLoss.apply(hidden, head, targets, weights, chunk_size, dtype)
+    return loss, terms
 
 
 class _WeightedHeadLoss(torch.autograd.Function):
@@ -34,16 +34,16 @@ class _WeightedHeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, chunk_size: int, dtype: torch.dtype
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         hidden_gradient = torch.empty_like(hidden, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         head_gradient = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         hidden, head = hidden.to(dtype), head.to(dtype)
-        loss = hidden.new_zeros((), dtype=torch.float32)
+        terms = hidden.new_empty(len(hidden), dtype=torch.float32)
         for start in range(0, len(hidden), chunk_size):
             chunk = slice(start, start + chunk_size)
             target, weight = targets[chunk, None], weights[chunk, None]
             log_probabilities = (hidden[chunk] @ head.T).log_softmax(dim=1, dtype=torch.float32)
-            loss -= (log_probabilities.gather(1, target) * weight).sum()
+            terms[chunk] = -(log_probabilities.gather(1, target) * weight)[:, 0]
             if hidden_gradient is None and head_gradient is None:
                 continue
             logit_gradient = log_probabilities.exp_().mul_(weight).scatter_add_(1, target, -weight).to(dtype)
@@ -54,11 +54,12 @@ class _WeightedHeadLoss(torch.autograd.Function):
             elif head_gradient is not None:
                 head_gradient += logit_gradient.T @ hidden[chunk]
         ctx.save_for_backward(hidden_gradient, head_gradient)
-        return loss
+        ctx.mark_non_differentiable(terms)
+        return terms.sum(), terms
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, loss_gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, loss_gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd casts each gradient to its input's dtype.
         scaled = (None if gradient is None else gradient * loss_gradient for gradient in ctx.saved_tensors)
         return (*scaled, None, None, None, None)

@@ -170,7 +170,7 @@ def test_every_container_over_http(tmp_path, folder, expected, container, has_ra
     with serving(tmp_path, has_ranges) as server:
         _, reader = prepare(tmp_path, {"annotation": f"{server.url}/{folder.name}/{name}"}, "data.workers=1")
         assert contents(reader) == expected
-        assert [pack.samples for pack in load_packs(reader, 1, 0, 1, False)] == [5]
+        assert [pack.samples for pack in load_packs(reader, [1], 0, 1, False)] == [5]
 
 
 def test_a_zip_and_a_file_url(tmp_path, folder, expected):
@@ -209,7 +209,7 @@ def test_a_failing_store_is_retried_and_then_stops_the_run_without_costing_rows(
         assert [skip.reason for skip in fitted.skipped()] == [f"no image at {server.url}/gone%20%231.png"]
         server.failures = 1000
         with pytest.raises(UserError, match=r"^http://127\S+png: cannot be read"):
-            list(load_packs(reader, 1, 0, 1, False))
+            list(load_packs(reader, [1], 0, 1, False))
     assert "secret" not in str(refusal.value)
 
 

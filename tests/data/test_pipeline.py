@@ -7,6 +7,7 @@ from PIL import Image
 
 from internvl_train.data import planner
 from internvl_train.data.loader import load_packs
+from internvl_train.data.weights import total_weight
 from internvl_train.errors import UserError
 from tests.builders import REFERENCE, REFERENCE_SOURCE, row, write_source
 from tests.data.preparing import assert_upstreams, prepare, unpack
@@ -22,7 +23,7 @@ def test_answers_of_4_and_100_tokens(tmp_path, average, totals):
     pack = prepare(tmp_path, source, f"train.loss_average={average}")[1][1, 0]
     counts = [4, 100] if pack.lengths[0] < pack.lengths[1] else [100, 4]
     assert sorted(part.sum().item() for part in pack.tensors["weights"].split(counts)) == pytest.approx(totals)
-    assert pack.weight == pytest.approx(sum(totals))
+    assert total_weight(pack.entries, average) == pytest.approx(sum(totals))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_an_image_that_changes_after_planning_is_skipped(tmp_path):
     _, reader = prepare(tmp_path, write_source(tmp_path / "rows.jsonl", [row("?", "x", image="a.png")], tmp_path))
     Image.new("RGB", (112, 56)).save(tmp_path / "a.png")
     pack = reader[1, 0]
-    assert (pack.samples, pack.weight, len(pack.tensors["targets"])) == (0, 0, 0)
+    assert (pack.samples, pack.tokens, len(pack.tensors["targets"])) == (0, 0, 0)
     assert "has changed" in pack.skipped[0].reason
 
 
@@ -114,7 +115,9 @@ def test_workers_ranks_and_the_starting_step_only_decide_who_loads_a_pack(tmp_pa
 
     def load(reader, first_step=1, world_size=1):
         return contents(
-            p for rank in range(world_size) for p in load_packs(reader, first_step, rank, world_size, False)
+            p
+            for rank in range(world_size)
+            for p in load_packs(reader, range(first_step, reader.plan.steps + 1), rank, world_size, False)
         )
 
     source = REFERENCE_SOURCE | {"data_augment": True, "repeat_time": 2}

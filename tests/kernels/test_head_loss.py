@@ -26,17 +26,24 @@ def compare(loss_of, tolerance, device="cpu", trained=(True, True)):
 @pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize("chunk_size", [None, 1, 5, 23])
 def test_equals_cross_entropy_of_full_logits(chunk_size, trained):
-    compare(lambda *tensors: weighted_head_loss(*tensors, chunk_size), 1e-6, trained=trained)
+    compare(lambda *tensors: weighted_head_loss(*tensors, chunk_size)[0], 1e-6, trained=trained)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bf16_under_autocast(device):
-    compare(torch.autocast(device, torch.bfloat16)(lambda *tensors: weighted_head_loss(*tensors, 5)), 1e-2, device)
+    compare(torch.autocast(device, torch.bfloat16)(lambda *tensors: weighted_head_loss(*tensors, 5)[0]), 1e-2, device)
+
+
+def test_the_terms_are_each_positions_weighted_loss():
+    hidden, head, targets, weights = inputs(23)
+    _, terms = weighted_head_loss(hidden.requires_grad_(), head, targets, weights, 5)
+    torch.testing.assert_close(terms, F.cross_entropy(hidden @ head.T, targets, reduction="none") * weights)
+    assert not terms.requires_grad
 
 
 def test_no_positions_give_a_zero_gradient_not_none():
     hidden, head, targets, weights = inputs(0)
-    loss = weighted_head_loss(hidden.requires_grad_(), head.requires_grad_(), targets, weights)
+    loss, _ = weighted_head_loss(hidden.requires_grad_(), head.requires_grad_(), targets, weights)
     loss.backward()
     assert loss == 0
     assert torch.equal(head.grad, torch.zeros_like(head))

@@ -11,9 +11,8 @@ from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model
-from internvl_train.model.saving import save_model
 from internvl_train.tokens import ADDED_TOKENS
-from tests.builders import EXPECTED, REFERENCE, REFERENCES, copy_model, save_llm
+from tests.builders import EXPECTED, REFERENCE, REFERENCES, copy_model, save_llm, save_whole
 
 MODEL = REFERENCE / "model"
 WITH_VIT_6B = REFERENCES / "internlm2_vit6b"
@@ -82,8 +81,7 @@ def test_a_released_checkpoint_loads_without_running_its_code(tmp_path):
 
 
 def test_the_transformers_layout_loads_and_keeps_an_untied_head_whatever_the_flag_says(tmp_path):
-    blueprint = describe(ModelConfig(path=str(MODEL)))
-    save_model(load_model(blueprint, torch.float32), blueprint, 6, tmp_path / "saved")
+    save_whole({"path": str(MODEL)}, tmp_path / "saved")
     model = load(path=copy_model(tmp_path / "saved", tmp_path / "flagged", tie_word_embeddings=True))
     assert_upstreams_logits(model, REFERENCE)
     assert not model.config.tie_word_embeddings

@@ -25,7 +25,10 @@ def build(settings):
 def pack_loss(model):
     tiles = torch.randint(256, (2, 3, 56, 56), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     supervised = torch.tensor([7, 20, 50])
-    return model(LENGTHS, POSITIONS + 5, POSITIONS, tiles, torch.arange(10, 18), supervised, supervised, torch.ones(3))
+    loss, _ = model(
+        LENGTHS, POSITIONS + 5, POSITIONS, tiles, torch.arange(10, 18), supervised, supervised, torch.ones(3)
+    )
+    return loss
 
 
 @pytest.mark.parametrize(
@@ -40,7 +43,7 @@ def pack_loss(model):
 )
 def test_a_packed_sample_is_the_llms_own_forward_pass(tmp_path, parts, model_type, settings):
     model = build(parts | {"llm": save_llm(tmp_path, model_type, **settings)})
-    model.check_isolation()
+    model.check_isolation(torch.device("cpu"), torch.float32)
     stock, embeddings = AutoModel.from_pretrained(tmp_path, attn_implementation="eager"), torch.randn(sum(LENGTHS), 32)
     expected = torch.cat([stock(inputs_embeds=one[None]).last_hidden_state[0] for one in embeddings.split(LENGTHS)])
     torch.testing.assert_close(model.hidden_states(embeddings, POSITIONS, LENGTHS), expected)
@@ -58,7 +61,7 @@ def test_an_llm_that_mixes_tokens_outside_attention_is_caught(parts):
     model = build(parts)
     model.vlm.model.language_model.layers[0].mlp.register_forward_hook(lambda _, __, output: output.cumsum(dim=1))
     with pytest.raises(UserError, match="cannot train on packs"):
-        model.check_isolation()
+        model.check_isolation(torch.device("cpu"), torch.float32)
 
 
 def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(parts):

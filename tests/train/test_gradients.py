@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor, get_cosine_schedule_with_warmup
 
 from tests.builders import (
@@ -10,16 +9,22 @@ from tests.builders import (
     READABLE_GRADIENT,
     REFERENCE,
     REFERENCE_ROWS,
+    assert_close_metrics,
     read_lines,
-    read_metrics,
     row,
     run,
     write_config,
     write_source,
     write_truncated_image,
 )
-from tests.launching import LAUNCHERS, launch
-from tests.oracle import assert_same_gradients, first_gradients, relative_error, stock_loss, stock_loss_and_gradients
+from tests.launching import ENGINES, launch_runs, on_each
+from tests.oracle import (
+    assert_same_gradients,
+    first_gradients,
+    relative_error,
+    stock_loss,
+    stock_loss_and_gradients,
+)
 
 IMAGES = REFERENCE / "images"
 AVERAGES = ["token", "sample", "square"]
@@ -108,9 +113,8 @@ def test_a_sample_that_fails_to_load_leaves_the_denominator(tmp_path, whole_mode
     assert "truncated" in skipped["reason"]
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_two_ranks_equal_one_process(tmp_path, whole_model, launcher):
-    """The cases are the stages of one launch, each starting from the one before."""
+def test_two_ranks_equal_one_process(tmp_path, whole_model):
+    """The cases are the stages of a run, each starting from the one before."""
     text = row("Count.", "1 2 3 4 5 6 7 8 9 " * 18)
     picture = row("<image>\nWhat is it?", "9 8 7 6 5 4 3 2 1 " * 17, image="a.png")
     broken = row("?", "x" * 50, image=write_truncated_image(tmp_path / "cut.png"))
@@ -133,68 +137,17 @@ def test_two_ranks_equal_one_process(tmp_path, whole_model, launcher):
     model = {"path": str(whole_model)}
     train = READABLE_GRADIENT | {"packs_per_step": 8, "learning_rate": 1e-3}
     config = write_config(tmp_path, model=model, train=train, engine={"activation_checkpointing": True}, stages=stages)
-    output = launch(launcher, "train", config, "data.workers=1").stdout
-    assert f"2 x cpu with {'ddp' if launcher == 'torchrun' else 'deepspeed'}" in output
+    launch_runs("torchrun", on_each(config, tmp_path, ENGINES, "data.workers=1"))
 
-    start = whole_model
-    for name, (stage, _, rows, packs) in cases.items():
-        folder = tmp_path / "run" / name
-        first = assert_first_step_is_stock(folder, start, [one for one in rows if one is not broken], stage=stage)
-        assert first["packs"] in packs
-        alone = run(folder / "config.yaml", f"output_dir={tmp_path / 'alone' / name}", "data.workers=0")
-        assert_same_gradients(first_gradients(folder), first_gradients(alone))
-        assert read_metrics(folder) == [pytest.approx(line, rel=1e-5) for line in read_metrics(alone)]
-        start = folder / "model"
-    assert len(read_lines(folder / "skipped.jsonl")) == 1
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_clipping_follows_the_corrected_gradient(tmp_path, launcher):
-    broken = row("?", "x" * 900, image=write_truncated_image(tmp_path / "cut.png"))
-    source = write_source(tmp_path / "rows.jsonl", [*REFERENCE_ROWS, broken])
-    # Under the planned denominator the norm would be below the limit; under the true one it is above.
-    train = READABLE_GRADIENT | {"loss_average": "token", "max_grad_norm": 2}
-    launch(launcher, "train", write_config(tmp_path, {"s": source}, train=train))
-    assert 2 < read_metrics(tmp_path / "run")[0]["grad_norm"] < 6
-    assert torch.nn.utils.get_total_norm(first_gradients(tmp_path / "run").values()) == pytest.approx(2, rel=1e-5)
-
-
-def assert_bf16_step(folder, model, rows):
-    loss, gradients = stock_loss_and_gradients(model, rows, IMAGES)
-    found = first_gradients(folder)
-    assert read_lines(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(loss, rel=1e-2)
-    assert 1e-4 < relative_error(found, {name: gradients[name] for name in found}) < 5e-2
-    # The step is far below what bf16 can add to these weights, so only an fp32 master keeps it.
-    masters = load_file(folder / "checkpoints" / "step-1" / "weights.safetensors")
-    master = masters["model.multi_modal_projector.layer_norm.weight"]
-    assert (master != master.bfloat16()).float().mean() > 0.9
-    assert {tensor.dtype for tensor in load_file(folder / "model" / "model.safetensors").values()} == {torch.bfloat16}
-
-
-def bf16_config(folder, model, stage):
-    broken = row("?", "x" * 100, image=write_truncated_image(folder / "cut.png"))
-    source = write_source(folder / "rows.jsonl", [*REFERENCE_ROWS, broken])
-    train = READABLE_GRADIENT | {"stage": stage, "packs_per_step": 8, "learning_rate": 1e-5}
-    return write_config(
-        folder, {"s": source}, {"path": str(model)}, {"pack_tokens": 400}, train, engine={"precision": "bf16"}
-    )
-
-
-@pytest.mark.parametrize("stage", [1, 1.5, 2])
-def test_bf16_keeps_fp32_master_weights(tmp_path, whole_model, stage):
-    assert_bf16_step(run(bf16_config(tmp_path, whole_model, stage)), whole_model, REFERENCE_ROWS)
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("whole_model", ["tied"], indirect=True)
-def test_bf16_on_two_ranks(tmp_path, whole_model, launcher):
-    launch(launcher, "train", bf16_config(tmp_path, whole_model, 2))
-    assert_bf16_step(tmp_path / "run", whole_model, REFERENCE_ROWS)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["ddp", "deepspeed"])
-@pytest.mark.parametrize("stage", [1, 1.5, 2])
-def test_bf16_on_a_gpu(tmp_path, whole_model, stage, backend):
-    folder = run(bf16_config(tmp_path, whole_model, stage), f"engine.backend={backend}", "engine.precision=auto")
-    assert_bf16_step(folder, whole_model, REFERENCE_ROWS)
+    for engine in ENGINES:
+        start = whole_model
+        for name, (stage, _, rows, packs) in cases.items():
+            folder = tmp_path / engine / name
+            first = assert_first_step_is_stock(folder, start, [one for one in rows if one is not broken], stage=stage)
+            assert first["packs"] in packs
+            alone = f"output_dir={tmp_path / 'alone' / engine / name}"
+            alone = run(folder / "config.yaml", alone, "data.workers=0", "engine.backend=ddp")
+            assert_same_gradients(first_gradients(folder), first_gradients(alone))
+            assert_close_metrics(folder, alone, 1e-5)
+            start = folder / "model"
+        assert len(read_lines(folder / "skipped.jsonl")) == 1

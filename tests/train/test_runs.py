@@ -18,32 +18,19 @@ from tests.builders import (
     REFERENCE_ROWS,
     REFERENCE_SOURCE,
     copy_model,
+    random_config,
     read_lines,
     read_metrics,
     row,
     run,
     save_llm,
+    snapshot,
+    weights,
     write_config,
     write_source,
     write_truncated_image,
 )
 from tests.launching import LAUNCHERS, launch
-
-
-def weights(folder):
-    return load_file(folder / "model" / "model.safetensors")
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def random_config(folder, **train):
-    """With every source of randomness on."""
-    train = {"max_steps": 5, "save_steps": 1, "packs_per_step": 3, "drop_path": 0.3, "learning_rate": 1e-3} | train
-    return write_config(
-        folder, {"s": REFERENCE_SOURCE | {"data_augment": True}}, data={"pack_tokens": 260}, train=train
-    )
 
 
 def interrupted_copy(finished, folder):

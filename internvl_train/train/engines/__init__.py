@@ -1,52 +1,83 @@
-"""Engines hold the gradients and the optimizer's state, and keep the ranks in agreement."""
+"""Engines hold the weights, the gradients and the optimizer's state, and keep the ranks in agreement."""
 
-import os
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from internvl_train.config import EngineConfig
 from internvl_train.data.loader import Pack
 from internvl_train.model.packed import PackedModel
 from internvl_train.train.world import World
 
-# What an engine keeps in fp32 for each trained parameter: the master weights, and Adam's moments.
-StateKind = Literal["weights", "exp_avg", "exp_avg_sq"]
+
+class Shard(NamedTuple):
+    """The stretch of one flattened parameter that this rank updates. It may be empty."""
+
+    start: int
+    # Flat fp32 views of the engine's own memory: the master `weights`, and Adam's two moments.
+    state: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """An engine's settings, with nothing left to `auto`."""
+
+    backend: Literal["ddp", "fsdp", "deepspeed"]
+    dtype: torch.dtype
+    zero_stage: int = 0
+    shard_group_size: int = 1
+    offload: bool = False
+    # From the user's DeepSpeed JSON, by dotted key.
+    deepspeed: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        detail = {"ddp": "", "fsdp": f" in groups of {self.shard_group_size}", "deepspeed": f" ZeRO-{self.zero_stage}"}
+        offload = ", offloaded," if self.offload else ""
+        return f"{self.backend}{detail[self.backend]}{offload} in {str(self.dtype).removeprefix('torch.')}"
 
 
 class Engine(Protocol):
-    """All ranks make the same calls in the same order."""
+    """All ranks make the same calls in the same order. Names are those of the model's `vlm`."""
 
     optimizer: torch.optim.Optimizer
+    # Of the ranks that hold the same shards as this one: its number among them, and how many they are.
+    replica: tuple[int, int]
 
     def backward(self, pack: Pack, scale: float, last: bool) -> Tensor:
-        """Adds `scale` times the pack's gradient to the sum over all ranks. Returns its loss, unscaled."""
+        """Adds `scale` times the pack's gradient to the sum over all ranks. Returns each target's loss, unscaled."""
+
+    def forward(self, pack: Pack) -> Tensor:
+        """Each target's loss, without a gradient."""
 
     def step(self, rescale: float) -> float:
-        """Multiplies the summed gradient by `rescale`, clips it and updates. Returns its norm before clipping."""
+        """Multiplies the summed gradient by `rescale`, clips it and updates. Returns its norm before clipping.
 
-    def read_state(self, parameter: nn.Parameter, kind: StateKind) -> Tensor: ...
+        If that is not finite, it is so on all ranks, and the gradient is dropped without an update.
+        """
 
-    def write_state(self, parameter: nn.Parameter, kind: StateKind, value: Tensor) -> None:
-        """Needs a step first, as the optimizer has no state before it."""
+    def shards(self) -> dict[str, Shard]:
+        """Of every trained parameter."""
+
+    def adopt_shards(self) -> None:
+        """After the shards were written to: makes the model compute with them."""
+
+    def whole(self, name: str) -> Tensor:
+        """Gathers one parameter or buffer."""
 
     def close(self) -> None: ...
 
 
-def choose_backend(settings: EngineConfig) -> str:
-    # Only DeepSpeed's launcher sets this variable.
-    return settings.backend if settings.backend != "auto" else "deepspeed" if "CROSS_RANK" in os.environ else "ddp"
-
-
-def build_engine(
-    backend: str, model: PackedModel, world: World, dtype: torch.dtype, weight_decay: float, max_grad_norm: float
-) -> Engine:
-    """`model` is on the world's device, with its weights in `dtype`."""
-    if backend == "deepspeed":
+def build_engine(layout: Layout, model: PackedModel, world: World, weight_decay: float, max_grad_norm: float) -> Engine:
+    """`model` is still mapped from its files. An engine reads only what this rank will hold."""
+    if layout.backend == "deepspeed":
         from internvl_train.train.engines.zero import ZeroEngine
 
-        return ZeroEngine(model, world, dtype, weight_decay, max_grad_norm)
+        return ZeroEngine(layout, model, world, weight_decay, max_grad_norm)
+    if layout.backend == "fsdp":
+        from internvl_train.train.engines.fsdp import FsdpEngine
+
+        return FsdpEngine(layout, model, world, weight_decay, max_grad_norm)
     from internvl_train.train.engines.ddp import DdpEngine
 
-    return DdpEngine(model, world, dtype, weight_decay, max_grad_norm)
+    return DdpEngine(layout, model, world, weight_decay, max_grad_norm)

@@ -1,5 +1,6 @@
-"""DeepSpeed ZeRO-1: each rank holds its share of the master weights and the optimizer's state."""
+"""DeepSpeed ZeRO: ranks share the optimizer's state (stage 1), the gradients too (2), and the weights too (3)."""
 
+import math
 import os
 import shutil
 import sysconfig
@@ -8,15 +9,16 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from internvl_train.data.loader import Pack
 from internvl_train.errors import UserError
 from internvl_train.model.packed import PackedModel
-from internvl_train.train.engines import StateKind
-from internvl_train.train.optimizer import build_optimizer
-from internvl_train.train.world import World, process_group_backend
+from internvl_train.model.saving import tensor_named
+from internvl_train.train.engines import Layout, Shard
+from internvl_train.train.engines.zero_config import zero_config
+from internvl_train.train.optimizer import build_optimizer, create_state, state_of, trained_parameters
+from internvl_train.train.world import World, ensure_process_group
 
 
 def _import_deepspeed(world: World) -> Any:
@@ -27,11 +29,9 @@ def _import_deepspeed(world: World) -> Any:
             raise UserError("engine.backend: DeepSpeed on a CPU needs a C++ compiler. Install g++, or use ddp.")
         # DeepSpeed compiles with ninja, which pip puts beside Python: off the PATH unless the environment is active.
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
-    if not dist.is_initialized():
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-        dist.init_process_group(process_group_backend(world.device), store=dist.HashStore(), rank=0, world_size=1)
+    ensure_process_group(world)
     # Raised by a call inside DeepSpeed, which our users cannot change.
-    warnings.filterwarnings("ignore", ".*all_gather_into_tensor.* is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", ".*(all_gather_into|reduce_scatter)_tensor.* is deprecated", FutureWarning)
     import deepspeed
 
     return deepspeed
@@ -39,65 +39,105 @@ def _import_deepspeed(world: World) -> Any:
 
 class ZeroEngine:
     def __init__(
-        self, model: PackedModel, world: World, dtype: torch.dtype, weight_decay: float, max_grad_norm: float
+        self, layout: Layout, model: PackedModel, world: World, weight_decay: float, max_grad_norm: float
     ) -> None:
-        deepspeed = _import_deepspeed(world)
-        self._world, self._state = world, deepspeed.utils
+        self._deepspeed = _import_deepspeed(world)
+        self._world, self._vlm, self._splits_weights = world, model.vlm, layout.zero_stage == 3
         self._max_grad_norm, self._rescale = max_grad_norm, 1.0
+        self.replica = (0, 1)
+        self._trained = trained_parameters(model.vlm)
+        # First, as ZeRO-3 hides the shapes that decide what decays.
         self.optimizer: torch.optim.Optimizer = build_optimizer(model, weight_decay)
-        settings = {
-            # The loop decides how many packs make a step, so DeepSpeed's batch arithmetic is unused.
-            "train_micro_batch_size_per_gpu": 1,
-            "gradient_clipping": max_grad_norm,
-            "zero_optimization": {"stage": 1, "overlap_comm": False},
-            "bf16": {"enabled": dtype == torch.bfloat16},
-            # Both default to bf16, which loses small gradients in a sum over many packs and ranks.
-            "data_types": {"grad_accum_dtype": "fp32"},
-            "communication_data_type": "fp32",
-        }
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=settings)
-        self.optimizer.register_step_pre_hook(self._rescale_shares)
-        # DeepSpeed looks for every group's moments when the first group has stepped, and never again.
-        for share in self._shares():
-            moments = {kind: torch.zeros_like(share) for kind in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[share] = {"step": share.new_zeros(()), **moments}
+        settings = zero_config(layout, max_grad_norm, model.vlm.config.text_config.hidden_size)
+        if self._splits_weights:
+            self._partition(model, layout.dtype, settings)
+        else:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.to(world.device, layout.dtype)
+        model.to(world.device)
+        self._engine, self._zero, *_ = self._deepspeed.initialize(
+            model=model, optimizer=self.optimizer, config=settings
+        )
+        self.optimizer.register_step_pre_hook(self._rescale_gradients)
+        # This rank's flat fp32 slices of the weights, which DeepSpeed puts in the optimizer.
+        self._masters = self._zero.fp32_partitioned_groups_flat if self._splits_weights else self._being_updated()
+        create_state(self.optimizer, self._masters)
 
-    def _shares(self) -> list[Tensor]:
-        """This rank's flat fp32 slices of the weights, which DeepSpeed has put in the optimizer."""
-        return [share for group in self.optimizer.param_groups for share in group["params"]]
+    def _partition(self, model: PackedModel, dtype: torch.dtype, settings: dict[str, Any]) -> None:
+        """DeepSpeed would read a weight whole to keep a part of it, so it gets blank ones, one at a time."""
+        first = None
+        for parameter in model.parameters():
+            stored = parameter.data.flatten()
+            parameter.data = torch.empty(parameter.shape, dtype=dtype, device=self._world.device)
+            if first is None:
+                first = parameter
+                self._deepspeed.zero.Init(module=nn.ParameterList([first]), config_dict_or_path=settings, dtype=dtype)
+            else:
+                first.convert_to_zero_parameters(param_list=[parameter])  # type: ignore[attr-defined]
+            start, size = self._partition_of(parameter)
+            parameter.ds_tensor[:size].copy_(stored[start : start + size])  # type: ignore[attr-defined]
 
-    def _rescale_shares(self, *_: Any) -> None:
-        for share in self._shares():
-            if self._rescale != 1 and share.grad is not None:
-                share.grad.mul_(self._rescale)
+    def _partition_of(self, parameter: Any) -> tuple[int, int]:
+        """The start and size of this rank's part under ZeRO-3, without the padding that makes all parts equal."""
+        padded = parameter.ds_tensor.ds_numel
+        start = min(parameter.ds_numel, padded * self._world.rank)
+        return start, min(padded, parameter.ds_numel - start)
+
+    def _being_updated(self) -> list[Tensor]:
+        """During a step, DeepSpeed may show the optimizer one slice at a time."""
+        return [master for group in self.optimizer.param_groups for master in group["params"]]
+
+    def _rescale_gradients(self, *_: Any) -> None:
+        for master in self._being_updated():
+            if self._rescale != 1 and master.grad is not None:
+                master.grad.mul_(self._rescale)
 
     def backward(self, pack: Pack, scale: float, last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
-        loss: Tensor = self._engine(pack.lengths, **pack.tensors_on(self._world.device))
+        loss, terms = self._engine(pack.lengths, **pack.tensors_on(self._world.device))
         self._engine.backward(loss * (scale * self._world.size), scale_wrt_gas=False)  # DeepSpeed averages over ranks
-        return loss.detach()
+        result: Tensor = terms
+        return result
+
+    @torch.no_grad()
+    def forward(self, pack: Pack) -> Tensor:
+        terms: Tensor = self._engine(pack.lengths, **pack.tensors_on(self._world.device))[1]
+        return terms
 
     def step(self, rescale: float) -> float:
         # DeepSpeed clips before we can reach the gradient. Clipping at limit / r and then scaling by r is the same.
-        self._rescale, self._engine.optimizer.clip_grad = rescale, self._max_grad_norm / rescale
+        self._rescale, self._zero.clip_grad = rescale, self._max_grad_norm / rescale
         self._engine.step()
-        return float(self._engine.get_global_grad_norm()) * rescale
+        return float(self._engine.get_global_grad_norm()) * rescale if self._engine.was_step_applied() else math.nan
 
-    def read_state(self, parameter: nn.Parameter, kind: StateKind) -> Tensor:
-        value: Tensor = (
-            self._state.safe_get_full_fp32_param(parameter)
-            if kind == "weights"
-            else self._state.safe_get_full_optimizer_state(parameter, kind)
-        )
-        return value
+    def shards(self) -> dict[str, Shard]:
+        return {name: self._shard(parameter) for name, parameter in self._trained.items()}
 
-    def write_state(self, parameter: nn.Parameter, kind: StateKind, value: Tensor) -> None:
-        value = value.to(parameter.device)
-        if kind == "weights":
-            self._state.safe_set_full_fp32_param(parameter, value)
-            parameter.data.copy_(value)
-        else:
-            self._state.safe_set_full_optimizer_state(parameter, value, kind)
+    def _shard(self, parameter: Any) -> Shard:
+        """DeepSpeed's public getters copy or gather, so this reads its tables."""
+        group = offset = start = size = 0
+        if self._splits_weights:
+            group, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
+            start, size = self._partition_of(parameter)
+        elif mapping := parameter._hp_mapping:
+            group, offset = mapping.param_group_index, mapping.hp_fragment_address.start
+            start, size = mapping.lp_fragment_address.start, mapping.lp_fragment_address.numel
+        state = state_of(self.optimizer, self._masters[group])
+        return Shard(start, {kind: flat[offset : offset + size] for kind, flat in state.items()})
+
+    def adopt_shards(self) -> None:
+        if not self._splits_weights:
+            self._zero.update_lp_params()
+            return
+        self._engine.empty_partition_cache()  # Small weights stay gathered between steps.
+        for parameter in self._trained.values():
+            master = self._shard(parameter).state["weights"]
+            parameter.ds_tensor[: len(master)].copy_(master)  # type: ignore[attr-defined]
+
+    def whole(self, name: str) -> Tensor:
+        tensor = tensor_named(self._vlm, name)
+        with self._deepspeed.zero.GatheredParameters(tensor, enabled=self._splits_weights):
+            return tensor.detach().clone()
 
     def close(self) -> None:
         self._engine.destroy()

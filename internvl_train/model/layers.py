@@ -1,0 +1,24 @@
+"""The repeated layers of a ViT or an LLM."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+
+def layers_of(part: nn.Module) -> list[nn.Module]:
+    return [module for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+@contextmanager
+def one_layer_of_each_kind(llm: nn.Module) -> Iterator[None]:
+    """For checks of an architecture, which should not read 70B weights."""
+    stacks = {name: child for name, child in llm.named_children() if isinstance(child, nn.ModuleList)}
+    for name, stack in stacks.items():
+        setattr(llm, name, nn.ModuleList({tuple(layer.state_dict()): layer for layer in stack}.values()))
+    try:
+        yield
+    finally:
+        for name, stack in stacks.items():
+            setattr(llm, name, stack)

@@ -1,0 +1,4 @@
+"""Checkpoints: the trained weights and Adam's moments, in pieces that any engine and any number of ranks can read.
+
+The step number is all else that a run needs: data order and randomness follow from it.
+"""

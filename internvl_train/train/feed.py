@@ -1,0 +1,46 @@
+"""Hands a rank its packs, step by step. Between two packs is where a run can stop, and where it shows progress."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from internvl_train.data.loader import Pack, PackReader, load_packs, slots_of
+from internvl_train.train.guards.stalls import StallWatch
+from internvl_train.train.guards.stopping import StopRequests
+from internvl_train.train.world import World
+
+
+@dataclass(frozen=True)
+class Guards:
+    stops: StopRequests
+    stalls: StallWatch
+
+
+class Feed:
+    """`packs_of` must be called for the same steps, in the same order."""
+
+    def __init__(self, reader: PackReader, steps: Iterable[int], world: World, guards: Guards, label: str) -> None:
+        self.reader, self._world, self._guards, self._label = reader, world, guards, label
+        self._packs = load_packs(reader, steps, world.rank, world.size, pin_memory=world.device.type == "cuda")
+
+    def packs_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
+        """With whether it is the step's last."""
+        slots = slots_of(self.reader.plan, step, self._world.rank, self._world.size)
+        for slot in slots:
+            self._guards.stops.check()
+            self._guards.stalls.note(partial(self._describe, "loading", step, slot))
+            pack = next(self._packs)
+            self._guards.stalls.note(partial(self._describe, "running", step, slot))
+            yield pack, slot == slots[-1]
+
+    def close(self) -> None:
+        self._packs.close()
+
+    def _describe(self, doing: str, step: int, slot: int) -> str:
+        rows: dict[str, list[str]] = {}
+        for entry in self.reader.plan.pack_entries(step, slot):
+            index = self.reader.index_of(entry)
+            file, row = index.locate(int(entry["row"]))
+            rows.setdefault(f"{file} (source `{index.name}`)", []).append(str(row))
+        samples = "".join(f"\n  {file}, rows {', '.join(numbers)}" for file, numbers in rows.items())
+        return f"{doing} pack {slot + 1} of {self._label.format(step)}{':' + samples if rows else ', which is empty.'}"

@@ -1,0 +1,1 @@
+"""What watches over a run: requests to stop, failures, stalls and memory."""

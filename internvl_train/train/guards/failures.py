@@ -1,0 +1,105 @@
+"""The first rank to fail reports why, and the others leave without burying that under errors of their own."""
+
+import os
+import re
+import socket
+import sys
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from internvl_train.data.parallel import ranks_on_this_node
+from internvl_train.errors import Stopped, explain, leave
+from internvl_train.train.world import World
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+_LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited|Broken pipe.*gloo|gloo.*Broken pipe")
+
+
+def complain(text: str) -> None:
+    """In one write, so that ranks do not interleave."""
+    with suppress(OSError):
+        print(text + "\n", end="", file=sys.stderr, flush=True)
+
+
+class Failures:
+    """The cause goes through the launcher's store, which answers while a rank is stuck in a collective."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._done, self._leaving = world, threading.Event(), threading.Lock()
+        self._first_on_node = world.rank - int(os.environ.get("LOCAL_RANK", 0))
+        if world.size > 1:
+            # torchrun keeps its store over restarts.
+            self._key = world.on_main(lambda: f"failure-{uuid.uuid4().hex}")
+            self._store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        if self._world.size == 1:
+            yield
+            return
+        watcher = threading.Thread(target=self._watch, daemon=True)
+        watcher.start()
+        stopped = None
+        try:
+            try:
+                yield
+            except Stopped as request:
+                stopped = request
+            self._done.set()
+            watcher.join()
+            self._world.wait_for_all()  # Rank 0 may hold the store, and a launcher ends all ranks when one leaves.
+        except KeyboardInterrupt:
+            leave(130)
+        except Exception as error:
+            self._fail_with(error)
+        if stopped:
+            raise stopped
+
+    def _fail_with(self, error: Exception) -> NoReturn:
+        if _LOST_PEER.search(str(error)):
+            self.fail(
+                "another rank is gone. Its launcher's report names it; signal 9 usually means that its node ran out "
+                "of memory. The same command resumes."
+            )
+        if message := explain(error):
+            self.fail(message)
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        self.fail(summary, "".join(traceback.format_exception(error)))
+
+    def fail(self, cause: str, details: str = "") -> NoReturn:
+        """Ends the job, from any thread."""
+        self._leaving.acquire()
+        if self._world.size == 1:
+            complain(f"{details}Error: {cause}")
+            leave(1)
+        own = first = f"Error on rank {self._world.rank} ({socket.gethostname()}): {cause}"
+        with suppress(dist.DistError):  # The store may have gone with another rank.
+            first = self._store.compare_set(self._key, "", own.encode(errors="backslashreplace")).decode()  # type: ignore[arg-type]
+        if not first.startswith(f"Error on rank {self._world.rank} "):
+            self._follow(first)
+        complain(details + own)
+        time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # For the others to read it.
+        leave(1)
+
+    def _watch(self) -> None:
+        with suppress(dist.DistError):  # Without the store, a collective will fail or stall.
+            while not self._done.wait(_SECONDS_BETWEEN_LOOKS):
+                if self._store.check([self._key]):
+                    cause = self._store.get(self._key).decode()
+                    self._leaving.acquire()
+                    self._follow(cause)
+
+    def _follow(self, cause: str) -> NoReturn:
+        culprit = int(cause.split()[3])
+        on_this_node = 0 <= culprit - self._first_on_node < ranks_on_this_node()
+        if self._world.rank == self._first_on_node and not on_this_node:
+            complain(cause)  # Each node may have a log of its own.
+        time.sleep(4 * _SECONDS_BETWEEN_LOOKS)  # A launcher blames the rank that leaves first.
+        leave(1)

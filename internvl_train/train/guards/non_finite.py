@@ -1,0 +1,56 @@
+"""Steps whose loss or gradient is not finite. The engine has skipped them; this lists them, and knows when to stop."""
+
+import math
+import shlex
+from pathlib import Path
+
+from internvl_train.data.loader import PackReader
+from internvl_train.errors import UserError
+from internvl_train.folders import append_lines
+from internvl_train.train.checkpoints.stored import checkpoint_path, saved_steps
+from internvl_train.train.logs import NON_FINITE, finite_or_none
+from internvl_train.train.step import Tally
+from internvl_train.train.world import World
+
+MAX_IN_A_ROW = 5
+_EXAMPLES = 3
+
+
+class NonFiniteSteps:
+    def __init__(self, folder: Path, reader: PackReader, world: World) -> None:
+        self._folder, self._reader, self._world = folder, reader, world
+        # Since the last update.
+        self.streak: list[int] = []
+
+    def add(self, step: int, sums: Tally) -> None:
+        self.streak.append(step)
+        own = []
+        for entry, loss in zip(sums.own_entries, sums.own_losses.tolist(), strict=True):
+            index = self._reader.index_of(entry)
+            file, row = index.locate(int(entry["row"]))
+            place = {"step": step, "source": index.name, "file": file, "row": row, "rank": self._world.rank}
+            own.append(place | {"loss": finite_or_none(loss)})
+        samples = [sample for of_rank in self._world.gather(own) for sample in of_rank]
+        if self._world.is_main:
+            append_lines(self._folder / NON_FINITE, samples)
+            suspects = [f"row {one['row']} of {one['file']}" for one in samples if one["loss"] is None]
+            what = "its gradient is" if math.isfinite(sums.loss) else f"the loss of {len(suspects):,} of its samples is"
+            examples = f" ({', '.join(suspects[:_EXAMPLES])})" if suspects else ""
+            self._world.say(
+                f"Skipped step {step:,}: {what} not finite{examples}. Its samples are in {self._folder / NON_FINITE}"
+            )
+
+    def refusal(self) -> UserError:
+        first, last = self.streak[0], self.streak[-1]
+        way = "Check the starting model, or lower train.learning_rate."
+        if steps := saved_steps(self._folder):
+            branch = shlex.quote(f"branch.checkpoint={checkpoint_path(self._folder, steps[0])}")
+            way = (
+                "To go on, set another output_dir, and a lower train.learning_rate or steps to leave out:\n"
+                f"  {branch} branch.skip_steps={first}-{last}"
+            )
+        span = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+        return UserError(
+            f"{self._folder}: the loss or gradient was not finite in {span}, so the run has stopped without saving. "
+            f"The samples are in {NON_FINITE}. {way}"
+        )

@@ -1,0 +1,73 @@
+"""One step: this rank's packs, and the sums over all ranks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from internvl_train.config import LossAverage
+from internvl_train.data.loader import Pack
+from internvl_train.data.skipped import Skipped
+from internvl_train.data.tables import Table
+from internvl_train.data.weights import sample_weights, total_weight
+from internvl_train.train.engines import Engine
+from internvl_train.train.feed import Feed
+from internvl_train.train.world import World
+
+
+@dataclass(frozen=True)
+class Tally:
+    # Over all ranks: the weighted loss sum and the weight of each source, and the counts.
+    losses: NDArray[np.float64]
+    weights: NDArray[np.float64]
+    samples: int
+    tokens: int
+    tiles: int
+    skipped: list[Skipped]
+    # This rank's samples, and the mean loss of each one's tokens.
+    own_entries: Table
+    own_losses: NDArray[np.float64]
+
+    @property
+    def loss(self) -> float:
+        """Zero if nothing loaded."""
+        return float(self.losses.sum() / (self.weights.sum() or 1))
+
+    def loss_by_source(self, names: list[str]) -> dict[str, float]:
+        sums = zip(names, self.losses.tolist(), self.weights.tolist(), strict=True)
+        return {name: loss / weight for name, loss, weight in sums if weight}
+
+
+def tally(results: Iterable[tuple[Pack, Tensor]], sources: int, average: LossAverage, world: World) -> Tally:
+    """Takes each pack with its targets' losses, which stay on the device until the last pack has run."""
+    kept = [(pack.entries, pack.tokens, pack.skipped, terms) for pack, terms in results]
+    entries, skipped = np.concatenate([one[0] for one in kept]), [skip for one in kept for skip in one[2]]
+    terms = torch.cat([one[3] for one in kept]).cpu().numpy()
+    losses = np.bincount(np.arange(len(entries)).repeat(entries["supervised"]), terms, len(entries))
+    weights = sample_weights(entries, average)
+
+    counts = [len(entries), sum(one[1] for one in kept), entries["tiles"].sum(), len(skipped)]
+    own = np.concatenate([*(np.bincount(entries["source"], values, sources) for values in (losses, weights)), counts])
+    sums = world.sum(torch.tensor(own, dtype=torch.float64, device=world.device)).cpu().numpy()
+    samples, tokens, tiles, failures = map(int, sums[-4:])
+    if failures:
+        skipped = [skip for of_rank in world.gather(skipped) for skip in of_rank]
+    return Tally(sums[:sources], sums[sources:-4], samples, tokens, tiles, skipped, entries, losses / weights)
+
+
+def take_step(engine: Engine, feed: Feed, step: int, world: World) -> tuple[Tally, float]:
+    """Runs the step's packs under its one denominator, and updates the weights. Also returns the gradient's norm."""
+    plan, average = feed.reader.plan, feed.reader.config.train.loss_average
+    planned_weight = total_weight(plan.step_entries(step), average)
+
+    def run(pack: Pack, last: bool) -> tuple[Pack, Tensor]:
+        torch.manual_seed(pack.seed)
+        return pack, engine.backward(pack, scale=1 / planned_weight, last=last)
+
+    sums = tally((run(pack, last) for pack, last in feed.packs_of(step)), len(plan.sources), average, world)
+    # Samples that failed to load were in the planned denominator, and must leave it.
+    rescale = planned_weight / float(sums.weights.sum()) if sums.skipped and sums.samples else 1
+    return sums, engine.step(rescale)

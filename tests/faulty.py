@@ -1,0 +1,75 @@
+"""The `train` command for several runs in turn, with faults planted in them. See `launching.started_runs`.
+
+A fault is {"run": the folder's name or null, "step": N, "slot": N, "do": one of the actions below}.
+"""
+
+import json
+import math
+import os
+import signal
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+from internvl_train.cli import commands, main
+from internvl_train.config import load_stages
+from internvl_train.data.loader import PackReader
+from internvl_train.train.checkpoints import writing
+
+
+def act(action, pack, folder):
+    if action == "nan":
+        pack.tensors["weights"][0] = math.nan
+    elif action == "raise":
+        raise ZeroDivisionError("planted")
+    elif action == "hang":
+        time.sleep(3600)
+    elif action == "stop file":
+        (folder / "STOP").touch()
+    elif action == "wait":  # For the test, which acts in the meantime.
+        (folder / "waiting").touch()
+        while (folder / "waiting").exists():
+            time.sleep(0.05)
+    elif action.startswith("SIG"):
+        os.kill(os.getpid(), signal.Signals[action])
+
+
+@contextmanager
+def planted(faults):
+    read, checksum = PackReader.__getitem__, writing.file_checksum
+
+    def read_with_faults(reader, place):
+        pack, folder = read(reader, place), reader.config.output_dir
+        is_validation = reader.plan.sources[0].startswith("validation/")
+        for fault in faults:
+            here = (fault["step"], fault["slot"]) == place and fault.get("validation", False) == is_validation
+            if here and fault.get("run") in (None, folder.name):
+                act(fault["do"], pack, folder)
+        return pack
+
+    def checksum_with_faults(file):
+        for fault in faults:
+            here = file.parent.name.startswith(f".step-{fault['step']}.") and file.parents[2].name == fault.get("run")
+            if here and fault["do"] == "die while saving" and int(os.environ.get("RANK", 0)) == fault["slot"]:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return checksum(file)
+
+    with (
+        patch.object(PackReader, "__getitem__", read_with_faults),
+        patch.object(writing, "file_checksum", checksum_with_faults),
+    ):
+        yield
+
+
+def fault(do, step, slot=0, **where):
+    return {"do": do, "step": step, "slot": slot, **where}
+
+
+if __name__ == "__main__":
+    orders = json.loads(Path(sys.argv[-1]).read_text())
+    stages = [stage for config, *overrides in orders["runs"] for stage in load_stages(Path(config), overrides)]
+    sys.argv = ["internvl-train", "train", "unused"]
+    with planted(orders["faults"]), patch.object(commands, "load_stages", lambda *_: stages):
+        main()

@@ -1,6 +1,7 @@
 """Tiny models, data and configs for the tests."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -151,7 +152,11 @@ def read_metrics(folder):
 
 
 def assert_close_metrics(folder, expected, tolerance):
-    assert read_metrics(folder) == [pytest.approx(line, rel=tolerance) for line in read_metrics(expected)]
+    found, wanted = (
+        [{key: math.nan if value is None else value for key, value in line.items()} for line in read_metrics(one)]
+        for one in (folder, expected)
+    )
+    assert found == [pytest.approx(line, rel=tolerance, nan_ok=True) for line in wanted]
 
 
 def weights(folder):
@@ -162,11 +167,30 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def random_config(folder, **train):
+def interrupted_copy(finished, folder, step=4):
+    """As a kill leaves it: that checkpoint is the newest, and the next and a line of metrics are half written."""
+    shutil.copytree(finished, folder, ignore=shutil.ignore_patterns("model"))
+    for path in (folder / "checkpoints").glob("step-*"):
+        if int(path.name.removeprefix("step-")) > step:
+            path.rename(path.with_name(f".{path.name}.00000000.partial"))
+    (folder / "metrics.jsonl").write_bytes((finished / "metrics.jsonl").read_bytes()[:-20])
+    return folder
+
+
+def assert_same_run(folder, expected):
+    assert read_metrics(folder) == read_metrics(expected)
+    torch.testing.assert_close(weights(folder), weights(expected), rtol=0, atol=0)
+    assert not list(folder.rglob("*.partial"))
+
+
+def random_config(folder, repeats=1, **train):
     """With every source of randomness on."""
     train = {"max_steps": 5, "save_steps": 1, "packs_per_step": 3, "drop_path": 0.3, "learning_rate": 1e-3} | train
     return write_config(
-        folder, {"s": REFERENCE_SOURCE | {"data_augment": True}}, data={"pack_tokens": 260}, train=train
+        folder,
+        {"s": REFERENCE_SOURCE | {"data_augment": True, "repeat_time": repeats}},
+        data={"pack_tokens": 260},
+        train=train,
     )
 
 

@@ -62,6 +62,8 @@ def print_plan(figures: dict[str, Any]) -> None:
             f"  {counted(stage['steps'], 'step')}, {counted(stage['packs'], 'pack')}, "
             f"filled to {stage['token_fill']:.0%} in tokens and {stage['tile_fill']:.0%} in tiles"
         )
+        if stage["validation_samples"]:
+            print(f"  Validation on {counted(stage['validation_samples'], 'sample')}")
         if stage["world_size"] > 1:
             print(f"  {stage['world_size']} ranks have no pack in {stage['idle_share']:.1%} of their turns")
         settings = ("stage", "packs_per_step", "learning_rate", "warmup_steps", "weight_decay", "drop_path")

@@ -15,7 +15,7 @@ _TUNING = {
     ZERO + key
     for key in """
     allgather_bucket_size allgather_partitions contiguous_gradients overlap_comm reduce_bucket_size reduce_scatter
-    round_robin_gradients stage3_max_live_parameters stage3_max_reuse_distance stage3_param_persistence_threshold
+    stage3_max_live_parameters stage3_max_reuse_distance stage3_param_persistence_threshold
     stage3_prefetch_bucket_size sub_group_size offload_optimizer.pin_memory offload_param.pin_memory
     """.split()  # noqa: SIM905
 } | {"steps_per_print", "wall_clock_breakdown"}
@@ -31,6 +31,8 @@ _WITHOUT_EFFECT = (
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
     ZERO + "stage3_gather_16bit_weights_on_model_save",
+    # Only about speed, and it reorders the weights without telling the tables that checkpoints rely on.
+    ZERO + "round_robin_gradients",
 )
 
 

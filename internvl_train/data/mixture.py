@@ -1,7 +1,8 @@
 """The order of samples in an epoch. Any stretch of it can be computed alone, with no state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,18 +16,25 @@ _MIN_HALF_BITS = 4
 
 def permute(positions: Numbers, size: int, seed: Sequence[int]) -> Numbers:
     """Where a seeded shuffle of `range(size)` sends `positions`: a Feistel network, walked until it lands in range."""
-    half_bits = np.uint64(max(_MIN_HALF_BITS, ((size - 1).bit_length() + 1) // 2))
-    half_mask = np.uint64((1 << int(half_bits)) - 1)
+    half_bits = max(_MIN_HALF_BITS, ((size - 1).bit_length() + 1) // 2)
     keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
+    send: Callable[[NDArray[np.uint64]], NDArray[np.uint64]] = partial(_feistel, keys, np.uint64(half_bits))
+    if half_bits == _MIN_HALF_BITS:  # A handful of samples walks far, and may do so in thousands of epochs.
+        send = send(np.arange(4**half_bits, dtype=np.uint64)).__getitem__
     values = positions.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
-        left, right = values[pending] >> half_bits, values[pending] & half_mask
-        for key in keys:
-            left, right = right, left ^ (_scramble(right + key) & half_mask)
-        values[pending] = (left << half_bits) | right
+        values[pending] = send(values[pending])
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
+
+
+def _feistel(keys: NDArray[np.uint64], half_bits: np.uint64, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    half_mask = np.uint64((1 << int(half_bits)) - 1)
+    left, right = values >> half_bits, values & half_mask
+    for key in keys:
+        left, right = right, left ^ (_scramble(right + key) & half_mask)
+    return (left << half_bits) | right
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

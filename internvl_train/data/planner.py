@@ -164,7 +164,7 @@ def _write_run(writer: _Writer, sources: Sequence[FittedSource], counts: Numbers
     def done() -> int:
         return writer.steps if max_steps else writer.entries
 
-    with progress("Planning", run_length, visible=epoch_length > SAMPLES_PER_SEGMENT) as report:
+    with progress("Planning", run_length, visible=epoch_length > SAMPLES_PER_SEGMENT or run_length > 10_000) as report:
         for share, mix in _phases(sources, counts, config.data):
             end = round(share * run_length)
             while done() < end:

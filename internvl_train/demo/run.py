@@ -16,6 +16,7 @@ from internvl_train.folders import atomic_folder
 from internvl_train.infer.answering import Answerer
 from internvl_train.infer.evaluation import Evaluation, evaluate
 from internvl_train.model.blueprint import describe
+from internvl_train.train.checkpoints.stored import CHECKPOINTS
 from internvl_train.train.stages import train
 
 TRAINING_PICTURES = 1000
@@ -36,6 +37,8 @@ def run_demo(folder: Path) -> None:
     print("Asking the assembled model, whose projector is new, about the held-out pictures.", flush=True)
     before = _score(first.model, first.seed, held_out)
     train(stages)
+    for stage in stages:  # Gigabytes that only a branch would need.
+        shutil.rmtree(stage.config.output_dir / CHECKPOINTS, ignore_errors=True)
     model = stages[-1].config.output_dir / "model"
     after = _score(ModelConfig(path=str(model)), first.seed, held_out)
 

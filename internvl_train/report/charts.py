@@ -1,7 +1,7 @@
 """Charts as SVG. No text of the user's goes into them: names are in the page's own legend."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterable
 from io import BytesIO
 from itertools import pairwise
 from typing import Any
@@ -11,11 +11,19 @@ from matplotlib import colormaps, colors
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
 
 from internvl_train.data.plan import Plan
 
 _STRETCHES = 60
 _SAMPLES_PER_STRETCH = 50_000
+_CURVES = {
+    "loss": "Loss",
+    "validation_loss": "Validation loss",
+    "grad_norm": "Gradient norm",
+    "learning_rate": "Learning rate",
+    "speed": "Tokens a second",
+}
 _POINTS = 1000
 
 
@@ -58,23 +66,23 @@ def mix_over_the_run(plan: Plan) -> str:
     return _as_url(axes)
 
 
-def curves(metrics: Sequence[dict[str, Any]]) -> dict[str, str]:
+def curves(metrics: Iterable[dict[str, Any]]) -> dict[str, str]:
     """A long run is averaged down to a thousand points, inside a band of its extremes, so that a spike still shows."""
-    series = {
-        "Loss": [line["loss"] for line in metrics],
-        "Gradient norm": [line["grad_norm"] for line in metrics],
-        "Learning rate": [line["learning_rate"] for line in metrics],
-        "Tokens a second": [line["tokens"] / line["seconds"] for line in metrics],
-    }
-    groups = np.array_split(np.arange(len(metrics)), min(len(metrics), _POINTS))
-    steps = [metrics[group[-1]]["step"] for group in groups]
-    charts = {}
-    for title, values in series.items():
-        array, axes = np.array(values), _axes(5.4, 2.4)
-        low, mean, high = ([reduce(array[group]) for group in groups] for reduce in (np.min, np.mean, np.max))
-        axes.fill_between(steps, low, high, color=colour_of(10), linewidth=0)
-        axes.plot(steps, mean, color=colour_of(0), linewidth=1.2, marker="." if len(steps) < 30 else None)
-        axes.set_ylim(bottom=0)
-        axes.grid(alpha=0.25)
-        charts[title] = _as_url(axes)
-    return charts
+    series: dict[str, list[tuple[int, float]]] = {title: [] for title in _CURVES.values()}
+    for line in metrics:
+        values = line | {"speed": line["tokens"] / line["seconds"]}
+        for key, title in _CURVES.items():
+            if values.get(key) is not None:  # A skipped step has no loss, and most steps have no validation.
+                series[title].append((line["step"], values[key]))
+    return {title: _curve(np.array(points)) for title, points in series.items() if points}
+
+
+def _curve(points: NDArray[np.float64]) -> str:
+    groups, axes = np.array_split(points, min(len(points), _POINTS)), _axes(5.4, 2.4)
+    steps = [group[-1, 0] for group in groups]
+    low, mean, high = ([reduce(group[:, 1]) for group in groups] for reduce in (np.min, np.mean, np.max))
+    axes.fill_between(steps, low, high, color=colour_of(10), linewidth=0)
+    axes.plot(steps, mean, color=colour_of(0), linewidth=1.2, marker="." if len(steps) < 30 else None)
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.25)
+    return _as_url(axes)

@@ -38,7 +38,6 @@ def write_report(stages: Sequence[Stage], world_size: int, path: Path) -> None:
 
 def _section(stage: Stage, world_size: int) -> dict[str, Any]:
     folder = stage.config.output_dir
-    metrics = list(logged_steps(folder / METRICS))
     with planned(stage) as one:
         reader = pack_reader(one.plan, one.sources, stage.config, one.blueprint)
         before = [skip for source in one.sources for skip in islice(source.skipped(), SKIPPED_ROWS_PER_SOURCE)]
@@ -54,6 +53,6 @@ def _section(stage: Stage, world_size: int) -> dict[str, Any]:
             "pack_views": some_packs(reader),
             "sample_views": some_samples(reader),
             "skipped_rows": [*before, *islice(logged_steps(folder / SKIPPED), SKIPPED_ROWS_PER_SOURCE)],
-            "steps_done": len(metrics),
-            "curves": curves(metrics) if metrics else {},
+            "steps_done": max((line["step"] for line in logged_steps(folder / METRICS)), default=0),
+            "curves": curves(logged_steps(folder / METRICS)),
         }

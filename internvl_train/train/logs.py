@@ -3,6 +3,7 @@
 import json
 import math
 import mmap
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -37,7 +38,9 @@ def start_logs(folder: Path, steps_done: int, skipped: Iterable[Skipped]) -> Non
     """Drops the lines of steps that are about to run again."""
     (folder / METRICS).touch()
     for name in (METRICS, NON_FINITE):
-        _cut_after(folder / name, steps_done)
+        if (folder / name).exists():
+            start, line = _last_line_until(folder / name, steps_done)
+            os.truncate(folder / name, start + len(line))
     path, draft = folder / SKIPPED, folder / f"{SKIPPED}.new"
     draft.unlink(missing_ok=True)
     of_steps = (record for record in logged_steps(path) if record["step"] <= steps_done)
@@ -45,20 +48,31 @@ def start_logs(folder: Path, steps_done: int, skipped: Iterable[Skipped]) -> Non
     draft.replace(path)
 
 
-def _cut_after(path: Path, step: int) -> None:
-    """From the end, so that a long run resumes as fast as a short one."""
+def _last_line_until(path: Path, step: int) -> tuple[int, bytes]:
+    """Where it starts, and the line. Sought from the end, so that a long run resumes as fast as a short one."""
     if not path.exists() or not path.stat().st_size:
-        return
-    with path.open("r+b") as file:
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            end = content.rfind(b"\n") + 1
-            while end:
-                start = content.rfind(b"\n", 0, end - 1) + 1
-                number = re.match(rb'{"step": (\d+)', content[start:end])
-                if number and int(number[1]) <= step:
-                    break
-                end = start
-        file.truncate(end)
+        return 0, b""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = content.rfind(b"\n") + 1
+        while end:
+            start = content.rfind(b"\n", 0, end - 1) + 1
+            number = re.match(rb'{"step": (\d+)', content[start:end])
+            if number and int(number[1]) <= step:
+                return start, content[start:end]
+            end = start
+    return 0, b""
+
+
+def metrics_of(folder: Path, step: int) -> dict[str, Any] | None:
+    line: dict[str, Any] = json.loads(_last_line_until(folder / METRICS, step)[1] or b'{"step": null}')
+    return line if line["step"] == step else None
+
+
+def extend_last_metrics(folder: Path, step: int, values: dict[str, Any]) -> None:
+    start, line = _last_line_until(folder / METRICS, step)
+    with (folder / METRICS).open("r+b") as file:
+        file.seek(start + len(line.rstrip()) - len("}"))
+        file.write(b", " + json.dumps(values).encode().removeprefix(b"{") + b"\n")
 
 
 class SkipLog:

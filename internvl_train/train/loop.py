@@ -5,7 +5,6 @@ import time
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, pairwise
 from typing import Any
 
 from internvl_train.config.recipe import Optimization
@@ -15,10 +14,10 @@ from internvl_train.model.packed import PackedModel
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine
 from internvl_train.train.feed import Feed, Guards
-from internvl_train.train.guards.non_finite import MAX_IN_A_ROW, NonFiniteSteps
-from internvl_train.train.logs import SkipLog
+from internvl_train.train.guards.non_finite import NonFiniteSteps
+from internvl_train.train.logs import SkipLog, metrics_of
 from internvl_train.train.optimizer import learning_rate_at, set_learning_rate
-from internvl_train.train.reporting import Record
+from internvl_train.train.reporting import Recorder
 from internvl_train.train.run_folder import Run
 from internvl_train.train.step import Tally, take_step
 from internvl_train.train.validation import Validation
@@ -41,29 +40,34 @@ class Loop:
     updates: int
     saved: int
 
-    def train(self, record: Record) -> None:
+    def train(self, recorder: Recorder | None) -> None:
         """Ends with a checkpoint, also when it is asked to stop. Packs of an unfinished step are then dropped."""
         try:
-            self._take_steps(record)
+            self._catch_up(recorder)
+            self._take_steps(recorder)
         except Stopped:
             self._save(in_background=False)
             raise
         self._save(in_background=False)
 
-    def _take_steps(self, record: Record) -> None:
+    def _catch_up(self, recorder: Recorder | None) -> None:
+        if self.saved < self.updated:  # A branch should not depend on the other run's pruning.
+            self._save(in_background=True)
+        line = self.world.on_main(partial(metrics_of, self.run.folder, self.updated))
+        if line and "validation_loss" not in line:  # A stop may have cut it short.
+            self._validate_if_due(self.updated, recorder)
+
+    def _take_steps(self, recorder: Recorder | None) -> None:
         plan, train = self.reader.plan, self.run.config.train
         steps = partial(self.run.steps_after, self.updated, plan.steps)
         non_finite = NonFiniteSteps(self.run.folder, self.reader, self.world)
-        if self.saved < self.updated:  # A branch should not depend on the other run's pruning.
-            self._save(in_background=True)
         with closing(Feed(self.reader, steps(), self.world, self.guards, "step {:,}")) as feed:
-            for step, following in pairwise(chain(steps(), [None])):
-                assert step
+            for step in steps():
                 started = time.perf_counter()
                 learning_rate = learning_rate_at(step, plan.steps, Optimization.of(train))
                 set_learning_rate(self.engine.optimizer, learning_rate)
                 sums, grad_norm = take_step(self.engine, feed, step, self.world)
-                line = self._metrics(step, sums, grad_norm, learning_rate, time.perf_counter() - started)
+                seconds = time.perf_counter() - started
 
                 if sums.skipped:
                     self.world.on_main(partial(self.skip_log.add, sums.skipped, step, plan.step_entries(step)))
@@ -71,25 +75,27 @@ class Loop:
                     self.updated, self.updates, non_finite.streak = step, self.updates + 1, []
                 else:
                     non_finite.add(step, sums)
-                if self.validation and (step % (train.validate_steps or train.save_steps) == 0 or not following):
-                    line |= self._validate(self.validation, step, line, record)
-                record(line)
-
-                # At the end, two in a row are enough to doubt the weights.
-                if len(non_finite.streak) >= (MAX_IN_A_ROW if following else 2 if self.updates else 1):
+                if recorder:
+                    recorder.add_step(self._metrics(step, sums, grad_norm, learning_rate, seconds))
+                if non_finite.are_too_many(self._is_last(step), self.updates):
                     self.checkpoints.finish()
                     raise non_finite.refusal()
+
                 self.checkpoints.check()
                 if self.updated // train.save_steps > self.saved // train.save_steps:
-                    self._save(in_background=bool(following))
+                    self._save(in_background=not self._is_last(step))
+                self._validate_if_due(step, recorder)
                 self.guards.stops.enforce(train.time_limit)
 
-    def _validate(self, validation: Validation, step: int, line: dict[str, Any], record: Record) -> dict[str, float]:
-        try:
-            return validation.measure(self.model, self.engine, self.guards, step)
-        except Stopped:
-            record(line)  # The step itself is done, and will be saved.
-            raise
+    def _is_last(self, step: int) -> bool:
+        return next(self.run.steps_after(step, self.reader.plan.steps), None) is None
+
+    def _validate_if_due(self, step: int, recorder: Recorder | None) -> None:
+        train = self.run.config.train
+        if self.validation and (step % (train.validate_steps or train.save_steps) == 0 or self._is_last(step)):
+            losses = self.validation.measure(self.model, self.engine, self.guards, step)
+            if recorder and losses:
+                recorder.add_validation(step, losses)
 
     def _save(self, in_background: bool) -> None:
         self.guards.stalls.note(lambda: f"saving step {self.updated:,}.", patient=True)

@@ -16,7 +16,7 @@ from internvl_train.data.planner import write_plan
 from internvl_train.data.skipped import EXAMPLES
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint, describe
-from internvl_train.train.planning import measure_sources, remarks, resolve
+from internvl_train.train.planning import measure_sources, measure_validation, remarks, resolve
 
 Figures = dict[str, Any]
 
@@ -30,19 +30,20 @@ class PlannedStage:
     stage: Stage
     blueprint: Blueprint
     sources: list[FittedSource]
+    held_out: list[FittedSource]
     plan: Plan
 
 
 @contextmanager
 def planned(stage: Stage) -> Iterator[PlannedStage]:
     blueprint = describe(stage.stand_in)
-    sources = measure_sources(stage.config, blueprint)
+    sources, held_out = measure_sources(stage.config, blueprint), measure_validation(stage.config, blueprint)
     # In the cache, since the system's temporary folder may be memory.
     with tempfile.TemporaryDirectory(
         dir=cache_folder(stage.config.data.cache_dir), ignore_cleanup_errors=True
     ) as folder:
         write_plan(Path(folder), sources, stage.config)
-        yield PlannedStage(stage, blueprint, sources, Plan(Path(folder)))
+        yield PlannedStage(stage, blueprint, sources, held_out, Plan(Path(folder)))
 
 
 def preview(stages: list[Stage], world_size: int) -> Figures:
@@ -91,6 +92,7 @@ def summarise(one: PlannedStage, world_size: int) -> Figures:
         "categories": _grouped(
             (source["category"] or "(none)", source) for source in sources.values() if has_categories
         ),
+        "validation_samples": sum(source.counts["entries"] for source in one.held_out),
         "train": resolve(config, one.blueprint, plan).train.model_dump(),
         "remarks": remarks(config, plan, world_size),
         "skipped_examples": [str(skip) for source in one.sources for skip in islice(source.skipped(), EXAMPLES)],

@@ -1,36 +1,54 @@
 """Where a step's metrics go: metrics.jsonl, the trackers and the progress bar."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from internvl_train.folders import append_lines
-from internvl_train.progress import progress
-from internvl_train.train.logs import METRICS, finite_or_none
+from internvl_train.progress import Report, progress
+from internvl_train.train.logs import METRICS, extend_last_metrics, finite_or_none
 from internvl_train.train.run_folder import Run
-from internvl_train.train.trackers import tracking
+from internvl_train.train.trackers import Track, tracking
 from internvl_train.train.world import World
 
-Record = Callable[[dict[str, Any]], None]
+
+@dataclass
+class Recorder:
+    """For rank 0."""
+
+    folder: Path
+    title: str
+    first_and_last: tuple[int, int]
+    track: Track
+    report: Report
+
+    def add_step(self, line: dict[str, Any]) -> None:
+        step, stored = line["step"], _storable(line)
+        append_lines(self.folder / METRICS, [stored])
+        self.track(stored)
+        note = f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s"
+        self.report(step, note, always=step in self.first_and_last)
+
+    def add_validation(self, step: int, losses: dict[str, float]) -> None:
+        """To the line of the step that was added last."""
+        extend_last_metrics(self.folder, step, _storable(losses))
+        self.track({"step": step} | _storable(losses))
+        print(f"{self.title}: validation loss {losses['validation_loss']:.4f} after step {step:,}", flush=True)
+
+
+def _storable(values: dict[str, float]) -> dict[str, Any]:
+    return {key: finite_or_none(value) for key, value in values.items()}
 
 
 @contextmanager
-def recording(run: Run, title: str, steps_done: int, steps: int, world: World) -> Iterator[Record]:
+def recording(run: Run, title: str, steps_done: int, steps: int, world: World) -> Iterator[Recorder | None]:
     if not world.is_main:
-        yield lambda line: None
+        yield None
         return
     with (
         tracking(run.config, run.id, str(run.folder), steps_done) as track,
         progress(title, steps, steps_done) as report,
     ):
-
-        def record(line: dict[str, Any]) -> None:
-            step, stored = line["step"], {key: finite_or_none(value) for key, value in line.items()}
-            append_lines(run.folder / METRICS, [stored])
-            track(stored)
-            note = f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s"
-            report(step, note, always=step in (steps_done + 1, steps))
-            if "validation_loss" in line:
-                world.say(f"{title}: validation loss {line['validation_loss']:.4f} after step {step:,}")
-
-        yield record
+        yield Recorder(run.folder, title, (steps_done + 1, steps), track, report)

@@ -83,8 +83,8 @@ class StageTrainer:
                 advising("while training", run.config, self._layout, started=True),
             ):
                 try:
-                    with recording(run, name, loop.updated, self._plan.steps, world) as record:
-                        loop.train(record)
+                    with recording(run, name, loop.updated, self._plan.steps, world) as recorder:
+                        loop.train(recorder)
                 except Stopped as reason:
                     saved = f"step {loop.saved:,} is saved" if loop.saved else "no step was done"
                     world.say(f"{name}: stopped by {reason}; {saved}. The same command goes on.")

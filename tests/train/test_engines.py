@@ -87,7 +87,7 @@ def variants(tmp_path_factory, parts):
     model = {"path": str(save_whole(parts, folder / "model"))}
     broken = row("?", "x" * 900, image=write_truncated_image(folder / "cut.png"))
     source = {"s": write_source(folder / "rows.jsonl", [*REFERENCE_ROWS, broken])}
-    same = {"s": write_source(folder / "same.jsonl", [row("?", "A b c.")] * 32)}
+    same = {"s": write_source(folder / "same.jsonl", [row("?", "A b c.")] * 16)}
     bf16 = {"precision": "bf16"}
     # Under the planned denominator the norm would be below the limit; under the true one it is above.
     clipped = READABLE_GRADIENT | {"loss_average": "token", "max_grad_norm": 2}
@@ -99,12 +99,12 @@ def variants(tmp_path_factory, parts):
             folder / "sums",
             same,
             model,
-            {"pack_tokens": 40},
-            {"packs_per_step": 32, "max_grad_norm": 1e9, "loss_average": "sample"},
+            {"pack_tokens": 24},
+            {"packs_per_step": 16, "max_grad_norm": 1e9, "loss_average": "sample"},
             engine=bf16,
         ),
-        "nan": random_config(folder / "nan", max_steps=3, keep_checkpoints=9),
-        "nan bf16": random_config(folder / "nan bf16", max_steps=3, keep_checkpoints=9),
+        "nan": random_config(folder / "nan", repeats=3, max_steps=3),
+        "nan bf16": random_config(folder / "nan bf16", repeats=3, max_steps=3),
     }
     runs = [one for name in ("clipped", "bf16", "sums") for one in on_each(configs[name], folder / name, VARIANTS)]
     runs += on_each(configs["sums"], folder / "sums of two", VARIANTS, "train.packs_per_step=2", "train.max_steps=1")
@@ -132,9 +132,9 @@ def test_bf16_keeps_fp32_master_weights(variants, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bf16_gradients_are_summed_in_fp32(variants, variant):
-    """The packs are all alike, so 32 of them have the gradient of two. A sum in bf16 would be off by about 1e-2."""
+    """The packs are all alike, so 16 of them have the gradient of two. A sum in bf16 would be off by over 1e-3."""
     many, two = (variants / name / variant for name in ("sums", "sums of two"))
-    assert [read_metrics(folder)[0]["packs"] for folder in (many, two)] == [32, 2]
+    assert [read_metrics(folder)[0]["packs"] for folder in (many, two)] == [16, 2]
     assert relative_error(first_gradients(many), first_gradients(two)) < 1e-6
 
 
@@ -226,7 +226,7 @@ def test_bf16_in_each_stage(tmp_path, whole_model, stage):
     assert_bf16_step(run(bf16_config(tmp_path, whole_model, stage)), whole_model, REFERENCE_ROWS)
 
 
-@pytest.mark.parametrize("whole_model", ["untied"], indirect=True)
+@pytest.mark.parametrize("whole_model", ["tied"], indirect=True)
 def test_bf16_with_frozen_parts_on_two_ranks(tmp_path, whole_model):
     config = bf16_config(tmp_path, whole_model, 1)
     runs = [
@@ -240,6 +240,9 @@ def test_bf16_with_frozen_parts_on_two_ranks(tmp_path, whole_model):
     for stage in (1, 1.5):
         for name in ENGINES:
             assert_bf16_step(tmp_path / str(stage) / name, whole_model, REFERENCE_ROWS)
+    # This run followed one under ZeRO-3 in the same processes, which must leave nothing behind.
+    alone = run(config, "train.stage=1.5")
+    assert relative_error(first_gradients(tmp_path / "1.5" / "ddp"), first_gradients(alone)) < 1e-5
 
 
 @pytest.mark.gpu

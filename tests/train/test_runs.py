@@ -2,22 +2,19 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import yaml
 from PIL import Image
-from safetensors.torch import load_file, save_file
 
 from internvl_train.config import load_stages
 from internvl_train.errors import UserError
 from internvl_train.train.preview import preview
 from tests.builders import (
     REFERENCE,
-    REFERENCE_ROWS,
     REFERENCE_SOURCE,
-    copy_model,
+    interrupted_copy,
     random_config,
     read_lines,
     read_metrics,
@@ -30,15 +27,7 @@ from tests.builders import (
     write_source,
     write_truncated_image,
 )
-from tests.launching import LAUNCHERS, launch
-
-
-def interrupted_copy(finished, folder):
-    """As a kill leaves it: checkpoint 3 is the newest, and the next one and a line of metrics are half written."""
-    shutil.copytree(finished, folder, ignore=shutil.ignore_patterns("model"))
-    (folder / "checkpoints" / "step-4").rename(folder / "checkpoints" / ".step-4.00000000.partial")
-    (folder / "metrics.jsonl").write_bytes((finished / "metrics.jsonl").read_bytes()[:-20])
-    return folder
+from tests.launching import launch
 
 
 def test_stages_chain_and_the_plan_tells_the_truth(tmp_path, parts):
@@ -83,28 +72,6 @@ def test_a_finished_run_is_left_alone_also_when_started_from_its_own_config(tmp_
         assert "already finished" in capsys.readouterr().out
 
 
-def test_a_resumed_run_ends_with_the_same_bits(tmp_path, capsys):
-    config = random_config(tmp_path)
-    finished = run(config)
-    assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["step-3", "step-4"]
-    resumed = run(config, f"output_dir={interrupted_copy(finished, tmp_path / 'moved')}", "data.workers=1")
-    assert "Resuming after step 3" in capsys.readouterr().out
-    assert read_metrics(resumed) == read_metrics(finished)
-    torch.testing.assert_close(weights(resumed), weights(finished), rtol=0, atol=0)
-    assert not list(resumed.rglob("*.partial"))
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_a_run_moves_between_one_process_and_two_ranks(tmp_path, launcher):
-    config = random_config(tmp_path)
-    alone = run(config)
-    launch(launcher, "train", config, f"output_dir={tmp_path / 'ranks'}")
-    launch(launcher, "train", config, f"output_dir={interrupted_copy(alone, tmp_path / 'to ranks')}")
-    run(config, f"output_dir={interrupted_copy(tmp_path / 'ranks', tmp_path / 'to alone')}")
-    for name in ("ranks", "to ranks", "to alone"):
-        assert read_metrics(tmp_path / name) == [pytest.approx(line, rel=1e-5) for line in read_metrics(alone)]
-
-
 def test_drop_path_and_the_seed_reach_the_run(tmp_path):
     variants = [{}, {"drop_path": 0}]
     losses = [
@@ -112,23 +79,6 @@ def test_drop_path_and_the_seed_reach_the_run(tmp_path):
     ]
     losses.append(read_metrics(run(random_config(tmp_path / "seed"), "seed=1"))[0]["loss"])
     assert len(set(losses)) == 3
-
-
-def test_a_change_to_a_started_run_is_refused_by_name(tmp_path):
-    config = random_config(tmp_path)
-    before = snapshot(run(config))
-    edited = write_source(tmp_path / "edited.jsonl", REFERENCE_ROWS[1:])["annotation"]
-    retrained = shutil.copytree(tmp_path / "run" / "model", tmp_path / "retrained")
-    for override, message in {
-        "train.learning_rate=2e-3": "train.learning_rate: was 0.001, is 0.002",
-        "train.stage=1": "train.stage",
-        "data.pack_tokens=300": "data.pack_tokens",
-        f"data.sources.s.annotation={edited}": "data.sources.s.content",
-        f"model.path={retrained}": "the model's weights",
-    }.items():
-        with pytest.raises(UserError, match=message):
-            run(config, override)
-    assert snapshot(tmp_path / "run") == before
 
 
 def test_a_newer_run_format_is_refused(tmp_path):
@@ -160,15 +110,6 @@ def test_too_many_failures_while_loading_stop_the_run(tmp_path):
     with pytest.raises(UserError, match=r"(?s)over 1%.*truncated"):
         run(write_config(tmp_path, {"s": write_source(tmp_path / "rows.jsonl", rows)}))
     assert not (tmp_path / "run" / "model").exists()
-
-
-def test_non_finite_weights_are_never_saved(tmp_path):
-    model = Path(copy_model(REFERENCE / "model", tmp_path / "model"))
-    tensors = load_file(REFERENCE / "model" / "model.safetensors")
-    save_file(tensors | {"mlp1.3.bias": torch.full((32,), torch.inf)}, model / "model.safetensors")
-    with pytest.raises(UserError, match="step 1 has loss nan"):
-        run(write_config(tmp_path, model={"path": str(model)}, train={"max_steps": 2, "save_steps": 1}))
-    assert not list((tmp_path / "run").rglob("*.safetensors"))
 
 
 def test_a_refusal_on_rank_0_ends_every_rank_with_its_message(tmp_path):

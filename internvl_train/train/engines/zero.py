@@ -45,6 +45,7 @@ class ZeroEngine:
         self._world, self._vlm, self._splits_weights = world, model.vlm, layout.zero_stage == 3
         self._max_grad_norm, self._rescale = max_grad_norm, 1.0
         self.replica = (0, 1)
+        self._torchs_linear = nn.functional.linear
         self._trained = trained_parameters(model.vlm)
         # First, as ZeRO-3 hides the shapes that decide what decays.
         self.optimizer: torch.optim.Optimizer = build_optimizer(model, weight_decay)
@@ -62,6 +63,19 @@ class ZeroEngine:
         # This rank's flat fp32 slices of the weights, which DeepSpeed puts in the optimizer.
         self._masters = self._zero.fp32_partitioned_groups_flat if self._splits_weights else self._being_updated()
         create_state(self.optimizer, self._masters)
+        self._check_tables()
+
+    def _check_tables(self) -> None:
+        """Under some of DeepSpeed's options they point at the wrong weights, which would scramble every checkpoint."""
+        for name, parameter in self._trained.items():
+            start, state = self._shard(parameter)
+            own = parameter.ds_tensor if self._splits_weights else parameter.data.flatten()[start:]  # type: ignore[attr-defined]
+            master = state["weights"]
+            if not master.allclose(own[: len(master)].to(master), rtol=0, atol=0, equal_nan=True):
+                raise UserError(
+                    f"DeepSpeed {self._deepspeed.__version__} keeps {name} elsewhere than it says, so checkpoints "
+                    "would be wrong. Remove engine.deepspeed_config, or set engine.backend=fsdp."
+                )
 
     def _partition(self, model: PackedModel, dtype: torch.dtype, settings: dict[str, Any]) -> None:
         """DeepSpeed would read a weight whole to keep a part of it, so it gets blank ones, one at a time."""
@@ -141,3 +155,5 @@ class ZeroEngine:
 
     def close(self) -> None:
         self._engine.destroy()
+        # ZeRO-3 replaces it for the whole process with one that rounds differently, and a later stage must not care.
+        nn.functional.linear = self._torchs_linear

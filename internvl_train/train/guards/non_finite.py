@@ -40,6 +40,10 @@ class NonFiniteSteps:
                 f"Skipped step {step:,}: {what} not finite{examples}. Its samples are in {self._folder / NON_FINITE}"
             )
 
+    def are_too_many(self, at_the_end: bool, updates: int) -> bool:
+        """Before the model is saved, two are enough to doubt it, and one if no step has worked."""
+        return len(self.streak) >= (MAX_IN_A_ROW if not at_the_end else 2 if updates else 1)
+
     def refusal(self) -> UserError:
         first, last = self.streak[0], self.streak[-1]
         way = "Check the starting model, or lower train.learning_rate."

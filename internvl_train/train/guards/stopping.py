@@ -45,10 +45,10 @@ def _has_ended(process: psutil.Process) -> bool:
 
 
 class StopRequests:
-    """Made when the command starts, which is when the time limit does."""
-
     def __init__(self, world: World) -> None:
-        self._world, self._started, self._launchers = world, time.monotonic(), _launchers()
+        self._world, self._launchers = world, _launchers()
+        # The time limit counts from the start of the process, as a scheduler's does.
+        self._started = time.monotonic() - (time.time() - psutil.Process().create_time())
         self._signal: str | None = None
         self._interrupted_at = float("inf")
         self._files: list[Path] = []

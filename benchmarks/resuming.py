@@ -1,6 +1,6 @@
 """Times a resume at step 10 and at step 100,000 of one plan: from the command to its first finished step.
 
-python benchmarks/resuming.py
+python -m benchmarks.resuming
 """
 
 import json
@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from jobs import finish, kill, start, write_config
+from benchmarks.jobs import finish, kill, start, write_config
 
 EARLY, LATE, REPEATS = 10, 100_000, 5
 

@@ -1,6 +1,6 @@
 """Peak memory of a rank while a model is loaded, trained for two steps, checkpointed and saved. Linux only.
 
-python benchmarks/sharding.py [--layers 32] [--stage 1] [--ranks 4]
+python -m benchmarks.sharding [--layers 16] [--stage 1] [--ranks 4]
 """
 
 import argparse
@@ -15,9 +15,9 @@ from pathlib import Path
 
 import psutil
 import torch
-from jobs import REFERENCE, finish, start, write_config
 from transformers import InternVLForConditionalGeneration
 
+from benchmarks.jobs import REFERENCE, finish, start, write_config
 from internvl_train.config import ModelConfig
 from internvl_train.model.blueprint import describe
 from internvl_train.model.saving import save_model, stored_shapes
@@ -31,7 +31,7 @@ ENGINES = {
 
 
 def write_model(folder: Path, layers: int) -> Path:
-    """The tiny model's ViT and tokenizer with a wide LLM, in random bf16 weights."""
+    """The tiny model with a large LLM, in random weights. They are fp32, as many CPUs only emulate bf16."""
     settings = json.loads((REFERENCE / "model" / "config.json").read_text())
     shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 8}
     settings["llm_config"] |= shape | {"num_hidden_layers": layers, "max_window_layers": layers}
@@ -42,8 +42,8 @@ def write_model(folder: Path, layers: int) -> Path:
         model = InternVLForConditionalGeneration(blueprint.config)
     shapes = stored_shapes(model)
     tensors = (torch.randn(shape) * 0.02 for shape in shapes.values())
-    save_model(model, shapes, tensors, torch.bfloat16, blueprint, 1, folder / "model")
-    print(f"{model.num_parameters() / 1e9:.2f}B parameters: {model.num_parameters() * 2 / 1e9:.2f} GB in bf16")
+    save_model(model, shapes, tensors, torch.float32, blueprint, 1, folder / "model")
+    print(f"{model.num_parameters() / 1e9:.2f}B parameters: {model.num_parameters() * 4 / 1e9:.2f} GB")
     return folder / "model"
 
 
@@ -63,7 +63,7 @@ def peak_gigabytes(config: Path, ranks: int, *overrides: str) -> tuple[float, fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--layers", type=int, default=16)
     parser.add_argument("--stage", type=float, default=1)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=["ddp", "zero3", "fsdp"])
@@ -72,7 +72,7 @@ def main() -> None:
         folder = Path(name)
         model = write_model(folder, options.layers)
         train = {"stage": options.stage, "max_steps": 2, "save_steps": 1, "packs_per_step": 1}
-        config = write_config(folder, 1, train=train, engine={"precision": "bf16", "activation_checkpointing": True})
+        config = write_config(folder, 1, train=train, engine={"activation_checkpointing": True})
         print("Peak GB of a rank: resident / private")
         for engine in options.engines:
             overrides = [ENGINES[engine], "data.workers=0", "data.max_tiles=1", "train.stall_limit=1h"]

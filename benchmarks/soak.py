@@ -1,6 +1,6 @@
 """Kills a three-stage run at random moments, and checks that it ends as if nothing had happened.
 
-python benchmarks/soak.py [--kills 30] [--ranks 2] [--seed 0] [KEY=VALUE ...]
+python -m benchmarks.soak [--kills 30] [--ranks 2] [--seed 0] [KEY=VALUE ...]
 """
 
 import argparse
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from jobs import finish, kill, start, write_config
+from benchmarks.jobs import finish, kill, start, write_config
 
 STAGES = {"warmup": 1, "vit": 1.5, "tune": 2}
 STEPS, SAVE_STEPS = 60, 3

@@ -17,7 +17,7 @@ _MIN_HALF_BITS = 4
 def permute(positions: Numbers, size: int, seed: Sequence[int]) -> Numbers:
     """Where a seeded shuffle of `range(size)` sends `positions`: a Feistel network, walked until it lands in range."""
     half_bits = max(_MIN_HALF_BITS, ((size - 1).bit_length() + 1) // 2)
-    keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)
+    keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64).astype(np.uint64)
     send: Callable[[NDArray[np.uint64]], NDArray[np.uint64]] = partial(_feistel, keys, np.uint64(half_bits))
     if half_bits == _MIN_HALF_BITS:  # A handful of samples walks far, and may do so in thousands of epochs.
         send = send(np.arange(4**half_bits, dtype=np.uint64)).__getitem__

@@ -16,7 +16,10 @@ def one_layer_of_each_kind(llm: nn.Module) -> Iterator[None]:
     """For checks of an architecture, which should not read 70B weights."""
     stacks = {name: child for name, child in llm.named_children() if isinstance(child, nn.ModuleList)}
     for name, stack in stacks.items():
-        setattr(llm, name, nn.ModuleList({tuple(layer.state_dict()): layer for layer in stack}.values()))
+        kinds: dict[tuple[str, ...], nn.Module] = {}
+        for layer in stack:
+            kinds.setdefault(tuple(layer.state_dict()), layer)
+        setattr(llm, name, nn.ModuleList(kinds.values()))
     try:
         yield
     finally:

@@ -1,16 +1,18 @@
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, Dinov2Model
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Dinov2Model
 
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
+from internvl_train.model import saving
 from internvl_train.model.blueprint import describe
-from internvl_train.model.loading import load_model
+from internvl_train.model.loading import load_model, map_model
 from internvl_train.tokens import ADDED_TOKENS
 from tests.builders import EXPECTED, REFERENCE, REFERENCES, copy_model, save_llm, save_whole
 
@@ -176,3 +178,37 @@ def test_wrong_parts_are_refused(tmp_path, parts):
     for message, settings in cases.items():
         with pytest.raises(UserError, match=message):
             load(**settings)
+
+
+def test_a_model_saved_in_several_files_loads_in_stock_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "BYTES_PER_FILE", 100_000)
+    folder = save_whole({"path": str(MODEL)}, tmp_path / "saved")
+    assert len(list(folder.glob("model-0000?-of-0000?.safetensors"))) > 2
+    model, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    assert_upstreams_logits(model, REFERENCE)
+    model.save_pretrained(tmp_path / "theirs")  # transformers stores the parts under other names.
+    shutil.copytree(folder, tmp_path / "theirs", ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True)
+    assert_upstreams_logits(load(path=str(tmp_path / "theirs")), REFERENCE)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_mapping_a_model_copies_no_layer_and_rounds_no_weight(tmp_path, parts):
+    """The LLM is stored in bf16 and the ViT in fp32, but for one fp32 norm in the LLM."""
+    llm = Path(shutil.copytree(parts["llm"], tmp_path / "llm"))
+    stored = load_file(Path(parts["llm"]) / "model.safetensors")
+    save_file(
+        {name: one if name == "model.norm.weight" else one.bfloat16() for name, one in stored.items()},
+        llm / "model.safetensors",
+    )
+    for settings in ({"path": str(MODEL)}, parts | {"llm": str(llm)}):
+        model = map_model(describe(ModelConfig(**settings)), seed=0)
+        maps = [
+            line.split() for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")
+        ]
+        files = [range(*(int(end, 16) for end in fields[0].split("-"))) for fields in maps]
+        for name, parameter in model.named_parameters():
+            if ".layer." in name or ".layers." in name:
+                assert any(parameter.data_ptr() in file for file in files), name
+    assert torch.equal(model.model.language_model.norm.weight, stored["model.norm.weight"])
+    assert model.model.vision_tower.encoder.layer[0].lambda_1.dtype == torch.float32

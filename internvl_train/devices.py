@@ -1,6 +1,8 @@
 """The device of this process, and the precision that suits it."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -17,6 +19,13 @@ def local_device() -> torch.device:
         raise UserError(f"This node has {torch.cuda.device_count()} GPUs, but more ranks. Start one rank for each GPU.")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the buffers of layers that were gathered and freed, until they add up to the whole model."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**20)
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

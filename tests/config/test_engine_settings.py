@@ -82,6 +82,7 @@ def test_what_deepspeed_gets_of_a_json(tmp_path):
         "stage3_prefetch_bucket_size": 9000,
         "stage3_param_persistence_threshold": 1000,
         "stage3_max_live_parameters": 1e8,
+        "stage3_max_reuse_distance": 240_000,
         "offload_optimizer": {"device": "cpu"},
     }
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from internvl_train.data.loader import Pack
+from internvl_train.devices import return_freed_memory
 from internvl_train.model.packed import PackedModel
 from internvl_train.train.world import World
 
@@ -70,6 +71,8 @@ class Engine(Protocol):
 
 def build_engine(layout: Layout, model: PackedModel, world: World, weight_decay: float, max_grad_norm: float) -> Engine:
     """`model` is still mapped from its files. An engine reads only what this rank will hold."""
+    if world.device.type == "cpu" and (layout.shard_group_size > 1 or layout.zero_stage == 3):
+        return_freed_memory()
     if layout.backend == "deepspeed":
         from internvl_train.train.engines.zero import ZeroEngine
 

@@ -9,8 +9,12 @@ from internvl_train.train.engines import Layout
 
 
 def zero_config(layout: Layout, max_grad_norm: float, hidden_size: int) -> dict[str, Any]:
-    # These are also what transformers' Trainer makes of `auto`.
+    two_layers = min(10**9, 24 * hidden_size**2)
     sizes = {
+        # By default ZeRO-3 keeps a billion parameters gathered, which is all of a small model.
+        ZERO + "stage3_max_live_parameters": two_layers,
+        ZERO + "stage3_max_reuse_distance": two_layers,
+        # These are what transformers' Trainer makes of `auto`.
         ZERO + "reduce_bucket_size": hidden_size**2,
         ZERO + "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
         ZERO + "stage3_param_persistence_threshold": 10 * hidden_size,

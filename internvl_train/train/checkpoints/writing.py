@@ -86,10 +86,12 @@ class CheckpointWriter:
                         "train.learning_rate."
                     )
                 with _explaining(path):
-                    save_file(pieces, draft / shard_file(rank))
+                    file = draft / shard_file(rank)
+                    save_file(pieces, file)
                     pieces.clear()
-                    flush_to_disk(draft / shard_file(rank))
-                    return file_checksum(draft / shard_file(rank)), np.array(list(spans.values()))
+                    file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out.
+                    flush_to_disk(file)
+                    return file_checksum(file), np.array(list(spans.values()))
 
             def commit() -> None:
                 with _explaining(path):

@@ -3,13 +3,19 @@
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Protocol
+from typing import Protocol, TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 SECONDS_BETWEEN_LINES = 10
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """In one write, so that ranks do not interleave. Ctrl-C also ends a `tee`, and the run must still save."""
+    with suppress(OSError):
+        print(text + "\n", end="", file=stream, flush=True)
 
 
 class Report(Protocol):
@@ -38,7 +44,7 @@ def progress(title: str, total: int, start: int = 0, *, visible: bool = True) ->
         if on_terminal:
             bar.update(task, completed=done, note=note)
         elif visible and (always or now - printed >= SECONDS_BETWEEN_LINES):
-            print(f"{title} {done}/{total}  {note}", flush=True)
+            say(f"{title} {done}/{total}  {note}")
             printed = now
 
     if on_terminal:

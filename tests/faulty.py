@@ -10,12 +10,18 @@ import signal
 import sys
 import time
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
+from torch.distributed.distributed_c10d import _set_pg_timeout
+
 from internvl_train.cli import commands, main
 from internvl_train.config import load_stages
+from internvl_train.data import fitted
 from internvl_train.data.loader import PackReader
+from internvl_train.folders import build_once
+from internvl_train.train import stages as train_stages
 from internvl_train.train.checkpoints import writing
 
 
@@ -38,7 +44,7 @@ def act(action, pack, folder):
 
 @contextmanager
 def planted(faults):
-    read, checksum = PackReader.__getitem__, writing.file_checksum
+    read, checksum, measure = PackReader.__getitem__, writing.file_checksum, train_stages.measure_sources
 
     def read_with_faults(reader, place):
         pack, folder = read(reader, place), reader.config.output_dir
@@ -56,7 +62,18 @@ def planted(faults):
                 os.kill(os.getpid(), signal.SIGKILL)
         return checksum(file)
 
+    def measure_slowly(*arguments):
+        """For longer than a collective of the training may take."""
+        if not any(fault["do"] == "slow index" for fault in faults):
+            return measure(*arguments)
+        _set_pg_timeout(timedelta(seconds=1))
+        with patch.object(fitted, "build_once", lambda *given: (time.sleep(3), build_once(*given))):
+            sources = measure(*arguments)
+        _set_pg_timeout(timedelta(minutes=5))
+        return sources
+
     with (
+        patch.object(train_stages, "measure_sources", measure_slowly),
         patch.object(PackReader, "__getitem__", read_with_faults),
         patch.object(writing, "file_checksum", checksum_with_faults),
     ):

@@ -57,10 +57,9 @@ def open_origin(branch: BranchConfig, identity: Identity, plan: Plan, world: Wor
                 "Correct it, or branch from an earlier checkpoint."
             )
     if world.is_main and not _has_same_past(checkpoint.folder.resolve().parent.parent / "plan", plan, step):
-        print(
+        world.say(
             f"  This plan's first {step:,} steps are not those that the checkpoint was trained on, so the branch "
-            "may repeat or miss some samples.",
-            flush=True,
+            "may repeat or miss some samples."
         )
     return checkpoint
 

@@ -17,6 +17,7 @@ from internvl_train.data.plan import Plan
 from internvl_train.data.skipped import SKIPPED, Skipped, refuse_if_most, refuse_if_too_many
 from internvl_train.data.tables import Table
 from internvl_train.folders import append_lines
+from internvl_train.progress import say
 
 METRICS = "metrics.jsonl"
 NON_FINITE = "non_finite.jsonl"
@@ -99,7 +100,7 @@ class SkipLog:
             if (skip.file, skip.row) not in self._failed[skip.source]:
                 self._failed[skip.source][skip.file, skip.row] = skip
                 append_lines(self._path, [asdict(skip) | {"step": step}])
-                print(skip, flush=True)
+                say(str(skip))
         for name, own in of_step.items():
             source, failed, number = self._sources[name], self._failed[name].values(), self._plan.sources.index(name)
             refuse_if_too_many(source.counts["skipped"] + len(failed), source.index.rows, failed)

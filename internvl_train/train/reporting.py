@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from internvl_train.folders import append_lines
-from internvl_train.progress import Report, progress
+from internvl_train.progress import Report, progress, say
 from internvl_train.train.logs import METRICS, extend_last_metrics, finite_or_none
 from internvl_train.train.run_folder import Run
 from internvl_train.train.trackers import Track, tracking
@@ -35,7 +35,7 @@ class Recorder:
         """To the line of the step that was added last."""
         extend_last_metrics(self.folder, step, _storable(losses))
         self.track({"step": step} | _storable(losses))
-        print(f"{self.title}: validation loss {losses['validation_loss']:.4f} after step {step:,}", flush=True)
+        say(f"{self.title}: validation loss {losses['validation_loss']:.4f} after step {step:,}")
 
 
 def _storable(values: dict[str, float]) -> dict[str, Any]:

@@ -58,4 +58,6 @@ def _train_stage(stage: Stage, world: World, stops: StopRequests, failures: Fail
             return
         if not all(world.gather((folder / "plan").is_dir())):
             raise UserError(f"output_dir: not every node sees {folder}. Use a folder that all of them share.")
+        if len(set(world.gather(blueprint.weights_fingerprint()))) > 1:  # Each rank reads its own share of them.
+            raise UserError("model: the nodes have different weights under that name. Copy the same files to all.")
         StageTrainer(stage, run, blueprint, sources, held_out, dtype, world).train(stops, failures, is_last)

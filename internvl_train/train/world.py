@@ -13,6 +13,7 @@ from torch import Tensor
 
 from internvl_train.devices import local_device
 from internvl_train.errors import UserError
+from internvl_train.progress import say
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class World:
 
     def say(self, message: str) -> None:
         if self.is_main:
-            print(message, flush=True)
+            say(message)
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work while the others wait. All get its result, or its refusal."""

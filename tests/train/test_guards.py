@@ -115,9 +115,9 @@ def test_trying_the_heaviest_pack_changes_nothing(tmp_path):
     assert_same_run(run(config), untried)
 
 
-def test_one_ranks_failure_ends_the_job_with_its_cause(tmp_path):
-    config = random_config(tmp_path, repeats=3)
-    result = launch_runs("torchrun", [[config, *ENGINES["fsdp"]]], [fault("raise", 3, slot=1)], check=False)
+def test_slow_indexing_ends_no_rank_but_one_ranks_failure_ends_all_with_its_cause(tmp_path):
+    config, faults = random_config(tmp_path, repeats=3), [fault("slow index", 0), fault("raise", 3, slot=1)]
+    result = launch_runs("torchrun", [[config, *ENGINES["fsdp"]]], faults, check=False)
     assert result.returncode != 0
     assert result.stderr.count("Error on rank") == 1
     assert "Error on rank 1" in result.stderr

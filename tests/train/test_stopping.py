@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from unittest.mock import patch
 
 import pytest
 
@@ -53,6 +54,15 @@ def test_a_request_in_the_middle_of_a_step_saves_the_step_before(tmp_path, alone
     assert assert_stopped_and_resumes(tmp_path, alone, capsys.readouterr().out, reason) == 2
     assert_same_run(tmp_path, alone[1])
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_run_saves_although_nobody_reads_its_output_any_more(tmp_path, alone):
+    def print_into_a_closed_pipe(*_, **__):
+        raise BrokenPipeError
+
+    with patch("builtins.print", print_into_a_closed_pipe), planted([fault("SIGINT", 3)]), pytest.raises(Stopped):
+        run(alone[0], f"output_dir={tmp_path}")
+    assert saved_steps(tmp_path) == [2]
 
 
 def test_every_start_gets_a_step_further_however_short_the_time_limit(tmp_path, alone):

@@ -16,16 +16,11 @@ import torch.distributed as dist
 
 from internvl_train.data.parallel import ranks_on_this_node
 from internvl_train.errors import Stopped, explain, leave
+from internvl_train.progress import say
 from internvl_train.train.world import World
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited|Broken pipe.*gloo|gloo.*Broken pipe")
-
-
-def complain(text: str) -> None:
-    """In one write, so that ranks do not interleave."""
-    with suppress(OSError):
-        print(text + "\n", end="", file=sys.stderr, flush=True)
 
 
 class Failures:
@@ -77,14 +72,14 @@ class Failures:
         """Ends the job, from any thread."""
         self._leaving.acquire()
         if self._world.size == 1:
-            complain(f"{details}Error: {cause}")
+            say(f"{details}Error: {cause}", sys.stderr)
             leave(1)
         own = first = f"Error on rank {self._world.rank} ({socket.gethostname()}): {cause}"
         with suppress(dist.DistError):  # The store may have gone with another rank.
             first = self._store.compare_set(self._key, "", own.encode(errors="backslashreplace")).decode()  # type: ignore[arg-type]
         if not first.startswith(f"Error on rank {self._world.rank} "):
             self._follow(first)
-        complain(details + own)
+        say(details + own, sys.stderr)
         time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # For the others to read it.
         leave(1)
 
@@ -100,6 +95,6 @@ class Failures:
         culprit = int(cause.split()[3])
         on_this_node = 0 <= culprit - self._first_on_node < ranks_on_this_node()
         if self._world.rank == self._first_on_node and not on_this_node:
-            complain(cause)  # Each node may have a log of its own.
+            say(cause, sys.stderr)  # Each node may have a log of its own.
         time.sleep(4 * _SECONDS_BETWEEN_LOOKS)  # A launcher blames the rank that leaves first.
         leave(1)

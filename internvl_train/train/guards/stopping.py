@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
@@ -82,7 +82,8 @@ class StopRequests:
             if time.monotonic() > self._interrupted_at + _SECONDS_FOR_AN_ECHO:
                 raise KeyboardInterrupt
             if self._world.is_main and not self._signal:
-                os.write(2, b"\nSaving before stopping. Ctrl-C again leaves without that.\n")
+                with suppress(OSError):  # Not `print`, which this signal may have interrupted.
+                    os.write(2, b"\nSaving before stopping. Ctrl-C again leaves without that.\n")
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
         self._signal = self._signal or signal.Signals(number).name
 

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from internvl_train.config import ModelConfig, Stage, load_stages, read_meta
-from internvl_train.errors import BadSample, UserError
+from internvl_train.errors import BadSample, UserError, leave
 from internvl_train.wording import counted
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -50,7 +50,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
         train(stages)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from the index and the newest checkpoint.", file=sys.stderr)
-        raise
+        leave(130)  # Python would wait for a checkpoint that is being written.
 
 
 @app.command()

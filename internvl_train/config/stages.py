@@ -84,8 +84,11 @@ def _from_branch(stages: list[Stage]) -> list[Stage]:
     position = names.index(stage_folder.name)
     first, *later = stages[position:]
     if position:
-        model = first.config.model
-        start = {"vision" if model.llm else "path": str(stage_folder.with_name(names[position - 1]) / "model")}
+        model, folder = first.config.model, stage_folder.with_name(names[position - 1]) / "model"
+        key = "vision" if model.llm else "path"
+        if not folder.exists() and (stage_folder / "config.yaml").is_file():  # That run was a branch too.
+            folder = read_mapping(stage_folder / "config.yaml").get("model", {}).get(key) or folder
+        start = {key: str(folder)}
         first = replace(first, config=first.config.model_copy(update={"model": model.model_copy(update=start)}))
     no_branch = {"branch": BranchConfig()}
     return [first, *(replace(stage, config=stage.config.model_copy(update=no_branch)) for stage in later)]

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -143,10 +143,10 @@ def slots_of(plan: Plan, step: int, rank: int, world_size: int) -> range:
 def load_packs(
     reader: PackReader, steps: Iterable[int], rank: int, world_size: int, pin_memory: bool
 ) -> Generator[Pack, None, None]:
-    """This rank's packs of those steps."""
+    """This rank's packs of those steps. The workers start at once, and end when the result is closed."""
     places = ((step, slot) for step in steps for slot in slots_of(reader.plan, step, rank, world_size))
     workers = min(reader.config.data.workers, cores())
-    for pack in DataLoader(
+    loader = DataLoader(
         _Refusals(reader),
         batch_size=None,
         sampler=places,
@@ -154,7 +154,12 @@ def load_packs(
         collate_fn=_unchanged,
         pin_memory=pin_memory,
         worker_init_fn=_start_worker,
-    ):
+    )
+    return _raising_refusals(iter(loader))
+
+
+def _raising_refusals(packs: Iterator[Pack | UserError]) -> Generator[Pack, None, None]:
+    for pack in packs:
         if isinstance(pack, UserError):
             raise pack
         yield pack

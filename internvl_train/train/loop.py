@@ -2,13 +2,11 @@
 
 import math
 import time
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from internvl_train.config.recipe import Optimization
-from internvl_train.data.loader import PackReader
 from internvl_train.errors import Stopped
 from internvl_train.model.packed import PackedModel
 from internvl_train.train.checkpoints.writing import CheckpointWriter
@@ -29,7 +27,7 @@ class Loop:
     run: Run
     model: PackedModel
     engine: Engine
-    reader: PackReader
+    feed: Feed
     validation: Validation | None
     checkpoints: CheckpointWriter
     skip_log: SkipLog
@@ -58,37 +56,35 @@ class Loop:
             self._validate_if_due(self.updated, recorder)
 
     def _take_steps(self, recorder: Recorder | None) -> None:
-        plan, train = self.reader.plan, self.run.config.train
-        steps = partial(self.run.steps_after, self.updated, plan.steps)
-        non_finite = NonFiniteSteps(self.run.folder, self.reader, self.world)
-        with closing(Feed(self.reader, steps(), self.world, self.guards, "step {:,}")) as feed:
-            for step in steps():
-                started = time.perf_counter()
-                learning_rate = learning_rate_at(step, plan.steps, Optimization.of(train))
-                set_learning_rate(self.engine.optimizer, learning_rate)
-                sums, grad_norm = take_step(self.engine, feed, step, self.world)
-                seconds = time.perf_counter() - started
+        plan, train = self.feed.reader.plan, self.run.config.train
+        non_finite = NonFiniteSteps(self.run.folder, self.feed.reader, self.world)
+        for step in self.run.steps_after(self.updated, plan.steps):
+            started = time.perf_counter()
+            learning_rate = learning_rate_at(step, plan.steps, Optimization.of(train))
+            set_learning_rate(self.engine.optimizer, learning_rate)
+            sums, grad_norm = take_step(self.engine, self.feed, step, self.world)
+            seconds = time.perf_counter() - started
 
-                if sums.skipped:
-                    self.world.on_main(partial(self.skip_log.add, sums.skipped, step, plan.step_entries(step)))
-                if math.isfinite(grad_norm):
-                    self.updated, self.updates, non_finite.streak = step, self.updates + 1, []
-                else:
-                    non_finite.add(step, sums)
-                if recorder:
-                    recorder.add_step(self._metrics(step, sums, grad_norm, learning_rate, seconds))
-                if non_finite.are_too_many(self._is_last(step), self.updates):
-                    self.checkpoints.finish()
-                    raise non_finite.refusal()
+            if sums.skipped:
+                self.world.on_main(partial(self.skip_log.add, sums.skipped, step, plan.step_entries(step)))
+            if math.isfinite(grad_norm):
+                self.updated, self.updates, non_finite.streak = step, self.updates + 1, []
+            else:
+                non_finite.add(step, sums)
+            if recorder:
+                recorder.add_step(self._metrics(step, sums, grad_norm, learning_rate, seconds))
+            if non_finite.are_too_many(self._is_last(step), self.updates):
+                self.checkpoints.finish()
+                raise non_finite.refusal()
 
-                self.checkpoints.check()
-                if self.updated // train.save_steps > self.saved // train.save_steps:
-                    self._save(in_background=not self._is_last(step))
-                self._validate_if_due(step, recorder)
-                self.guards.stops.enforce(train.time_limit)
+            self.checkpoints.check()
+            if self.updated // train.save_steps > self.saved // train.save_steps:
+                self._save(in_background=not self._is_last(step))
+            self._validate_if_due(step, recorder)
+            self.guards.stops.enforce(train.time_limit)
 
     def _is_last(self, step: int) -> bool:
-        return next(self.run.steps_after(step, self.reader.plan.steps), None) is None
+        return next(self.run.steps_after(step, self.feed.reader.plan.steps), None) is None
 
     def _validate_if_due(self, step: int, recorder: Recorder | None) -> None:
         train = self.run.config.train
@@ -106,7 +102,7 @@ class Loop:
             self.checkpoints.finish()
 
     def _metrics(self, step: int, sums: Tally, grad_norm: float, rate: float, seconds: float) -> dict[str, Any]:
-        plan = self.reader.plan
+        plan = self.feed.reader.plan
         line = {"step": step, "loss": sums.loss, "grad_norm": grad_norm, "learning_rate": rate}
         line |= {"packs": plan.packs_in(step), "samples": sums.samples, "tokens": sums.tokens, "tiles": sums.tiles}
         by_source = {f"loss/{name}": loss for name, loss in sums.loss_by_source(plan.sources).items()}

@@ -41,6 +41,14 @@ def set_update_count(optimizer: torch.optim.Optimizer, count: int) -> None:
         state["step"].fill_(count)
 
 
+def gradient_norm(gradients: list[Tensor]) -> Tensor:
+    if gradients[0].device.type != "cpu":
+        return nn.utils.get_total_norm(gradients).double()
+    # On a CPU, torch's fp32 norm of 100M elements is 1% too low.
+    parts = (part for gradient in gradients for part in gradient.flatten().split(2**20))
+    return torch.stack([part.square().sum() for part in parts]).double().sum().sqrt()
+
+
 def clip_and_update(
     optimizer: torch.optim.Optimizer, gradients: list[Tensor], norm: float, rescale: float, max_norm: float
 ) -> float:

@@ -43,13 +43,19 @@ class Tally:
 
 def tally(results: Iterable[tuple[Pack, Tensor]], sources: int, average: LossAverage, world: World) -> Tally:
     """Takes each pack with its targets' losses, which stay on the device until the last pack has run."""
-    kept = [(pack.entries, pack.tokens, pack.skipped, terms) for pack, terms in results]
-    entries, skipped = np.concatenate([one[0] for one in kept]), [skip for one in kept for skip in one[2]]
-    terms = torch.cat([one[3] for one in kept]).cpu().numpy()
+    packs, pack_terms = [], []
+    for pack, own_terms in results:
+        packs.append(pack._replace(tensors={}))  # Its pixels are not kept for the whole step.
+        pack_terms.append(own_terms)
+    entries, skipped = (
+        np.concatenate([pack.entries for pack in packs]),
+        [skip for pack in packs for skip in pack.skipped],
+    )
+    terms = torch.cat(pack_terms).cpu().numpy()
     losses = np.bincount(np.arange(len(entries)).repeat(entries["supervised"]), terms, len(entries))
     weights = sample_weights(entries, average)
 
-    counts = [len(entries), sum(one[1] for one in kept), entries["tiles"].sum(), len(skipped)]
+    counts = np.sum([(pack.samples, pack.tokens, pack.tiles, len(pack.skipped)) for pack in packs], axis=0)
     own = np.concatenate([*(np.bincount(entries["source"], values, sources) for values in (losses, weights)), counts])
     sums = world.sum(torch.tensor(own, dtype=torch.float64, device=world.device)).cpu().numpy()
     samples, tokens, tiles, failures = map(int, sums[-4:])

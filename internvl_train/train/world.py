@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d
 
 from internvl_train.devices import local_device
 from internvl_train.errors import UserError
@@ -17,8 +18,8 @@ from internvl_train.progress import say
 
 T = TypeVar("T")
 
-# Indexing can take hours. A rank that dies closes its sockets, which ends the wait at once.
-_PATIENCE = timedelta(days=7)
+# A run can take months. A rank that dies closes its sockets, which ends any wait at once.
+_PATIENCE = timedelta(days=3650)
 # Long, so that a stall is reported by our own watch, which can say where it is.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
@@ -88,6 +89,13 @@ class World:
             dist.all_reduce(values)
         return values
 
+    def wait_for_goodbye(self) -> None:
+        """From the next rank. Unlike a collective on GPUs, it fails as soon as that rank's process is gone."""
+        dist.recv(torch.zeros(1), (self.rank + 1) % self.size, self._background_group)
+
+    def say_goodbye(self) -> None:
+        dist.send(torch.zeros(1), (self.rank - 1) % self.size, self._background_group)
+
     def start_maximum(self, value: int) -> Callable[[], int]:
         """Returns at once. Calling the result waits for the largest of all ranks' values."""
         if self.size == 1:
@@ -120,7 +128,9 @@ def join_world() -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         world = World(device)
     else:
-        dist.init_process_group(_backend(device), timeout=_COLLECTIVE_TIMEOUT)
+        # The defaults, because DeepSpeed and device meshes make groups of their own and take no timeout for them.
+        distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_timeout = _COLLECTIVE_TIMEOUT
+        dist.init_process_group(_backend(device))
         groups = [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)]
         world = World(device, dist.get_rank(), dist.get_world_size(), *groups)
     yield world

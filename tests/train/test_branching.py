@@ -74,6 +74,8 @@ def test_a_branch_of_a_later_stage_starts_there(tmp_path):
     assert sorted(path.name for path in last.parent.iterdir()) == ["b", "c"]
     assert [line["step"] for line in read_metrics(last.parent / "b")] == [3]
     torch.testing.assert_close(weights(last), weights(whole), rtol=0, atol=0)
+    again = run(config, f"output_dir={tmp_path / 'again'}", f"branch.checkpoint={tmp_path}/new/b/checkpoints/step-2")
+    torch.testing.assert_close(weights(again), weights(whole), rtol=0, atol=0)
     with pytest.raises(UserError, match="not of one of the stages a, b, c"):
         run(config, f"branch.checkpoint={tmp_path}/run")
 

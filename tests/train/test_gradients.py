@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor, get_cosine_schedule_with_warmup
 
+from internvl_train.train.optimizer import gradient_norm
 from tests.builders import (
     EXPECTED,
     READABLE_GRADIENT,
@@ -72,6 +73,11 @@ def test_each_stage_trains_exactly_its_parts(tmp_path, whole_model, stage, recom
     )
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if name.startswith(PREFIXES[stage])}
+
+
+def test_the_norm_of_a_gradient_as_large_as_a_real_embedding():
+    gradient = torch.randn(20_000_000, generator=torch.Generator().manual_seed(0))
+    assert gradient_norm([gradient, gradient[:0]]).item() == pytest.approx(gradient.double().norm().item(), rel=1e-6)
 
 
 def test_a_run_follows_a_plain_pytorch_loop(tmp_path, whole_model):

@@ -89,14 +89,16 @@ def test_an_infinite_loss_skips_the_step_even_if_its_gradient_is_finite(tmp_path
 
 @pytest.mark.parametrize("heaviest", ["tokens", "tiles"])
 def test_a_pack_that_does_not_fit_fails_before_the_first_step(tmp_path, heaviest):
-    large = row("?", "1 2 " * 85) if heaviest == "tokens" else row("?", "1 " * 80, image=["a.png"] * 6)
-    source = write_source(tmp_path / "rows.jsonl", [row("?", "1 " * 85)] * 60 + [large])
-    config = write_config(tmp_path, {"s": source}, data={"pack_tokens": 512}, train={"packs_per_step": 1})
+    large = row("?", "1 " * 160) if heaviest == "tokens" else row("?", "1 " * 125, image=["a.png"] * 6)
+    source = write_source(tmp_path / "rows.jsonl", [row("?", "1 " * 130)] * 60 + [large])
+    config = write_config(
+        tmp_path, {"s": source | {"system_prompt": ""}}, data={"pack_tokens": 512}, train={"packs_per_step": 1}
+    )
     forward, packs = PackedModel.forward, []
 
     def forward_with_little_memory(model, lengths, **tensors):
         packs.append(lengths)
-        if len(tensors["tiles"]) or max(lengths) > 450:
+        if len(tensors["tiles"]) or max(lengths) > 320:
             torch.empty(2**50)
         return forward(model, lengths, **tensors)
 

@@ -40,9 +40,7 @@ def test_two_nodes_train_and_resume(tmp_path, alone, launcher):
     assert_close_metrics(tmp_path / "run", alone[1], 1e-5)
 
 
-@pytest.mark.parametrize(
-    ("action", "cause"), [("raise", "ZeroDivisionError: planted"), ("SIGKILL", "another rank is gone")]
-)
+@pytest.mark.parametrize(("action", "cause"), [("raise", "ZeroDivisionError: planted"), ("SIGKILL", "rank 1 is gone")])
 def test_a_failure_on_one_node_ends_the_other_with_the_cause(tmp_path, alone, action, cause):
     torchrun = ["torchrun", "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
     runs, faults = [[alone[0], f"output_dir={tmp_path}"]], [fault(action, 3, slot=1)]

@@ -1,5 +1,6 @@
 """Finds the newest whole checkpoint, and reads from it only what this rank holds."""
 
+import errno
 import uuid
 from functools import cache, partial
 from pathlib import Path
@@ -38,10 +39,13 @@ def open_checkpoint(folder: Path, world: World) -> Checkpoint:
         except DamagedFile as damage:
             return str(damage)
         for name, checksum in list(manifest.files.items())[rank::size]:
-            if not (folder / name).is_file():
-                return f"{name} is missing"
-            if file_checksum(folder / name) != checksum:
-                return f"{name} does not match its checksum"
+            try:
+                if file_checksum(folder / name) != checksum:
+                    return f"{name} does not match its checksum"
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.EIO):  # Such as a permission, which the user can grant.
+                    raise
+                return f"{name} cannot be read ({error.strerror})"
         return None
 
     for damage in filter(None, world.on_each(damage_in_share)):

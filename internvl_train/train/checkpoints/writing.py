@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from safetensors import SafetensorError
@@ -67,8 +68,12 @@ class CheckpointWriter:
             self._pending.result()
             self._pending = None
 
-    def close(self) -> None:
-        wait([self._pending] if self._pending else [], timeout=_SECONDS_TO_FINISH)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if self._pending and failure is not KeyboardInterrupt:
+            wait([self._pending], timeout=_SECONDS_TO_FINISH)
         self._thread.shutdown(wait=False)
 
     def _write(self, step: int, updates: int, pieces: dict[str, Tensor], spans: dict[str, tuple[int, int]]) -> None:

@@ -15,6 +15,7 @@ from internvl_train.train.optimizer import (
     build_optimizer,
     clip_and_update,
     create_state,
+    gradient_norm,
     state_of,
     trained_parameters,
 )
@@ -64,7 +65,7 @@ class DdpEngine:
 
     def step(self, rescale: float) -> float:
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
-        norm = nn.utils.get_total_norm(gradients).item()
+        norm = gradient_norm(gradients).item()
         return clip_and_update(self.optimizer, gradients, norm, rescale, self._max_grad_norm)
 
     def shards(self) -> dict[str, Shard]:

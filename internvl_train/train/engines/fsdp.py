@@ -18,6 +18,7 @@ from internvl_train.train.optimizer import (
     build_optimizer,
     clip_and_update,
     create_state,
+    gradient_norm,
     state_of,
     trained_parameters,
 )
@@ -94,7 +95,7 @@ class FsdpEngine:
 
     def step(self, rescale: float) -> float:
         gradients = [_local(parameter.grad) for parameter in self._trained.values() if parameter.grad is not None]
-        squares = self._world.sum(nn.utils.get_total_norm(gradients).to(self._world.device, torch.float64).square())
+        squares = self._world.sum(gradient_norm(gradients).to(self._world.device).square())
         norm = math.sqrt(squares.item() / self.replica[1])
         return clip_and_update(self.optimizer, gradients, norm, rescale, self._max_grad_norm)
 

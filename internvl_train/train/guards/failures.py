@@ -20,6 +20,10 @@ from internvl_train.progress import say
 from internvl_train.train.world import World
 
 _SECONDS_BETWEEN_LOOKS = 0.5
+_GONE = (
+    "is gone without a word. See its launcher's report: signal 9 usually means that its node ran out of memory. "
+    "The same command resumes."
+)
 _LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited|Broken pipe.*gloo|gloo.*Broken pipe")
 
 
@@ -39,19 +43,23 @@ class Failures:
         if self._world.size == 1:
             yield
             return
-        watcher = threading.Thread(target=self._watch, daemon=True)
-        watcher.start()
+        watchers = [threading.Thread(target=watch, daemon=True) for watch in (self._watch_store, self._watch_next_rank)]
+        for watcher in watchers:
+            watcher.start()
         stopped = None
         try:
             try:
                 yield
             except Stopped as request:
                 stopped = request
+            self._world.wait_for_all()
             self._done.set()
-            watcher.join()
+            self._world.say_goodbye()
+            for watcher in watchers:
+                watcher.join()
             self._world.wait_for_all()  # Rank 0 may hold the store, and a launcher ends all ranks when one leaves.
         except KeyboardInterrupt:
-            leave(130)
+            self.fail("interrupted. The same command goes on from the index and the newest checkpoint.", status=130)
         except Exception as error:
             self._fail_with(error)
         if stopped:
@@ -59,16 +67,14 @@ class Failures:
 
     def _fail_with(self, error: Exception) -> NoReturn:
         if _LOST_PEER.search(str(error)):
-            self.fail(
-                "another rank is gone. Its launcher's report names it; signal 9 usually means that its node ran out "
-                "of memory. The same command resumes."
-            )
+            time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # The rank before the lost one can say which it is.
+            self.fail(f"another rank {_GONE}")
         if message := explain(error):
             self.fail(message)
         summary = "".join(traceback.format_exception_only(error)).strip()
         self.fail(summary, "".join(traceback.format_exception(error)))
 
-    def fail(self, cause: str, details: str = "") -> NoReturn:
+    def fail(self, cause: str, details: str = "", status: int = 1) -> NoReturn:
         """Ends the job, from any thread."""
         self._leaving.acquire()
         if self._world.size == 1:
@@ -81,9 +87,15 @@ class Failures:
             self._follow(first)
         say(details + own, sys.stderr)
         time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # For the others to read it.
-        leave(1)
+        leave(status)
 
-    def _watch(self) -> None:
+    def _watch_next_rank(self) -> None:
+        try:
+            self._world.wait_for_goodbye()
+        except RuntimeError:
+            self.fail(f"rank {(self._world.rank + 1) % self._world.size} {_GONE}")
+
+    def _watch_store(self) -> None:
         with suppress(dist.DistError):  # Without the store, a collective will fail or stall.
             while not self._done.wait(_SECONDS_BETWEEN_LOOKS):
                 if self._store.check([self._key]):

@@ -9,8 +9,8 @@ from typing import NoReturn
 
 from internvl_train.wording import shortened
 
-# Slurm's warning is the last one, which Windows lacks.
-STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+# Windows lacks the last two.
+STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
 
 class UserError(Exception):

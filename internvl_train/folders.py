@@ -85,8 +85,12 @@ def build_once(path: Path, build: Callable[[Path], None]) -> None:
 
 def append_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
     # A reason may quote a broken path; its lone surrogates become JSON escapes.
-    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    try:
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # A failed write does not say which disk is full.
+        raise
 
 
 def _draft_of(path: Path) -> Path:

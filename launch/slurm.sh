@@ -22,4 +22,7 @@ wait $!
 status=$?
 [[ -n $out_of_time ]] || exit $status
 wait $!  # The signal cut the first wait short.
+status=$?
+# Above 128, the signal ended ranks that had not started to train.
+((status == 0 || status > 128)) || exit $status
 scontrol requeue "$SLURM_JOB_ID"

@@ -31,6 +31,8 @@ def origin_of(branch: BranchConfig, recorded: str | None) -> str | None:
 
 
 def _unusable(checkpoint: Path, damage: DamagedFile) -> UserError:
+    if inside := sorted(map(str, [*checkpoint.glob("step-*"), *checkpoint.glob("checkpoints/step-*")])):
+        return UserError(f"branch.checkpoint: {checkpoint} is no checkpoint. Name one of {', '.join(inside)}.")
     return UserError(
         f"branch.checkpoint: {checkpoint} is damaged, or is no checkpoint: {damage}. "
         "Name a whole one, like OUTPUT_DIR/checkpoints/step-500."

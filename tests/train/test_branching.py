@@ -89,6 +89,7 @@ def test_a_branch_of_a_later_stage_starts_there(tmp_path):
         (2, "branch.skip_steps=5-6", "5-6 is not within steps 3 to 5"),
         (2, "train.stage=1.5", "train.stage: was 2"),
         (2, "model.path={parent}/model", "the model's weights"),
+        (2, "branch.checkpoint={parent}", "is no checkpoint. Name one of .*step-1, "),
         (2, "branch.checkpoint={parent}/model", "is no checkpoint: checkpoint.json is missing"),
     ],
 )

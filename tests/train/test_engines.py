@@ -103,17 +103,17 @@ def variants(tmp_path_factory, parts):
             {"packs_per_step": 16, "max_grad_norm": 1e9, "loss_average": "sample"},
             engine=bf16,
         ),
-        "nan": random_config(folder / "nan", repeats=3, max_steps=3),
-        "nan bf16": random_config(folder / "nan bf16", repeats=3, max_steps=3),
+        "nan": random_config(folder / "nan", repeats=9, max_steps=3),
     }
     runs = [one for name in ("clipped", "bf16", "sums") for one in on_each(configs[name], folder / name, VARIANTS)]
     runs += on_each(configs["sums"], folder / "sums of two", VARIANTS, "train.packs_per_step=2", "train.max_steps=1")
     poisoned = {f"poisoned {name}": settings for name, settings in VARIANTS.items()}
-    runs += on_each(configs["nan"], folder / "nan", poisoned)
-    runs += on_each(configs["nan bf16"], folder / "nan bf16", poisoned, "engine.precision=bf16")
+    tied = f"model.path={model['path']}"
+    runs += on_each(configs["nan"], folder / "nan", poisoned, tied)
+    runs += on_each(configs["nan"], folder / "nan bf16", poisoned, tied, "engine.precision=bf16")
     launch_runs("torchrun", runs, [fault("nan", step=2, slot=1, run=name) for name in poisoned])
     with planted([fault("nan", step=2, slot=1)]):
-        run(configs["nan"])
+        run(configs["nan"], tied)
     return folder
 
 

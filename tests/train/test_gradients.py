@@ -32,14 +32,15 @@ AVERAGES = ["token", "sample", "square"]
 PREFIXES = {1: ("model.multi_modal",), 1.5: ("model.multi_modal", "model.vision"), 2: ("",)}
 
 
-def assert_first_step_is_stock(folder, model, rows, average="square", stage=2):
+def assert_first_step_is_stock(folders, model, rows, average="square", stage=2):
     loss, gradients = stock_loss_and_gradients(model, rows, IMAGES, average)
     gradients = {name: gradient for name, gradient in gradients.items() if name.startswith(PREFIXES[stage])}
-    first = read_lines(folder / "metrics.jsonl")[0]
-    assert first["samples"] == len(rows)
-    assert first["loss"] == pytest.approx(loss, rel=1e-5)
-    assert first["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-5)
-    assert_same_gradients(first_gradients(folder), gradients)
+    for folder in folders:
+        first = read_lines(folder / "metrics.jsonl")[0]
+        assert first["samples"] == len(rows)
+        assert first["loss"] == pytest.approx(loss, rel=1e-5)
+        assert first["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-5)
+        assert_same_gradients(first_gradients(folder), gradients)
     return first
 
 
@@ -57,7 +58,7 @@ def test_packed_and_accumulated_equal_one_sample_at_a_time(tmp_path, whole_model
     folder = run(
         write_config(tmp_path, model={"path": str(whole_model)}, data={"pack_tokens": pack_tokens}, train=train)
     )
-    first = assert_first_step_is_stock(folder, whole_model, REFERENCE_ROWS, average)
+    first = assert_first_step_is_stock([folder], whole_model, REFERENCE_ROWS, average)
     assert first["packs"] == 1 if pack_tokens > 230 else first["packs"] > 2
 
 
@@ -67,7 +68,7 @@ def test_each_stage_trains_exactly_its_parts(tmp_path, whole_model, stage, recom
     train = READABLE_GRADIENT | {"stage": stage, "learning_rate": 1e-3, "weight_decay": 0.1}
     engine = {"activation_checkpointing": recompute}
     folder = run(write_config(tmp_path, model={"path": str(whole_model)}, train=train, engine=engine))
-    assert_first_step_is_stock(folder, whole_model, REFERENCE_ROWS, stage=stage)
+    assert_first_step_is_stock([folder], whole_model, REFERENCE_ROWS, stage=stage)
     before, after = (
         AutoModelForImageTextToText.from_pretrained(path).state_dict() for path in (whole_model, folder / "model")
     )
@@ -113,14 +114,13 @@ def test_a_sample_that_fails_to_load_leaves_the_denominator(tmp_path, whole_mode
     rows = [*REFERENCE_ROWS, row("?", "a long answer " * 9, image=write_truncated_image(tmp_path / "cut.png"))]
     source = write_source(tmp_path / "rows.jsonl", rows)
     folder = run(write_config(tmp_path, {"s": source}, {"path": str(whole_model)}, train=READABLE_GRADIENT))
-    assert_first_step_is_stock(folder, whole_model, REFERENCE_ROWS)
+    assert_first_step_is_stock([folder], whole_model, REFERENCE_ROWS)
     (skipped,) = read_lines(folder / "skipped.jsonl")
     assert (skipped["source"], skipped["row"]) == ("s", 6)
     assert "truncated" in skipped["reason"]
 
 
 def test_two_ranks_equal_one_process(tmp_path, whole_model):
-    """The cases are the stages of a run, each starting from the one before."""
     text = row("Count.", "1 2 3 4 5 6 7 8 9 " * 18)
     picture = row("<image>\nWhat is it?", "9 8 7 6 5 4 3 2 1 " * 17, image="a.png")
     broken = row("?", "x" * 50, image=write_truncated_image(tmp_path / "cut.png"))
@@ -132,28 +132,21 @@ def test_two_ranks_equal_one_process(tmp_path, whole_model):
         "a rank without a pack in stage 1.5": (1.5, 4096, REFERENCE_ROWS, [1]),
         "a sample fails to load": (2, 260, [*REFERENCE_ROWS, broken], range(3, 9)),
     }
-    stages = [
-        {
-            "name": name,
-            "train": {"stage": stage},
-            "data": {"pack_tokens": pack_tokens, "sources": {"s": write_source(tmp_path / f"{name}.jsonl", rows)}},
-        }
-        for name, (stage, pack_tokens, rows, _) in cases.items()
-    ]
-    model = {"path": str(whole_model)}
-    train = READABLE_GRADIENT | {"packs_per_step": 8, "learning_rate": 1e-3}
-    config = write_config(tmp_path, model=model, train=train, engine={"activation_checkpointing": True}, stages=stages)
-    launch_runs("torchrun", on_each(config, tmp_path, ENGINES, "data.workers=1"))
+    model, engine = {"path": str(whole_model)}, {"activation_checkpointing": True}
+    configs = {}
+    for name, (stage, pack_tokens, rows, _) in cases.items():
+        train = READABLE_GRADIENT | {"stage": stage, "packs_per_step": 8, "learning_rate": 1e-3}
+        sources = {"s": write_source(tmp_path / f"{name}.jsonl", rows)}
+        configs[name] = write_config(
+            tmp_path / name, sources, model, {"pack_tokens": pack_tokens}, train, engine=engine
+        )
+    launch_runs("torchrun", [one for name in cases for one in on_each(configs[name], tmp_path / name, ENGINES)])
 
-    for engine in ENGINES:
-        start = whole_model
-        for name, (stage, _, rows, packs) in cases.items():
-            folder = tmp_path / engine / name
-            first = assert_first_step_is_stock(folder, start, [one for one in rows if one is not broken], stage=stage)
-            assert first["packs"] in packs
-            alone = f"output_dir={tmp_path / 'alone' / engine / name}"
-            alone = run(folder / "config.yaml", alone, "data.workers=0", "engine.backend=ddp")
+    for name, (stage, _, rows, packs) in cases.items():
+        alone, folders = run(configs[name]), [tmp_path / name / engine for engine in ENGINES]
+        usable = [one for one in rows if one is not broken]
+        assert assert_first_step_is_stock([alone, *folders], whole_model, usable, stage=stage)["packs"] in packs
+        for folder in folders:
             assert_same_gradients(first_gradients(folder), first_gradients(alone))
             assert_close_metrics(folder, alone, 1e-5)
-            start = folder / "model"
-        assert len(read_lines(folder / "skipped.jsonl")) == 1
+            assert len(read_lines(folder / "skipped.jsonl")) == len(rows) - len(usable)

@@ -60,6 +60,16 @@ def test_several_in_a_row_stop_the_run_and_the_advice_works(tmp_path, steps, las
         assert (run(config, f"output_dir={tmp_path / 'new'}", *advice) / "model").exists()
 
 
+def test_the_advice_in_a_branch_keeps_its_skipped_steps(tmp_path):
+    config, advice = random_config(tmp_path, max_steps=14), []
+    with planted([fault("nan", step) for step in range(3, 13)]):
+        for name in ("first", "second"):
+            with pytest.raises(UserError) as refusal:
+                run(config, f"output_dir={tmp_path / name}", *advice)
+            advice = str(refusal.value).splitlines()[-1].split()
+        assert [line["step"] for line in read_metrics(run(config, *advice))] == [2, 13, 14]
+
+
 @pytest.mark.parametrize("steps", [1, 2])
 def test_a_model_that_is_not_finite_is_never_saved(tmp_path, steps):
     model = Path(copy_model(REFERENCE / "model", tmp_path / "model"))

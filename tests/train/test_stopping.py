@@ -44,16 +44,19 @@ def assert_stopped_and_resumes(folder, alone, output, reason):
         ("SIGTERM", "SIGTERM", 143),
         ("SIGINT", "SIGINT", 130),
         ("SIGUSR1", "SIGUSR1", 0),
+        ("SIGHUP", "SIGHUP", 129),
         ("stop file", "the stop file", 0),
     ],
 )
 def test_a_request_in_the_middle_of_a_step_saves_the_step_before(tmp_path, alone, capsys, action, reason, status):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    handler = signal.getsignal(signal.SIGINT)
     with planted([fault(action, 3, slot=2)]), pytest.raises(Stopped) as stop:
         run(alone[0], f"output_dir={tmp_path}")
     assert stop.value.status == status
     assert assert_stopped_and_resumes(tmp_path, alone, capsys.readouterr().out, reason) == 2
     assert_same_run(tmp_path, alone[1])
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_run_saves_although_nobody_reads_its_output_any_more(tmp_path, alone):

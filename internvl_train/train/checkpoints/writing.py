@@ -134,6 +134,6 @@ def _explaining(path: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise UserError(
-            f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). Earlier checkpoints are "
-            "whole. Make room for one more than train.keep_checkpoints, and run the same command again."
+            f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). No earlier one is "
+            "touched. Make room for one more than train.keep_checkpoints, and run the same command again."
         ) from None

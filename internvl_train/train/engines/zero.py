@@ -116,6 +116,8 @@ class ZeroEngine:
     @torch.no_grad()
     def forward(self, pack: Pack) -> Tensor:
         terms: Tensor = self._engine(pack.lengths, **pack.tensors_on(self._world.device))[1]
+        if self._splits_weights:  # It has started to gather weights for a backward pass that will not come.
+            self._zero.empty_partition_cache()
         return terms
 
     def step(self, rescale: float) -> float:
@@ -143,7 +145,7 @@ class ZeroEngine:
         if not self._splits_weights:
             self._zero.update_lp_params()
             return
-        self._engine.empty_partition_cache()  # Small weights stay gathered between steps.
+        self._zero.empty_partition_cache()  # Small weights stay gathered between steps.
         for parameter in self._trained.values():
             master = self._shard(parameter).state["weights"]
             parameter.ds_tensor[: len(master)].copy_(master)  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import math
 import shlex
 from pathlib import Path
 
+from internvl_train.config import steps_in
 from internvl_train.data.loader import PackReader
 from internvl_train.errors import UserError
 from internvl_train.folders import append_lines
@@ -46,12 +47,18 @@ class NonFiniteSteps:
 
     def refusal(self) -> UserError:
         first, last = self.streak[0], self.streak[-1]
-        way = "Check the starting model, or lower train.learning_rate."
+        way = (
+            "Check the starting model. If the loss had diverged, lower train.learning_rate, and start again or "
+            "branch from before that."
+        )
         if steps := saved_steps(self._folder):
+            # A branch of this run must also leave out what this run did.
+            earlier = [span for span in self._reader.config.branch.skip_steps if steps_in(span)[-1] > steps[0]]
+            spans = [f"{max(steps[0] + 1, steps_in(span)[0])}-{steps_in(span)[-1]}" for span in earlier]
             branch = shlex.quote(f"branch.checkpoint={checkpoint_path(self._folder, steps[0])}")
-            way = (
-                "To go on, set another output_dir, and a lower train.learning_rate or steps to leave out:\n"
-                f"  {branch} branch.skip_steps={first}-{last}"
+            way += (
+                " If those samples are to blame, set another output_dir and add\n"
+                f"  {branch} branch.skip_steps={','.join([*spans, f'{first}-{last}'])}"
             )
         span = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
         return UserError(

@@ -22,6 +22,7 @@ _REASONS = {
     "the stop file": 0,
     "the end of the launcher": 1,
     "SIGUSR1": 0,
+    "SIGHUP": 129,
     "SIGTERM": 143,
     "SIGINT": 130,
 }
@@ -60,6 +61,7 @@ class StopRequests:
         """Outside it there is nothing to save, and signals end the process as usual."""
         self._files, self._deadline = [folder / STOP_FILE for folder in folders], float("inf")
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else []
+        numbers = [one for one in numbers if one.name != "SIGHUP" or signal.getsignal(one) != signal.SIG_IGN]  # nohup
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield

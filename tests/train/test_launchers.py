@@ -74,13 +74,18 @@ wait -n && wait -n""",
 }
 
 
+def slurm_job(folder, stand_ins):
+    for name, body in stand_ins.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (folder / name).chmod(0o755)
+    variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "n", "SLURM_NTASKS": 2, "SLURM_NNODES": 1, "STATE": folder}
+    return ["bash", "-c", 'PATH=$STATE:$PATH exec launch/slurm.sh "$@"', "job"], variables
+
+
 def test_the_slurm_script_saves_and_requeues_when_time_runs_out(tmp_path, alone):
     """Against stand-ins for Slurm's three commands."""
-    for name, body in SLURM.items():
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    variables = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "n", "SLURM_NTASKS": 2, "SLURM_NNODES": 1, "STATE": tmp_path}
-    script = ["bash", "-c", 'PATH=$STATE:$PATH exec launch/slurm.sh "$@"', "job", alone[0]]
+    script, variables = slurm_job(tmp_path, SLURM)
+    script.append(alone[0])
     with started(
         *script, f"output_dir={tmp_path / 'long'}", "train.max_steps=500", MASTER_PORT=free_port(), **variables
     ) as job:
@@ -92,3 +97,14 @@ def test_the_slurm_script_saves_and_requeues_when_time_runs_out(tmp_path, alone)
     with started(*script, f"output_dir={alone[1]}", MASTER_PORT=free_port(), **variables) as job:
         assert "already finished" in job.result().stdout
     assert not (tmp_path / "request").exists()
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(1, False), (138, True)])
+def test_the_slurm_script_does_not_requeue_a_job_that_fails_to_save(tmp_path, status, requeued):
+    """138 is from ranks that the signal ended while they were still indexing."""
+    srun = f'trap \'exit {status}\' USR1; echo $$ > "$STATE/tasks"; touch "$STATE/ready"; while sleep 0.1; do :; done'
+    script, variables = slurm_job(tmp_path, SLURM | {"srun": srun})
+    with started(*script, **variables) as job:
+        job.wait_for(tmp_path / "ready")
+        job.process.send_signal(signal.SIGUSR1)
+        assert (job.result(check=False).returncode == 0) == (tmp_path / "request").exists() == requeued

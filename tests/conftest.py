@@ -1,3 +1,6 @@
+from importlib import import_module
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -5,6 +8,9 @@ from internvl_train.data import files
 from tests import builders
 
 torch.set_num_threads(1)
+if torch.cuda.is_available() and find_spec("deepspeed"):
+    # It settles on a device when first imported, which transformers may do in a test that hides the GPU.
+    import_module("deepspeed")
 
 
 @pytest.fixture(autouse=True)

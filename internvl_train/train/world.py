@@ -1,5 +1,6 @@
 """The ranks of a job, and the little that they say to each other outside the engine."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -119,6 +120,8 @@ def ensure_process_group(world: World) -> None:
     if not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         dist.init_process_group(_backend(world.device), store=dist.HashStore(), rank=0, world_size=1)
+        # Not sooner: DeepSpeed remembers the group, and this process may train again.
+        atexit.register(dist.destroy_process_group)
 
 
 @contextmanager
@@ -135,5 +138,5 @@ def join_world() -> Iterator[World]:
         world = World(device, dist.get_rank(), dist.get_world_size(), *groups)
     yield world
     # Not after a failure: it would wait for ranks that are waiting for this one.
-    if dist.is_initialized():
+    if world.size > 1:
         dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Generated data, and a tokenizer, for the benchmarks."""
 
 import json
+import math
 import random
 from collections.abc import Iterable
 from io import BytesIO
@@ -11,7 +12,10 @@ import numpy as np
 from PIL import Image
 
 from internvl_train.data.chat import ChatFormat
+from internvl_train.data.cost import Cost
 
+# The forward FLOPs of InternVL 2.5 8B, by which upstream's packer was measured.
+COST = Cost(per_tile=7.26e11, per_token=1.4e10, per_target=0, per_pair={math.inf: 2 * 262_144})
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROSE = """the a of and in on with is are two red small large old wooden street table window person dog train chart
 value total between which shows standing photograph background 2019 37.5% approximately colourful behind"""

@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.made_up import TOKENIZER, chat_format, chat_row, jpeg, words, write_jsonl
+from benchmarks.made_up import COST, TOKENIZER, chat_format, chat_row, jpeg, words, write_jsonl
 from internvl_train.config import Config, DataConfig, ModelConfig, Source
 from internvl_train.data.chat import ChatFormat
 from internvl_train.data.fitted import fit_source
@@ -109,7 +109,7 @@ def measure(indexes: list[Index], config: Config, chat: ChatFormat, folder: Path
     folder.mkdir()
     started = time.perf_counter()
     with peak_memory() as peaks, redirect_stdout(StringIO()):
-        write_plan(folder, [fit_source(index, config.data, chat, TILE) for index in indexes], config)
+        write_plan(folder, [fit_source(index, config.data, chat, TILE) for index in indexes], config, COST)
     seconds, plan = time.perf_counter() - started, Plan(folder)
 
     from internvl_train.data.loader import PackReader, load_packs

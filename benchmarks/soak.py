@@ -64,8 +64,10 @@ def moments(run: Path, kills: int, chance: random.Random) -> list[tuple[str, Cal
 
 
 def differences(run: Path, expected: Path) -> list[str]:
+    untimed = dict.fromkeys(("seconds", "data_seconds", "mfu"), 0)
+
     def metrics(folder: Path) -> list[dict[str, float]]:
-        return [json.loads(line) | {"seconds": 0} for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        return [json.loads(line) | untimed for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
     found = [f"{path} was left behind" for path in run.rglob("*") if path.match("*.partial") or path.match("damaged-*")]
     for name in STAGES:

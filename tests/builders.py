@@ -148,7 +148,7 @@ def read_lines(path):
 
 def read_metrics(folder):
     """Without the timing, so that two runs compare equal."""
-    return [line | {"seconds": 0} for line in read_lines(folder / "metrics.jsonl")]
+    return [line | {"seconds": 0, "data_seconds": 0, "mfu": 0} for line in read_lines(folder / "metrics.jsonl")]
 
 
 def assert_close_metrics(folder, expected, tolerance):

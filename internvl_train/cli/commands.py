@@ -58,6 +58,7 @@ def plan(
     config: ConfigFile,
     overrides: Overrides = None,
     world_size: WorldSize = 1,
+    gpu_memory: Annotated[float, Option(min=0.01, max=1e6, metavar="GIB", help="Of each GPU.")] = 80,
     step: Annotated[int | None, Option(min=1, help="List this step's samples instead.")] = None,
     stage: OneStage = None,
     as_json: AsJson = False,
@@ -69,7 +70,7 @@ def plan(
 
     _hide_library_bars()
     with redirect_stdout(sys.stderr):
-        figures = preview_step(stages, step, world_size) if step else preview(stages, world_size)
+        figures = preview_step(stages, step, world_size) if step else preview(stages, world_size, gpu_memory)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:

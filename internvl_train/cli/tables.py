@@ -52,6 +52,23 @@ def _print_mix(heading: str, groups: dict[str, dict[str, Any]]) -> None:
         console.print(part, "")
 
 
+def _print_memory(memory: dict[str, Any]) -> None:
+    def gibibytes(figures: dict[str, Any], key: str = "bytes") -> str:
+        return f"{figures[key] / 2**30:,.1f}"
+
+    print(
+        f"  A GPU of {memory['gpu_bytes'] / 2**30:g} GiB has room for {gibibytes(memory, 'usable_bytes')} of tensors. "
+        f"This {'fits' if memory['fits'] else 'does NOT fit'}: {gibibytes(memory)} GiB with {memory['engine']}, "
+        f"{gibibytes(memory, 'state_bytes')} of them for weights and optimizer, recomputing {memory['recomputes']}"
+    )
+    fitting = memory["settings_that_fit"]
+    if not fitting:
+        print("  Nothing fits, even with offloading and packs of a quarter of the size. Use larger GPUs.")
+    elif len(fitting) > 1 or not memory["fits"]:
+        rows = ([one["settings"], one["recomputes"], gibibytes(one)] for one in fitting)
+        _console().print("", _table(["settings that fit", "recomputing"], ["GiB"], rows), "")
+
+
 def print_plan(figures: dict[str, Any]) -> None:
     for stage in figures["stages"]:
         print(stage["name"])
@@ -65,9 +82,13 @@ def print_plan(figures: dict[str, Any]) -> None:
         if stage["validation_samples"]:
             print(f"  Validation on {counted(stage['validation_samples'], 'sample')}")
         if stage["world_size"] > 1:
-            print(f"  {stage['world_size']} ranks have no pack in {stage['idle_share']:.1%} of their turns")
+            print(
+                f"  {stage['world_size']} ranks have no pack in {stage['idle_share']:.1%} of their turns, "
+                f"and are busy for {stage['busy_share']:.1%} of a step"
+            )
         settings = ("stage", "packs_per_step", "learning_rate", "warmup_steps", "weight_decay", "drop_path")
         print("  " + ", ".join(f"{key} {stage['train'][key]:g}" for key in settings))
+        _print_memory(stage["memory"])
         for remark in stage["remarks"] + stage["skipped_examples"]:
             print(f"  {remark}")
         if more := stage["skipped"] - len(stage["skipped_examples"]):

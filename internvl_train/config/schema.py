@@ -211,6 +211,10 @@ class EngineConfig(Section):
     deepspeed_config: Folder | None = None
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     activation_checkpointing: bool | Literal["auto"] = "auto"
+    recompute_vision_layers: Count | None = None
+    recompute_llm_layers: Count | None = None
+    compile: bool = False
+    triton_loss: bool = False
 
     @property
     def implied_backend(self) -> str:

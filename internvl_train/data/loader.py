@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,7 +48,21 @@ class Pack(NamedTuple):
         return int(self.entries["tiles"].sum())
 
     def tensors_on(self, device: torch.device) -> dict[str, Tensor]:
-        return {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
+        """On a GPU they are copied beside the work on the pack before, which the host is ahead of."""
+        if device.type != "cuda":
+            return {name: tensor.to(device) for name, tensor in self.tensors.items()}
+        copying, computing = _copying_stream(device), torch.cuda.current_stream(device)
+        with torch.cuda.stream(copying):
+            copies = {name: tensor.to(device, non_blocking=True) for name, tensor in self.tensors.items()}
+        computing.wait_stream(copying)
+        for copy in copies.values():
+            copy.record_stream(computing)  # Or the next pack could be given its memory too early.
+        return copies
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 @dataclass

@@ -1,23 +1,30 @@
-"""The buffered packer: best fit under a token limit and a tile limit."""
+"""The buffered packer: best fit under limits on tokens, tiles and compute."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
+
+from internvl_train.data.tables import Numbers, Table, run_sums
 
 # More open packs hardly fill them better, and move samples further from their place in the shuffle.
 OPEN_PACKS = 20
 # A pack that nothing fits into would otherwise hold its samples back for thousands of packs.
 MAX_AGE_IN_PACKS = 100
+# The budget lies this far under the cost of a full pack, so that nearly every pack can reach it.
+_SLACK = 1.02
+# Packings are compared on their first packs, as steps of this many ranks. Fewer packs than ranks say too little.
+_RANKS, _COMPARED_PACKS = 64, 1024
 
 
 class _OpenPack(NamedTuple):
-    """Sorts by free tokens, for the binary search."""
+    """Sorts by free budget, for the binary search."""
 
+    free_budget: float
     free_tokens: int
     free_tiles: int
     # How many packs were opened before it.
@@ -25,8 +32,19 @@ class _OpenPack(NamedTuple):
     samples: list[int]
 
 
-def plan_packs(tokens: ArrayLike, tiles: ArrayLike, *, max_tokens: int, max_tiles: int) -> Iterator[list[int]]:
-    """Yields each pack's sample numbers, in training order. Every sample is in exactly one pack."""
+class _Limit(NamedTuple):
+    # Of each sample.
+    sizes: Table
+    most: float
+
+
+def plan_packs(
+    tokens: ArrayLike, tiles: ArrayLike, *, max_tokens: int, max_tiles: int, cost: ArrayLike | None = None
+) -> Iterator[list[int]]:
+    """Yields each pack's sample numbers, in training order. Every sample is in exactly one pack.
+
+    With each sample's `cost`, in any unit, the packs also cost about the same.
+    """
     tokens, tiles = np.asarray(tokens), np.asarray(tiles)
     if tokens.ndim != 1 or tokens.shape != tiles.shape:
         raise ValueError(f"tokens and tiles need one entry per sample, not shapes {tokens.shape} and {tiles.shape}")
@@ -35,30 +53,71 @@ def plan_packs(tokens: ArrayLike, tiles: ArrayLike, *, max_tokens: int, max_tile
             f"sample {sample} has {tokens[sample]} tokens and {tiles[sample]} tiles; "
             f"a pack takes 1 to {max_tokens} tokens and at most {max_tiles} tiles"
         )
-    fewest_tokens = int(tokens.min()) if len(tokens) else 0
-    fewest_tiles = int(tiles.min()) if len(tiles) else 0
+    costs = np.zeros(len(tokens)) if cost is None else np.asarray(cost, np.float64)
+    if costs.shape != tokens.shape or not np.all(np.isfinite(costs) & (costs >= 0)):
+        raise ValueError(f"cost needs a finite number of at least 0 for each of the {len(tokens)} samples")
+
+    limits = _Limit(tokens, max_tokens), _Limit(tiles, max_tiles)
+    budget, fewest = limits[0], fewest_packs(tokens, tiles, max_tokens, max_tiles)
+    if fewest >= _RANKS and costs.any():
+        first = slice(int(len(tokens) * _COMPARED_PACKS / fewest))
+
+        def merit(candidate: _Limit) -> float:
+            packs = list(_best_fit(*(_Limit(sizes[first], most) for sizes, most in (candidate, *limits))))
+            # A waiting rank is lost whole. What a pack costs whatever it holds is taken as a quarter of its time.
+            return float(busy_share(pack_costs(packs, costs), _RANKS) / len(packs) ** 0.25)
+
+        # Where a pack holds a few samples that are alike, a compute budget takes one of them out and evens nothing.
+        budget = max(budget, _Limit(costs, costs.sum() / fewest / _SLACK), key=merit)
+    yield from _best_fit(budget, *limits)
+
+
+def fewest_packs(tokens: Numbers, tiles: Numbers, max_tokens: int, max_tiles: int) -> float:
+    return float(max(tokens.sum() / max_tokens, tiles.sum() / max(1, max_tiles)))
+
+
+def pack_costs(packs: list[list[int]], costs: NDArray[np.float64]) -> Table:
+    return run_sums(costs[np.fromiter(chain.from_iterable(packs), np.int64)], np.fromiter(map(len, packs), np.int64))
+
+
+def busy_share(costs: Table, ranks: int) -> float:
+    """At one pack a rank, a step lasts as long as its costliest pack."""
+    return float(costs.mean() / np.maximum.reduceat(costs, np.arange(0, len(costs), ranks)).mean())
+
+
+def _best_fit(budget: _Limit, tokens: _Limit, tiles: _Limit) -> Iterator[list[int]]:
+    """A sample that is over the budget by itself gets a pack of its own."""
+    if not len(tokens.sizes):
+        return
+    least_budget, fewest_tokens, fewest_tiles = (limit.sizes.min().item() for limit in (budget, tokens, tiles))
+    empty = float(budget.most), int(tokens.most), int(tiles.most)
 
     def room(pack: _OpenPack) -> float:
-        # By tokens alone, packs that have run out of tiles would stay and crowd out the rest.
-        return min(pack.free_tokens / max_tokens, pack.free_tiles / max(1, max_tiles))
+        # By the budget alone, packs that have run out of tokens or tiles would stay and crowd out the rest.
+        return min(pack.free_budget / empty[0], pack.free_tokens / empty[1], pack.free_tiles / max(1, empty[2]))
 
     buffer: list[_OpenPack] = []
     numbers, by_age = count(), attrgetter("number")
-    for sample, (own_tokens, own_tiles) in enumerate(zip(tokens.tolist(), tiles.tolist(), strict=True)):
-        place = bisect_left(buffer, (own_tokens,))
-        while place < len(buffer) and buffer[place].free_tiles < own_tiles:
+    sizes = zip(budget.sizes.tolist(), tokens.sizes.tolist(), tiles.sizes.tolist(), strict=True)
+    for sample, (own_budget, own_tokens, own_tiles) in enumerate(sizes):
+        place = bisect_left(buffer, (own_budget,))
+        while place < len(buffer) and (buffer[place].free_tiles < own_tiles or buffer[place].free_tokens < own_tokens):
             place += 1
-        pack = buffer.pop(place) if place < len(buffer) else _OpenPack(max_tokens, max_tiles, next(numbers), [])
-        pack.samples.append(sample)
-        pack = _OpenPack(pack.free_tokens - own_tokens, pack.free_tiles - own_tiles, pack.number, pack.samples)
-        if pack.free_tokens < fewest_tokens or pack.free_tiles < fewest_tiles:
-            yield pack.samples
-            continue
-        insort(buffer, pack)
-        if len(buffer) > OPEN_PACKS:
+        is_new = place == len(buffer)
+        free_budget, free_tokens, free_tiles, number, samples = (
+            (*empty, next(numbers), []) if is_new else buffer.pop(place)
+        )
+        samples.append(sample)
+        pack = _OpenPack(free_budget - own_budget, free_tokens - own_tokens, free_tiles - own_tiles, number, samples)
+        if pack.free_budget < least_budget or pack.free_tokens < fewest_tokens or pack.free_tiles < fewest_tiles:
+            yield samples
+        else:
+            insort(buffer, pack)
+        if is_new and buffer:
             oldest = min(buffer, key=by_age)
-            leaving = oldest if pack.number - oldest.number > MAX_AGE_IN_PACKS else min(buffer, key=room)
-            buffer.remove(leaving)
-            yield leaving.samples
+            if (is_old := number - oldest.number > MAX_AGE_IN_PACKS) or len(buffer) > OPEN_PACKS:
+                leaving = oldest if is_old else min(buffer, key=room)
+                buffer.remove(leaving)
+                yield leaving.samples
     for pack in sorted(buffer, key=by_age):
         yield pack.samples

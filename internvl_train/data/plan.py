@@ -5,15 +5,24 @@ It is a pure function of config, data and seed. World size and workers only deci
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from internvl_train.config import DataConfig
+from internvl_train.data.cost import Cost
 from internvl_train.data.entries import ENTRY
-from internvl_train.data.tables import Table, open_table, run_sums
+from internvl_train.data.tables import Table, open_table, run_sums, spread
 
 BOUND = np.dtype("<i8")
 _PACKS_PER_SCAN = 2**14
+_STEPS_FOR_AN_ESTIMATE = 200
+
+
+class PackSize(NamedTuple):
+    tokens: int
+    tiles: int
+    supervised: int
 
 
 class Plan:
@@ -43,6 +52,16 @@ class Plan:
         """Of the turns that ranks get to run a pack, those for which there is none."""
         return float(1 - self.packs / (world_size * -(-np.diff(self._step_bounds) // world_size)).sum())
 
+    def busy_share(self, world_size: int, cost: Cost) -> float:
+        """The mean rank's work over that of each step's busiest rank, in some steps from all over the run."""
+        total = longest = 0.0
+        for step in spread(np.arange(1, self.steps + 1), _STEPS_FOR_AN_ESTIMATE).tolist():
+            bounds = self._pack_bounds[self._step_bounds[step - 1] : self._step_bounds[step] + 1]
+            packs = run_sums(cost.of(self.step_entries(step)), np.diff(bounds))
+            ranks = np.bincount(np.arange(len(packs)) % world_size, packs)
+            total, longest = total + ranks.sum(), longest + ranks.max()
+        return float(total / world_size / longest)
+
     def pack_entries(self, step: int, slot: int) -> Table:
         """Empty for a slot past the step's last pack."""
         if slot >= self.packs_in(step):
@@ -67,6 +86,14 @@ class Plan:
             )
             costliest = max(costliest, (int(costs.max()), first + int(costs.argmax())))
         return costliest[1]
+
+    def largest(self, data: DataConfig) -> PackSize:
+        """The most of each that any pack has. A long plan is not scanned, and is taken to reach its limits."""
+        if self.packs > _PACKS_PER_SCAN:
+            return PackSize(data.pack_tokens, data.pack_tiles * any(self.totals["tiles"]), data.pack_tokens)
+        return PackSize(
+            *(int(run_sums(self.entries[key], np.diff(self._pack_bounds)).max()) for key in PackSize._fields)
+        )
 
     def place_of(self, pack: int) -> tuple[int, int]:
         """The step and the slot of a pack, which counts from 0 through the run."""

@@ -14,6 +14,7 @@ import numpy as np
 
 from internvl_train.config import Config, DataConfig, LossAverage
 from internvl_train.config.recipe import default_packs_per_step
+from internvl_train.data.cost import Cost
 from internvl_train.data.entries import ENTRY
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.mixture import Mixture, apportion, epoch_counts
@@ -50,27 +51,28 @@ class _Segment(NamedTuple):
         return _Segment(self.entries[kept], self.positions[kept], sizes[sizes > 0])
 
 
-def _pack_segment(sources: Sequence[FittedSource], data: DataConfig, mixture: Mixture, positions: range) -> _Segment:
+def _pack_segment(
+    sources: Sequence[FittedSource], data: DataConfig, cost: Cost | None, mixture: Mixture, positions: range
+) -> _Segment:
     source_numbers, sample_numbers = mixture.draw(positions.start, positions.stop)
     random = np.random.default_rng([mixture.seed, mixture.epoch, mixture.drawn_before.sum() + positions.start, 1])
     entries = np.empty(len(positions), ENTRY)
     for number, own in positions_by_value(source_numbers):
         entries[own] = sources[number].draw(sample_numbers[own], random)
     entries["source"] = source_numbers
-    packs = list(
-        plan_packs(entries["tokens"], entries["tiles"], max_tokens=data.pack_tokens, max_tiles=data.pack_tiles)
-    )
+    limits = {"max_tokens": data.pack_tokens, "max_tiles": data.pack_tiles}
+    packs = list(plan_packs(entries["tokens"], entries["tiles"], cost=cost.of(entries) if cost else None, **limits))
     order = np.fromiter(chain.from_iterable(packs), np.int64)
     return _Segment(entries[order], positions.start + order, np.fromiter(map(len, packs), np.int64))
 
 
 def _pack_segments(
-    sources: Sequence[FittedSource], data: DataConfig, mixture: Mixture, length: int
+    sources: Sequence[FittedSource], data: DataConfig, cost: Cost | None, mixture: Mixture, length: int
 ) -> Generator[_Segment, None, None]:
     first, *others = (
         range(length)[start : start + SAMPLES_PER_SEGMENT] for start in range(0, length, SAMPLES_PER_SEGMENT)
     )
-    pack = partial(_pack_segment, sources, data, mixture)
+    pack = partial(_pack_segment, sources, data, cost, mixture)
     yield pack(first)  # A short run needs no more, and no workers.
     yield from in_processes(pack, others, cores() if len(others) >= _PARALLEL_FROM_SEGMENTS else 1)
 
@@ -112,7 +114,7 @@ class _Writer:
         self.files[table].write(np.asarray(bounds, BOUND).tobytes())
 
 
-def write_plan(folder: Path, sources: Sequence[FittedSource], config: Config) -> None:
+def write_plan(folder: Path, sources: Sequence[FittedSource], config: Config, cost: Cost) -> None:
     data, train = config.data, config.train
     sizes = [source.counts["entries"] for source in sources]
     counts = epoch_counts(sizes, [data.sources[source.name].repeat_time for source in sources], data.balance == "sqrt")
@@ -125,7 +127,8 @@ def write_plan(folder: Path, sources: Sequence[FittedSource], config: Config) ->
         writer = _Writer(dict(files), packs_per_step, train.loss_average, totals)
         writer.write_bounds("packs", [0])
         writer.write_bounds("steps", [0])
-        _write_run(writer, sources, counts, config)
+        # A step's only pack keeps no other waiting.
+        _write_run(writer, sources, counts, config, cost if packs_per_step > 1 else None)
     header = {
         "sources": [source.name for source in sources],
         "packs_per_step": packs_per_step,
@@ -154,7 +157,9 @@ def _phases(sources: Sequence[FittedSource], counts: Numbers, data: DataConfig) 
     return list(zip([*(phase.start for phase in data.curriculum), 1], mixes, strict=True))
 
 
-def _write_run(writer: _Writer, sources: Sequence[FittedSource], counts: Numbers, config: Config) -> None:
+def _write_run(
+    writer: _Writer, sources: Sequence[FittedSource], counts: Numbers, config: Config, cost: Cost | None
+) -> None:
     """A run is measured in steps if it has `max_steps`, else in samples. A step never spans two epochs."""
     max_steps, epoch_length = config.train.max_steps, int(counts.sum())
     run_length = max_steps or max(1, round(config.train.epochs * epoch_length))
@@ -170,7 +175,7 @@ def _write_run(writer: _Writer, sources: Sequence[FittedSource], counts: Numbers
             while done() < end:
                 mixture = Mixture(sizes, mix, config.seed, epoch, drawn)
                 length = int(min(epoch_length - drawn.sum(), math.inf if max_steps else end - done()))
-                with closing(_pack_segments(sources, config.data, mixture, length)) as segments:
+                with closing(_pack_segments(sources, config.data, cost, mixture, length)) as segments:
                     for segment in segments:
                         if max_steps:
                             cut = segment.first_packs if end == run_length else segment.first_samples

@@ -26,10 +26,10 @@ def ranges(starts: Numbers, counts: Numbers) -> Numbers:
     return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
 
 
-def run_sums(values: Table, counts: Numbers) -> Numbers:
+def run_sums(values: Table, counts: Numbers) -> Table:
     """The sums of consecutive runs of so many values."""
     sums, ends = np.concatenate([[0], values.cumsum()]), counts.cumsum()
-    result: Numbers = sums[ends] - sums[ends - counts]
+    result: Table = sums[ends] - sums[ends - counts]
     return result
 
 

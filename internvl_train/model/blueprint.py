@@ -1,14 +1,13 @@
 """All that is known of a model before its weights are read. Planning needs no more than this."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     InternVLConfig,
-    InternVLForConditionalGeneration,
     PreTrainedConfig,
 )
 
@@ -16,6 +15,7 @@ from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
 from internvl_train.model import layouts, original
 from internvl_train.model.pretrained import Pretrained
+from internvl_train.model.sizes import Sizes
 from internvl_train.model.tokenizer import load_tokenizer, own_system_prompt, with_image_tokens
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, TURN_END, TURN_START
 
@@ -40,11 +40,9 @@ class Blueprint:
     def tokens_per_tile(self) -> int:
         return int(self.config.image_seq_length)
 
-    def count_parameters(self) -> tuple[int, int]:
-        """Of the whole model, and of its ViT."""
-        with torch.device("meta"):
-            model = InternVLForConditionalGeneration(self.config)
-        return model.num_parameters(), model.model.vision_tower.num_parameters()
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes.of(self.config)
 
     def weights_fingerprint(self) -> str:
         return "+".join(part.fingerprint() for part in (self.base, self.llm) if part)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, InternVLForConditionalGeneration
 
 from internvl_kernels import Boundaries, varlen_attention, weighted_head_loss
+from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy
 from internvl_train.errors import UserError
+from internvl_train.model.last_layer import skip_unread_positions
 from internvl_train.model.layers import one_layer_of_each_kind
 from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.pixels import Normalize
@@ -16,6 +18,7 @@ from internvl_train.model.pixels import Normalize
 _ATTENTION = "internvl_packed"
 
 
+@torch.compiler.disable  # A compiled layer would be compiled again for each pack's lengths.
 def _packed_attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, tokens, head size]
@@ -60,23 +63,31 @@ def _llm_inputs(embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int]
 class _LossHead(nn.Linear):
     """The output head. Given targets it returns their loss, so that a pack is one call of this module."""
 
+    def __init__(self, weight: nn.Parameter, cross_entropy: CrossEntropy) -> None:
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        self.weight, self._cross_entropy = weight, cross_entropy
+
     def forward(self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None) -> Any:
         if targets is None or weights is None:
             return super().forward(hidden)
-        return weighted_head_loss(hidden, self.weight, targets, weights)
+        return weighted_head_loss(hidden, self.weight, targets, weights, cross_entropy=self._cross_entropy)
 
 
 class PackedModel(nn.Module):
     """Takes over `vlm`, which keeps its parameter names and can still be saved."""
 
-    def __init__(self, vlm: InternVLForConditionalGeneration, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self,
+        vlm: InternVLForConditionalGeneration,
+        preprocessing: Preprocessing,
+        cross_entropy: CrossEntropy = torch_cross_entropy,
+    ) -> None:
         super().__init__()
         self.vlm = vlm
         self.normalize = Normalize(preprocessing)
-        head = _LossHead(vlm.lm_head.in_features, vlm.lm_head.out_features, bias=False, device="meta")
-        head.weight = vlm.lm_head.weight
-        vlm.lm_head = head
+        vlm.lm_head = _LossHead(vlm.lm_head.weight, cross_entropy)
         vlm.model.language_model.set_attn_implementation(_ATTENTION)
+        skip_unread_positions(vlm.model.language_model)
 
     def forward(
         self,
@@ -96,15 +107,17 @@ class PackedModel(nn.Module):
             tiles = tiles.new_zeros(1, *tiles.shape[1:])
         features = self.vlm.model.get_image_features(pixel_values=self.normalize(tiles)).pooler_output.flatten(0, 1)
         embeddings = embeddings.index_copy(0, image_positions, features[: len(image_positions)].to(embeddings.dtype))
-        hidden = self.hidden_states(embeddings, position_ids, lengths)
-        loss, terms = self.vlm.lm_head(hidden.index_select(0, predicting_positions), targets, weights)
+        hidden = self.hidden_states(embeddings, position_ids, lengths, predicting_positions)
+        loss, terms = self.vlm.lm_head(hidden, targets, weights)
         # An infinite loss can have a finite gradient. This makes it NaN, which is what engines skip a step for.
         return loss * (1 + 0 * loss.detach()), terms
 
-    def hidden_states(self, embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int]) -> Tensor:
-        output = self.vlm.model.language_model(**_llm_inputs(embeddings, position_ids, lengths))
-        hidden: Tensor = output.last_hidden_state[0]  # [tokens, width]
-        return hidden
+    def hidden_states(
+        self, embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int], read_positions: Tensor | None = None
+    ) -> Tensor:  # [tokens, width], or [read positions, width]
+        inputs = _llm_inputs(embeddings, position_ids, lengths)
+        hidden: Tensor = self.vlm.model.language_model(**inputs, read_positions=read_positions).last_hidden_state[0]
+        return hidden if read_positions is None else hidden.index_select(0, read_positions)
 
     def check_isolation(self, device: torch.device, dtype: torch.dtype) -> None:
         """Proves, for this LLM and this device's kernel, that a token sees its own sample's past and nothing else."""

@@ -1,16 +1,25 @@
-"""Sets a model up for a stage: what trains, drop path, and what is recomputed."""
+"""Sets a model up for a stage: what trains, and how its layers run."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torchvision.ops import stochastic_depth
 from transformers import InternVLForConditionalGeneration
 
+from internvl_train.model.fusing import Fused
+from internvl_train.model.last_layer import skipping_modules
 from internvl_train.model.layers import layers_of
+
+
+class Recomputed(NamedTuple):
+    """How many of the first layers keep only their input for the backward pass."""
+
+    vision: int = 0
+    llm: int = 0
 
 
 def train_only(vlm: InternVLForConditionalGeneration, trained: Collection[str]) -> None:
@@ -25,25 +34,32 @@ def train_only(vlm: InternVLForConditionalGeneration, trained: Collection[str]) 
             module.requires_grad_(name in trained).train(name in trained)
 
 
-def add_drop_path(vlm: InternVLForConditionalGeneration, rate: float) -> None:
-    """transformers' ViT has no slot for it. The rate rises from 0 in the first layer to `rate` in the last."""
-    layers = vlm.model.vision_tower.encoder.layer
-    for layer, layer_rate in zip(layers, torch.linspace(0, rate, len(layers)).tolist(), strict=True):
-        if layer_rate > 0:
-            # Layer scale follows these outputs, and commutes with dropping them.
-            for branch in (layer.attention, layer.mlp):
-                branch.register_forward_hook(partial(_drop_branch, rate=layer_rate))
+def prepare_layers(
+    vlm: InternVLForConditionalGeneration, drop_path: float, recomputed: Recomputed, fused: bool = False
+) -> None:
+    """Drop path rises from 0 in the ViT's first layer to `drop_path` in its last."""
+    vision, llm = layers_of(vlm.model.vision_tower), layers_of(vlm.model.language_model)
+    branches: Callable[..., Tensor] = _add_branches
+    if fused:
+        branches = Fused(_add_branches, size_dimension=0)
+        # A last layer that skips positions has two sizes that vary, and little work left to fuse.
+        for layer in llm[:-1] if skipping_modules(vlm.model.language_model) else llm:
+            layer.forward = Fused(layer.forward, size_dimension=1)
+    for layer, rate in zip(vision, torch.linspace(0, drop_path, len(vision)).tolist(), strict=True):
+        layer.forward = partial(_vision_layer, layer, rate, branches)
+    # transformers' own switch has no count, and would skip a frozen LLM's layers.
+    for layer in vision[: recomputed.vision] + llm[: recomputed.llm]:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
-def _drop_branch(branch: nn.Module, _: Any, output: Any, rate: float) -> Any:
-    if isinstance(output, tuple):
-        return (stochastic_depth(output[0], rate, "row", branch.training), *output[1:])
-    return stochastic_depth(output, rate, "row", branch.training)
+def _vision_layer(layer: Any, rate: float, branches: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+    """transformers' has no drop path. Drawn here, it is the same with and without fusing."""
+    kept = (stochastic_depth(hidden.new_ones(len(hidden), 1, 1), rate, "row", layer.training) for _ in range(2))
+    return branches(hidden, layer, *kept)
 
 
-def checkpoint_activations(vlm: InternVLForConditionalGeneration) -> None:
-    """Recomputes each layer that gradients pass through. transformers' own switch would skip a frozen LLM's."""
-    vision = vlm.model.vision_tower
-    for part in (vision, vlm.model.language_model) if vision.training else (vlm.model.language_model,):
-        for layer in layers_of(part):
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+def _add_branches(hidden: Tensor, layer: Any, attention_kept: Tensor, mlp_kept: Tensor) -> Tensor:
+    # As a factor of the layer scale, dropping takes no pass over the activations.
+    hidden = hidden + layer.attention(layer.layernorm_before(hidden))[0] * (layer.lambda_1 * attention_kept)
+    output: Tensor = hidden + layer.dropout(layer.mlp(layer.layernorm_after(hidden))) * (layer.lambda_2 * mlp_kept)
+    return output

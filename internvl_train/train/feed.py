@@ -1,5 +1,6 @@
 """Hands a rank its packs, step by step. Between two packs is where a run can stop, and where it shows progress."""
 
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,14 +23,19 @@ class Feed:
     def __init__(self, reader: PackReader, steps: Iterable[int], world: World, guards: Guards, label: str) -> None:
         self.reader, self._world, self._guards, self._label = reader, world, guards, label
         self._packs = load_packs(reader, steps, world.rank, world.size, pin_memory=world.device.type == "cuda")
+        # For the packs of the latest step.
+        self.seconds_waited = 0.0
 
     def packs_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
         """With whether it is the step's last."""
         slots = slots_of(self.reader.plan, step, self._world.rank, self._world.size)
+        self.seconds_waited = 0.0
         for slot in slots:
             self._guards.stops.check()
             self._guards.stalls.note(partial(self._describe, "loading", step, slot))
+            asked = time.perf_counter()
             pack = next(self._packs)
+            self.seconds_waited += time.perf_counter() - asked
             self._guards.stalls.note(partial(self._describe, "running", step, slot))
             yield pack, slot == slots[-1]
 

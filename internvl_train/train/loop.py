@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from internvl_train.config.recipe import Optimization
+from internvl_train.data.cost import Cost
 from internvl_train.errors import Stopped
 from internvl_train.model.packed import PackedModel
 from internvl_train.train.checkpoints.writing import CheckpointWriter
@@ -33,6 +34,9 @@ class Loop:
     skip_log: SkipLog
     guards: Guards
     world: World
+    cost: Cost
+    # In FLOP/s, of all ranks together.
+    peak_rate: float
     # The last step that changed the weights, how many have, and the last one that has a checkpoint here.
     updated: int
     updates: int
@@ -62,7 +66,7 @@ class Loop:
             started = time.perf_counter()
             learning_rate = learning_rate_at(step, plan.steps, Optimization.of(train))
             set_learning_rate(self.engine.optimizer, learning_rate)
-            sums, grad_norm = take_step(self.engine, self.feed, step, self.world)
+            sums, grad_norm = take_step(self.engine, self.feed, step, self.cost, self.world)
             seconds = time.perf_counter() - started
 
             if sums.skipped:
@@ -106,4 +110,5 @@ class Loop:
         line = {"step": step, "loss": sums.loss, "grad_norm": grad_norm, "learning_rate": rate}
         line |= {"packs": plan.packs_in(step), "samples": sums.samples, "tokens": sums.tokens, "tiles": sums.tiles}
         by_source = {f"loss/{name}": loss for name, loss in sums.loss_by_source(plan.sources).items()}
-        return line | {"seconds": round(seconds, 4)} | by_source
+        line |= {"seconds": round(seconds, 4), "data_seconds": round(sums.seconds_waited, 4)}
+        return line | {"mfu": round(sums.flops / seconds / self.peak_rate, 5)} | by_source

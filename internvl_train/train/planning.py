@@ -4,14 +4,16 @@ from dataclasses import asdict
 from itertools import pairwise
 
 from internvl_train.config import Config, TrainConfig
-from internvl_train.config.recipe import optimization, recipe_packs_per_step
+from internvl_train.config.recipe import TRAINED_PARTS, optimization, recipe_packs_per_step
 from internvl_train.data.chat import ChatFormat
+from internvl_train.data.cost import Cost
 from internvl_train.data.fitted import FittedSource, fit_sources
 from internvl_train.data.loader import PackReader
 from internvl_train.data.parallel import ALONE, Team
 from internvl_train.data.plan import Plan
 from internvl_train.data.tiling import TileShape
 from internvl_train.model.blueprint import Blueprint
+from internvl_train.model.flops import training_cost
 
 # Keeps the two kinds of sources apart in skipped.jsonl and in messages.
 VALIDATION_PREFIX = "validation/"
@@ -23,6 +25,10 @@ def chat_format(blueprint: Blueprint) -> ChatFormat:
 
 def tile_shape(blueprint: Blueprint) -> TileShape:
     return TileShape(blueprint.tile_size, blueprint.tokens_per_tile)
+
+
+def cost_of(config: Config, blueprint: Blueprint) -> Cost:
+    return training_cost(blueprint.sizes, TRAINED_PARTS[config.train.stage])
 
 
 def measure_sources(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
@@ -52,7 +58,7 @@ def pack_reader(plan: Plan, sources: list[FittedSource], config: Config, bluepri
 def resolve(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
     """The config with the recipe's and the model's choices written in."""
     train = config.train
-    chosen = asdict(optimization(train, plan.steps, *blueprint.count_parameters()))
+    chosen = asdict(optimization(train, plan.steps, blueprint.sizes.count(), blueprint.sizes.parameters["vision"]))
     chosen["packs_per_step"] = train.packs_per_step or plan.packs_per_step
     model = {"tile_size": blueprint.tile_size, "system_prompt": blueprint.system_prompt}
     return config.model_copy(

@@ -16,7 +16,8 @@ from internvl_train.data.planner import write_plan
 from internvl_train.data.skipped import EXAMPLES
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint, describe
-from internvl_train.train.planning import measure_sources, measure_validation, remarks, resolve
+from internvl_train.train.advice import memory_advice
+from internvl_train.train.planning import cost_of, measure_sources, measure_validation, remarks, resolve
 
 Figures = dict[str, Any]
 
@@ -42,16 +43,18 @@ def planned(stage: Stage) -> Iterator[PlannedStage]:
     with tempfile.TemporaryDirectory(
         dir=cache_folder(stage.config.data.cache_dir), ignore_cleanup_errors=True
     ) as folder:
-        write_plan(Path(folder), sources, stage.config)
+        write_plan(Path(folder), sources, stage.config, cost_of(stage.config, blueprint))
         yield PlannedStage(stage, blueprint, sources, held_out, Plan(Path(folder)))
 
 
-def preview(stages: list[Stage], world_size: int) -> Figures:
+def preview(stages: list[Stage], world_size: int, gpu_gigabytes: float = 80) -> Figures:
     """Sums over the stages, with each stage's own figures under `stages`."""
-    previews = []
+    previews: list[Figures] = []
     for stage in stages:
         with planned(stage) as one:
-            previews.append(summarise(one, world_size))
+            pack = one.plan.largest(stage.config.data)
+            memory = memory_advice(stage.config, one.blueprint.sizes, pack, world_size, gpu_gigabytes)
+            previews.append(summarise(one, world_size) | {"memory": memory})
     sources = _grouped(item for stage in previews for item in stage["sources"].items())
     return {key: sum(stage[key] for stage in previews) for key in TOTALS} | {"sources": sources, "stages": previews}
 
@@ -88,6 +91,7 @@ def summarise(one: PlannedStage, world_size: int) -> Figures:
         "tile_fill": sums["tiles"] / (plan.packs * config.data.pack_tiles),
         "world_size": world_size,
         "idle_share": plan.idle_share(world_size),
+        "busy_share": plan.busy_share(world_size, cost_of(config, one.blueprint)),
         "sources": sources,
         "categories": _grouped(
             (source["category"] or "(none)", source) for source in sources.values() if has_categories

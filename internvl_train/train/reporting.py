@@ -13,6 +13,8 @@ from internvl_train.train.run_folder import Run
 from internvl_train.train.trackers import Track, tracking
 from internvl_train.train.world import World
 
+_WAIT_WORTH_SHOWING = 0.05
+
 
 @dataclass
 class Recorder:
@@ -28,7 +30,9 @@ class Recorder:
         step, stored = line["step"], _storable(line)
         append_lines(self.folder / METRICS, [stored])
         self.track(stored)
-        note = f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s"
+        note = f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s  MFU {line['mfu']:.0%}"
+        if (waited := line["data_seconds"] / line["seconds"]) >= _WAIT_WORTH_SHOWING:
+            note += f"  waited {waited:.0%} for data"
         self.report(step, note, always=step in self.first_and_last)
 
     def add_validation(self, step: int, losses: dict[str, float]) -> None:

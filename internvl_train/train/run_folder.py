@@ -24,7 +24,7 @@ from internvl_train.train.checkpoints.stored import CHECKPOINTS, saved_steps
 from internvl_train.train.guards.memory import heaviest_pack
 from internvl_train.train.identity import PRECISION, Identity, identity_of, refuse_change, refuse_other_pictures
 from internvl_train.train.logs import METRICS, NON_FINITE
-from internvl_train.train.planning import chat_format, resolve
+from internvl_train.train.planning import chat_format, cost_of, resolve
 
 # Covers run.json and plan/. Format 1 lacks `id`, `heaviest_pack` and the precision, and has older checkpoints.
 RUN_FORMAT = 2
@@ -71,7 +71,7 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], pr
         if (folder / "plan").exists():
             remove_folder(folder / "plan")
         with atomic_folder(folder / "plan") as draft:
-            write_plan(draft, sources, stage.config)
+            write_plan(draft, sources, stage.config, cost_of(stage.config, blueprint))
     plan = Plan(folder / "plan")
     config = resolve(stage.config, blueprint, plan)
     identity = identity_of(config, sources, weights, chat_format(blueprint).fingerprint, precision) | {_ORIGIN: origin}

@@ -1,5 +1,7 @@
 """One stage, from its open folder to its saved model."""
 
+import os
+import shutil
 from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -8,32 +10,37 @@ from itertools import chain
 
 import numpy as np
 import torch
+from transformers import InternVLForConditionalGeneration
 
-from internvl_train.config import Config, Stage
+from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy
+from internvl_train.config import Stage
 from internvl_train.config.recipe import TRAINED_PARTS, Optimization
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.plan import Plan
 from internvl_train.data.skipped import SKIPPED
-from internvl_train.errors import Stopped
+from internvl_train.errors import Stopped, UserError
 from internvl_train.model.blueprint import Blueprint
+from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.loading import map_model
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.saving import Shapes, save_model, stored_shapes
-from internvl_train.model.trainable import add_drop_path, checkpoint_activations, train_only
+from internvl_train.model.sizes import Sizes
+from internvl_train.model.trainable import prepare_layers, train_only
 from internvl_train.train.branching import open_origin
 from internvl_train.train.checkpoints.reading import Checkpoint, load_checkpoint, newest_checkpoint
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine, Layout, build_engine
 from internvl_train.train.engines.choice import choose_layout, survey
 from internvl_train.train.feed import Feed, Guards
+from internvl_train.train.footprint import Footprint
 from internvl_train.train.guards.failures import Failures
 from internvl_train.train.guards.memory import advising, try_pack
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.guards.stopping import StopRequests
 from internvl_train.train.logs import SkipLog, start_logs
 from internvl_train.train.loop import Loop
-from internvl_train.train.optimizer import trained_parameters
-from internvl_train.train.planning import pack_reader, remarks
+from internvl_train.train.peak_rate import peak_rate
+from internvl_train.train.planning import cost_of, pack_reader, remarks
 from internvl_train.train.reporting import recording
 from internvl_train.train.run_folder import Run
 from internvl_train.train.validation import Validation
@@ -41,15 +48,22 @@ from internvl_train.train.world import World
 from internvl_train.wording import counted
 
 
-def build_model(config: Config, blueprint: Blueprint, dtype: torch.dtype, device: torch.device) -> PackedModel:
-    """Still mapped from its files, for an engine to take over."""
-    model = PackedModel(map_model(blueprint, config.seed), blueprint.preprocessing)
-    train_only(model.vlm, TRAINED_PARTS[config.train.stage])
-    model.check_isolation(device, dtype)
-    add_drop_path(model.vlm, config.train.drop_path or 0)
-    recompute = config.engine.activation_checkpointing
-    if recompute is True or (recompute == "auto" and device.type == "cuda"):
-        checkpoint_activations(model.vlm)
+def build_model(
+    vlm: InternVLForConditionalGeneration, preprocessing: Preprocessing, footprint: Footprint, device: torch.device
+) -> PackedModel:
+    """For an engine to take over."""
+    config, layout = footprint.config, footprint.layout
+    cross_entropy: CrossEntropy = torch_cross_entropy
+    if config.engine.triton_loss and device.type == "cuda":
+        from internvl_kernels.cross_entropy import triton_cross_entropy as cross_entropy
+    model = PackedModel(vlm, preprocessing, cross_entropy)
+    train_only(vlm, TRAINED_PARTS[config.train.stage])
+    model.check_isolation(device, layout.dtype)
+    # ZeRO-3 gathers weights in hooks on every module inside a layer.
+    fused = config.engine.compile and layout.zero_stage != 3
+    if fused and not shutil.which(os.environ.get("CXX", "g++")):
+        raise UserError("engine.compile: needs a C++ compiler. Install g++, or set engine.compile=false.")
+    prepare_layers(vlm, config.train.drop_path or 0, footprint.recomputed(), fused)
     return model
 
 
@@ -81,8 +95,11 @@ class StageTrainer:
                 closing(Feed(reader, run.steps_after(done, plan.steps), world, guards, "step {:,}"))
             )
 
-            model = build_model(run.config, self.blueprint, self.dtype, world.device)
-            shapes, layout = stored_shapes(model.vlm), self._choose_and_announce(model)
+            vlm = map_model(self.blueprint, run.config.seed)
+            footprint = self._choose(Sizes.of(vlm.config))
+            model = build_model(vlm, self.blueprint.preprocessing, footprint, world.device)
+            shapes, layout = stored_shapes(vlm), footprint.layout
+            self._announce(footprint)
             if start:
                 world.say(f"  Resuming after step {done:,}." if own else f"  Branching from {start.folder}.")
             saved = done if own else 0
@@ -94,28 +111,37 @@ class StageTrainer:
             writer = stack.enter_context(CheckpointWriter(run, shapes, engine, layout.offload, world))
             skip_log = SkipLog(run.folder, self.sources, plan)
             stack.enter_context(stops.listening([run.folder, self.stage.run_dir]))
+            cost, rate = cost_of(run.config, self.blueprint), sum(world.gather(peak_rate(world.device, self.dtype)))
+            parts = run, model, engine, feed, validation, writer, skip_log, guards, world
             with advising("while training", run.config, layout, started=True):
-                self._loop(
-                    Loop(run, model, engine, feed, validation, writer, skip_log, guards, world, done, updates, saved)
-                )
+                self._loop(Loop(*parts, cost, rate, done, updates, saved))
             guards.stalls.note(lambda: "saving the model.", patient=True)
             self._save_model(model, shapes, engine)
             engine.close()  # Not after a failure, as it may wait for a device that waits for other ranks.
             self._stop_if_asked(stops, is_last)
 
-    def _choose_and_announce(self, model: PackedModel) -> Layout:
-        run, plan, world, parameters = self.run, self._plan, self.world, model.vlm.num_parameters()
-        trained = sum(parameter.numel() for parameter in trained_parameters(model).values())
-        layout = choose_layout(self.stage.config, self.dtype, parameters, trained, survey(world))
+    def _choose(self, sizes: Sizes) -> Footprint:
+        config, hardware = self.run.config, survey(self.world)
+        trained = sizes.count(TRAINED_PARTS[config.train.stage])
+        layout = choose_layout(self.stage.config, self.dtype, sizes.count(), trained, hardware)
+        return Footprint(config, sizes, self._plan.largest(config.data), layout, hardware)
+
+    def _announce(self, footprint: Footprint) -> None:
+        run, plan, world, layout = self.run, self._plan, self.world, footprint.layout
+        parameters, trained = footprint.sizes.count(), footprint.sizes.count(TRAINED_PARTS[run.config.train.stage])
+        recomputed = footprint.recomputed()
+        needed, memory = footprint.total(recomputed) / 2**30, footprint.hardware.bytes_per_rank / 2**30
         lines = [
             f"{self.stage.name}: training {', '.join(TRAINED_PARTS[run.config.train.stage])} ({trained / 1e6:,.1f}M "
             f"of {parameters / 1e6:,.1f}M parameters) on {world.size} x {world.device.type} with {layout}",
             f"{counted(plan.steps, 'step')}, {counted(plan.packs, 'pack')}, {counted(len(plan.entries), 'sample')}",
+            f"Recomputing {footprint.describe(recomputed)}, a rank should need {needed:,.1f} of its {memory:,.1f} GiB.",
         ]
+        if run.config.engine.compile and layout.zero_stage == 3:
+            lines.append("engine.compile has no effect under ZeRO-3. FSDP2 shards as much, and compiles.")
         if skipped := sum(source.counts["skipped"] for source in chain(self.sources, self.held_out)):
             lines.append(f"Unusable rows: {skipped:,}, listed in {run.folder / SKIPPED}")
         world.say("\n  ".join(lines + remarks(self.stage.config, plan, world.size)))
-        return layout
 
     def _start_engine(
         self, model: PackedModel, layout: Layout, shapes: Shapes, start: Checkpoint | None, stalls: StallWatch

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
+import torch
+
 from internvl_train.config import ModelConfig, Stage
 from internvl_train.devices import compute_dtype, precision_name
 from internvl_train.errors import UserError
@@ -34,6 +36,8 @@ def train(stages: Sequence[Stage]) -> None:
             measure_validation(stage.config, blueprint, world)
         for stage in stages:
             _train_stage(stage, world, stops, failures, is_last=stage is stages[-1])
+            if stage.config.engine.compile:
+                torch.compiler.reset()  # Each stage's variants would count against one limit.
             # Engines and hooks form cycles, which would keep this stage's model on the GPU beside the next one's.
             gc.collect()
 

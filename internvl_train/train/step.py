@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from internvl_train.config import LossAverage
+from internvl_train.data.cost import Cost
 from internvl_train.data.loader import Pack
 from internvl_train.data.skipped import Skipped
 from internvl_train.data.tables import Table
@@ -27,6 +27,9 @@ class Tally:
     tokens: int
     tiles: int
     skipped: list[Skipped]
+    flops: float
+    # Of the rank that waited longest for its packs.
+    seconds_waited: float
     # This rank's samples, and the mean loss of each one's tokens.
     own_entries: Table
     own_losses: NDArray[np.float64]
@@ -41,8 +44,9 @@ class Tally:
         return {name: loss / weight for name, loss, weight in sums if weight}
 
 
-def tally(results: Iterable[tuple[Pack, Tensor]], sources: int, average: LossAverage, world: World) -> Tally:
+def tally(results: Iterable[tuple[Pack, Tensor]], feed: Feed, cost: Cost, world: World) -> Tally:
     """Takes each pack with its targets' losses, which stay on the device until the last pack has run."""
+    sources, average = len(feed.reader.plan.sources), feed.reader.config.train.loss_average
     packs, pack_terms = [], []
     for pack, own_terms in results:
         packs.append(pack._replace(tensors={}))  # Its pixels are not kept for the whole step.
@@ -56,15 +60,20 @@ def tally(results: Iterable[tuple[Pack, Tensor]], sources: int, average: LossAve
     weights = sample_weights(entries, average)
 
     counts = np.sum([(pack.samples, pack.tokens, pack.tiles, len(pack.skipped)) for pack in packs], axis=0)
-    own = np.concatenate([*(np.bincount(entries["source"], values, sources) for values in (losses, weights)), counts])
+    waited = feed.seconds_waited * (np.arange(world.size) == world.rank)  # So that one sum serves for all.
+    by_source = [np.bincount(entries["source"], values, sources) for values in (losses, weights)]
+    own = np.concatenate([*by_source, waited, [*counts, cost.of(entries).sum()]])
     sums = world.sum(torch.tensor(own, dtype=torch.float64, device=world.device)).cpu().numpy()
-    samples, tokens, tiles, failures = map(int, sums[-4:])
+    all_losses, all_weights, waited, totals = np.split(sums, np.cumsum([sources, sources, world.size]))
+    samples, tokens, tiles, failures, flops = map(int, totals)
     if failures:
         skipped = [skip for of_rank in world.gather(skipped) for skip in of_rank]
-    return Tally(sums[:sources], sums[sources:-4], samples, tokens, tiles, skipped, entries, losses / weights)
+    return Tally(
+        all_losses, all_weights, samples, tokens, tiles, skipped, flops, float(waited.max()), entries, losses / weights
+    )
 
 
-def take_step(engine: Engine, feed: Feed, step: int, world: World) -> tuple[Tally, float]:
+def take_step(engine: Engine, feed: Feed, step: int, cost: Cost, world: World) -> tuple[Tally, float]:
     """Runs the step's packs under its one denominator, and updates the weights. Also returns the gradient's norm."""
     plan, average = feed.reader.plan, feed.reader.config.train.loss_average
     planned_weight = total_weight(plan.step_entries(step), average)
@@ -73,7 +82,7 @@ def take_step(engine: Engine, feed: Feed, step: int, world: World) -> tuple[Tall
         torch.manual_seed(pack.seed)
         return pack, engine.backward(pack, scale=1 / planned_weight, last=last)
 
-    sums = tally((run(pack, last) for pack, last in feed.packs_of(step)), len(plan.sources), average, world)
+    sums = tally((run(pack, last) for pack, last in feed.packs_of(step)), feed, cost, world)
     # Samples that failed to load were in the planned denominator, and must leave it.
     rescale = planned_weight / float(sums.weights.sum()) if sums.skipped and sums.samples else 1
     return sums, engine.step(rescale)

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from internvl_train.config import Config
+from internvl_train.data.cost import Cost
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.plan import Plan
 from internvl_train.data.planner import write_plan
@@ -16,7 +17,7 @@ from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.engines import Engine
 from internvl_train.train.feed import Feed, Guards
 from internvl_train.train.logs import SkipLog
-from internvl_train.train.planning import VALIDATION_PREFIX, pack_reader, validation_config
+from internvl_train.train.planning import VALIDATION_PREFIX, cost_of, pack_reader, validation_config
 from internvl_train.train.step import tally
 from internvl_train.train.world import World
 
@@ -26,15 +27,16 @@ class Validation:
 
     def __init__(self, config: Config, sources: list[FittedSource], blueprint: Blueprint, world: World) -> None:
         own, folder = validation_config(config), config.output_dir / "plan" / "validation"
-        world.on_main(partial(_write_plan, folder, sources, own))
+        self._cost = cost_of(own, blueprint)
+        world.on_main(partial(_write_plan, folder, sources, own, self._cost))
         self._reader, self._world = pack_reader(Plan(folder), sources, own, blueprint), world
         self._skip_log = SkipLog(config.output_dir, sources, self._reader.plan)
 
     def measure(self, model: nn.Module, engine: Engine, guards: Guards, step: int) -> dict[str, float]:
-        plan, average = self._reader.plan, self._reader.config.train.loss_average
+        plan = self._reader.plan
         with _evaluating(model), closing(Feed(self._reader, [1], self._world, guards, "the validation")) as feed:
             results = ((pack, engine.forward(pack)) for pack, _ in feed.packs_of(1))
-            sums = tally(results, len(plan.sources), average, self._world)
+            sums = tally(results, feed, self._cost, self._world)
         if sums.skipped:
             self._world.on_main(partial(self._skip_log.add, sums.skipped, step, plan.entries))
         by_source = sums.loss_by_source([name.removeprefix(VALIDATION_PREFIX) for name in plan.sources])
@@ -42,11 +44,11 @@ class Validation:
         return {"validation_loss": sums.loss, **losses} if losses else {}
 
 
-def _write_plan(folder: Path, sources: list[FittedSource], config: Config) -> None:
+def _write_plan(folder: Path, sources: list[FittedSource], config: Config, cost: Cost) -> None:
     if folder.exists():
         remove_folder(folder)
     with atomic_folder(folder) as draft:
-        write_plan(draft, sources, config)
+        write_plan(draft, sources, config, cost)
 
 
 @contextmanager

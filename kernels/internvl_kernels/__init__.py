@@ -1,4 +1,4 @@
-"""The operations that make packed training fast. They depend on torch alone."""
+"""The operations that make packed training fast. They need torch, and `cross_entropy` needs Triton."""
 
 from internvl_kernels.attention import Boundaries, varlen_attention
 from internvl_kernels.head_loss import weighted_head_loss

@@ -28,7 +28,10 @@ class Boundaries:
 
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device | str) -> Self:
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        # A copy from memory that is not pinned may wait for the device.
+        offsets = torch.tensor(
+            [0, *accumulate(lengths)], dtype=torch.int32, pin_memory=torch.device(device).type == "cuda"
+        )
         return cls(tuple(lengths), offsets.to(device, non_blocking=True), max(lengths))
 
 

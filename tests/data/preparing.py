@@ -12,7 +12,7 @@ from internvl_train.data.plan import Plan
 from internvl_train.data.planner import write_plan
 from internvl_train.data.rows import parse_row
 from internvl_train.model.blueprint import describe
-from internvl_train.train.planning import measure_sources, pack_reader
+from internvl_train.train.planning import cost_of, measure_sources, pack_reader
 from tests.builders import EXPECTED, write_config
 
 _describe = cache(describe)
@@ -27,7 +27,7 @@ def prepare_all(folder, sources, *overrides, **sections):
     blueprint = _describe(config.model)
     fitted = measure_sources(config, blueprint)
     plan_folder = Path(tempfile.mkdtemp(dir=folder))
-    write_plan(plan_folder, fitted, config)
+    write_plan(plan_folder, fitted, config, cost_of(config, blueprint))
     return fitted, pack_reader(Plan(plan_folder), fitted, config, blueprint)
 
 

@@ -1,4 +1,6 @@
+import math
 from collections import Counter
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from internvl_train.errors import UserError
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model
 from internvl_train.model.packed import PackedModel
-from internvl_train.model.trainable import add_drop_path, checkpoint_activations, train_only
+from internvl_train.model.trainable import Recomputed, prepare_layers, train_only
 from tests.builders import save_llm
 
 LENGTHS = [9, 30, 14]
@@ -85,7 +87,7 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(parts):
 def test_a_frozen_vit_has_no_graph_and_a_frozen_llm_is_still_recomputed(parts, trained, vit_passes):
     model, passes, graphs = build(parts), Counter(), []
     train_only(model.vlm, trained)
-    checkpoint_activations(model.vlm)
+    prepare_layers(model.vlm, 0, Recomputed(vision=3 * ("vision" in trained), llm=2))
     vision, llm = model.vlm.model.vision_tower, model.vlm.model.language_model
     vision.register_forward_hook(lambda _, __, output: graphs.append(output.last_hidden_state.requires_grad))
     vision.encoder.layer[0].attention.register_forward_pre_hook(lambda *_: passes.update(["vit"]))
@@ -98,17 +100,21 @@ def test_a_frozen_vit_has_no_graph_and_a_frozen_llm_is_still_recomputed(parts, t
 def test_drop_path_drops_whole_branches_of_single_tiles_at_a_rising_rate(parts):
     vlm, plain = build(parts).vlm, build(parts).vlm
     train_only(vlm, ["vision"])
-    add_drop_path(vlm, 0.5)
+    prepare_layers(vlm, 0.5, Recomputed())
     torch.manual_seed(0)
     hidden = torch.randn(2000, 3, 24)
     layers = zip(vlm.model.vision_tower.encoder.layer, plain.model.vision_tower.encoder.layer, strict=True)
-    for rate, (layer, undropped) in zip([0, 0.25, 0.5], layers, strict=True):
-        attended = (layer.attention(hidden)[0], undropped.attention(hidden)[0])
-        for found, whole in (attended, (layer.mlp(hidden), undropped.mlp(hidden))):
-            kept = found.flatten(1).any(dim=1)
-            assert kept.float().mean() == pytest.approx(1 - rate, abs=0.04)
-            torch.testing.assert_close(found[kept], whole[kept] / (1 - rate))
-        assert torch.equal(layer.eval()(hidden), undropped(hidden))
+    for rate, (layer, stock) in zip([0, 0.25, 0.5], layers, strict=True):
+        assert torch.equal(layer.eval()(hidden), stock(hidden))
+        found, matched, scales = layer.train()(hidden), 0, (stock.lambda_1.data.clone(), stock.lambda_2.data.clone())
+        for kept in product([True, False], repeat=2):
+            stock.lambda_1.data, stock.lambda_2.data = (
+                scale * own / (1 - rate) for scale, own in zip(scales, kept, strict=True)
+            )
+            tiles = torch.isclose(found, stock(hidden), rtol=1.3e-6, atol=1e-5).flatten(1).all(dim=1).sum().item()
+            assert tiles / 2000 == pytest.approx(math.prod(1 - rate if own else rate for own in kept), abs=0.04)
+            matched += tiles
+        assert matched == 2000
 
 
 def test_recomputation_repeats_drop_paths_choices(parts):
@@ -116,9 +122,7 @@ def test_recomputation_repeats_drop_paths_choices(parts):
     for recompute in (False, True):
         model = build(parts)
         train_only(model.vlm, ["vision", "projector", "llm"])
-        add_drop_path(model.vlm, 0.5)
-        if recompute:
-            checkpoint_activations(model.vlm)
+        prepare_layers(model.vlm, 0.5, Recomputed(3, 2) if recompute else Recomputed())
         torch.manual_seed(3)
         gradients.append(torch.autograd.grad(pack_loss(model), list(model.parameters())))
     torch.testing.assert_close(*gradients)

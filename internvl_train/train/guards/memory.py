@@ -59,11 +59,12 @@ def advising(during: str, config: Config, layout: Layout, started: bool) -> Iter
         # On a CPU, torch has no class for it.
         if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
             raise
-        data = config.data
+        data, counts = config.data, (config.engine.recompute_vision_layers, config.engine.recompute_llm_layers)
         sharding = "engine.zero_stage=3" if layout.backend == "deepspeed" else "engine.backend=fsdp"
         fixes = {
             f"lower data.pack_tokens ({data.pack_tokens:,}) or data.pack_tiles ({data.pack_tiles:,})": not started,
             "set engine.activation_checkpointing=true": config.engine.activation_checkpointing is not True,
+            "raise engine.recompute_vision_layers or engine.recompute_llm_layers": counts != (None, None),
             f"shard over more ranks ({sharding})": True,
             "set engine.offload=true": not layout.offload,
         }

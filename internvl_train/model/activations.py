@@ -1,0 +1,108 @@
+"""The memory that one pack takes, from what each of transformers' operations keeps for the backward pass."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from internvl_kernels.head_loss import LOGITS_PER_CHUNK
+from internvl_train.data.plan import PackSize
+from internvl_train.model.sizes import Sizes, Stack
+from internvl_train.model.trainable import Recomputed
+
+
+@dataclass(frozen=True)
+class Activations:
+    """All figures are bytes. Fused layers keep less."""
+
+    sizes: Sizes
+    trained: Collection[str]
+    pack: PackSize
+    # Of a number in the precision that is computed in.
+    number: int
+    # Trained weights, and so the stream between their layers, are then fp32, and each product casts what it takes.
+    autocast: bool
+
+    def kept(self, recomputed: Recomputed) -> float:
+        """When the forward pass reaches the head."""
+        sizes, pack, number = self.sizes, self.pack, self.number
+        casts = number * sizes.count(self.trained) * self.autocast
+        if "llm" in self.trained:  # Embeddings are looked up, and the head's cast is gone by then.
+            casts -= number * sizes.vocabulary * sizes.llm.width * (2 - sizes.is_tied) * self.autocast
+        projector = 4 * sizes.vision.width * (self._stream("projector") + number) + 2 * number * sizes.llm.width
+        llm = self._stack("llm", sizes.llm, self._llm_layer(), recomputed.llm) + self._norm("llm", sizes.llm)
+        if sizes.skipped_in_last_layer and recomputed.llm < sizes.llm.layers:
+            llm -= self._llm_mlp() * (1 - pack.supervised / pack.tokens)
+        return (
+            casts + self._vision_kept(recomputed) + pack.tiles * sizes.tokens_per_tile * projector + pack.tokens * llm
+        )
+
+    def peak(self, recomputed: Recomputed) -> float:
+        sizes, kept, vision_trains = self.sizes, self.kept(recomputed), "vision" in self.trained
+        # Recomputed layers come last in the backward pass, when the others' activations are gone.
+        others = self.pack.tokens * self._llm_layer() * (sizes.llm.layers - recomputed.llm)
+        llm = self.pack.tokens * self._working("llm", sizes.llm) + max(0, self.pack.tokens * self._llm_layer() - others)
+        vision = self._working("vision", sizes.vision)
+        if vision_trains and recomputed.vision == sizes.vision.layers:
+            vision += self._vision_layer()
+        pixels = self.pack.tiles * 3 * sizes.tile_size**2
+        in_vision = self._vision_kept(recomputed) + self._patches * vision + 4 * pixels
+        return pixels + max(kept + self._head(), kept + llm, in_vision)
+
+    @property
+    def _patches(self) -> int:
+        return max(1, self.pack.tiles) * self.sizes.positions_per_tile
+
+    def _stream(self, part: str) -> int:
+        return 4 if self.autocast and part in self.trained else self.number
+
+    def _stack(self, part: str, stack: Stack, layer: float, recomputed: int) -> float:
+        return recomputed * self._stream(part) * stack.width + (stack.layers - recomputed) * layer
+
+    def _vision_kept(self, recomputed: Recomputed) -> float:
+        if "vision" not in self.trained:
+            return 0
+        pixels = max(1, self.pack.tiles) * 3 * self.sizes.tile_size**2 * self.number
+        return pixels + self._patches * self._stack(
+            "vision", self.sizes.vision, self._vision_layer(), recomputed.vision
+        )
+
+    # The rest is for one position.
+
+    def _norm(self, part: str, stack: Stack) -> float:
+        return stack.width * (
+            4 + self._stream(part) * (part in self.trained) if stack.has_rms_norm else self._stream(part)
+        )
+
+    def _inputs(self, part: str, stack: Stack, products: int) -> float:
+        """A product keeps its input only if its weight trains."""
+        return (part in self.trained) * self.number * stack.width * (products if self.autocast else 1)
+
+    def _attention(self, part: str, stack: Stack) -> float:
+        heads = stack.query_width + stack.key_width
+        norms = stack.has_qk_norm * heads * (4 + self.number * (part in self.trained))
+        return self._norm(part, stack) + self._inputs(part, stack, 3) + norms + 2 * self.number * heads
+
+    def _llm_mlp(self) -> float:
+        llm = self.sizes.llm
+        return self._inputs("llm", llm, 2) + self.number * llm.mlp_width * (3 + ("llm" in self.trained))
+
+    def _llm_layer(self) -> float:
+        llm = self.sizes.llm
+        # Without a varlen kernel, which fp32 has none of, the samples' outputs are joined in a copy.
+        joined = ("llm" in self.trained and self.number == 4) * self.number * llm.query_width
+        return self._attention("llm", llm) + joined + self._norm("llm", llm) + self._llm_mlp()
+
+    def _vision_layer(self) -> float:
+        vision = self.sizes.vision
+        mlp = self._norm("vision", vision) + self._inputs("vision", vision, 1) + 2 * self.number * vision.mlp_width
+        return self._attention("vision", vision) + mlp + 2 * self.number * vision.width
+
+    def _working(self, part: str, stack: Stack) -> float:
+        """What comes and goes inside one layer."""
+        return 2 * self.number * stack.mlp_width + 3 * self._stream(part) * stack.width
+
+    def _head(self) -> float:
+        sizes, number, supervised = self.sizes, self.number, self.pack.supervised
+        logits = min(supervised * sizes.vocabulary, LOGITS_PER_CHUNK) * (4 if number == 4 else 4 + number)
+        # Its gradient in fp32, a chunk's part of that, and its cast.
+        head = ("llm" in self.trained) * (4 + (number < 4) * number + self.autocast * number)
+        return logits + head * sizes.vocabulary * sizes.llm.width + supervised * sizes.llm.width * (8 + number)

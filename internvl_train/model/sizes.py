@@ -1,0 +1,112 @@
+"""A model's sizes, counted without its weights."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import InternVLConfig, InternVLForConditionalGeneration
+
+from internvl_train.model.last_layer import skipping_modules
+from internvl_train.model.layers import layers_of
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The layers of the ViT or of the LLM."""
+
+    layers: int
+    width: int
+    # Of all heads together.
+    query_width: int
+    key_width: int
+    # Of the experts that one token uses, if there are any.
+    mlp_width: int
+    has_rms_norm: bool
+    has_qk_norm: bool
+    # Matrix elements that one position is multiplied with, in the mean layer.
+    multiplied: float
+    # In the largest layer.
+    layer_parameters: int
+
+
+@dataclass(frozen=True)
+class Sizes:
+    vision: Stack
+    llm: Stack
+    # By part: vision, projector and llm.
+    parameters: dict[str, int]
+    tile_size: int
+    # With the class token.
+    positions_per_tile: int
+    tokens_per_tile: int
+    vocabulary: int
+    is_tied: bool
+    # Matrix elements that a patch, an image token and only a supervised token are multiplied with, outside `Stack`.
+    per_patch: int
+    per_image_token: int
+    skipped_in_last_layer: int
+    # How many tokens a query sees, in each of the LLM's layers.
+    windows: list[float]
+
+    @classmethod
+    def of(cls, config: InternVLConfig) -> Self:
+        with torch.device("meta"):
+            vlm = InternVLForConditionalGeneration(config)
+        tower, projector, llm = vlm.model.vision_tower, vlm.model.multi_modal_projector, vlm.model.language_model
+        parts = {"vision": tower.num_parameters(), "projector": _elements(projector)}
+        return cls(
+            vision=_stack(tower, config.vision_config),
+            llm=_stack(llm, config.text_config),
+            parameters=parts | {"llm": vlm.num_parameters() - sum(parts.values())},
+            tile_size=config.vision_config.image_size[0],
+            positions_per_tile=tower.embeddings.patch_embeddings.num_patches + 1,
+            tokens_per_tile=config.image_seq_length,
+            vocabulary=vlm.lm_head.out_features,
+            is_tied=vlm.lm_head.weight is vlm.get_input_embeddings().weight,
+            per_patch=tower.embeddings.patch_embeddings.projection.weight.numel(),
+            per_image_token=round(_multiplied(projector)),
+            skipped_in_last_layer=round(sum(map(_multiplied, skipping_modules(llm)))),
+            windows=_windows(config.text_config),
+        )
+
+    def count(self, parts: Collection[str] = ("vision", "projector", "llm")) -> int:
+        return sum(self.parameters[part] for part in parts)
+
+
+def _elements(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _multiplied(module: nn.Module, experts_used: int = 0) -> float:
+    """Experts' matrices are stacked along a third dimension."""
+    return sum(
+        matrix.numel() if matrix.ndim == 2 else matrix[0].numel() * experts_used
+        for matrix in module.parameters()
+        if matrix.ndim > 1
+    )
+
+
+def _stack(part: nn.Module, config: Any) -> Stack:
+    layers, heads, experts = layers_of(part), config.num_attention_heads, getattr(config, "num_experts_per_tok", 0)
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    mlp_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+    return Stack(
+        layers=len(layers),
+        width=config.hidden_size,
+        query_width=heads * head_size,
+        key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
+        mlp_width=(mlp_width or 4 * config.hidden_size) * (experts or 1),
+        has_rms_norm=not any(isinstance(module, nn.LayerNorm) for module in layers[0].modules()),
+        has_qk_norm=any(name.endswith("q_norm.weight") for name, _ in layers[0].named_parameters()),
+        multiplied=sum(_multiplied(layer, experts) for layer in layers) / len(layers),
+        layer_parameters=max(map(_elements, layers)),
+    )
+
+
+def _windows(config: Any) -> list[float]:
+    window = getattr(config, "sliding_window", None) or math.inf
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return [window if kind == "sliding_attention" else math.inf for kind in kinds]

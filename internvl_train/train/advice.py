@@ -1,0 +1,88 @@
+"""For `plan`: a GPU's memory under the config's engine, and other settings that fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from internvl_train.config import Config
+from internvl_train.config.recipe import TRAINED_PARTS
+from internvl_train.data.plan import PackSize
+from internvl_train.model.sizes import Sizes
+from internvl_train.train.engines import Layout
+from internvl_train.train.engines.choice import Hardware, choose_layout
+from internvl_train.train.footprint import SHARE_FOR_TENSORS, Footprint
+
+GPUS_PER_NODE = 8
+
+
+def memory_advice(config: Config, sizes: Sizes, pack: PackSize, gpus: int, gigabytes: float) -> dict[str, Any]:
+    hardware = Hardware(gpus, min(gpus, GPUS_PER_NODE), round(gigabytes * 2**30))
+    dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
+    layout = choose_layout(config, dtype, sizes.count(), sizes.count(TRAINED_PARTS[config.train.stage]), hardware)
+    own = Footprint(config, sizes, pack, layout, hardware)
+    return _figures(own) | {
+        "gpu_bytes": hardware.bytes_per_rank,
+        "usable_bytes": round(SHARE_FOR_TENSORS * hardware.bytes_per_rank),
+        "settings_that_fit": _fitting(own),
+    }
+
+
+def _figures(footprint: Footprint) -> dict[str, Any]:
+    recomputed = footprint.recomputed()
+    return {
+        "engine": str(footprint.layout),
+        "bytes": round(footprint.total(recomputed)),
+        "state_bytes": round(footprint.state),
+        "fits": footprint.fits(recomputed),
+        "recomputes": footprint.describe(recomputed),
+        "recompute_vision_layers": recomputed.vision,
+        "recompute_llm_layers": recomputed.llm,
+    }
+
+
+def _fitting(own: Footprint) -> list[dict[str, Any]]:
+    """Every engine that fits. Failing that, those that do with offloading, and then with smaller packs."""
+    engine = own.config.engine
+    free = {"activation_checkpointing": "auto", "recompute_vision_layers": None, "recompute_llm_layers": None}
+    # Whatever the config says of these is taken back, so that a line can be pasted as it is.
+    unset = free | {"offload": False, "shard_group_size": None, "deepspeed_config": None}
+    own = replace(own, config=own.config.model_copy(update={"engine": engine.model_copy(update=free)}))
+    for pack, limits in _smaller_packs(own.pack):
+        for offload in (False, True):
+            found = []
+            for settings, layout in _layouts(own.layout.dtype, own.hardware, offload):
+                figures = _figures(replace(own, layout=layout, pack=pack))
+                changes = {
+                    key: value
+                    for key, value in (unset | settings).items()
+                    if getattr(engine, key) != value or key in settings
+                }
+                overrides = [
+                    f"engine.{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()
+                ]
+                found += [figures | {"settings": " ".join(overrides + limits)}] if figures["fits"] else []
+            if found:
+                return found
+    return []
+
+
+def _smaller_packs(pack: PackSize) -> Iterator[tuple[PackSize, list[str]]]:
+    yield pack, []
+    for divisor in (2, 4):
+        smaller = PackSize(*(max(2, size // divisor) for size in pack))
+        yield smaller, [f"data.pack_tokens={smaller.tokens}", f"data.pack_tiles={smaller.tiles}"]
+
+
+def _layouts(dtype: torch.dtype, hardware: Hardware, offload: bool) -> Iterator[tuple[dict[str, Any], Layout]]:
+    ranks, node, more = hardware.ranks, hardware.ranks_per_node, {"offload": True} if offload else {}
+    if not offload:
+        yield {"backend": "ddp"}, Layout("ddp", dtype)
+    if ranks == 1 and not offload:  # One rank has nobody to share with.
+        return
+    for stage in (1, 2, 3):
+        yield {"backend": "deepspeed", "zero_stage": stage} | more, Layout("deepspeed", dtype, stage, offload=offload)
+    for group in (node, ranks) if node < ranks and ranks % node == 0 else (ranks,):
+        settings = {"backend": "fsdp", "shard_group_size": group} | more
+        yield settings, Layout("fsdp", dtype, shard_group_size=group, offload=offload)

@@ -52,7 +52,7 @@ def peak_gigabytes(config: Path, ranks: int, *overrides: str) -> tuple[float, fl
     job, peaks = start(config, ranks, *overrides), Counter[str]()
     while job.poll() is None:
         with suppress(psutil.Error, OSError):
-            for rank in psutil.Process(job.pid).children():
+            for rank in psutil.Process(job.pid).children() if ranks > 1 else [psutil.Process(job.pid)]:
                 status = Path(f"/proc/{rank.pid}/status").read_text()
                 peaks |= Counter({key: int(size) for key, size in re.findall(r"(VmHWM|RssAnon):\s+(\d+)", status)})
         time.sleep(0.01)

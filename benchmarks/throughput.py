@@ -1,40 +1,76 @@
 """Stage 2 tokens a second on the CPU, beside stock transformers, on one model and the same samples.
 
-python -m benchmarks.throughput
+python -m benchmarks.throughput [--compile]
 """
 
 import argparse
 import math
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
+from multiprocessing import get_context
+from typing import Any
 
 import torch
 
 from benchmarks.timing import median_seconds, profile_of
-from benchmarks.trainers import Task, ours, stock
+from benchmarks.trainers import Step, Task, ours, stock
+from internvl_train.devices import reusing_freed_memory
 
 WAYS = ("one at a time", "padded", "packed")
+_UNTIL_EXIT = ExitStack()
+
+
+def task_of(model: str) -> Task:
+    return Task.of(model, 2, pack_tokens=2048, packs=2, device=torch.device("cpu"), dtype=torch.float32)
+
+
+@cache
+def _trainer(model: str, name: str) -> Step:
+    if name in WAYS:
+        return stock(task_of(model), name)
+    step = ours(task_of(model), compile=name != "ours")
+    _UNTIL_EXIT.enter_context(reusing_freed_memory())
+    return step
+
+
+def _step(model: str, name: str) -> float:
+    return _trainer(model, name)()
+
+
+def _profile(model: str) -> str:
+    return profile_of(_trainer(model, "ours"), torch.device("cpu"))
+
+
+def _run_in(process: ProcessPoolExecutor, work: Callable[..., Any], *arguments: str) -> Any:
+    return process.submit(work, *arguments).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=("small", "toy"), default="small")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="Also measure engine.compile.")
     options = parser.parse_args()
-    task = Task.of(options.model, 2, pack_tokens=2048, packs=2, device=torch.device("cpu"), dtype=torch.float32)
+    task = task_of(options.model)
     lengths = sorted(len(sample.ids) for pack in task.packs for sample in pack)
     print(f"A step: {task.total('tiles')} tiles, {task.total('supervised')} supervised tokens, lengths {lengths}")
 
-    steps = {way: stock(task, way) for way in WAYS} | {"ours": ours(task)}
-    steps |= {"ours, compiled": ours(task, compile=True)} if options.compile else {}
-    losses = {name: step() for name, step in steps.items()}
-    if not all(math.isclose(loss, losses["ours"], rel_tol=1e-5) for loss in losses.values()):
-        raise SystemExit(f"The first step's losses differ: {losses}")
-    seconds = median_seconds(steps, options.rounds)
-    best = min(seconds[way] for way in WAYS)
-    print("| Trainer | Tokens/s | Against the best stock | GFLOP/s that the model needs |\n|---|---|---|---|")
-    for name, own in seconds.items():
-        print(f"| {name} | {task.total('tokens') / own:,.0f} | {best / own:.2f} | {task.flops / own / 1e9:.0f} |")
-    print(f"Our profile: {profile_of(steps['ours'], task.device)}")
+    # A process for each, so that none runs with another's allocator settings.
+    names = [*WAYS, "ours", *["ours, compiled"] * options.compile]
+    processes = {name: _UNTIL_EXIT.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in names}
+    steps = {name: partial(_run_in, processes[name], _step, options.model, name) for name in names}
+    with _UNTIL_EXIT:
+        losses = {name: step() for name, step in steps.items()}
+        if not all(math.isclose(loss, losses["ours"], rel_tol=1e-5) for loss in losses.values()):
+            raise SystemExit(f"The first step's losses differ: {losses}")
+        seconds = median_seconds(steps, options.rounds)
+        best = min(seconds[way] for way in WAYS)
+        print("| Trainer | Tokens/s | Against the best stock | GFLOP/s that the model needs |\n|---|---|---|---|")
+        for name, own in seconds.items():
+            print(f"| {name} | {task.total('tokens') / own:,.0f} | {best / own:.2f} | {task.flops / own / 1e9:.0f} |")
+        print(f"Our profile: {_run_in(processes['ours'], _profile, options.model)}")
 
 
 if __name__ == "__main__":

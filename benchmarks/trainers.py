@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, InternVLConfig
 
 from benchmarks.real_shapes import IMAGE_TOKEN, Sample, model_config, random_model, sample_sizes
@@ -21,21 +22,23 @@ from internvl_train.data import plan_packs
 from internvl_train.data.loader import Pack
 from internvl_train.data.plan import PackSize
 from internvl_train.data.tables import Table
+from internvl_train.data.tiles import join_tiles
 from internvl_train.model.flops import training_cost
+from internvl_train.model.layers import layers_of
 from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.sizes import Sizes
 from internvl_train.model.trainable import train_only
-from internvl_train.train.engines import Layout, build_engine
+from internvl_train.train.building import build_model
+from internvl_train.train.engines import Engine, Layout, build_engine
 from internvl_train.train.engines.choice import survey
 from internvl_train.train.footprint import Footprint
 from internvl_train.train.optimizer import set_learning_rate
-from internvl_train.train.stage import build_model
 from internvl_train.train.world import World
 
 # Returns the loss.
 Step = Callable[[], float]
 
-_PREPROCESSING, _LEARNING_RATE = Preprocessing((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), 1e-6
+_PREPROCESSING, _LEARNING_RATE = Preprocessing(), 1e-6
 
 
 @dataclass
@@ -101,18 +104,26 @@ def _end_to_end(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor]:
     return ids, positions, weights
 
 
-def ours(task: Task, **engine_settings: Any) -> Step:
-    footprint, packs = task.footprint(**engine_settings), []
-    model = build_model(random_model(task.config, task.device, task.dtype), _PREPROCESSING, footprint, task.device)
-    engine = build_engine(footprint.layout, model, World(task.device), weight_decay=0.01, max_grad_norm=1)
-    set_learning_rate(engine.optimizer, _LEARNING_RATE)
+def packed(task: Task) -> list[Pack]:
+    packs = []
     for samples, entries in zip(task.packs, task.entries, strict=True):
         ids, positions, weights = _end_to_end(samples)
         supervised = weights.nonzero()[:, 0]
-        tensors = {"input_ids": ids, "position_ids": positions, "tiles": torch.cat([one.tiles for one in samples])}
+        tensors = {"input_ids": ids, "position_ids": positions, "tiles": join_tiles([one.tiles for one in samples])}
         tensors |= {"image_positions": (ids == IMAGE_TOKEN).nonzero()[:, 0], "predicting_positions": supervised - 1}
         tensors |= {"targets": ids[supervised], "weights": weights[supervised]}
         packs.append(Pack(task.pinned(tensors), entries["tokens"].tolist(), 0, entries, len(ids), []))
+    return packs
+
+
+def our_engine(task: Task, footprint: Footprint) -> Engine:
+    model = build_model(random_model(task.config, task.device, task.dtype), _PREPROCESSING, footprint, task.device)
+    return build_engine(footprint.layout, model, World(task.device), weight_decay=0.01, max_grad_norm=1)
+
+
+def ours(task: Task, **engine_settings: Any) -> Step:
+    engine, packs = our_engine(task, task.footprint(**engine_settings)), packed(task)
+    set_learning_rate(engine.optimizer, _LEARNING_RATE)
 
     def step() -> float:
         terms = [engine.backward(pack, 1 / task.weight, last=pack is packs[-1]) for pack in packs]
@@ -153,9 +164,8 @@ def stock(task: Task, way: str) -> Step:
     if way == "as upstream":
         AttentionInterface.register("benchmark_varlen", _varlen)
         llm.set_attn_implementation("benchmark_varlen")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # It would send a gradient through a frozen ViT.
-        llm.train()
+        for layer in layers_of(model if task.stage > 1 else llm):
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, _LEARNING_RATE, fused=True)
     mean, std = (torch.tensor(values)[:, None, None] for values in (_PREPROCESSING.mean, _PREPROCESSING.std))

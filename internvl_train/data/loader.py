@@ -22,6 +22,7 @@ from internvl_train.data.plan import Plan
 from internvl_train.data.rendering import Rendered, Rendering, render
 from internvl_train.data.skipped import Skipped
 from internvl_train.data.tables import Table
+from internvl_train.data.tiles import join_tiles
 from internvl_train.data.tiling import TileShape
 from internvl_train.data.weights import token_weights
 from internvl_train.errors import STOP_SIGNALS, BadSample, UserError
@@ -127,7 +128,7 @@ class PackReader:
         return {
             "input_ids": ids,
             "position_ids": torch.cat([torch.arange(len(sample.text.ids)) for sample in samples]),
-            "tiles": torch.cat([no_tiles, *(picture.tiles for sample in samples for picture in sample.pictures)]),
+            "tiles": join_tiles([no_tiles, *(picture.tiles for sample in samples for picture in sample.pictures)]),
             "image_positions": (ids == self.chat.image_context_id).nonzero()[:, 0],
             "predicting_positions": supervised - 1,
             "targets": labels[supervised],

@@ -1,4 +1,7 @@
-"""Cuts images into uint8 tiles, and augments them."""
+"""Cuts images into uint8 tiles, and augments them.
+
+In memory a pixel's colours stay together, as the codecs and the resize have them. The device separates them.
+"""
 
 from io import BytesIO
 
@@ -23,7 +26,11 @@ def cut_tiles(pixels: Pixels, max_tiles: int, size: int) -> Tensor:  # [tiles, 3
     tiles = [tile for row in grid.split(size, dim=1) for tile in row.split(size, dim=2)]
     if len(tiles) > 1:
         tiles.append(_resize(image, size, size))
-    return torch.stack(tiles).contiguous()
+    return join_tiles([tile[None] for tile in tiles])
+
+
+def join_tiles(groups: list[Tensor]) -> Tensor:
+    return torch.cat([tiles.permute(0, 2, 3, 1) for tiles in groups]).permute(0, 3, 1, 2)
 
 
 def _resize(image: Tensor, height: int, width: int) -> Tensor:
@@ -38,4 +45,4 @@ def recompress(tiles: Tensor, random: np.random.Generator) -> Tensor:
         file = BytesIO()
         Image.fromarray(tile).save(file, "JPEG", quality=int(random.choice(JPEG_QUALITIES)))
         results.append(np.asarray(Image.open(file)))
-    return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2).contiguous()
+    return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2)

@@ -11,15 +11,17 @@ from internvl_train.model.trainable import Recomputed
 
 @dataclass(frozen=True)
 class Activations:
-    """All figures are bytes. Fused layers keep less."""
+    """All figures are bytes."""
 
     sizes: Sizes
     trained: Collection[str]
     pack: PackSize
     # Of a number in the precision that is computed in.
     number: int
-    # Trained weights, and so the stream between their layers, are then fp32, and each product casts what it takes.
+    # Trained weights, and so the stream between their layers, are then fp32, and are cast for each pack.
     autocast: bool
+    # A compiled layer makes the inner values of its norms and its SwiGLU again.
+    fused: bool
 
     def kept(self, recomputed: Recomputed) -> float:
         """When the forward pass reaches the head."""
@@ -68,22 +70,24 @@ class Activations:
     # The rest is for one position.
 
     def _norm(self, part: str, stack: Stack) -> float:
-        return stack.width * (
-            4 + self._stream(part) * (part in self.trained) if stack.has_rms_norm else self._stream(part)
-        )
+        return stack.width * (self._rms_norm(part, self._stream(part)) if stack.has_rms_norm else self._stream(part))
 
-    def _inputs(self, part: str, stack: Stack, products: int) -> float:
+    def _rms_norm(self, part: str, given: int) -> int:
+        """For one element: transformers' keeps an fp32 copy, and what its weight is multiplied with."""
+        return given if self.fused else 4 + given * (part in self.trained)
+
+    def _inputs(self, part: str, stack: Stack) -> float:
         """A product keeps its input only if its weight trains."""
-        return (part in self.trained) * self.number * stack.width * (products if self.autocast else 1)
+        return (part in self.trained) * self.number * stack.width
 
     def _attention(self, part: str, stack: Stack) -> float:
         heads = stack.query_width + stack.key_width
-        norms = stack.has_qk_norm * heads * (4 + self.number * (part in self.trained))
-        return self._norm(part, stack) + self._inputs(part, stack, 3) + norms + 2 * self.number * heads
+        norms = stack.has_qk_norm * heads * self._rms_norm(part, self.number)
+        return self._norm(part, stack) + self._inputs(part, stack) + norms + 2 * self.number * heads
 
     def _llm_mlp(self) -> float:
         llm = self.sizes.llm
-        return self._inputs("llm", llm, 2) + self.number * llm.mlp_width * (3 + ("llm" in self.trained))
+        return self._inputs("llm", llm) + self.number * llm.mlp_width * (3 - self.fused + ("llm" in self.trained))
 
     def _llm_layer(self) -> float:
         llm = self.sizes.llm
@@ -93,7 +97,7 @@ class Activations:
 
     def _vision_layer(self) -> float:
         vision = self.sizes.vision
-        mlp = self._norm("vision", vision) + self._inputs("vision", vision, 1) + 2 * self.number * vision.mlp_width
+        mlp = self._norm("vision", vision) + self._inputs("vision", vision) + 2 * self.number * vision.mlp_width
         return self._attention("vision", vision) + mlp + 2 * self.number * vision.width
 
     def _working(self, part: str, stack: Stack) -> float:

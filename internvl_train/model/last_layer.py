@@ -5,15 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from internvl_train.model.layers import layers_of
-
-# Their layers are known to treat each position alone in the modules below.
-_PLAIN_LLMS = ("llama", "mistral", "qwen2", "qwen3")
+from internvl_train.model.layers import has_plain_layers, layers_of
 
 
 def skipping_modules(llm: Any) -> list[nn.Module]:
-    last: Any = layers_of(llm)[-1]
-    return [last.self_attn.q_proj, last.self_attn.o_proj, last.mlp] if llm.config.model_type in _PLAIN_LLMS else []
+    last = layers_of(llm)[-1]
+    return [last.self_attn.q_proj, last.self_attn.o_proj, last.mlp] if has_plain_layers(llm) else []
 
 
 def skip_unread_positions(llm: nn.Module) -> None:

@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
-def layers_of(part: nn.Module) -> list[nn.Module]:
+def has_plain_layers(llm: Any) -> bool:
+    """A norm and attention, then a norm and a dense MLP, under Llama's names."""
+    return llm.config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+
+
+def layers_of(part: nn.Module) -> list[Any]:
     return [module for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 

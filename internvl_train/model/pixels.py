@@ -16,4 +16,4 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(preprocessing.std)[:, None, None] * 255, persistent=False)
 
     def forward(self, tiles: Tensor) -> Tensor:  # [tiles, 3, size, size], uint8 to fp32
-        return (tiles - self.mean).div_(self.std)
+        return (tiles.contiguous() - self.mean).div_(self.std)

@@ -11,8 +11,7 @@ from torchvision.ops import stochastic_depth
 from transformers import InternVLForConditionalGeneration
 
 from internvl_train.model.fusing import Fused
-from internvl_train.model.last_layer import skipping_modules
-from internvl_train.model.layers import layers_of
+from internvl_train.model.layers import has_plain_layers, layers_of
 
 
 class Recomputed(NamedTuple):
@@ -39,17 +38,30 @@ def prepare_layers(
 ) -> None:
     """Drop path rises from 0 in the ViT's first layer to `drop_path` in its last."""
     vision, llm = layers_of(vlm.model.vision_tower), layers_of(vlm.model.language_model)
+    if is_plain := has_plain_layers(vlm.model.language_model):
+        for norm in (own for layer in llm for own in (layer.input_layernorm, layer.post_attention_layernorm)):
+            norm.register_forward_hook(_cast_output)
     branches: Callable[..., Tensor] = _add_branches
     if fused:
         branches = Fused(_add_branches, size_dimension=0)
         # A last layer that skips positions has two sizes that vary, and little work left to fuse.
-        for layer in llm[:-1] if skipping_modules(vlm.model.language_model) else llm:
+        for layer in llm[:-1] if is_plain else llm:
             layer.forward = Fused(layer.forward, size_dimension=1)
     for layer, rate in zip(vision, torch.linspace(0, drop_path, len(vision)).tolist(), strict=True):
         layer.forward = partial(_vision_layer, layer, rate, branches)
     # transformers' own switch has no count, and would skip a frozen LLM's layers.
     for layer in vision[: recomputed.vision] + llm[: recomputed.llm]:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def _cast(normed: Tensor) -> Tensor:
+    """Autocast would make and keep a copy for each product that reads it."""
+    device = normed.device.type
+    return normed.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else normed
+
+
+def _cast_output(_: Any, __: Any, normed: Tensor) -> Tensor:
+    return _cast(normed)
 
 
 def _vision_layer(layer: Any, rate: float, branches: Callable[..., Tensor], hidden: Tensor) -> Tensor:
@@ -60,6 +72,6 @@ def _vision_layer(layer: Any, rate: float, branches: Callable[..., Tensor], hidd
 
 def _add_branches(hidden: Tensor, layer: Any, attention_kept: Tensor, mlp_kept: Tensor) -> Tensor:
     # As a factor of the layer scale, dropping takes no pass over the activations.
-    hidden = hidden + layer.attention(layer.layernorm_before(hidden))[0] * (layer.lambda_1 * attention_kept)
+    hidden = hidden + layer.attention(_cast(layer.layernorm_before(hidden)))[0] * (layer.lambda_1 * attention_kept)
     output: Tensor = hidden + layer.dropout(layer.mlp(layer.layernorm_after(hidden))) * (layer.lambda_2 * mlp_kept)
     return output

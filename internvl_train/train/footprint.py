@@ -34,10 +34,16 @@ class Footprint:
     def _trained(self) -> tuple[str, ...]:
         return TRAINED_PARTS[self.config.train.stage]
 
+    @property
+    def is_fused(self) -> bool:
+        # ZeRO-3 gathers weights in hooks on every module inside a layer.
+        return self.config.engine.compile and self.layout.zero_stage != 3
+
     @cached_property
     def activations(self) -> Activations:
         number = self.layout.dtype.itemsize
-        return Activations(self.sizes, self._trained, self.pack, number, self.layout.backend == "ddp" and number < 4)
+        autocast = self.layout.backend == "ddp" and number < 4
+        return Activations(self.sizes, self._trained, self.pack, number, autocast, self.is_fused)
 
     @cached_property
     def state(self) -> float:

@@ -1,7 +1,5 @@
 """One stage, from its open folder to its saved model."""
 
-import os
-import shutil
 from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -10,23 +8,21 @@ from itertools import chain
 
 import numpy as np
 import torch
-from transformers import InternVLForConditionalGeneration
 
-from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy
 from internvl_train.config import Stage
 from internvl_train.config.recipe import TRAINED_PARTS, Optimization
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.plan import Plan
 from internvl_train.data.skipped import SKIPPED
-from internvl_train.errors import Stopped, UserError
+from internvl_train.devices import reusing_freed_memory
+from internvl_train.errors import Stopped
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.loading import map_model
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.saving import Shapes, save_model, stored_shapes
 from internvl_train.model.sizes import Sizes
-from internvl_train.model.trainable import prepare_layers, train_only
 from internvl_train.train.branching import open_origin
+from internvl_train.train.building import build_model
 from internvl_train.train.checkpoints.reading import Checkpoint, load_checkpoint, newest_checkpoint
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine, Layout, build_engine
@@ -46,25 +42,6 @@ from internvl_train.train.run_folder import Run
 from internvl_train.train.validation import Validation
 from internvl_train.train.world import World
 from internvl_train.wording import counted
-
-
-def build_model(
-    vlm: InternVLForConditionalGeneration, preprocessing: Preprocessing, footprint: Footprint, device: torch.device
-) -> PackedModel:
-    """For an engine to take over."""
-    config, layout = footprint.config, footprint.layout
-    cross_entropy: CrossEntropy = torch_cross_entropy
-    if config.engine.triton_loss and device.type == "cuda":
-        from internvl_kernels.cross_entropy import triton_cross_entropy as cross_entropy
-    model = PackedModel(vlm, preprocessing, cross_entropy)
-    train_only(vlm, TRAINED_PARTS[config.train.stage])
-    model.check_isolation(device, layout.dtype)
-    # ZeRO-3 gathers weights in hooks on every module inside a layer.
-    fused = config.engine.compile and layout.zero_stage != 3
-    if fused and not shutil.which(os.environ.get("CXX", "g++")):
-        raise UserError("engine.compile: needs a C++ compiler. Install g++, or set engine.compile=false.")
-    prepare_layers(vlm, config.train.drop_path or 0, footprint.recomputed(), fused)
-    return model
 
 
 @dataclass
@@ -113,6 +90,8 @@ class StageTrainer:
             stack.enter_context(stops.listening([run.folder, self.stage.run_dir]))
             cost, rate = cost_of(run.config, self.blueprint), sum(world.gather(peak_rate(world.device, self.dtype)))
             parts = run, model, engine, feed, validation, writer, skip_log, guards, world
+            if world.device.type == "cpu" and layout.backend == "ddp":
+                stack.enter_context(reusing_freed_memory())
             with advising("while training", run.config, layout, started=True):
                 self._loop(Loop(*parts, cost, rate, done, updates, saved))
             guards.stalls.note(lambda: "saving the model.", patient=True)
@@ -137,7 +116,7 @@ class StageTrainer:
             f"{counted(plan.steps, 'step')}, {counted(plan.packs, 'pack')}, {counted(len(plan.entries), 'sample')}",
             f"Recomputing {footprint.describe(recomputed)}, a rank should need {needed:,.1f} of its {memory:,.1f} GiB.",
         ]
-        if run.config.engine.compile and layout.zero_stage == 3:
+        if run.config.engine.compile and not footprint.is_fused:
             lines.append("engine.compile has no effect under ZeRO-3. FSDP2 shards as much, and compiles.")
         if skipped := sum(source.counts["skipped"] for source in chain(self.sources, self.held_out)):
             lines.append(f"Unusable rows: {skipped:,}, listed in {run.folder / SKIPPED}")

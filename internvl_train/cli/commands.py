@@ -58,7 +58,7 @@ def plan(
     config: ConfigFile,
     overrides: Overrides = None,
     world_size: WorldSize = 1,
-    gpu_memory: Annotated[float, Option(min=0.01, max=1e6, metavar="GIB", help="Of each GPU.")] = 80,
+    gpu_memory: Annotated[float, Option(min=1e-6, max=1e6, metavar="GIB", help="Of each GPU.")] = 80,
     step: Annotated[int | None, Option(min=1, help="List this step's samples instead.")] = None,
     stage: OneStage = None,
     as_json: AsJson = False,

@@ -38,16 +38,25 @@ class Activations:
         )
 
     def peak(self, recomputed: Recomputed) -> float:
-        sizes, kept, vision_trains = self.sizes, self.kept(recomputed), "vision" in self.trained
+        sizes, pack, kept = self.sizes, self.pack, self.kept(recomputed)
         # Recomputed layers come last in the backward pass, when the others' activations are gone.
-        others = self.pack.tokens * self._llm_layer() * (sizes.llm.layers - recomputed.llm)
-        llm = self.pack.tokens * self._working("llm", sizes.llm) + max(0, self.pack.tokens * self._llm_layer() - others)
-        vision = self._working("vision", sizes.vision)
-        if vision_trains and recomputed.vision == sizes.vision.layers:
-            vision += self._vision_layer()
-        pixels = self.pack.tiles * 3 * sizes.tile_size**2
-        in_vision = self._vision_kept(recomputed) + self._patches * vision + 4 * pixels
-        return pixels + max(kept + self._head(), kept + llm, in_vision)
+        llm = self._working("llm", sizes.llm) + self._llm_layer() * (recomputed.llm == sizes.llm.layers)
+        # The tiles stay as uint8, and normalising them takes two copies in fp32.
+        normalising = 8 * self._pixels
+        return self._pixels + max(
+            kept + self._head(), kept + pack.tokens * llm, self._in_vision(recomputed), normalising
+        )
+
+    def _in_vision(self, recomputed: Recomputed) -> float:
+        vision, kept = self.sizes.vision, self._vision_kept(recomputed)
+        # While the ViT runs, its input exists in fp32 and in the precision that it computes in.
+        forward = self._pixels * (4 + (self.number < 4) * self.number - (kept > 0) * self.number)
+        backward = self._patches * self._vision_layer() * (recomputed.vision == vision.layers)
+        return kept + self._patches * self._working("vision", vision) + max(forward, backward)
+
+    @property
+    def _pixels(self) -> int:
+        return max(1, self.pack.tiles) * 3 * self.sizes.tile_size**2
 
     @property
     def _patches(self) -> int:
@@ -62,10 +71,8 @@ class Activations:
     def _vision_kept(self, recomputed: Recomputed) -> float:
         if "vision" not in self.trained:
             return 0
-        pixels = max(1, self.pack.tiles) * 3 * self.sizes.tile_size**2 * self.number
-        return pixels + self._patches * self._stack(
-            "vision", self.sizes.vision, self._vision_layer(), recomputed.vision
-        )
+        layers = self._stack("vision", self.sizes.vision, self._vision_layer(), recomputed.vision)
+        return self._pixels * self.number + self._patches * layers
 
     # The rest is for one position.
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
 
-from internvl_train.config import Config
+from internvl_train.config import Config, EngineConfig
 from internvl_train.config.recipe import TRAINED_PARTS
 from internvl_train.data.plan import PackSize
 from internvl_train.model.sizes import Sizes
@@ -15,6 +16,14 @@ from internvl_train.train.engines.choice import Hardware, choose_layout
 from internvl_train.train.footprint import SHARE_FOR_TENSORS, Footprint
 
 GPUS_PER_NODE = 8
+_IN_THE_WAY = (
+    "activation_checkpointing",
+    "recompute_vision_layers",
+    "recompute_llm_layers",
+    "offload",
+    "shard_group_size",
+    "deepspeed_config",
+)
 
 
 def memory_advice(config: Config, sizes: Sizes, pack: PackSize, gpus: int, gigabytes: float) -> dict[str, Any]:
@@ -44,35 +53,30 @@ def _figures(footprint: Footprint) -> dict[str, Any]:
 
 def _fitting(own: Footprint) -> list[dict[str, Any]]:
     """Every engine that fits. Failing that, those that do with offloading, and then with smaller packs."""
-    engine = own.config.engine
-    free = {"activation_checkpointing": "auto", "recompute_vision_layers": None, "recompute_llm_layers": None}
-    # Whatever the config says of these is taken back, so that a line can be pasted as it is.
-    unset = free | {"offload": False, "shard_group_size": None, "deepspeed_config": None}
-    own = replace(own, config=own.config.model_copy(update={"engine": engine.model_copy(update=free)}))
-    for pack, limits in _smaller_packs(own.pack):
-        for offload in (False, True):
-            found = []
-            for settings, layout in _layouts(own.layout.dtype, own.hardware, offload):
-                figures = _figures(replace(own, layout=layout, pack=pack))
-                changes = {
-                    key: value
-                    for key, value in (unset | settings).items()
-                    if getattr(engine, key) != value or key in settings
-                }
-                overrides = [
-                    f"engine.{key}={'null' if value is None else str(value).lower()}" for key, value in changes.items()
-                ]
-                found += [figures | {"settings": " ".join(overrides + limits)}] if figures["fits"] else []
-            if found:
-                return found
+    engine, defaults = own.config.engine, EngineConfig()
+    # What the config says of these is taken back, so that a line can be pasted as it is.
+    reset = {key: getattr(defaults, key) for key in _IN_THE_WAY if getattr(engine, key) != getattr(defaults, key)}
+    own = replace(own, config=own.config.model_copy(update={"engine": engine.model_copy(update=reset)}))
+    for (pack, limits), offload in product(_smaller_packs(own.pack), (False, True)):
+        found = [
+            _figures(replace(own, layout=layout, pack=pack)) | {"settings": _overrides(settings, reset) + limits}
+            for settings, layout in _layouts(own.layout.dtype, own.hardware, offload)
+        ]
+        if fitting := [option for option in found if option["fits"]]:
+            return fitting
     return []
 
 
-def _smaller_packs(pack: PackSize) -> Iterator[tuple[PackSize, list[str]]]:
-    yield pack, []
+def _overrides(settings: dict[str, Any], reset: dict[str, Any]) -> str:
+    values = settings | reset | settings  # The engine comes first, and its settings win.
+    return " ".join(f"engine.{key}={'null' if value is None else str(value).lower()}" for key, value in values.items())
+
+
+def _smaller_packs(pack: PackSize) -> Iterator[tuple[PackSize, str]]:
+    yield pack, ""
     for divisor in (2, 4):
         smaller = PackSize(*(max(2, size // divisor) for size in pack))
-        yield smaller, [f"data.pack_tokens={smaller.tokens}", f"data.pack_tiles={smaller.tiles}"]
+        yield smaller, f" data.pack_tokens={smaller.tokens} data.pack_tiles={smaller.tiles}"
 
 
 def _layouts(dtype: torch.dtype, hardware: Hardware, offload: bool) -> Iterator[tuple[dict[str, Any], Layout]]:

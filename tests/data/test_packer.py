@@ -1,16 +1,18 @@
 import numpy as np
 import pytest
 
+from benchmarks.real_shapes import MIXES, sample_sizes
 from internvl_train.data import plan_packs
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(90))
 def test_every_sample_is_packed_once_within_the_limits(seed):
     draws = np.random.default_rng(seed)
     max_tokens, max_tiles, count = draws.integers(10, 500), draws.integers(1, 20), draws.integers(0, 600)
     tokens = draws.integers(1, max_tokens // draws.integers(1, 8) + 1, count)
     tiles = draws.integers(0, max_tiles + 1, count) * (draws.random(count) < draws.random())
-    packs = list(plan_packs(tokens, tiles, max_tokens=max_tokens, max_tiles=max_tiles))
+    cost = [None, tokens**2 + 50 * tiles, draws.lognormal(0, 2, count) * (tiles > 0)][seed % 3]
+    packs = list(plan_packs(tokens, tiles, max_tokens=max_tokens, max_tiles=max_tiles, cost=cost))
     assert sorted(sample for pack in packs for sample in pack) == list(range(count))
     assert all(0 < tokens[pack].sum() <= max_tokens and tiles[pack].sum() <= max_tiles for pack in packs)
 
@@ -35,7 +37,44 @@ def test_a_sample_over_a_limit_is_refused():
         list(plan_packs([3, 11], [0, 0], max_tokens=10, max_tiles=4))
 
 
-def test_a_pack_that_nothing_fits_into_does_not_wait_for_the_end():
+@pytest.mark.parametrize("size", [60, 100])  # The buffer overflows, or never does.
+def test_a_pack_that_nothing_fits_into_does_not_wait_for_the_end(size):
     # Sample 0 leaves the most room of all packs, and still too little for any other sample.
-    packs = list(plan_packs([50] + [60] * 500 + [1], [0] * 502, max_tokens=100, max_tiles=1))
+    packs = list(plan_packs([50] + [size] * 500 + [1], [0] * 502, max_tokens=100, max_tiles=1))
     assert packs.index([0]) < 110
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_a_compute_budget_evens_the_ranks_without_sorting(mix):
+    entries = sample_sizes(mix, 30_000)
+    tokens, tiles = entries["tokens"].astype(float), entries["tiles"]
+    cost = 7.26e11 * tiles + 1.4e10 * tokens + 262_144 * tokens**2
+    packs = list(plan_packs(entries["tokens"], tiles, max_tokens=16384, max_tiles=48, cost=cost))
+    assert len(packs) <= 1.04 * max(tokens.sum() / 16384, tiles.sum() / 48)
+    costs = np.array([cost[pack].sum() for pack in packs])
+    for ranks in (64, 512):
+        assert costs.mean() / np.mean([costs[at : at + ranks].max() for at in range(0, len(costs), ranks)]) >= 0.98
+    order = np.concatenate(packs)
+    assert np.abs(order - np.arange(len(order))).max() < 1500
+    assert abs(np.corrcoef(tokens[order], np.arange(len(order)))[0, 1]) < 0.02
+
+
+def test_samples_that_are_alike_keep_their_full_packs():
+    tokens = np.random.default_rng(0).integers(36, 40, 4000)
+    packs = plan_packs(tokens, np.ones(4000, int), max_tokens=512, max_tiles=8, cost=tokens + 20.0)
+    assert {len(pack) for pack in packs} == {8}
+
+
+def test_the_unit_of_cost_does_not_matter():
+    entries = sample_sizes("sft", 2000)
+    tokens, limits = entries["tokens"], {"max_tokens": 16384, "max_tiles": 48}
+    small, large = (
+        list(plan_packs(tokens, entries["tiles"], cost=tokens * unit, **limits)) for unit in (2**-40, 2.0**60)
+    )
+    assert small == large != list(plan_packs(tokens, entries["tiles"], **limits))
+
+
+@pytest.mark.parametrize("cost", [[1], [1, -1], [1, np.nan]])
+def test_a_cost_that_means_nothing_is_refused(cost):
+    with pytest.raises(ValueError, match="cost needs a finite number"):
+        list(plan_packs([3, 4], [0, 0], max_tokens=10, max_tiles=4, cost=cost))

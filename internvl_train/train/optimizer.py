@@ -52,13 +52,12 @@ def gradient_norm(gradients: list[Tensor]) -> Tensor:
 def clip_and_update(
     optimizer: torch.optim.Optimizer, gradients: list[Tensor], norm: float, rescale: float, max_norm: float
 ) -> float:
-    """`Engine.step`, given this rank's gradients and the norm over all ranks."""
+    """`Engine.step`, given this rank's gradients and the norm over all ranks. It leaves the gradients to the engine."""
     norm *= rescale
     if math.isfinite(norm):
         if (factor := rescale * min(1, max_norm / (norm + 1e-6))) != 1:
             torch._foreach_mul_(gradients, factor)
         optimizer.step()
-    optimizer.zero_grad()
     return norm
 
 

@@ -66,7 +66,10 @@ class DdpEngine:
     def step(self, rescale: float) -> float:
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
         norm = gradient_norm(gradients).item()
-        return clip_and_update(self.optimizer, gradients, norm, rescale, self._max_grad_norm)
+        norm = clip_and_update(self.optimizer, gradients, norm, rescale, self._max_grad_norm)
+        # They are views of DDP's buckets. New ones would take as much memory again while they accumulate.
+        self.optimizer.zero_grad(set_to_none=self._world.size == 1)
+        return norm
 
     def shards(self) -> dict[str, Shard]:
         return {

@@ -97,7 +97,9 @@ class FsdpEngine:
         gradients = [_local(parameter.grad) for parameter in self._trained.values() if parameter.grad is not None]
         squares = self._world.sum(gradient_norm(gradients).to(self._world.device).square())
         norm = math.sqrt(squares.item() / self.replica[1])
-        return clip_and_update(self.optimizer, gradients, norm, rescale, self._max_grad_norm)
+        norm = clip_and_update(self.optimizer, gradients, norm, rescale, self._max_grad_norm)
+        self.optimizer.zero_grad()
+        return norm
 
     def shards(self) -> dict[str, Shard]:
         return {

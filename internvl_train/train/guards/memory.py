@@ -43,8 +43,10 @@ def blank_pack(entries: Table, blueprint: Blueprint) -> Pack:
 def try_pack(engine: Engine, entries: Table, blueprint: Blueprint, accumulates: bool) -> None:
     """A whole step that changes nothing, on an optimizer that has not stepped yet: its gradient and rate are zero."""
     set_learning_rate(engine.optimizer, 0)
-    if accumulates:  # The earlier packs' gradients are then in memory too.
-        engine.backward(blank_pack(entries[:0], blueprint), scale=0, last=False)
+    if accumulates:  # The earlier packs' gradients are then in memory too, where a first step has put them.
+        engine.backward(empty := blank_pack(entries[:0], blueprint), scale=0, last=True)
+        engine.step(rescale=1)
+        engine.backward(empty, scale=0, last=False)
     engine.backward(blank_pack(entries, blueprint), scale=0, last=True)
     engine.step(rescale=1)
     set_update_count(engine.optimizer, 0)

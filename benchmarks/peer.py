@@ -3,8 +3,8 @@
 python3 -m venv /tmp/swift && /tmp/swift/bin/pip install ms-swift==4.6.0 torchvision
 python -m benchmarks.peer /tmp/swift/bin/swift META --max-tiles 1
 
-META has one JSONL source of chats with one image each. Both sides run their own command for one epoch of its first
-rows. Start-up, the first step and saving are left out: the clock runs from the first step's end to the last one's.
+META has one JSONL source of chats with one image each. Both sides run their own command for two epochs of its first
+rows. The second epoch is timed, which leaves out starting, warming up and saving.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from statistics import median
 
@@ -39,13 +39,13 @@ class Trial:
     samples: int
     max_tiles: int
 
-    def steps_ends(self, command: list[str], log_in: Path, log_name: str, **variables: str) -> list[float]:
+    def steps_ends(self, command: list[str], log: Path, **variables: str) -> list[float]:
         """When each step's line appeared in the trainer's own log."""
         ends: list[float] = []
         with (self.folder / "output.txt").open("w") as output:
             job = subprocess.Popen(command, env=os.environ | variables, stdout=output, stderr=output)
             while job.poll() is None:
-                logged = sum(path.read_text().count('"grad_norm"') for path in log_in.glob(log_name))
+                logged = log.read_text().count('"grad_norm"') if log.exists() else 0
                 ends += [time.monotonic()] * (logged - len(ends))
                 time.sleep(0.05)
         if job.returncode:
@@ -57,26 +57,30 @@ class Trial:
         source = {"annotation": str(self.folder / "rows.jsonl"), "root": self.root}
         data = {"sources": {"s": source}, "max_tiles": self.max_tiles, "pack_tokens": pack_tokens, "workers": 1}
         config = {"output_dir": str(run), "model": {"path": str(self.folder / "model")}}
-        config |= {"data": data | {"cache_dir": str(self.folder)}, "train": {"stage": 1, "packs_per_step": 1}}
+        config |= {
+            "data": data | {"cache_dir": str(self.folder)},
+            "train": {"stage": 1, "packs_per_step": 1, "epochs": 2},
+        }
         (self.folder / "config.json").write_text(json.dumps(config))
         command = [sys.executable, "-m", "internvl_train", "train", str(self.folder / "config.json")]
-        ends, first = (
-            self.steps_ends(command, run, "metrics.jsonl"),
-            (run / "metrics.jsonl").read_text().splitlines()[0],
-        )
-        return float((self.samples - json.loads(first)["samples"]) / (ends[-1] - ends[0]))
+        ends, lines = self.steps_ends(command, run / "metrics.jsonl"), (run / "metrics.jsonl").read_text().splitlines()
+        first_epochs_end = list(accumulate(json.loads(line)["samples"] for line in lines)).index(self.samples)
+        return self.samples / (ends[-1] - ends[first_epochs_end])
 
     def swift(self, program: str, batch: int, more: str) -> float:
         run, accumulated = Path(tempfile.mkdtemp(dir=self.folder)), max(1, SAMPLES_PER_STEP // batch)
         settings = f"""--check_model false --report_to none --use_cpu true --torch_dtype float32 --tuner_type full
             --gradient_checkpointing false --vit_gradient_checkpointing false --freeze_llm true --freeze_vit true
-            --freeze_aligner false --num_train_epochs 1 --logging_steps 1 --save_strategy no --add_version false
+            --freeze_aligner false --num_train_epochs 2 --logging_steps 1 --save_strategy no --add_version false
             --per_device_train_batch_size {batch} --gradient_accumulation_steps {accumulated} {more}"""
         paths = {"--model": self.folder / "model", "--dataset": self.folder / "rows.jsonl", "--output_dir": run}
         command = [program, "sft", *settings.split(), *(str(word) for pair in paths.items() for word in pair)]
         variables = {"USE_HF": "1", "HF_HUB_OFFLINE": "1", "ROOT_IMAGE_DIR": self.root}
-        ends = self.steps_ends(command, run, "logging.jsonl", **variables)[: self.samples // (batch * accumulated)]
-        return batch * accumulated * (len(ends) - 1) / (ends[-1] - ends[0])
+        ends, steps = (
+            self.steps_ends(command, run / "logging.jsonl", **variables),
+            -(-self.samples // (batch * accumulated)),
+        )
+        return self.samples / (ends[2 * steps - 1] - ends[steps - 1])
 
 
 def write_model(folder: Path, max_tiles: int) -> None:
@@ -91,7 +95,7 @@ def main() -> None:
     parser.add_argument("swift")
     parser.add_argument("meta", type=Path)
     parser.add_argument("--max-tiles", type=int, default=1)
-    parser.add_argument("--samples", type=int, default=192)
+    parser.add_argument("--samples", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--pack-tokens", type=int, default=1024)
     parser.add_argument("--try", dest="settings", nargs="+", default=["8"], help="Batch sizes, each with any options.")

@@ -21,6 +21,7 @@ from internvl_train.config.recipe import TRAINED_PARTS
 from internvl_train.data import plan_packs
 from internvl_train.data.loader import Pack
 from internvl_train.data.plan import PackSize
+from internvl_train.data.shortcuts import shortcuts
 from internvl_train.data.tables import Table
 from internvl_train.data.tiles import join_tiles
 from internvl_train.model.flops import training_cost
@@ -112,7 +113,9 @@ def packed(task: Task) -> list[Pack]:
         tensors = {"input_ids": ids, "position_ids": positions, "tiles": join_tiles([one.tiles for one in samples])}
         tensors |= {"image_positions": (ids == IMAGE_TOKEN).nonzero()[:, 0], "predicting_positions": supervised - 1}
         tensors |= {"targets": ids[supervised], "weights": weights[supervised]}
-        packs.append(Pack(task.pinned(tensors), entries["tokens"].tolist(), 0, entries, len(ids), []))
+        lengths = entries["tokens"].tolist()
+        tensors |= shortcuts(lengths, ids, tensors["image_positions"], supervised - 1)
+        packs.append(Pack(task.pinned(tensors), lengths, 0, entries, len(ids), []))
     return packs
 
 

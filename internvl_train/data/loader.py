@@ -20,6 +20,7 @@ from internvl_train.data.index import Index
 from internvl_train.data.parallel import cores
 from internvl_train.data.plan import Plan
 from internvl_train.data.rendering import Rendered, Rendering, render
+from internvl_train.data.shortcuts import shortcuts
 from internvl_train.data.skipped import Skipped
 from internvl_train.data.tables import Table
 from internvl_train.data.tiles import join_tiles
@@ -125,15 +126,19 @@ class PackReader:
         # A sample's first token is never supervised, so the position before a target is in the same sample.
         supervised = (labels != UNSUPERVISED).nonzero()[:, 0]
         no_tiles = torch.empty(0, 3, self.tile.size, self.tile.size, dtype=torch.uint8)
+        lengths, images = (
+            [len(sample.text.ids) for sample in samples],
+            (ids == self.chat.image_context_id).nonzero()[:, 0],
+        )
         return {
             "input_ids": ids,
-            "position_ids": torch.cat([torch.arange(len(sample.text.ids)) for sample in samples]),
+            "position_ids": torch.cat([torch.arange(length) for length in lengths]),
             "tiles": join_tiles([no_tiles, *(picture.tiles for sample in samples for picture in sample.pictures)]),
-            "image_positions": (ids == self.chat.image_context_id).nonzero()[:, 0],
+            "image_positions": images,
             "predicting_positions": supervised - 1,
             "targets": labels[supervised],
             "weights": torch.from_numpy(weights).float(),
-        }
+        } | shortcuts(lengths, ids, images, supervised - 1)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The training forward pass: one pack in, its weighted loss sum out."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +19,22 @@ from internvl_train.model.pixels import Normalize
 _ATTENTION = "internvl_packed"
 
 
+@dataclass(frozen=True)
+class _Samples:
+    """How the rows that the layers run make up whole samples: one to one, unless the loader found shortcuts."""
+
+    boundaries: Boundaries
+    run_positions: Tensor | None = None  # [rows]
+    stand_ins: Tensor | None = None  # [tokens]
+
+    def rows(self, of_tokens: Tensor) -> Tensor:
+        return of_tokens if self.run_positions is None else of_tokens.index_select(0, self.run_positions)
+
+    def tokens(self, of_rows: Tensor) -> Tensor:
+        # In fp32, since the backward pass adds up a shared row's gradient over what may be hundreds of samples.
+        return of_rows if self.stand_ins is None else of_rows.float().index_select(0, self.stand_ins)
+
+
 @torch.compiler.disable  # A compiled layer would be compiled again for each pack's lengths.
 def _packed_attention(
     module: nn.Module,
@@ -26,7 +43,7 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    boundaries: Boundaries | None = None,
+    samples: _Samples | None = None,
     scaling: float | None = None,
     sliding_window: int | None = None,
     dropout: float = 0.0,
@@ -40,23 +57,23 @@ def _packed_attention(
     }
     for need in filter(needs.get, needs):
         raise UserError(f"The LLM's {type(module).__name__} needs {need}, which packed attention does not have.")
-    if boundaries is None:
+    if samples is None:
         raise UserError(f"The LLM does not tell its {type(module).__name__} where samples end. Use another LLM.")
     # Under autocast, rotary embeddings turn queries and keys into fp32 and leave the values in bf16.
-    query, key, value = (tensor[0].transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    return varlen_attention(query, key, value, boundaries, scaling, sliding_window)[None], None
+    query, key, value = (samples.tokens(tensor[0].transpose(0, 1)).to(value.dtype) for tensor in (query, key, value))
+    return samples.rows(varlen_attention(query, key, value, samples.boundaries, scaling, sliding_window))[None], None
 
 
 # With no mask function registered under this name, transformers builds no mask.
 AttentionInterface.register(_ATTENTION, _packed_attention)
 
 
-def _llm_inputs(embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int]) -> dict[str, Any]:
+def _llm_inputs(embeddings: Tensor, position_ids: Tensor, samples: _Samples) -> dict[str, Any]:
     return {
-        "inputs_embeds": embeddings[None],
-        "position_ids": position_ids[None],
+        "inputs_embeds": samples.rows(embeddings)[None],
+        "position_ids": samples.rows(position_ids)[None],
         "use_cache": False,
-        "boundaries": Boundaries.of(lengths, embeddings.device),
+        "samples": samples,
     }
 
 
@@ -99,6 +116,7 @@ class PackedModel(nn.Module):
         predicting_positions: Tensor,  # [supervised], each just before its target
         targets: Tensor,  # [supervised]
         weights: Tensor,  # [supervised]
+        **shortcuts: Tensor,  # from `data.shortcuts`
     ) -> tuple[Tensor, Tensor]:
         """The loss, and each target's part of it."""
         embeddings = self.vlm.get_input_embeddings()(input_ids)
@@ -107,15 +125,23 @@ class PackedModel(nn.Module):
             tiles = tiles.new_zeros(1, *tiles.shape[1:])
         features = self.vlm.model.get_image_features(pixel_values=self.normalize(tiles)).pooler_output.flatten(0, 1)
         embeddings = embeddings.index_copy(0, image_positions, features[: len(image_positions)].to(embeddings.dtype))
-        hidden = self.hidden_states(embeddings, position_ids, lengths, predicting_positions)
+        hidden = self.hidden_states(embeddings, position_ids, lengths, predicting_positions, **shortcuts)
         loss, terms = self.vlm.lm_head(hidden, targets, weights)
         # An infinite loss can have a finite gradient. This makes it NaN, which is what engines skip a step for.
         return loss * (1 + 0 * loss.detach()), terms
 
     def hidden_states(
-        self, embeddings: Tensor, position_ids: Tensor, lengths: Sequence[int], read_positions: Tensor | None = None
+        self,
+        embeddings: Tensor,
+        position_ids: Tensor,
+        lengths: Sequence[int],
+        read_positions: Tensor | None = None,
+        **shortcuts: Tensor,
     ) -> Tensor:  # [tokens, width], or [read positions, width]
-        inputs = _llm_inputs(embeddings, position_ids, lengths)
+        samples = _Samples(Boundaries.of(lengths, embeddings.device), **shortcuts)
+        if samples.stand_ins is not None:
+            read_positions = samples.stand_ins[read_positions]
+        inputs = _llm_inputs(embeddings, position_ids, samples)
         hidden: Tensor = self.vlm.model.language_model(**inputs, read_positions=read_positions).last_hidden_state[0]
         return hidden if read_positions is None else hidden.index_select(0, read_positions)
 
@@ -123,7 +149,9 @@ class PackedModel(nn.Module):
         """Proves, for this LLM and this device's kernel, that a token sees its own sample's past and nothing else."""
         llm, table = self.vlm.model.language_model, self.vlm.get_input_embeddings().weight
         embeddings = table[:8].detach().to(device, dtype, copy=True).requires_grad_()
-        inputs = _llm_inputs(embeddings, torch.arange(4, device=device).repeat(2), [4, 4])
+        inputs = _llm_inputs(
+            embeddings, torch.arange(4, device=device).repeat(2), _Samples(Boundaries.of([4, 4], device))
+        )
         with one_layer_of_each_kind(llm):
             tensors = {name: buffer.to(device) for name, buffer in llm.named_buffers()}
             tensors |= {

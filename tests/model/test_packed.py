@@ -1,4 +1,5 @@
 import math
+import random
 from collections import Counter
 from itertools import product
 
@@ -8,12 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel
 
 from internvl_train.config import ModelConfig
+from internvl_train.data.shortcuts import shortcuts
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.trainable import Recomputed, prepare_layers, train_only
 from tests.builders import save_llm
+from tests.oracle import assert_same_gradients
 
 LENGTHS = [9, 30, 14]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])
@@ -49,6 +52,37 @@ def test_a_packed_sample_is_the_llms_own_forward_pass(tmp_path, parts, model_typ
     stock, embeddings = AutoModel.from_pretrained(tmp_path, attn_implementation="eager"), torch.randn(sum(LENGTHS), 32)
     expected = torch.cat([stock(inputs_embeds=one[None]).last_hidden_state[0] for one in embeddings.split(LENGTHS)])
     torch.testing.assert_close(model.hidden_states(embeddings, POSITIONS, LENGTHS), expected)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_shortcuts_change_no_loss_and_no_gradient(tmp_path, parts, seed):
+    """From so few words, samples start alike or are equal, up to and past their images and targets."""
+    model_type, settings = [("llama", {}), ("qwen3", {}), ("mistral", {"sliding_window": 5}), ("olmo2", {})][seed % 4]
+    model, draws = build(parts | {"llm": save_llm(tmp_path, model_type, **settings)}), random.Random(seed)
+    lengths, ids, images, predicting = [], [], [], []
+    for _ in range(12):
+        own = draws.choice([[5, 6, 7, 8], [5, 6, 9], [6, 6, 7]]) + draws.choices([5, 6], [9, 1], k=draws.randint(7, 12))
+        start = len(ids) + draws.randint(0, 4)
+        images += range(start, start + 4) if draws.random() < 0.6 else []
+        predicting += sorted(draws.sample(range(len(ids), len(ids) + len(own) - 1), draws.randint(1, 3)))
+        lengths, ids = [*lengths, len(own)], ids + own
+    ids, images, predicting = map(torch.tensor, (ids, images, predicting))
+    tiles = torch.randint(256, (len(images) // 4, 3, 56, 56), dtype=torch.uint8)
+    positions = torch.cat([torch.arange(length) for length in lengths])
+    pack = lengths, ids, positions, tiles, images, predicting, ids[predicting + 1], torch.rand(len(predicting))
+    found = shortcuts(lengths, ids, images, predicting)
+    assert len(found["stand_ins"][positions < 3].unique()) < 3 * 12
+    assert len(ids) - 1 not in found["run_positions"]
+    results = []
+    for loss, terms in (model(*pack, **found), model(*pack)):
+        results.append((terms, dict(enumerate(torch.autograd.grad(loss, list(model.parameters()))))))
+    torch.testing.assert_close(results[0][0], results[1][0])
+    assert_same_gradients(results[0][1], results[1][1])
+
+
+def test_shortcuts_that_save_little_are_not_taken():
+    no_images = torch.zeros(0, dtype=torch.int64)
+    assert shortcuts([50, 50], torch.arange(100), no_images, torch.tensor([48, 98])) == {}
 
 
 def test_editing_one_sample_does_not_move_the_others(parts):

@@ -17,7 +17,7 @@ from transformers import AttentionInterface, InternVLConfig
 from benchmarks.real_shapes import IMAGE_TOKEN, Sample, model_config, random_model, sample_sizes
 from internvl_kernels import Boundaries, varlen_attention
 from internvl_train.config import Config, DataConfig, EngineConfig, ModelConfig, TrainConfig
-from internvl_train.config.recipe import TRAINED_PARTS
+from internvl_train.config.recipe import Trained
 from internvl_train.data import plan_packs
 from internvl_train.data.loader import Pack
 from internvl_train.data.plan import PackSize
@@ -59,7 +59,7 @@ class Task:
         """The `sft` mix at 48 tiles a pack. Below 16,384 tokens a pack, its texts shrink in proportion."""
         config = model_config(model)
         entries = sample_sizes("sft", 2000, config.image_seq_length, pack_tokens / 16384)
-        cost = training_cost(Sizes.of(config), TRAINED_PARTS[stage]).of(entries)
+        cost = training_cost(Sizes.of(config), Trained.in_stage(stage)).of(entries)
         planned = plan_packs(entries["tokens"], entries["tiles"], max_tokens=pack_tokens, max_tiles=48, cost=cost)
         return cls(model, stage, [entries[pack] for pack in planned][50 : 50 + packs], device, dtype)
 
@@ -82,7 +82,7 @@ class Task:
 
     @property
     def flops(self) -> float:
-        return float(training_cost(self.sizes, TRAINED_PARTS[self.stage]).of(np.concatenate(self.entries)).sum())
+        return float(training_cost(self.sizes, Trained.in_stage(self.stage)).of(np.concatenate(self.entries)).sum())
 
     @cached_property
     def weight(self) -> float:
@@ -162,7 +162,7 @@ def stock(task: Task, way: str) -> Step:
     Its images come normalised, and its weights and Adam's state have the task's precision, all of which favours it.
     """
     model, device = random_model(task.config, task.device, task.dtype), task.device
-    train_only(model, TRAINED_PARTS[task.stage])
+    train_only(model, Trained.in_stage(task.stage))
     llm = model.model.language_model
     if way == "as upstream":
         AttentionInterface.register("benchmark_varlen", _varlen)

@@ -29,8 +29,8 @@ ENGINES = {"ddp": ["engine.backend=ddp"], "fsdp": ["engine.backend=fsdp"]} | {
 OFFLOADED = {f"{name}-offload": [*ENGINES[name], "engine.offload=true"] for name in ENGINES if name != "ddp"}
 
 
-def command(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+def command(*arguments, typed=None):
+    result = CliRunner().invoke(app, list(map(str, arguments)), typed, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

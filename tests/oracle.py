@@ -80,3 +80,12 @@ def assert_same_gradients(found, expected):
     floor = 1e-8 * max(tensor.norm() for tensor in expected.values())
     for name, tensor in expected.items():
         assert (found[name] - tensor).norm() <= 1e-5 * tensor.norm() + floor, name
+
+
+def assert_upstreams_logits(model, reference):
+    expected = load_file(reference / "expected.safetensors")
+    samples = {sample["id"]: sample for sample in json.loads((reference / "expected.json").read_text())["samples"]}
+    for name in ("multi-image", "text"):
+        ids = torch.tensor([samples[name]["input_ids"]])
+        logits = model(input_ids=ids, pixel_values=expected.get(f"{name}.pixel_values")).logits
+        torch.testing.assert_close(logits[0, -4:], expected[f"{name}.last_logits"], atol=1e-4, rtol=0)

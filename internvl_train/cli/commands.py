@@ -4,24 +4,23 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
-from internvl_train.config import ModelConfig, Stage, load_stages, read_meta
-from internvl_train.errors import BadSample, UserError, leave
-from internvl_train.wording import counted
+from internvl_train.cli import asking
+from internvl_train.cli.options import AsJson, CacheDir, hide_library_bars, whole_model
+from internvl_train.config import Stage, load_stages, read_meta
+from internvl_train.config.shipped import shipped_configs, summary_of
+from internvl_train.errors import UserError, leave
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config.")]
+ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config, or the name of a shipped one.")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.max_steps=10.")]
-Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder or hub name.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else, on standard output.")]
 WorldSize = Annotated[int, Option(min=1, help="The number of ranks that will train.")]
 OneStage = Annotated[str | None, Option(metavar="NAME", help="Only this one of the config's stages.")]
-CacheDir = Annotated[Path | None, Option(help="Where compressed files are unpacked. Default: the user's cache folder.")]
 
 
 @app.callback()
@@ -35,7 +34,7 @@ def demo(output_dir: Annotated[Path, Option(help="Where the data, config and mod
     """Train a small real model through the three stages, and score it before and after."""
     from internvl_train.demo.run import run_demo
 
-    _hide_library_bars()
+    hide_library_bars()
     run_demo(output_dir)
 
 
@@ -45,7 +44,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     stages = load_stages(config, overrides or [])
     from internvl_train.train.stages import train
 
-    _hide_library_bars()
+    hide_library_bars()
     try:
         train(stages)
     except KeyboardInterrupt:
@@ -68,7 +67,7 @@ def plan(
     from internvl_train.cli.tables import print_plan, print_step
     from internvl_train.train.preview import preview, preview_step
 
-    _hide_library_bars()
+    hide_library_bars()
     with redirect_stdout(sys.stderr):
         figures = preview_step(stages, step, world_size) if step else preview(stages, world_size, gpu_memory)
     if as_json:
@@ -92,7 +91,7 @@ def report(
         raise UserError(f"--output: {path} would be replaced by a web page. Give a name that ends in .html.")
     from internvl_train.report.page import write_report
 
-    _hide_library_bars()
+    hide_library_bars()
     write_report(stages, world_size, path)
     print(f"Wrote {path}")
 
@@ -111,59 +110,43 @@ def shard(
     write_shards(sources, output, samples_per_shard, cache_dir)
 
 
-@app.command(name="eval")
-def evaluate(
-    model: Model,
-    meta: Annotated[Path, Argument(metavar="META", help="A meta file of the samples to answer.")],
-    batch_size: Annotated[int, Option(min=1)] = 16,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="Default: twice the expected answer's, plus 8.")] = None,
-    cache_dir: CacheDir = None,
-    as_json: AsJson = False,
+@app.command()
+def export(
+    model: Annotated[str, Argument(metavar="MODEL", help="A model's folder or hub name, or a run's adapter folder.")],
+    output: Annotated[Path, Argument(metavar="OUT", help="A new folder.")],
+    layout: Annotated[Literal["transformers", "original"], Option()] = "transformers",
+    part: Annotated[Literal["all", "vision", "projector"], Option()] = "all",
+    precision: Annotated[Literal["bf16", "fp16", "fp32"] | None, Option(help="Default: the source's.")] = None,
+    base: Annotated[str | None, Option(metavar="MODEL", help="Where an adapter's model is now.")] = None,
+    code_from: Annotated[str | None, Option(metavar="MODEL", help="A released model whose code is copied in.")] = None,
 ) -> None:
-    """Generate each sample's last answer, and score it by exact match."""
-    settings, sources = _whole_model(model), read_meta(meta)
-    from internvl_train.infer.answering import Answerer
-    from internvl_train.infer.evaluation import evaluate
-    from internvl_train.model.blueprint import describe
+    """Convert a model to either layout, merge a LoRA adapter, or extract the ViT or the projector."""
+    whole_model(model)
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output}: exists, and an export replaces nothing. Name a new folder.")
+    if code_from and layout != "original":
+        raise UserError("--code-from: only the original layout has code. Add --layout original.")
+    from internvl_train.export.run import export
 
-    _hide_library_bars()
-    with redirect_stdout(sys.stderr):
-        result = evaluate(Answerer(describe(settings)), sources, batch_size, max_new_tokens, cache_dir)
-        for skip in result.skipped:
-            print(skip)
-    samples, skipped = len(result.predictions), len(result.skipped)
-    if as_json:
-        by_source = {name: {"exact_match": result.exact_match(name)} for name in sources}
-        figures = {"exact_match": result.exact_match(), "samples": samples, "skipped": skipped, "sources": by_source}
-        print(json.dumps(figures, indent=2))
-        return
-    print(f"Exact match {result.exact_match():.1%} on {counted(samples, 'sample')} ({counted(skipped, 'row')} skipped)")
-    if len(sources) > 1:
-        for name in sources:
-            print(f"  {name}: {result.exact_match(name):.1%}")
+    hide_library_bars()
+    export(model, output.resolve(), layout, part, precision, base, code_from)
 
 
 @app.command()
-def chat(
-    model: Model,
-    prompt: Annotated[str, Argument(metavar="PROMPT", help="Images go first, unless <image> marks their places.")],
-    image: Annotated[list[Path] | None, Option(exists=True, dir_okay=False, help="May be repeated.")] = None,
-    max_new_tokens: Annotated[int, Option(min=1)] = 512,
-) -> None:
-    """Answer one question."""
-    settings = _whole_model(model)
-    from internvl_train.data.rows.chats import question
-    from internvl_train.data.sample import File
-    from internvl_train.infer.answering import Answerer
-    from internvl_train.model.blueprint import describe
+def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print this one.")] = None) -> None:
+    """List the shipped configs. Each runs by its name, and can be the `base` of yours."""
+    shipped = shipped_configs()
+    if name is None:
+        for own, path in shipped.items():
+            print(f"{own:<{max(map(len, shipped))}}  {summary_of(path)}")
+    elif name.lower() in shipped:
+        print(shipped[name.lower()].read_text(encoding="utf-8"), end="")
+    else:
+        raise UserError(f"{name}: is not a shipped config. They are {', '.join(shipped)}.")
 
-    _hide_library_bars()
-    try:
-        sample = question(prompt, [File(str(path.absolute())) for path in image or []])
-        answerer = Answerer(describe(settings))
-        print(answerer.answer([answerer.prompt(sample)], max_new_tokens)[0])
-    except BadSample as error:
-        raise UserError(f"{error}. Check PROMPT and --image.") from None
+
+app.command(name="eval")(asking.evaluate)
+app.command()(asking.chat)
 
 
 def _chosen(stages: list[Stage], name: str | None) -> list[Stage]:
@@ -171,16 +154,3 @@ def _chosen(stages: list[Stage], name: str | None) -> list[Stage]:
     if not chosen:
         raise UserError(f"--stage: there is no `{name}`. The stages are {', '.join(stage.name for stage in stages)}.")
     return chosen
-
-
-def _whole_model(name: str) -> ModelConfig:
-    if not name:
-        raise UserError("MODEL is empty. Name a model's folder or its hub name.")
-    return ModelConfig(path=name)
-
-
-def _hide_library_bars() -> None:
-    """Those for loading and saving weights would fill a log, once for each rank."""
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()

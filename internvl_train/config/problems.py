@@ -26,6 +26,11 @@ OTHER_NAMES = {
     "save_total_limit": "train.keep_checkpoints",
     "eval_steps": "train.validate_steps",
     "report_to": "train.trackers",
+    "freeze_backbone": "train.freeze",
+    "freeze_llm": "train.freeze",
+    "freeze_mlp": "train.freeze",
+    "use_llm_lora": "train.llm_lora_rank",
+    "use_backbone_lora": "train.vision_lora_rank",
     "deepspeed": "engine.deepspeed_config",
     "resume_from_checkpoint": "branch.checkpoint",
 }
@@ -37,7 +42,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def _settings() -> list[Key]:
-    keys: list[Key] = [("stages",)]
+    keys: list[Key] = [("stages",), ("base",)]
     for name, field in Config.model_fields.items():
         keys.append((name,))
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):

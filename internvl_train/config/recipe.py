@@ -1,14 +1,52 @@
 """The InternVL 2.5 recipe: what each stage trains, and the defaults that suit a run's size."""
 
 import math
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
-from internvl_train.config.schema import TrainConfig
+from internvl_train.config.schema import Config, TrainConfig
 
-TRAINED_PARTS = {1: ("projector",), 1.5: ("vision", "projector"), 2: ("vision", "projector", "llm")}
+PARTS = ("vision", "projector", "llm", "embeddings")
+_TRAINED_PARTS = {1: {"projector"}, 1.5: {"vision", "projector"}, 2: set(PARTS)}
 MIN_STEPS_PER_EPOCH = 50
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+
+
+class Trained(NamedTuple):
+    """The parts whose own weights train, and the LoRA rank of those that train by adapters."""
+
+    whole: tuple[str, ...]
+    ranks: Mapping[str, int] = MappingProxyType({})
+
+    @classmethod
+    def in_stage(cls, stage: float) -> "Trained":
+        return cls(tuple(part for part in PARTS if part in _TRAINED_PARTS[stage]))
+
+    @classmethod
+    def of(cls, config: Config) -> "Trained":
+        train, ranks = config.train, config.train.lora_ranks
+        frozen, unfrozen = set(train.freeze or ()), set(train.unfreeze or ())
+        parts = _TRAINED_PARTS[train.stage] - _with_embeddings(set(ranks))
+        if "llm" in ranks and config.model.new_tokens:  # No adapter reaches their rows.
+            parts.add("embeddings")
+        parts = (parts - _with_embeddings(frozen - set(ranks)) | _with_embeddings(unfrozen)) - frozen
+        return cls(tuple(part for part in PARTS if part in parts), ranks)
+
+    def touches(self, part: str) -> bool:
+        return part in self.whole or part in self.ranks
+
+    def __str__(self) -> str:
+        whole = [part for part in self.whole if part != "embeddings" or "llm" not in self.whole]
+        whole = [
+            f"{part} without embeddings" if part == "llm" and "embeddings" not in self.whole else part for part in whole
+        ]
+        return ", ".join([*whole, *(f"{part} by LoRA of rank {rank}" for part, rank in self.ranks.items())])
+
+
+def _with_embeddings(parts: Set[str]) -> set[str]:
+    return {*parts, *["embeddings"] * ("llm" in parts)}
 
 
 @dataclass(frozen=True)
@@ -43,6 +81,10 @@ def optimization(train: TrainConfig, steps: int, parameters: int, vision_paramet
         "learning_rate": {1: 2e-4, 1.5: 1e-5, 2: 4e-5 if parameters < 12e9 else 2e-5}[train.stage],
         "warmup_steps": math.ceil(steps * 3 / 100) if train.stage == 2 else min(100, steps // 10),
         "weight_decay": 0.01 if parameters < 6e9 else 0.05,
-        "drop_path": 0.0 if train.stage == 1 else 0.1 if vision_parameters < 2e9 else 0.4,
+        "drop_path": 0.0
+        if train.stage == 1 and "vision" not in (train.unfreeze or ())
+        else 0.1
+        if vision_parameters < 2e9
+        else 0.4,
     }
     return Optimization(**(defaults | train.model_dump(include=set(defaults), exclude_none=True)))

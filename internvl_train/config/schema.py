@@ -17,7 +17,13 @@ from pydantic import (
     model_validator,
 )
 
+from internvl_train.tokens import ADDED_TOKENS, TURN_END, TURN_START, VIDEO
+
 LossAverage = Literal["token", "sample", "square"]
+# `embeddings` are the LLM's input and output matrices. In the config, `llm` includes them.
+Part = Literal["vision", "projector", "llm", "embeddings"]
+
+_MARKUP = (TURN_START, TURN_END, VIDEO, "<image>", "assistant\n", *ADDED_TOKENS[:3])
 
 
 def _read_number(value: Any) -> Any:
@@ -78,6 +84,10 @@ def _as_list(value: Any) -> Any:
     return [] if value is None else [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else [] if value is None else value
+
+
 _Number = BeforeValidator(_read_number)
 Count = Annotated[int, Field(ge=0), _Number]
 PositiveCount = Annotated[int, Field(gt=0), _Number]
@@ -91,9 +101,14 @@ Duration = Annotated[str, _readable_by(seconds_in)]
 OneOrMany = Annotated[
     list[Name],
     Field(min_length=1),
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    BeforeValidator(_one_or_many),
     PlainSerializer(lambda values: values[0] if len(values) == 1 else values),
 ]
+
+
+# None if empty, as in the runs from before there was such a setting.
+Parts = Annotated[list[Part] | None, BeforeValidator(lambda value: _as_list(value) or None)]
+Rank = Annotated[int, Field(gt=0, le=4096), _Number]
 
 
 class Section(BaseModel):
@@ -139,6 +154,17 @@ class ModelConfig(Section):
     llm: Name | None = None
     tile_size: Annotated[int, Field(gt=0, le=4096), _Number] | None = None
     system_prompt: str | None = None
+    new_tokens: Annotated[tuple[Name, ...], BeforeValidator(_one_or_many)] = ()
+
+    @field_validator("new_tokens")
+    @classmethod
+    def _not_markup(cls, tokens: tuple[str, ...]) -> tuple[str, ...]:
+        for token in tokens:
+            if token != token.strip() or any(own in token or token in own for own in _MARKUP):
+                raise ValueError(
+                    f"`{token}` has a space at one end or overlaps the chat format, and must be spelled otherwise"
+                )
+        return tuple(dict.fromkeys(tokens))
 
     @model_validator(mode="after")
     def _whole_or_parts(self) -> Self:
@@ -187,6 +213,15 @@ class DataConfig(Section):
 class TrainConfig(Section):
     stage: Annotated[float, AfterValidator(_known_stage)] = 2
     learning_rate: NonNegative | None = None
+    vision_learning_rate: NonNegative | None = None
+    projector_learning_rate: NonNegative | None = None
+    llm_learning_rate: NonNegative | None = None
+    freeze: Parts = None
+    unfreeze: Parts = None
+    vision_lora_rank: Rank | None = None
+    llm_lora_rank: Rank | None = None
+    lora_alpha: Positive | None = None
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     warmup_steps: Count | None = None
     weight_decay: NonNegative | None = None
     drop_path: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -201,6 +236,26 @@ class TrainConfig(Section):
     time_limit: Duration | None = None
     stall_limit: Duration = "5m"
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
+
+    @property
+    def lora_ranks(self) -> dict[str, int]:
+        return {part: rank for part, rank in (("llm", self.llm_lora_rank), ("vision", self.vision_lora_rank)) if rank}
+
+    @property
+    def own_learning_rates(self) -> dict[str, float]:
+        rates = {"vision": self.vision_learning_rate, "projector": self.projector_learning_rate}
+        rates |= dict.fromkeys(("llm", "embeddings"), self.llm_learning_rate)
+        return {part: rate for part, rate in rates.items() if rate is not None}
+
+    @model_validator(mode="after")
+    def _one_way_for_each_part(self) -> Self:
+        for part in set(self.freeze or ()) & set(self.unfreeze or ()):
+            raise ValueError(f"`{part}` is in both `freeze` and `unfreeze`. Remove one")
+        for adapted in set(self.unfreeze or ()) & self.lora_ranks.keys():
+            raise ValueError(
+                f"`{adapted}` is in `unfreeze` and has a LoRA rank. It trains whole or by LoRA: remove one"
+            )
+        return self
 
 
 class EngineConfig(Section):

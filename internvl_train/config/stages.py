@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ from internvl_train.config.deepspeed import read_deepspeed_config
 from internvl_train.config.documents import parse_yaml, read_mapping
 from internvl_train.config.meta import OTHER_NAMES, parse_sources, read_meta
 from internvl_train.config.problems import Key, nearest, refusal
+from internvl_train.config.recipe import Trained
 from internvl_train.config.schema import BranchConfig, Config, DataConfig, ModelConfig, Source
+from internvl_train.config.shipped import find_config
 from internvl_train.errors import UserError
 
 COMMAND_LINE = "command line"
 SOURCES, VALIDATION = ("data", "sources"), ("data", "validation")
+AFTER = ("after",)
 SECTIONS = ("model", "data", "train", "engine", "branch")
 STARTING_MODEL = (("model", "path"), ("model", "vision"), ("model", "llm"))
 
@@ -41,9 +45,8 @@ class _Setting:
 
 def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
     """The stages to run. A branch starts at its checkpoint's stage."""
-    document = read_mapping(path)
-    entries = _stage_entries(document.pop("stages", None), path)
-    top_level = _flatten(document, str(path))
+    path = find_config(path)
+    top_level, entries = _read(path)
     for_all, for_stage = _parse_overrides(overrides, list(entries))
     if not entries:
         config = _validate(top_level + for_all, path)
@@ -57,18 +60,50 @@ def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
                 raise UserError(f"{setting.origin}: output_dir: a stage writes to output_dir/NAME. Remove the key.")
             if setting.key[0] == "branch":
                 raise UserError(f"{setting.origin}: branch: its checkpoint says which stage it is of. Set it for all.")
-        settings = top_level + entry + for_all + for_stage[name]
-        if stages:
+        previous = _previous(stages, own)
+        settings = [setting for setting in top_level + entry + for_all + for_stage[name] if setting.key != AFTER]
+        if previous:
             settings = [setting for setting in settings if not (setting in shared and setting.key in STARTING_MODEL)]
-            settings += _continue_from(stages[-1], own)
+            settings += _continue_from(previous, own)
         config = _validate(settings, path)
         # Two stages over the same data should not walk through it in the same order.
         seed = config.seed if any(setting.key == ("seed",) for setting in own) else config.seed + position
         run_dir = config.output_dir
         config = config.model_copy(update={"output_dir": run_dir / name, "seed": seed})
-        stand_in = _stand_in(config.model, stages[-1].stand_in) if stages else config.model
+        stand_in = _stand_in(config.model, previous.stand_in) if previous else config.model
         stages.append(Stage(name, config, stand_in, path, run_dir))
     return _from_branch(stages)
+
+
+def _read(path: Path, including: tuple[Path, ...] = ()) -> tuple[list[_Setting], dict[str, list[_Setting]]]:
+    """The top level and each stage's entry, after those of the file's `base`."""
+    document = read_mapping(path)
+    base, entries = document.pop("base", None), _stage_entries(document.pop("stages", None), path)
+    if base is None:
+        return _flatten(document, str(path)), entries
+    if not isinstance(base, str) or path.resolve() in including:
+        raise UserError(f"{path}: base: must name one other config, which does not lead back to this one.")
+    top_level, inherited = _read(find_config(Path(base), path.parent), (*including, path.resolve()))
+    # Naming all of the base's stages sets their order. Otherwise new ones come after them.
+    names = entries if entries.keys() >= inherited.keys() else inherited | entries
+    own = _flatten(document, str(path))
+    if any(setting.key in STARTING_MODEL and setting.value for setting in own):
+        kinds = {setting.key[1] == "path" for setting in own if setting.key in STARTING_MODEL and setting.value}
+        # A whole model replaces the base's parts, and parts its whole model.
+        top_level = [one for one in top_level if one.key not in STARTING_MODEL or (one.key[1] == "path") in kinds]
+    return top_level + own, {name: inherited.get(name, []) + entries.get(name, []) for name in names}
+
+
+def _previous(stages: list[Stage], own: list[_Setting]) -> Stage | None:
+    """The stage whose model this one starts from."""
+    after = next((setting for setting in reversed(own) if setting.key == AFTER), None)
+    if not after or after.value is None:
+        return stages[-1] if stages else None
+    for stage in stages:
+        if stage.name == str(after.value):
+            return stage
+    earlier = ", ".join(stage.name for stage in stages) or "there is none"
+    raise UserError(f"{after.origin}: after: `{after.value}` is not an earlier stage ({earlier}). Correct it.")
 
 
 def _from_branch(stages: list[Stage]) -> list[Stage]:
@@ -82,16 +117,18 @@ def _from_branch(stages: list[Stage]) -> list[Stage]:
             "Name a folder like OUTPUT_DIR/STAGE/checkpoints/step-500."
         )
     position = names.index(stage_folder.name)
-    first, *later = stages[position:]
-    if position:
-        model, folder = first.config.model, stage_folder.with_name(names[position - 1]) / "model"
+    left_out = {str(stage.config.output_dir / "model"): stage.name for stage in stages[:position]}
+    kept: list[Stage] = []
+    for stage in stages[position:]:
+        model, branch = stage.config.model, BranchConfig() if kept else stage.config.branch
         key = "vision" if model.llm else "path"
-        if not folder.exists() and (stage_folder / "config.yaml").is_file():  # That run was a branch too.
-            folder = read_mapping(stage_folder / "config.yaml").get("model", {}).get(key) or folder
-        start = {key: str(folder)}
-        first = replace(first, config=first.config.model_copy(update={"model": model.model_copy(update=start)}))
-    no_branch = {"branch": BranchConfig()}
-    return [first, *(replace(stage, config=stage.config.model_copy(update=no_branch)) for stage in later)]
+        if before := left_out.get(getattr(model, key)):
+            folder = stage_folder.with_name(before) / "model"
+            if not kept and not folder.exists() and (stage_folder / "config.yaml").is_file():  # It was a branch too.
+                folder = read_mapping(stage_folder / "config.yaml").get("model", {}).get(key) or folder
+            model = model.model_copy(update={key: str(folder)})
+        kept.append(replace(stage, config=stage.config.model_copy(update={"model": model, "branch": branch})))
+    return kept
 
 
 def _continue_from(previous: Stage, own: list[_Setting]) -> list[_Setting]:
@@ -110,7 +147,8 @@ def _stand_in(model: ModelConfig, before: ModelConfig) -> ModelConfig:
     if model.llm:
         return model.model_copy(update={"vision": before.path or before.vision, "tile_size": tile_size})
     prompt = before.system_prompt if model.system_prompt is None else model.system_prompt
-    return before.model_copy(update={"tile_size": tile_size, "system_prompt": prompt})
+    tokens = tuple(dict.fromkeys(before.new_tokens + model.new_tokens))
+    return before.model_copy(update={"tile_size": tile_size, "system_prompt": prompt, "new_tokens": tokens})
 
 
 def _stage_entries(entries: Any, path: Path) -> dict[str, list[_Setting]]:
@@ -149,27 +187,34 @@ def _parse_overrides(overrides: Sequence[str], names: list[str]) -> tuple[list[_
         dotted, equals, text = override.partition("=")
         if not equals or not dotted:
             raise UserError(f"{COMMAND_LINE}: `{override}` is not an override. Write it like train.max_steps=10.")
-        target = for_all
+        targets = [for_all]
         if dotted.split(".")[0] == "stages":
-            matches = [name for name in names if dotted.startswith(f"stages.{name}.")]
-            if not matches:
-                example = nearest(dotted, names, cutoff=0) or "NAME"
-                raise UserError(
-                    f"{COMMAND_LINE}: {dotted}: names no setting of a stage in the file. "
-                    f"Write it like stages.{example}.train.max_steps=10."
-                )
-            name = max(matches, key=len)
-            target, dotted = for_stage[name], dotted.removeprefix(f"stages.{name}.")
+            chosen, dotted = _stages_named(dotted, names)
+            targets = [for_stage[name] for name in chosen]
         is_yaml = text == "null" or (
             text.startswith(("{", "[")) and not dotted.endswith("_prompt") and not _is_pattern(text)
         )
         value = parse_yaml(text, f"{COMMAND_LINE}: {dotted}") if is_yaml else text
         section, dot, rest = dotted.partition(".")
-        if dot:
-            target.append(_Setting((section, *rest.split(".", 1)), value, COMMAND_LINE))
-        else:
-            target += _flatten({section: value}, COMMAND_LINE)
+        for target in targets:
+            target += (
+                [_Setting((section, *rest.split(".", 1)), value, COMMAND_LINE)]
+                if dot
+                else _flatten({section: value}, COMMAND_LINE)
+            )
     return for_all, for_stage
+
+
+def _stages_named(dotted: str, names: list[str]) -> tuple[list[str], str]:
+    """By their name or a pattern with `*`, and the rest of the key. A name may hold dots, so the longest counts."""
+    words = dotted.split(".")[1:]
+    for count in reversed(range(1, len(words))):
+        if chosen := [name for name in names if fnmatchcase(name, ".".join(words[:count]))]:
+            return chosen, ".".join(words[count:])
+    raise UserError(
+        f"{COMMAND_LINE}: {dotted}: names no setting of a stage in the file. "
+        f"Write it like stages.{nearest(dotted, names, cutoff=0) or 'NAME'}.train.max_steps=10."
+    )
 
 
 def _is_pattern(text: str) -> bool:
@@ -204,6 +249,8 @@ def _validate(settings: list[_Setting], path: Path) -> Config:
         raise refusal(error, origin) from None
     data = config.data.model_copy(update={key[1]: _sources(key, settings, path) for key in (SOURCES, VALIDATION)})
     _check_curriculum(data, f"{origin(('data', 'curriculum'))}: data.curriculum")
+    if not any(Trained.of(config)):
+        raise UserError(f"{origin(('train', 'freeze'))}: train.freeze: leaves nothing to train. Remove a part from it.")
     read_deepspeed_config(config)  # Now, so that a mistake in it does not wait for the data to be indexed.
     return config.model_copy(update={"data": data})
 

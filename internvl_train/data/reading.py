@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 
 class Read(NamedTuple):
+    file: str
     row: int
     fields: dict[str, Any]
     sample: Sample
@@ -44,7 +45,7 @@ def read_source(
                         continue
                     try:
                         sample = parse_row(record.row, source, root)
-                        converted = convert(Read(row, getattr(record.row, "fields", {}), sample))
+                        converted = convert(Read(shown(file.url), row, getattr(record.row, "fields", {}), sample))
                     except BadSample as error:
                         lost.append(Skipped(name, shown(file.url), row, str(error)))
                         refuse_if_too_many(len(lost), most_rows, lost)

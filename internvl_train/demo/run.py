@@ -14,7 +14,7 @@ from internvl_train.demo.task import write_split
 from internvl_train.errors import UserError
 from internvl_train.folders import atomic_folder
 from internvl_train.infer.answering import Answerer
-from internvl_train.infer.evaluation import Evaluation, evaluate
+from internvl_train.infer.evaluation import Evaluation, Method, evaluate
 from internvl_train.model.blueprint import describe
 from internvl_train.train.checkpoints.stored import CHECKPOINTS
 from internvl_train.train.stages import train
@@ -44,11 +44,11 @@ def run_demo(folder: Path) -> None:
 
     print(f"\n{'Picture':<9}{'Expected':<18}{'Before':<34}After")
     for old, new in list(zip(before.predictions, after.predictions, strict=True))[:ANSWERS_SHOWN]:
-        print(f"{f'{new.row - 1}.png':<9}{new.expected:<18}{old.answer[:28]!r:<34}{new.answer!r}")
+        print(f"{f'{new.row - 1}.png':<9}{new.expected[0]:<18}{old.answer[:28]!r:<34}{new.answer!r}")
     picture = folder / "data" / "test" / "0.png"
     print(
         f"\nHeld-out accuracy on {len(after.predictions)} pictures: "
-        f"{before.exact_match():.0%} before, {after.exact_match():.0%} after."
+        f"{before.scores()['exact_match']:.0%} before, {after.scores()['exact_match']:.0%} after."
         f"\nThat took {time.monotonic() - started:.0f} s."
         f"\nConfig to copy: {config}\nData: {folder / 'data'}\nAsk the model yourself:\n  "
         + shlex.join([_program(), "chat", str(model), "--image", str(picture), "What is this?"])
@@ -74,4 +74,4 @@ def _write_inputs(folder: Path, config: Path) -> None:
 
 
 def _score(model: ModelConfig, seed: int, sources: dict[str, Source]) -> Evaluation:
-    return evaluate(Answerer(describe(model), seed), sources, batch_size=32)
+    return evaluate(Answerer(describe(model), seed), sources, Method(batch_size=32))

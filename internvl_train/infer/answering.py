@@ -1,7 +1,7 @@
-"""Batched greedy generation, with training's token ids and pixels."""
+"""Generation, with training's token ids and pixels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from internvl_train.devices import compute_dtype, local_device
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.loading import load_model
 from internvl_train.model.pixels import Normalize
+
+_SAMPLED_AT_ONCE = 8
 
 
 class Prompt(NamedTuple):
@@ -40,7 +42,25 @@ class Answerer:
     def count_tokens(self, text: str) -> int:
         return self._chat.count_tokens(text)
 
-    def answer(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
+    def answer(self, prompts: Sequence[Prompt], token_limits: Sequence[int]) -> list[str]:
+        """Greedy. Each is cut at its own limit, so that it does not depend on the others."""
+        answers = self._generate(prompts, max_new_tokens=max(token_limits))
+        return [self._text(answer[:limit]) for answer, limit in zip(answers, token_limits, strict=True)]
+
+    def sample(self, prompt: Prompt, token_limit: int, count: int, temperature: float, seed: int) -> list[str]:
+        torch.manual_seed(seed)
+        options = {"max_new_tokens": token_limit, "do_sample": True, "temperature": temperature, "top_k": 0}
+        batches = ([prompt] * min(_SAMPLED_AT_ONCE, count - done) for done in range(0, count, _SAMPLED_AT_ONCE))
+        return [self._text(answer) for batch in batches for answer in self._generate(batch, **options)]
+
+    def _text(self, ids: list[int]) -> str:
+        # Special tokens are kept: `<ref>` and `<box>` belong to the answer.
+        text: str = self._blueprint.tokenizer.decode(
+            ids[: [*ids, self._chat.turn_end_id].index(self._chat.turn_end_id)]
+        )
+        return text
+
+    def _generate(self, prompts: Sequence[Prompt], **options: Any) -> list[list[int]]:
         end = self._chat.turn_end_id
         ids = pad_sequence([prompt.ids for prompt in prompts], True, end, "left")
         mask = pad_sequence([torch.ones_like(prompt.ids) for prompt in prompts], True, 0, "left")
@@ -48,7 +68,5 @@ class Answerer:
         inputs = {"input_ids": ids.to(self._device), "attention_mask": mask.to(self._device)}
         if tiles:
             inputs["pixel_values"] = self._normalize(torch.cat(tiles).to(self._device))
-        generated = self._model.generate(**inputs, max_new_tokens=max_new_tokens)
-        answers = ([*row, end] for row in generated[:, ids.shape[1] :].tolist())
-        # Special tokens are kept: `<ref>` and `<box>` belong to the answer.
-        return [self._blueprint.tokenizer.decode(answer[: answer.index(end)]) for answer in answers]
+        generated: list[list[int]] = self._model.generate(**inputs, **options)[:, ids.shape[1] :].tolist()
+        return generated

@@ -1,9 +1,9 @@
 """The memory that one pack takes, from what each of transformers' operations keeps for the backward pass."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from internvl_kernels.head_loss import LOGITS_PER_CHUNK
+from internvl_train.config.recipe import Trained
 from internvl_train.data.plan import PackSize
 from internvl_train.model.sizes import Sizes, Stack
 from internvl_train.model.trainable import Recomputed
@@ -14,7 +14,7 @@ class Activations:
     """All figures are bytes."""
 
     sizes: Sizes
-    trained: Collection[str]
+    trained: Trained
     pack: PackSize
     # Of a number in the precision that is computed in.
     number: int
@@ -26,8 +26,8 @@ class Activations:
     def kept(self, recomputed: Recomputed) -> float:
         """When the forward pass reaches the head."""
         sizes, pack, number = self.sizes, self.pack, self.number
-        casts = number * sizes.count(self.trained) * self.autocast
-        if "llm" in self.trained:  # Embeddings are looked up, and the head's cast is gone by then.
+        casts = number * sizes.count_trained(self.trained) * self.autocast
+        if "embeddings" in self.trained.whole:  # Embeddings are looked up, and the head's cast is gone by then.
             casts -= number * sizes.vocabulary * sizes.llm.width * (2 - sizes.is_tied) * self.autocast
         projector = 4 * sizes.vision.width * (self._stream("projector") + number) + 2 * number * sizes.llm.width
         llm = self._stack("llm", sizes.llm, self._llm_layer(), recomputed.llm) + self._norm("llm", sizes.llm)
@@ -63,13 +63,13 @@ class Activations:
         return max(1, self.pack.tiles) * self.sizes.positions_per_tile
 
     def _stream(self, part: str) -> int:
-        return 4 if self.autocast and part in self.trained else self.number
+        return 4 if self.autocast and ("embeddings" if part == "llm" else part) in self.trained.whole else self.number
 
     def _stack(self, part: str, stack: Stack, layer: float, recomputed: int) -> float:
         return recomputed * self._stream(part) * stack.width + (stack.layers - recomputed) * layer
 
     def _vision_kept(self, recomputed: Recomputed) -> float:
-        if "vision" not in self.trained:
+        if not self.trained.touches("vision"):
             return 0
         layers = self._stack("vision", self.sizes.vision, self._vision_layer(), recomputed.vision)
         return self._pixels * self.number + self._patches * layers
@@ -81,11 +81,11 @@ class Activations:
 
     def _rms_norm(self, part: str, given: int) -> int:
         """For one element: transformers' keeps an fp32 copy, and what its weight is multiplied with."""
-        return given if self.fused else 4 + given * (part in self.trained)
+        return given if self.fused else 4 + given * (part in self.trained.whole)
 
     def _inputs(self, part: str, stack: Stack) -> float:
         """A product keeps its input only if its weight trains."""
-        return (part in self.trained) * self.number * stack.width
+        return self.trained.touches(part) * self.number * stack.width
 
     def _attention(self, part: str, stack: Stack) -> float:
         heads = stack.query_width + stack.key_width
@@ -94,12 +94,12 @@ class Activations:
 
     def _llm_mlp(self) -> float:
         llm = self.sizes.llm
-        return self._inputs("llm", llm) + self.number * llm.mlp_width * (3 - self.fused + ("llm" in self.trained))
+        return self._inputs("llm", llm) + self.number * llm.mlp_width * (3 - self.fused + self.trained.touches("llm"))
 
     def _llm_layer(self) -> float:
         llm = self.sizes.llm
         # Without a varlen kernel, which fp32 has none of, the samples' outputs are joined in a copy.
-        joined = ("llm" in self.trained and self.number == 4) * self.number * llm.query_width
+        joined = (self.trained.touches("llm") and self.number == 4) * self.number * llm.query_width
         return self._attention("llm", llm) + joined + self._norm("llm", llm) + self._llm_mlp()
 
     def _vision_layer(self) -> float:
@@ -109,11 +109,11 @@ class Activations:
 
     def _working(self, part: str, stack: Stack) -> float:
         """What comes and goes inside one layer."""
-        return 2 * self.number * stack.mlp_width + 3 * self._stream(part) * stack.width
+        return (2 + (part in self.trained.ranks)) * self.number * stack.mlp_width + 3 * self._stream(part) * stack.width
 
     def _head(self) -> float:
         sizes, number, supervised = self.sizes, self.number, self.pack.supervised
         logits = min(supervised * sizes.vocabulary, LOGITS_PER_CHUNK) * (4 if number == 4 else 4 + number)
         # Its gradient in fp32, a chunk's part of that, and its cast.
-        head = ("llm" in self.trained) * (4 + (number < 4) * number + self.autocast * number)
+        head = ("embeddings" in self.trained.whole) * (4 + (number < 4) * number + self.autocast * number)
         return logits + head * sizes.vocabulary * sizes.llm.width + supervised * sizes.llm.width * (8 + number)

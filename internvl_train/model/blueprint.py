@@ -13,7 +13,7 @@ from transformers import (
 
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
-from internvl_train.model import layouts, original
+from internvl_train.model import internlm2, layouts, original
 from internvl_train.model.pretrained import Pretrained
 from internvl_train.model.sizes import Sizes
 from internvl_train.model.tokenizer import load_tokenizer, own_system_prompt, with_image_tokens
@@ -57,15 +57,15 @@ def describe(settings: ModelConfig) -> Blueprint:
 
     stored_tokenizer = load_tokenizer(llm or base)
     if llm is None and base.model_type == original.WHOLE_MODEL_TYPE:
-        system_prompt = original.system_prompt(base)
+        system_prompt = original.system_prompt(base.config)
     else:
         system_prompt = own_system_prompt(llm or base, stored_tokenizer)
     if llm:  # An LLM's own prompt introduces another assistant, one without eyes.
         system_prompt = ""
-    tokenizer, new_token_ids = with_image_tokens(stored_tokenizer)
-    _set_token_ids(config, tokenizer)
-    if new_token_ids and not llm:
-        missing = " ".join(tokenizer.convert_ids_to_tokens(new_token_ids))
+    tokenizer, new_token_ids = with_image_tokens(stored_tokenizer, settings.new_tokens)
+    _set_token_ids(config, tokenizer, new_token_ids)
+    missing = " ".join(token for token in tokenizer.convert_ids_to_tokens(new_token_ids) if token in ADDED_TOKENS)
+    if missing and not llm:
         raise UserError(f"{base.name}: its tokenizer lacks {missing}. Restore the model's own tokenizer files.")
 
     # A checkpoint's config may name an attention kernel to download, which would run its code.
@@ -80,7 +80,10 @@ def describe(settings: ModelConfig) -> Blueprint:
 def _assembled_config(vision: Pretrained, llm: Pretrained) -> InternVLConfig:
     vision_config = layouts.vision_config(vision)
     try:
-        text_config = AutoConfig.from_pretrained(llm.folder, trust_remote_code=False)
+        if llm.model_type == internlm2.MODEL_TYPE:
+            text_config = original.llm_config(llm, llm.config)
+        else:
+            text_config = AutoConfig.from_pretrained(llm.folder, trust_remote_code=False)
     except ValueError:
         text_config = None
     if type(text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING or "text_config" in text_config.sub_configs:
@@ -114,11 +117,11 @@ def _set_tile_size(config: InternVLConfig, tile_size: int | None) -> None:
     config.image_seq_length = (size // pixels_per_token) ** 2
 
 
-def _set_token_ids(config: InternVLConfig, tokenizer: Any) -> None:
+def _set_token_ids(config: InternVLConfig, tokenizer: Any, new_token_ids: list[int]) -> None:
     text = config.text_config
     config.image_token_id = tokenizer.convert_tokens_to_ids(IMAGE_CONTEXT)
     # Many LLMs have spare rows, which the new tokens take first.
-    text.vocab_size = max(text.vocab_size, max(tokenizer.convert_tokens_to_ids(list(ADDED_TOKENS))) + 1)
+    text.vocab_size = max(text.vocab_size, max(tokenizer.convert_tokens_to_ids(list(ADDED_TOKENS)) + new_token_ids) + 1)
     # The padding token's embedding gets no gradient, and some LLMs pad with the token that ends each turn.
     if getattr(text, "pad_token_id", None) in tokenizer.convert_tokens_to_ids([TURN_START, TURN_END]):
         text.pad_token_id = None

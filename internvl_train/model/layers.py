@@ -13,6 +13,10 @@ def has_plain_layers(llm: Any) -> bool:
     return llm.config.model_type in ("llama", "mistral", "qwen2", "qwen3")
 
 
+def has_dynamic_rope(config: Any) -> bool:
+    return (getattr(config, "rope_parameters", None) or {}).get("rope_type") == "dynamic"
+
+
 def layers_of(part: nn.Module) -> list[Any]:
     return [module for module in part.modules() if isinstance(module, GradientCheckpointingLayer)]
 

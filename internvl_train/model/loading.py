@@ -3,20 +3,21 @@
 import copy
 import math
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig, InternVLForConditionalGeneration
+from transformers import AutoModelForCausalLM, GenerationConfig, InternVLForConditionalGeneration, LlamaForCausalLM
 from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector
 
 from internvl_train.errors import UserError
-from internvl_train.model import layouts
+from internvl_train.model import internlm2, layouts, original
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.layers import one_layer_of_each_kind
 from internvl_train.model.pretrained import Pretrained, Tensors
-from internvl_train.model.renaming import HEAD, LLM, PROJECTOR, under
+from internvl_train.model.renaming import EMBEDDINGS, HEAD, LLM, PROJECTOR, under
 
 _STRICT = {"output_loading_info": True, "ignore_mismatched_sizes": True, "attn_implementation": "sdpa"}
 
@@ -39,9 +40,11 @@ def map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalGenerati
         tensors = layouts.whole_tensors(blueprint.base)
     _resize_positions(tensors, blueprint.tile_size // config.vision_config.patch_size[0])
     _settle_tying(config, tensors)
+    if blueprint.new_token_ids and not blueprint.llm:
+        tensors |= {name: _with_new_rows(tensors[name], blueprint) for name in (EMBEDDINGS, HEAD) if name in tensors}
 
     model, report = InternVLForConditionalGeneration.from_pretrained(
-        None, config=config, state_dict=dict(tensors), dtype=_commonest_dtype(tensors), **_STRICT
+        None, config=config, state_dict=dict(tensors), dtype=commonest_dtype(tensors), **_STRICT
     )
     _refuse_mismatch(blueprint.base, report)
     _undo_casts(model, tensors)
@@ -50,7 +53,7 @@ def map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalGenerati
     return model
 
 
-def _commonest_dtype(tensors: Tensors) -> torch.dtype:
+def commonest_dtype(tensors: Tensors) -> torch.dtype:
     """transformers loads in one precision, and copies every tensor that is stored in another."""
     elements: Counter[torch.dtype] = Counter()
     for tensor in tensors.values():
@@ -87,19 +90,23 @@ def _new_projector(config: Any, seed: int) -> Tensors:
 @torch.no_grad()
 def _llm_tensors(source: Pretrained, blueprint: Blueprint) -> Tensors:
     stored = source.tensors()  # Downloads the weights, and refuses missing or damaged files in our words.
-    folder, dtype = source.weight_files[0].parent, _commonest_dtype(stored)
-    llm, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, **_STRICT
-    )
+    if source.model_type == internlm2.MODEL_TYPE:
+        config = original.llm_config(source, source.config)
+        stored = internlm2.llama_tensors(stored, config)
+        load = partial(LlamaForCausalLM.from_pretrained, None, config=config, state_dict=dict(stored))
+    else:
+        folder = source.weight_files[0].parent
+        load = partial(AutoModelForCausalLM.from_pretrained, folder, use_safetensors=True, trust_remote_code=False)
+    llm, report = load(dtype=commonest_dtype(stored), **_STRICT)
     _refuse_mismatch(source, report)
     with one_layer_of_each_kind(llm.base_model):
         _refuse_special_head(source, llm)
     _undo_casts(llm, stored)
     embeddings, head = llm.get_input_embeddings().weight, llm.get_output_embeddings().weight
     tensors = under(LLM, llm.base_model.state_dict())
-    if LLM + "embed_tokens.weight" not in tensors:
+    if EMBEDDINGS not in tensors:
         raise UserError(f"{source.name}: has no `embed_tokens`, which InternVL in transformers needs. Use another LLM.")
-    tensors[LLM + "embed_tokens.weight"] = _with_new_rows(embeddings, blueprint)
+    tensors[EMBEDDINGS] = _with_new_rows(embeddings, blueprint)
     if head is not embeddings:
         tensors[HEAD] = _with_new_rows(head, blueprint)
     return tensors

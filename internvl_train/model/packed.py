@@ -12,7 +12,7 @@ from internvl_kernels import Boundaries, varlen_attention, weighted_head_loss
 from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy
 from internvl_train.errors import UserError
 from internvl_train.model.last_layer import skip_unread_positions
-from internvl_train.model.layers import one_layer_of_each_kind
+from internvl_train.model.layers import has_dynamic_rope, one_layer_of_each_kind
 from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.pixels import Normalize
 
@@ -105,6 +105,9 @@ class PackedModel(nn.Module):
         vlm.lm_head = _LossHead(vlm.lm_head.weight, cross_entropy)
         vlm.model.language_model.set_attn_implementation(_ATTENTION)
         skip_unread_positions(vlm.model.language_model)
+        if has_dynamic_rope(vlm.config.text_config):
+            # The same within the lengths that planning allows, and it does not wait for the device.
+            vlm.model.language_model.rotary_emb.rope_type = "default"
 
     def forward(
         self,

@@ -19,8 +19,21 @@ from internvl_train.errors import UserError
 
 Tensors = dict[str, Tensor]
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# In a model that we saved, the files of the checkpoint that it came from.
+ORIGIN = "original"
+
+# Code is fetched for exports to carry.
+_SMALL_FILES = ["*.json", "*.jinja", "*.py", "*merges.txt", "*tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+# These patterns cannot say "but one", so this leaves the folders that start as `ORIGIN` does.
+_OTHER_FOLDERS = ["[!o]*/*", "o[!r]*/*"]
+
+
+def read_tensors(file: Path) -> Tensors:
+    try:
+        return load_file(file)
+    except SafetensorError as error:
+        raise UserError(f"{file}: damaged ({error}). Download or copy it again.") from None
 
 
 class Pretrained:
@@ -29,17 +42,19 @@ class Pretrained:
         self.folder = self._fetch(_SMALL_FILES)
         if not (self.folder / "config.json").is_file():
             inside = sorted(map(str, [*self.folder.glob("model"), *self.folder.glob("*/model")]))
+            if (self.folder / "adapter_config.json").is_file():
+                raise UserError(f"{name}: is a LoRA adapter. Name the `model` folder beside it, or `export` it first.")
             hint = f"Did you mean {' or '.join(inside)}?" if inside else "Name a model's folder or its hub name."
             raise UserError(f"{name}: has no config.json. {hint}")
         self.config: dict[str, Any] = read_mapping(self.folder / "config.json")
-        self.model_type: str = self.config.get("model_type", "")
+        self.model_type: str = self.config.get("model_type") or self.config.get("architecture", "")
 
     def _fetch(self, patterns: list[str]) -> Path:
         local = Path(self.name).expanduser()
         if local.is_dir():
             return local
         try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS))
         except HFValidationError:
             raise UserError(f"{local.absolute()}: no such model folder. Check the path.") from None
         except OSError as error:
@@ -68,13 +83,7 @@ class Pretrained:
 
     def tensors(self) -> Tensors:
         """Memory-mapped, under their stored names."""
-        tensors: Tensors = {}
-        for file in self.weight_files:
-            try:
-                tensors |= load_file(file)
-            except SafetensorError as error:
-                raise UserError(f"{file}: damaged ({error}). Download or copy it again.") from None
-        return tensors
+        return {name: tensor for file in self.weight_files for name, tensor in read_tensors(file).items()}
 
     def fingerprint(self) -> str:
         """From the start of every tensor: enough to tell models apart without reading hundreds of gigabytes."""

@@ -1,7 +1,7 @@
 """A model's sizes, counted without its weights."""
 
 import math
-from collections.abc import Collection
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,8 +9,11 @@ import torch
 from torch import nn
 from transformers import InternVLConfig, InternVLForConditionalGeneration
 
+from internvl_train.config.recipe import Trained
 from internvl_train.model.last_layer import skipping_modules
 from internvl_train.model.layers import layers_of
+from internvl_train.model.lora import adaptable
+from internvl_train.model.renaming import part_of
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,15 @@ class Stack:
     multiplied: float
     # In the largest layer.
     layer_parameters: int
+    # Of the adapters of all layers, at a LoRA rank of 1.
+    adapter_parameters: int
 
 
 @dataclass(frozen=True)
 class Sizes:
     vision: Stack
     llm: Stack
-    # By part: vision, projector and llm.
+    # By part.
     parameters: dict[str, int]
     tile_size: int
     # With the class token.
@@ -56,11 +61,13 @@ class Sizes:
         with torch.device("meta"):
             vlm = InternVLForConditionalGeneration(config)
         tower, projector, llm = vlm.model.vision_tower, vlm.model.multi_modal_projector, vlm.model.language_model
-        parts = {"vision": tower.num_parameters(), "projector": _elements(projector)}
+        parameters = Counter[str]()
+        for name, parameter in vlm.named_parameters():
+            parameters[part_of(name)] += parameter.numel()
         return cls(
             vision=_stack(tower, config.vision_config),
             llm=_stack(llm, config.text_config),
-            parameters=parts | {"llm": vlm.num_parameters() - sum(parts.values())},
+            parameters=parameters,
             tile_size=config.vision_config.image_size[0],
             positions_per_tile=tower.embeddings.patch_embeddings.num_patches + 1,
             tokens_per_tile=config.image_seq_length,
@@ -72,8 +79,12 @@ class Sizes:
             windows=_windows(config.text_config),
         )
 
-    def count(self, parts: Collection[str] = ("vision", "projector", "llm")) -> int:
-        return sum(self.parameters[part] for part in parts)
+    def count(self) -> int:
+        return sum(self.parameters.values())
+
+    def count_trained(self, trained: Trained) -> int:
+        adapters = sum(rank * getattr(self, part).adapter_parameters for part, rank in trained.ranks.items())
+        return int(adapters + sum(self.parameters[part] for part in trained.whole))
 
 
 def _elements(module: nn.Module) -> int:
@@ -102,6 +113,7 @@ def _stack(part: nn.Module, config: Any) -> Stack:
         has_rms_norm=not any(isinstance(module, nn.LayerNorm) for module in layers[0].modules()),
         has_qk_norm=any(name.endswith("q_norm.weight") for name, _ in layers[0].named_parameters()),
         multiplied=sum(_multiplied(layer, experts) for layer in layers) / len(layers),
+        adapter_parameters=sum(linear.in_features + linear.out_features for linear in adaptable(part)),
         layer_parameters=max(map(_elements, layers)),
     )
 

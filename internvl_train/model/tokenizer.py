@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.model.pretrained import Pretrained
+from internvl_train.model.sentencepieces import has_internlm2_tokenizer, internlm2_tokenizer
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
 
 _CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -%}
@@ -44,7 +46,10 @@ def chat_template(system_prompt: str) -> str:
 
 def load_tokenizer(model: Pretrained) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        if has_internlm2_tokenizer(model):
+            tokenizer = internlm2_tokenizer(model)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(
             f"{model.name}: its tokenizer does not load without running its code, or is incomplete "
@@ -77,12 +82,15 @@ def own_system_prompt(model: Pretrained, tokenizer: Any) -> str:
     raise UserError(f"{model.name}: its chat template is not ChatML. Use a ChatML model.")
 
 
-def with_image_tokens(tokenizer: Any) -> tuple[Any, list[int]]:
+def with_image_tokens(tokenizer: Any, users_tokens: Sequence[str] = ()) -> tuple[Any, list[int]]:
     """A tokenizer that InternVL's processor accepts, and the ids that are new in it."""
     backend = tokenizer.backend_tokenizer
-    new = [token for token in ADDED_TOKENS if backend.token_to_id(token) is None]
+    new = [token for token in (*ADDED_TOKENS, *users_tokens) if backend.token_to_id(token) is None]
     missing = [token for token in ADDED_TOKENS if token not in tokenizer.get_added_vocab()]
     backend.add_special_tokens([AddedToken(token, normalized=False) for token in missing])
+    backend.add_tokens(
+        [AddedToken(token, normalized=False) for token in users_tokens if token not in tokenizer.get_added_vocab()]
+    )
     # The generic class reloads tokenizer.json as it is; a model's own class rebuilds parts of it.
     extended = PreTrainedTokenizerFast(
         tokenizer_object=backend,

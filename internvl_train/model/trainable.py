@@ -1,6 +1,6 @@
 """Sets a model up for a stage: what trains, and how its layers run."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,8 +10,11 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.ops import stochastic_depth
 from transformers import InternVLForConditionalGeneration
 
+from internvl_train.config.recipe import Trained
 from internvl_train.model.fusing import Fused
 from internvl_train.model.layers import has_plain_layers, layers_of
+from internvl_train.model.lora import is_adapter
+from internvl_train.model.renaming import part_of
 
 
 class Recomputed(NamedTuple):
@@ -21,16 +24,14 @@ class Recomputed(NamedTuple):
     llm: int = 0
 
 
-def train_only(vlm: InternVLForConditionalGeneration, trained: Collection[str]) -> None:
+def train_only(vlm: InternVLForConditionalGeneration, trained: Trained) -> None:
     """A frozen part also stays in evaluation mode. A frozen ViT builds no graph, as nothing before it trains."""
-    parts = {
-        "vision": [vlm.model.vision_tower],
-        "projector": [vlm.model.multi_modal_projector],
-        "llm": [vlm.model.language_model, vlm.lm_head],
-    }
-    for name, modules in parts.items():
-        for module in modules:
-            module.requires_grad_(name in trained).train(name in trained)
+    for name, parameter in vlm.named_parameters():
+        parameter.requires_grad_(is_adapter(name) or part_of(name) in trained.whole)
+    model = vlm.model
+    parts = {"vision": model.vision_tower, "projector": model.multi_modal_projector, "llm": model.language_model}
+    for part, module in parts.items():
+        module.train(trained.touches(part))
 
 
 def prepare_layers(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from internvl_train.config import Config, EngineConfig
-from internvl_train.config.recipe import TRAINED_PARTS
+from internvl_train.config.recipe import Trained
 from internvl_train.data.plan import PackSize
 from internvl_train.model.sizes import Sizes
 from internvl_train.train.engines import Layout
@@ -29,7 +29,7 @@ _IN_THE_WAY = (
 def memory_advice(config: Config, sizes: Sizes, pack: PackSize, gpus: int, gigabytes: float) -> dict[str, Any]:
     hardware = Hardware(gpus, min(gpus, GPUS_PER_NODE), round(gigabytes * 2**30))
     dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
-    layout = choose_layout(config, dtype, sizes.count(), sizes.count(TRAINED_PARTS[config.train.stage]), hardware)
+    layout = choose_layout(config, dtype, sizes.count(), sizes.count_trained(Trained.of(config)), hardware)
     own = Footprint(config, sizes, pack, layout, hardware)
     return _figures(own) | {
         "gpu_bytes": hardware.bytes_per_rank,

@@ -7,9 +7,9 @@ import torch
 from transformers import InternVLForConditionalGeneration
 
 from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy
-from internvl_train.config.recipe import TRAINED_PARTS
 from internvl_train.errors import UserError
 from internvl_train.model.layouts import Preprocessing
+from internvl_train.model.lora import add_adapters
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.trainable import prepare_layers, train_only
 from internvl_train.train.footprint import Footprint
@@ -23,8 +23,10 @@ def build_model(
     cross_entropy: CrossEntropy = torch_cross_entropy
     if config.engine.triton_loss and device.type == "cuda":
         from internvl_kernels.cross_entropy import triton_cross_entropy as cross_entropy
+    if footprint.trained.ranks:
+        add_adapters(vlm, config.train, config.seed)
     model = PackedModel(vlm, preprocessing, cross_entropy)
-    train_only(vlm, TRAINED_PARTS[config.train.stage])
+    train_only(vlm, footprint.trained)
     model.check_isolation(device, layout.dtype)
     if footprint.is_fused and not shutil.which(os.environ.get("CXX", "g++")):
         raise UserError("engine.compile: needs a C++ compiler. Install g++, or set engine.compile=false.")

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import product
 
 from internvl_train.config import Config
-from internvl_train.config.recipe import TRAINED_PARTS
+from internvl_train.config.recipe import Trained
 from internvl_train.data.plan import PackSize
 from internvl_train.model.activations import Activations
 from internvl_train.model.flops import vision_layer_flops
@@ -30,9 +30,9 @@ class Footprint:
     layout: Layout
     hardware: Hardware
 
-    @property
-    def _trained(self) -> tuple[str, ...]:
-        return TRAINED_PARTS[self.config.train.stage]
+    @cached_property
+    def trained(self) -> Trained:
+        return Trained.of(self.config)
 
     @property
     def is_fused(self) -> bool:
@@ -43,20 +43,20 @@ class Footprint:
     def activations(self) -> Activations:
         number = self.layout.dtype.itemsize
         autocast = self.layout.backend == "ddp" and number < 4
-        return Activations(self.sizes, self._trained, self.pack, number, autocast, self.is_fused)
+        return Activations(self.sizes, self.trained, self.pack, number, autocast, self.is_fused)
 
     @cached_property
     def state(self) -> float:
         """Weights, gradients and Adam's state, with what the engine gathers and reduces at one time."""
         layout, sizes, number, ranks = self.layout, self.sizes, self.layout.dtype.itemsize, self.hardware.ranks
-        trained = sizes.count(self._trained)
+        trained = sizes.count_trained(self.trained)
         held = state_bytes(layout, sizes.count(), trained, ranks)
         if layout.backend == "ddp":
             return held
         if layout.backend == "deepspeed" and layout.zero_stage < 3:
             return held - layout.offload * 12 * trained / ranks + number * min(trained, _BUCKET_ELEMENTS)
         layers = {"vision": sizes.vision.layer_parameters, "llm": sizes.llm.layer_parameters}
-        reduced = max(layers.get(part, 0) for part in self._trained) * (number + 4)
+        reduced = max(layers.get(part, 0) for part in (*self.trained.whole, "projector")) * (number + 4)
         gathered = number * (sizes.vocabulary * sizes.llm.width + 3 * max(layers.values()))
         return held * (not layout.offload) + gathered + reduced
 
@@ -69,7 +69,7 @@ class Footprint:
     def recomputed(self) -> Recomputed:
         """Of what the config leaves open, the choice that fits with the fewest FLOPs. If none fits, the smallest."""
         engine, sizes = self.config.engine, self.sizes
-        vision = self._counts(engine.recompute_vision_layers, sizes.vision.layers * ("vision" in self._trained))
+        vision = self._counts(engine.recompute_vision_layers, sizes.vision.layers * self.trained.touches("vision"))
         choices = [
             Recomputed(*pair) for pair in product(vision, self._counts(engine.recompute_llm_layers, sizes.llm.layers))
         ]

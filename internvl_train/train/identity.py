@@ -15,13 +15,16 @@ Identity = dict[str, Any]
 PRECISION = "engine.precision"
 _FREE_TO_CHANGE = {"save_steps", "keep_checkpoints", "validate_steps", "time_limit", "stall_limit", "trackers"}
 # A checkpoint lacks the frozen weights, so a branch must have the same ones.
-_SHARED_WITH_A_BRANCH = ("the model's weights", "model.tile_size", "train.stage")
+_SHARED_WITH_A_BRANCH = {"the model's weights", "model.tile_size", "model.new_tokens"} | {
+    f"train.{key}" for key in ("stage", "freeze", "unfreeze", "vision_lora_rank", "llm_lora_rank", "lora_alpha")
+}
 
 
 def identity_of(config: Config, sources: list[FittedSource], weights: str, chat: str, precision: str) -> Identity:
     """Data and models count by content, so that a run survives a move."""
     settings = {
-        "model": config.model.model_dump(include={"tile_size", "system_prompt"}),
+        "model": config.model.model_dump(include={"tile_size", "system_prompt"})
+        | {"new_tokens": list(config.model.new_tokens) or None},
         "data": config.data.model_dump(include={"max_tiles", "pack_tokens", "pack_tiles", "balance"}),
         "train": config.train.model_dump(exclude=_FREE_TO_CHANGE),
         "branch": {"skip_steps": config.branch.skip_steps or None},

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -64,8 +64,11 @@ class Loop:
         non_finite = NonFiniteSteps(self.run.folder, self.feed.reader, self.world)
         for step in self.run.steps_after(self.updated, plan.steps):
             started = time.perf_counter()
-            learning_rate = learning_rate_at(step, plan.steps, Optimization.of(train))
-            set_learning_rate(self.engine.optimizer, learning_rate)
+            rate_at, settings = partial(learning_rate_at, step, plan.steps), Optimization.of(train)
+            own = {
+                part: rate_at(replace(settings, learning_rate=peak)) for part, peak in train.own_learning_rates.items()
+            }
+            set_learning_rate(self.engine.optimizer, learning_rate := rate_at(settings), **own)
             sums, grad_norm = take_step(self.engine, self.feed, step, self.cost, self.world)
             seconds = time.perf_counter() - started
 

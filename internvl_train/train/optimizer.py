@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from internvl_train.config.recipe import ADAM_BETAS, ADAM_EPSILON, Optimization
+from internvl_train.model.renaming import part_of
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -15,13 +16,12 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def build_optimizer(model: nn.Module, weight_decay: float) -> torch.optim.AdamW:
+def build_optimizer(vlm: nn.Module, weight_decay: float) -> torch.optim.AdamW:
     """Vectors (biases, norms, layer scales) do not decay. The loop sets the learning rate of each step."""
-    parameters = trained_parameters(model).values()
-    groups = [
-        {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": weight_decay},
-        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
-    ]
+    kinds: dict[tuple[str, float], list[Tensor]] = {}
+    for name, parameter in trained_parameters(vlm).items():
+        kinds.setdefault((part_of(name), weight_decay if parameter.ndim > 1 else 0.0), []).append(parameter)
+    groups = [{"params": own, "part": part, "weight_decay": decay} for (part, decay), own in kinds.items()]
     return torch.optim.AdamW(groups, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPSILON, fused=True)
 
 
@@ -61,9 +61,9 @@ def clip_and_update(
     return norm
 
 
-def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
+def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float, **by_part: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = learning_rate
+        group["lr"] = by_part.get(group["part"], learning_rate)
 
 
 def learning_rate_at(step: int, steps: int, settings: Optimization) -> float:

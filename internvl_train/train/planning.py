@@ -4,7 +4,7 @@ from dataclasses import asdict
 from itertools import pairwise
 
 from internvl_train.config import Config, TrainConfig
-from internvl_train.config.recipe import TRAINED_PARTS, optimization, recipe_packs_per_step
+from internvl_train.config.recipe import Trained, optimization, recipe_packs_per_step
 from internvl_train.data.chat import ChatFormat
 from internvl_train.data.cost import Cost
 from internvl_train.data.fitted import FittedSource, fit_sources
@@ -12,8 +12,10 @@ from internvl_train.data.loader import PackReader
 from internvl_train.data.parallel import ALONE, Team
 from internvl_train.data.plan import Plan
 from internvl_train.data.tiling import TileShape
+from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.flops import training_cost
+from internvl_train.model.layers import has_dynamic_rope
 
 # Keeps the two kinds of sources apart in skipped.jsonl and in messages.
 VALIDATION_PREFIX = "validation/"
@@ -28,7 +30,7 @@ def tile_shape(blueprint: Blueprint) -> TileShape:
 
 
 def cost_of(config: Config, blueprint: Blueprint) -> Cost:
-    return training_cost(blueprint.sizes, TRAINED_PARTS[config.train.stage])
+    return training_cost(blueprint.sizes, Trained.of(config))
 
 
 def measure_sources(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
@@ -66,6 +68,18 @@ def resolve(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
     )
 
 
+def refuse_overlong(plan: Plan, config: Config, blueprint: Blueprint) -> None:
+    """Past that length, a sample's positions would depend on the others in its pack, and on the packs before."""
+    llm = blueprint.config.text_config
+    if has_dynamic_rope(llm) and config.data.pack_tokens > (limit := llm.max_position_embeddings):
+        longest = int(plan.entries["tokens"].max())
+        if longest > limit:
+            raise UserError(
+                f"data.pack_tokens: a sample has {longest:,} tokens, and the LLM rescales positions past {limit:,}. "
+                f"Set data.pack_tokens={limit}."
+            )
+
+
 def remarks(config: Config, plan: Plan, world_size: int) -> list[str]:
     """What would surprise the author of `config` if nobody said it."""
     train, found = config.train, []
@@ -79,6 +93,10 @@ def remarks(config: Config, plan: Plan, world_size: int) -> list[str]:
         found.append(
             f"{idle} of {world_size} ranks wait for the others in every step. "
             f"Set train.packs_per_step to a multiple of {world_size}."
+        )
+    if config.model.new_tokens and "embeddings" not in Trained.of(config).whole:
+        found.append(
+            "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."
         )
     length = train.max_steps or len(plan.entries)
     starts = [*(phase.start for phase in config.data.curriculum), 1]

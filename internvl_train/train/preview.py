@@ -17,7 +17,14 @@ from internvl_train.data.skipped import EXAMPLES
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint, describe
 from internvl_train.train.advice import memory_advice
-from internvl_train.train.planning import cost_of, measure_sources, measure_validation, remarks, resolve
+from internvl_train.train.planning import (
+    cost_of,
+    measure_sources,
+    measure_validation,
+    refuse_overlong,
+    remarks,
+    resolve,
+)
 
 Figures = dict[str, Any]
 
@@ -44,6 +51,7 @@ def planned(stage: Stage) -> Iterator[PlannedStage]:
         dir=cache_folder(stage.config.data.cache_dir), ignore_cleanup_errors=True
     ) as folder:
         write_plan(Path(folder), sources, stage.config, cost_of(stage.config, blueprint))
+        refuse_overlong(Plan(Path(folder)), stage.config, blueprint)
         yield PlannedStage(stage, blueprint, sources, held_out, Plan(Path(folder)))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from internvl_train.config import Config, Stage, steps_in
-from internvl_train.config.recipe import TRAINED_PARTS
+from internvl_train.config.recipe import Trained
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.pictures import picture_checksums
 from internvl_train.data.plan import Plan
@@ -24,7 +24,7 @@ from internvl_train.train.checkpoints.stored import CHECKPOINTS, saved_steps
 from internvl_train.train.guards.memory import heaviest_pack
 from internvl_train.train.identity import PRECISION, Identity, identity_of, refuse_change, refuse_other_pictures
 from internvl_train.train.logs import METRICS, NON_FINITE
-from internvl_train.train.planning import chat_format, cost_of, resolve
+from internvl_train.train.planning import chat_format, cost_of, refuse_overlong, resolve
 
 # Covers run.json and plan/. Format 1 lacks `id`, `heaviest_pack` and the precision, and has older checkpoints.
 RUN_FORMAT = 2
@@ -72,6 +72,7 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], pr
             remove_folder(folder / "plan")
         with atomic_folder(folder / "plan") as draft:
             write_plan(draft, sources, stage.config, cost_of(stage.config, blueprint))
+        refuse_overlong(Plan(folder / "plan"), stage.config, blueprint)
     plan = Plan(folder / "plan")
     config = resolve(stage.config, blueprint, plan)
     identity = identity_of(config, sources, weights, chat_format(blueprint).fingerprint, precision) | {_ORIGIN: origin}
@@ -86,7 +87,7 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], pr
 
     if "id" not in record:
         pictures = record.get("pictures") or {source.name: picture_checksums(source.index) for source in sources}
-        heaviest = heaviest_pack(plan, blueprint, "vision" in TRAINED_PARTS[config.train.stage])
+        heaviest = heaviest_pack(plan, blueprint, Trained.of(config).touches("vision"))
         record = {"id": uuid.uuid4().hex, "heaviest_pack": heaviest, "identity": identity, "pictures": pictures}
         _write_record(folder, record)
     for parent in (folder, folder / CHECKPOINTS, folder / "plan"):
@@ -100,7 +101,7 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], pr
 def _read_record(folder: Path) -> dict[str, Any]:
     file = folder / "run.json"
     if not file.exists():
-        for name in ("model", CHECKPOINTS, "plan", "config.yaml", METRICS, SKIPPED, NON_FINITE):
+        for name in ("model", "adapter", CHECKPOINTS, "plan", "config.yaml", METRICS, SKIPPED, NON_FINITE):
             if (folder / name).exists():
                 raise UserError(f"{folder / name}: not from a run, which would overwrite it. Set another output_dir.")
         return {}

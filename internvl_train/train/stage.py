@@ -1,16 +1,14 @@
 """One stage, from its open folder to its saved model."""
 
-from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 
-import numpy as np
 import torch
 
 from internvl_train.config import Stage
-from internvl_train.config.recipe import TRAINED_PARTS, Optimization
+from internvl_train.config.recipe import Optimization, Trained
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.plan import Plan
 from internvl_train.data.skipped import SKIPPED
@@ -19,7 +17,7 @@ from internvl_train.errors import Stopped
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.loading import map_model
 from internvl_train.model.packed import PackedModel
-from internvl_train.model.saving import Shapes, save_model, stored_shapes
+from internvl_train.model.saving import Shapes, stored_shapes
 from internvl_train.model.sizes import Sizes
 from internvl_train.train.branching import open_origin
 from internvl_train.train.building import build_model
@@ -38,6 +36,7 @@ from internvl_train.train.loop import Loop
 from internvl_train.train.peak_rate import peak_rate
 from internvl_train.train.planning import cost_of, pack_reader, remarks
 from internvl_train.train.reporting import recording
+from internvl_train.train.result import Result
 from internvl_train.train.run_folder import Run
 from internvl_train.train.validation import Validation
 from internvl_train.train.world import World
@@ -74,6 +73,7 @@ class StageTrainer:
 
             vlm = map_model(self.blueprint, run.config.seed)
             footprint = self._choose(Sizes.of(vlm.config))
+            plain_shapes = stored_shapes(vlm)  # Before any adapters are added.
             model = build_model(vlm, self.blueprint.preprocessing, footprint, world.device)
             shapes, layout = stored_shapes(vlm), footprint.layout
             self._announce(footprint)
@@ -95,23 +95,25 @@ class StageTrainer:
             with advising("while training", run.config, layout, started=True):
                 self._loop(Loop(*parts, cost, rate, done, updates, saved))
             guards.stalls.note(lambda: "saving the model.", patient=True)
-            self._save_model(model, shapes, engine)
+            result = Result(run.config, self.blueprint, plan, vlm, engine, self.dtype, world)
+            result.save(plain_shapes, shapes)
+            world.say(f"{self.stage.name}: saved {run.folder / 'model'}")
             engine.close()  # Not after a failure, as it may wait for a device that waits for other ranks.
             self._stop_if_asked(stops, is_last)
 
     def _choose(self, sizes: Sizes) -> Footprint:
         config, hardware = self.run.config, survey(self.world)
-        trained = sizes.count(TRAINED_PARTS[config.train.stage])
+        trained = sizes.count_trained(Trained.of(config))
         layout = choose_layout(self.stage.config, self.dtype, sizes.count(), trained, hardware)
         return Footprint(config, sizes, self._plan.largest(config.data), layout, hardware)
 
     def _announce(self, footprint: Footprint) -> None:
         run, plan, world, layout = self.run, self._plan, self.world, footprint.layout
-        parameters, trained = footprint.sizes.count(), footprint.sizes.count(TRAINED_PARTS[run.config.train.stage])
+        parameters, trained = footprint.sizes.count(), footprint.sizes.count_trained(footprint.trained)
         recomputed = footprint.recomputed()
         needed, memory = footprint.total(recomputed) / 2**30, footprint.hardware.bytes_per_rank / 2**30
         lines = [
-            f"{self.stage.name}: training {', '.join(TRAINED_PARTS[run.config.train.stage])} ({trained / 1e6:,.1f}M "
+            f"{self.stage.name}: training {footprint.trained} ({trained / 1e6:,.1f}M "
             f"of {parameters / 1e6:,.1f}M parameters) on {world.size} x {world.device.type} with {layout}",
             f"{counted(plan.steps, 'step')}, {counted(plan.packs, 'pack')}, {counted(len(plan.entries), 'sample')}",
             f"Recomputing {footprint.describe(recomputed)}, a rank should need {needed:,.1f} of its {memory:,.1f} GiB.",
@@ -154,17 +156,6 @@ class StageTrainer:
             saved = f"step {loop.saved:,} is saved" if loop.saved else "no step was done"
             self.world.say(f"{self.stage.name}: stopped by {reason}; {saved}. The same command goes on.")
             raise
-
-    def _save_model(self, model: PackedModel, shapes: Shapes, engine: Engine) -> None:
-        folder, plan, tensors = self.run.folder / "model", self._plan, map(engine.whole, shapes)
-        # A processor has one tile limit: that of the source that most tiles came from.
-        max_tiles = self.run.config.data.max_tiles_of(plan.sources[np.argmax(plan.totals["tiles"])])
-        if self.world.is_main:
-            save_model(model.vlm, shapes, tensors, self.dtype, self.blueprint, max_tiles, folder)
-        else:
-            deque(tensors, maxlen=0)  # Every rank takes part in gathering.
-        self.world.wait_for_all()
-        self.world.say(f"{self.stage.name}: saved {folder}")
 
     def _stop_if_asked(self, stops: StopRequests, is_last: bool) -> None:
         """A request that came too late for this stage holds for the next."""

@@ -3,22 +3,25 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoProcessor
 
 from internvl_train.config import ModelConfig
 from internvl_train.data.rows.chats import question
-from internvl_train.data.sample import File
+from internvl_train.data.sample import File, Video
 from internvl_train.errors import UserError
 from internvl_train.infer.answering import Answerer
+from internvl_train.infer.reasoning import INSTRUCTION
 from internvl_train.model.blueprint import describe
 from internvl_train.model.pixels import Normalize
-from tests.builders import REFERENCE, row, run, save_llm, write_config, write_source
+from tests.builders import REFERENCE, read_lines, row, run, save_llm, write_config, write_source
 from tests.data.writers import write_tar, write_video
-from tests.launching import command
+from tests.launching import command, launch
 
 IMAGES = REFERENCE / "images"
 SYSTEM_PROMPT = 'Say "{{ 1 + 1 }}" \\n {% raw %} it\'s\n条纹.'
@@ -28,6 +31,16 @@ ROWS = [
     row("<image>\nWhat is this?", "blue", image="c.png"),
     row("Describe the picture, if there is one.", "none"),
 ]
+OTHERS = [
+    row("<image>\nWhat is this?", "blue", "And now?", "still blue", image="c.png"),
+    row("Count." + INSTRUCTION, "1 2\nAnswer: 2"),
+    row("Go on.", "ab" * 30),
+]
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Predictions go to the working directory.
 
 
 @pytest.fixture(scope="module", params=["bytes", "pieces"])
@@ -36,7 +49,8 @@ def trained(request, tmp_path_factory, parts):
     model = parts | {"llm": save_llm(folder / "llm", "llama", request.param), "system_prompt": SYSTEM_PROMPT}
     sources = {"s": write_source(folder / "rows.jsonl", ROWS, max_dynamic_patch=3)}
     (folder / "meta.json").write_text(json.dumps(sources))
-    return run(write_config(folder, sources, model, train={"max_steps": 150, "learning_rate": 5e-3})).parent
+    sources["others"] = write_source(folder / "others.jsonl", OTHERS, max_dynamic_patch=3)
+    return run(write_config(folder, sources, model, train={"max_steps": 200, "learning_rate": 5e-3})).parent
 
 
 def test_stock_transformers_gives_the_answers_and_stops(trained):
@@ -67,8 +81,8 @@ def test_eval_scores_right_wrong_and_bad_rows(trained, tmp_path, batch_size):
     meta = json.loads((trained / "meta.json").read_text()) | {"t": write_source(tmp_path / "t.jsonl", others)}
     (tmp_path / "meta.json").write_text(json.dumps(meta))
     output = command("eval", trained / "run" / "model", tmp_path / "meta.json", "--json", "--batch-size", batch_size)
-    by_source = {"s": {"exact_match": 1}, "t": {"exact_match": 0.5}}
-    assert json.loads(output) == {"exact_match": 5 / 6, "samples": 6, "skipped": 1, "sources": by_source}
+    by_source = {"s": {"exact_match": 1, "looping": 0}, "t": {"exact_match": 0.5, "looping": 0}}
+    assert json.loads(output) == {"exact_match": 5 / 6, "looping": 0, "samples": 6, "skipped": 1, "sources": by_source}
 
 
 def test_chat_answers_with_and_without_an_image(trained):
@@ -86,3 +100,109 @@ def test_eval_reads_other_containers_and_video(trained, tmp_path):
     (tmp_path / "meta.json").write_text(json.dumps({"s": source}))
     figures = json.loads(command("eval", trained / "run" / "model", tmp_path / "meta.json", "--json"))
     assert [figures[key] for key in ("exact_match", "samples", "skipped")] == [0.5, 2, 1]
+
+
+def meta_of(folder, rows):
+    (folder / "meta.json").write_text(json.dumps({"s": write_source(folder / "rows.jsonl", rows)}))
+    return folder / "meta.json"
+
+
+def test_eval_scores_by_other_metrics_and_saves_its_predictions(trained, tmp_path):
+    rows = [
+        row("What is this?", "?", image="c.png") | {"answers": ["Blue.", "blue", "red", "red"], "id": 7},
+        row("What is this?", "?", image="a.png") | {"answers": [{"answer": "a red circus"}] * 10},
+        row("What is this?", "one answer is too few", image="a.png"),
+    ]
+    arguments = [trained / "run" / "model", meta_of(tmp_path, rows), "--metric", "anls", "--metric", "vqa_accuracy"]
+    figures = json.loads(command("eval", *arguments, "--json"))
+    expected = {"exact_match": 0.5, "anls": (1 + 10 / 12) / 2, "vqa_accuracy": 0.5 / 2, "skipped": 1}
+    assert {key: figures[key] for key in expected} == pytest.approx(expected)
+    (saved,) = (tmp_path / "runs" / "predictions").iterdir()
+    assert [(line["id"], line["row"], line["answer"]) for line in read_lines(saved)] == [
+        (7, 1, "blue"),
+        (None, 2, "a red circle"),
+    ]
+    command("eval", *arguments, "--output", saved)
+    with pytest.raises(UserError, match="other than predictions"):
+        command("eval", *arguments, "--output", tmp_path / "rows.jsonl")
+
+
+def test_eval_reads_a_chain_of_thought_and_counts_loops(trained, tmp_path):
+    model = trained / "run" / "model"
+    assert (
+        json.loads(command("eval", model, meta_of(tmp_path, [row("Count.", "2")]), "--cot", "--json"))["exact_match"]
+        == 1
+    )
+    meta = meta_of(tmp_path, [row("Go on.", "no"), ROWS[0]])
+    assert json.loads(command("eval", model, meta, "--max-new-tokens", 40, "--json"))["looping"] == 0.5
+
+
+@pytest.mark.parametrize("trained", ["bytes"], indirect=True)
+def test_votes_are_the_same_on_two_ranks_as_in_one_process(trained, tmp_path):
+    rows = [*ROWS, "{", row("?", "lost", image="gone.png"), *ROWS]
+    arguments = [
+        "eval",
+        trained / "run" / "model",
+        meta_of(tmp_path, rows),
+        "--votes",
+        9,
+        "--temperature",
+        1.2,
+        "--json",
+    ]
+    alone = json.loads(command(*arguments, "--output", "alone.jsonl"))
+    assert json.loads(launch("torchrun", *arguments, "--output", tmp_path / "two.jsonl").stdout) == alone
+    lines = read_lines(tmp_path / "alone.jsonl")
+    assert read_lines(tmp_path / "two.jsonl") == lines
+    assert (alone["samples"], alone["skipped"]) == (8, 2)
+    assert any(len(set(line["generated"])) > 1 for line in lines)
+    for line in lines:
+        votes = [text.strip().lower() for text in line["generated"]]
+        assert (len(votes), votes.count(line["answer"].strip().lower())) == (
+            9,
+            max(map(votes.count, filter(None, votes))),
+        )
+
+
+def test_chat_holds_a_conversation(trained):
+    typed = "What is this?\n\n<image>\nAnd now?\n"
+    assert command("chat", trained / "run" / "model", "--image", IMAGES / "c.png", typed=typed) == "blue\nstill blue\n"
+
+
+def test_chat_takes_a_video_and_several_images(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(Answerer, "answer", lambda _, prompts, __: [str([len(tiles) for tiles in prompts[0].tiles])])
+    media = ["--video", write_video(tmp_path / "a.mp4", 9), "--image", IMAGES / "a.png", "--image", IMAGES / "b.png"]
+    assert command("chat", trained / "run" / "model", *media, "--frames", 3, "?") == f"{[1] * 5}\n"
+
+
+def test_the_stock_processor_on_several_images_and_on_video(trained):
+    """As the manual says: with the divided limit, and with frames as labelled images. Its own video form differs."""
+    folder = trained / "run" / "model"
+    blueprint, processor = describe(ModelConfig(path=str(folder))), AutoProcessor.from_pretrained(folder)
+    files = [File(str(IMAGES / name)) for name in ("a.png", "b.png", "c.png")]
+    images = [Image.open(file.name) for file in files]
+
+    def text(content):
+        return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+    def same(ours, stock):
+        pixels = Normalize(blueprint.preprocessing)(torch.cat(ours.tiles))
+        return stock["input_ids"][0].tolist() == ours.ids.tolist() and torch.allclose(
+            stock["pixel_values"], pixels, atol=1e-5
+        )
+
+    ask = partial(processor, return_tensors="pt")
+    several = Answerer(blueprint).prompt(question("Compare.", files), max_tiles=6)
+    listed = text([*[{"type": "image"}] * 3, {"type": "text", "text": "Compare."}])
+    assert same(several, ask(text=listed, images=images, max_patches=6 // 3))
+    assert not same(several, ask(text=listed, images=images, max_patches=6))
+
+    video = Answerer(blueprint).prompt(question("What happens?", [Video(tuple(files))]), frames=3)
+    frames = "".join(f"Frame-{number}: <IMG_CONTEXT>\n" for number in (1, 2, 3))
+    assert same(video, ask(text=text(frames + "What happens?"), images=images, crop_to_patches=False))
+    native = ask(
+        text=text("<video>\nWhat happens?"),
+        videos=[[image.resize((56, 56)) for image in images]],
+        do_sample_frames=False,
+    )
+    assert processor.decode(native["input_ids"][0]) == processor.decode(video.ids).replace("Frame-", "Frame")

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.real_shapes import model_config
 from benchmarks.trainers import Task, our_engine, packed
 from internvl_train.config import ModelConfig
-from internvl_train.config.recipe import TRAINED_PARTS
+from internvl_train.config.recipe import Trained
 from internvl_train.data.cost import Cost
 from internvl_train.data.entries import ENTRY
 from internvl_train.model.blueprint import describe
@@ -34,7 +34,7 @@ def test_it_counts_the_products_that_run(stage):
 
 def test_the_8b_costs_what_is_known_of_its_forward_pass():
     sizes = Sizes.of(model_config("8B"))
-    cost = training_cost(sizes, TRAINED_PARTS[2])
+    cost = training_cost(sizes, Trained.in_stage(2))
     assert sizes.count() == pytest.approx(8.075e9, rel=1e-3)
     assert [cost.per_tile / 3, cost.per_token / 3] == pytest.approx([7.26e11, 1.4e10], rel=0.04)
     assert cost.per_pair == {math.inf: 3 * 2 * 262_144}

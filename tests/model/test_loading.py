@@ -10,11 +10,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Dino
 
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
-from internvl_train.model import saving
+from internvl_train.model import weight_files
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model, map_model
 from internvl_train.tokens import ADDED_TOKENS
 from tests.builders import EXPECTED, REFERENCE, REFERENCES, copy_model, save_llm, save_whole
+from tests.oracle import assert_upstreams_logits
 
 MODEL = REFERENCE / "model"
 WITH_VIT_6B = REFERENCES / "internlm2_vit6b"
@@ -24,40 +25,9 @@ def load(**settings):
     return load_model(describe(ModelConfig(**settings)), torch.float32)
 
 
-def assert_upstreams_logits(model, reference):
-    expected = load_file(reference / "expected.safetensors")
-    samples = {sample["id"]: sample for sample in json.loads((reference / "expected.json").read_text())["samples"]}
-    for name in ("multi-image", "text"):
-        ids = torch.tensor([samples[name]["input_ids"]])
-        logits = model(input_ids=ids, pixel_values=expected.get(f"{name}.pixel_values")).logits
-        torch.testing.assert_close(logits[0, -4:], expected[f"{name}.last_logits"], atol=1e-4, rtol=0)
-
-
-def test_the_original_layout_gives_upstreams_logits():
-    assert_upstreams_logits(load(path=str(MODEL)), REFERENCE)
-
-
-def test_internvit_6b_gives_upstreams_logits(tmp_path):
-    """Upstream ran this ViT beside InternLM2, which is a Qwen2 with zero biases once its weights are renamed."""
-    stored = json.loads((WITH_VIT_6B / "model" / "config.json").read_text())["llm_config"]
-    llm = stored | {"model_type": "qwen2", "rope_scaling": None}
-    folder = Path(copy_model(WITH_VIT_6B / "model", tmp_path / "model", llm_config=llm))
-    names = {"tok_embeddings": "embed_tokens", "output.": "lm_head.", "attention.wo": "self_attn.o_proj"}
-    names |= {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "feed_forward": "mlp"}
-    names |= {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
-    tensors = {}
-    for name, tensor in load_file(WITH_VIT_6B / "model" / "model.safetensors").items():
-        for old, new in names.items():
-            name = name.replace(old, new)
-        if "wqkv" not in name:
-            tensors[name] = tensor
-            continue
-        for letter, part in zip("qkv", tensor.view(2, 4, 8, 32).split([2, 1, 1], dim=1), strict=True):
-            weight = name.replace("attention.wqkv", f"self_attn.{letter}_proj")
-            tensors[weight] = part.reshape(-1, 32).clone()
-            tensors[weight.replace("weight", "bias")] = torch.zeros(len(tensors[weight]))
-    save_file(tensors, folder / "model.safetensors")
-    assert_upstreams_logits(load(path=str(folder)), WITH_VIT_6B)
+@pytest.mark.parametrize("reference", [REFERENCE, WITH_VIT_6B])
+def test_the_original_layout_gives_upstreams_logits(reference):
+    assert_upstreams_logits(load(path=str(reference / "model")), reference)
 
 
 def test_a_released_checkpoint_loads_without_running_its_code(tmp_path):
@@ -151,9 +121,12 @@ def test_weights_that_do_not_match_are_an_error(tmp_path, change, message):
         load(path=folder)
 
 
-@pytest.mark.parametrize("change", [{"ps_version": "v1"}, {"select_layer": -4}, {"template": "phi3-chat"}])
+@pytest.mark.parametrize(
+    "change",
+    [{"ps_version": "v1"}, {"select_layer": -4}, {"llm_config": {"model_type": "phi3"}}, {"template": "phi3-chat"}],
+)
 def test_an_original_model_that_we_cannot_express_is_refused_by_name(tmp_path, change):
-    with pytest.raises(UserError, match=next(iter(change))):
+    with pytest.raises(UserError, match="phi3" if "llm_config" in change else next(iter(change))):
         load(path=copy_model(MODEL, tmp_path / "model", **change))
 
 
@@ -166,7 +139,6 @@ def test_wrong_parts_are_refused(tmp_path, parts):
         "no such model folder": {"path": str(tmp_path / "gone")},
         "has no config.json": {"path": str(tmp_path)},
         "not a whole InternVL": {"path": parts["llm"]},
-        "only Qwen2": {"path": str(WITH_VIT_6B / "model")},
         "cannot be the ViT": parts | {"vision": parts["llm"]},
         "not a text-only causal LM": parts | {"llm": parts["vision"]},
         "not ChatML": parts | {"llm": str(not_chatml)},
@@ -181,7 +153,7 @@ def test_wrong_parts_are_refused(tmp_path, parts):
 
 
 def test_a_model_saved_in_several_files_loads_in_stock_transformers(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "BYTES_PER_FILE", 100_000)
+    monkeypatch.setattr(weight_files, "BYTES_PER_FILE", 100_000)
     folder = save_whole({"path": str(MODEL)}, tmp_path / "saved")
     assert len(list(folder.glob("model-0000?-of-0000?.safetensors"))) > 2
     model, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel
 
 from internvl_train.config import ModelConfig
+from internvl_train.config.recipe import Trained
 from internvl_train.data.shortcuts import shortcuts
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import describe
@@ -120,7 +121,7 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(parts):
 @pytest.mark.parametrize(("trained", "vit_passes"), [(["projector"], 1), (["vision", "projector"], 2)])
 def test_a_frozen_vit_has_no_graph_and_a_frozen_llm_is_still_recomputed(parts, trained, vit_passes):
     model, passes, graphs = build(parts), Counter(), []
-    train_only(model.vlm, trained)
+    train_only(model.vlm, Trained(tuple(trained)))
     prepare_layers(model.vlm, 0, Recomputed(vision=3 * ("vision" in trained), llm=2))
     vision, llm = model.vlm.model.vision_tower, model.vlm.model.language_model
     vision.register_forward_hook(lambda _, __, output: graphs.append(output.last_hidden_state.requires_grad))
@@ -133,7 +134,7 @@ def test_a_frozen_vit_has_no_graph_and_a_frozen_llm_is_still_recomputed(parts, t
 
 def test_drop_path_drops_whole_branches_of_single_tiles_at_a_rising_rate(parts):
     vlm, plain = build(parts).vlm, build(parts).vlm
-    train_only(vlm, ["vision"])
+    train_only(vlm, Trained(("vision",)))
     prepare_layers(vlm, 0.5, Recomputed())
     torch.manual_seed(0)
     hidden = torch.randn(2000, 3, 24)
@@ -155,7 +156,7 @@ def test_recomputation_repeats_drop_paths_choices(parts):
     gradients = []
     for recompute in (False, True):
         model = build(parts)
-        train_only(model.vlm, ["vision", "projector", "llm"])
+        train_only(model.vlm, Trained.in_stage(2))
         prepare_layers(model.vlm, 0.5, Recomputed(3, 2) if recompute else Recomputed())
         torch.manual_seed(3)
         gradients.append(torch.autograd.grad(pack_loss(model), list(model.parameters())))

@@ -36,7 +36,7 @@ class DdpEngine:
                 parameter.data = parameter.data.to(torch.float32, copy=True)
         self._model = model.to(world.device)
         self._trained = trained_parameters(model.vlm)
-        self.optimizer: torch.optim.Optimizer = build_optimizer(model, weight_decay)
+        self.optimizer: torch.optim.Optimizer = build_optimizer(model.vlm, weight_decay)
         create_state(self.optimizer, self._trained.values())
         self._synced: nn.Module = model
         if world.size > 1:

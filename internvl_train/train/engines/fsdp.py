@@ -32,7 +32,7 @@ def _local(tensor: Tensor) -> Tensor:
 
 
 def _units(model: PackedModel) -> list[nn.Module]:
-    """What is gathered together, inner ones first. Each is wholly trained or wholly frozen."""
+    """What is gathered together, inner ones first."""
     vlm = model.vlm
     embeddings, parts = vlm.get_input_embeddings(), [vlm.model.vision_tower, vlm.model.multi_modal_projector]
     return [*layers_of(vlm), *parts, *([] if embeddings.weight is vlm.lm_head.weight else [embeddings]), model]
@@ -57,7 +57,7 @@ class FsdpEngine:
         assert isinstance(model, FSDPModule)
         self._model = model
         self._trained = trained_parameters(model.vlm)
-        self.optimizer: torch.optim.Optimizer = build_optimizer(model, weight_decay)
+        self.optimizer: torch.optim.Optimizer = build_optimizer(model.vlm, weight_decay)
         create_state(self.optimizer, self._trained.values())
 
     def _shard_empty(self, model: PackedModel, layout: Layout) -> None:

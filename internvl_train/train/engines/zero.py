@@ -48,7 +48,7 @@ class ZeroEngine:
         self._torchs_linear = nn.functional.linear
         self._trained = trained_parameters(model.vlm)
         # First, as ZeRO-3 hides the shapes that decide what decays.
-        self.optimizer: torch.optim.Optimizer = build_optimizer(model, weight_decay)
+        self.optimizer: torch.optim.Optimizer = build_optimizer(model.vlm, weight_decay)
         settings = zero_config(layout, max_grad_norm, model.vlm.config.text_config.hidden_size)
         if self._splits_weights:
             self._partition(model, layout.dtype, settings)

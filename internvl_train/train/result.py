@@ -1,0 +1,66 @@
+"""Saves a finished stage: `model/`, and before it `adapter/` if the stage trained by LoRA."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from internvl_train.config import Config
+from internvl_train.config.recipe import Trained
+from internvl_train.data.plan import Plan
+from internvl_train.folders import remove_folder
+from internvl_train.model import lora
+from internvl_train.model.blueprint import Blueprint
+from internvl_train.model.saving import Shapes, save_model
+from internvl_train.train.engines import Engine
+from internvl_train.train.world import World
+
+
+@dataclass(frozen=True)
+class Result:
+    config: Config
+    blueprint: Blueprint
+    plan: Plan
+    vlm: Any
+    engine: Engine
+    dtype: torch.dtype
+    world: World
+
+    @property
+    def _max_tiles(self) -> int:
+        """A processor has one tile limit: that of the source that most tiles came from."""
+        return self.config.data.max_tiles_of(self.plan.sources[np.argmax(self.plan.totals["tiles"])])
+
+    def save(self, plain_shapes: Shapes, shapes: Shapes) -> None:
+        """The shapes are those without and with adapters."""
+        folder, whole = self.config.output_dir, self.engine.whole
+        if self.config.train.lora_ranks:
+            trained = map(whole, lora.adapter_names(self.vlm).values())
+            self._together(trained, lambda: self._save_adapter(shapes, trained, folder / "adapter"))
+        tensors = lora.merged_weights(list(plain_shapes), shapes, whole, self.config.train)
+        settings = self.dtype, self.blueprint, self._max_tiles, folder / "model"
+        self._together(tensors, lambda: save_model(self.vlm, plain_shapes, tensors, *settings))
+
+    def _together(self, tensors: Iterator[Tensor], write: Callable[[], None]) -> None:
+        with torch.no_grad():
+            if self.world.is_main:
+                write()
+            else:
+                deque(tensors, maxlen=0)  # Every rank takes part in gathering.
+        self.world.wait_for_all()
+
+    def _save_adapter(self, shapes: Shapes, tensors: Iterator[Tensor], folder: Path) -> None:
+        model = self.config.model.model_dump(mode="json")
+        for key in ("path", "vision", "llm"):
+            if model[key] and (local := Path(model[key]).expanduser()).is_dir():
+                model[key] = str(local.absolute())
+        record = {"model": model, "seed": self.config.seed, "weights_fingerprint": self.blueprint.weights_fingerprint()}
+        record |= {"max_tiles": self._max_tiles, "scales": lora.scales_of(self.config.train)}
+        if folder.exists():  # The stage was stopped between its two saves.
+            remove_folder(folder)
+        lora.save_adapter(self.vlm, shapes, tensors, record, Trained.of(self.config), folder)

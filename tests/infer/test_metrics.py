@@ -1,0 +1,133 @@
+"""Each metric against its published definition, worked out by hand or by another library."""
+
+import random
+
+import pytest
+import torch
+from torchvision.ops import box_iou
+
+from internvl_train.errors import BadSample
+from internvl_train.infer.metrics import METRICS, Truth
+from internvl_train.infer.reasoning import final_answer, loops, majority
+from internvl_train.infer.vqa import normalised
+
+CHOICES = "Which animal?\nA. a cat\nB. dog\nC. I\nAnswer with a letter."
+
+
+def score(metric, answer, *expected, question=""):
+    return METRICS[metric](answer, Truth(question, expected))
+
+
+@pytest.mark.parametrize(("agreeing", "accuracy"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (10, 1)])
+def test_vqa_accuracy_of_ten_annotators(agreeing, accuracy):
+    answers = ["two dogs"] * agreeing + ["cat"] * (10 - agreeing)
+    assert score("vqa_accuracy", "The 2 Dogs.", *answers) == pytest.approx(accuracy)
+
+
+@pytest.mark.parametrize(
+    ("answer", "plain"),
+    [
+        ("3.5 m.", "3.5 m"),
+        ("1,000", "1000"),
+        ("black-and-white", "black and white"),
+        ("Dont know!", "don't know"),
+        ("None", "0"),
+        ("an\tapple\n", "apple"),
+        ("10:30", "10:30"),
+        ("well, its ill", "well its ill"),
+    ],
+)
+def test_vqa_normalisation(answer, plain):
+    assert normalised(answer) == plain
+
+
+@pytest.mark.parametrize(
+    ("answer", "similarity"),
+    [("The Coca", 0), ("CocaCola", 8 / 9), ("coca  cola", 1), ("Coca Cola Compan", 16 / 17), ("Cola", 0), ("", 0)],
+)
+def test_anls_takes_the_nearest_answer(answer, similarity):
+    assert score("anls", answer, "Coca Cola", "Coca Cola Company") == pytest.approx(similarity)
+
+
+def test_anls_is_zero_from_a_distance_of_one_half():
+    assert [score("anls", "abxy", "abcd"), score("anls", "abcxy", "abcde"), score("anls", "", "")] == [0, 0.6, 1]
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "right"),
+    [
+        ("105", "100", 1),
+        ("105.1", "100", 0),
+        ("95", "100", 1),
+        ("100", "95", 0),
+        ("-21", "-20", 1),
+        ("50%", "0.5", 1),
+        ("0.0", "0", 1),
+        ("0.01", "0", 0),
+        ("YES", "yes", 1),
+        ("about 100", "100", 0),
+        ("NaN", "nan", 1),
+    ],
+)
+def test_relaxed_accuracy(answer, expected, right):
+    assert score("relaxed_accuracy", answer, expected) == right
+
+
+@pytest.mark.parametrize("expected", ["B", "B. dog", "Dog"])
+def test_multiple_choice(expected):
+    right = ["B", "b", "(B)", "**B**", "B. dog", "Dog.", "The answer is B.", "A dog, so (B)", "Answer: B"]
+    wrong = ["A", "Both", "A big dog", "I", "(A) or (B)", "", "E", "The answer is Bob"]
+    assert [score("multiple_choice", answer, expected, question=CHOICES) for answer in right + wrong] == [1] * 9 + [
+        0
+    ] * 8
+
+
+def test_box_iou_is_torchvisions():
+    draws = random.Random(0)
+    for _ in range(100):
+        one, other = (
+            [x := draws.randrange(500), y := draws.randrange(500), x + draws.randint(1, 500), y + 400] for _ in "ab"
+        )
+        found = score("box_iou", f"<ref>2 cats</ref><box>[{one}]</box>", str(other))
+        assert found == pytest.approx(box_iou(torch.tensor([one]), torch.tensor([other])).item(), abs=1e-6)
+    answers = ["[[0, 0, 10, 5]]", "[[0, 0, 10, 4]]", "[[10, 10, 0, 0]]", "none"]
+    assert [score("box_accuracy", answer, "[[0,0,10,10]]") for answer in answers] == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("metric", ["vqa_accuracy", "multiple_choice", "box_iou", "box_accuracy"])
+def test_an_expected_answer_that_a_metric_cannot_use_is_a_bad_row(metric):
+    with pytest.raises(BadSample, match="needs"):
+        score(metric, "cat", "cat")
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("The answer is maybe 3.\nNo.\n**Final answer:** 4.5.\nI hope that helps.", "4.5"),
+        ("So the answer is **B**.", "B"),
+        ("Final Answer:\n\\boxed{\\frac{1}{2}}", "\\frac{1}{2}"),
+        ("We get \\boxed{7} in all.\nDone", "7"),
+        ("所以答案是：猫。", "猫"),
+        ("Let me think.\n12\n", "12"),
+        ("", ""),
+    ],
+)
+def test_the_final_answer(text, answer):
+    assert final_answer(text) == answer
+
+
+def test_the_majority_counts_meanings_and_the_first_wins_a_tie():
+    assert majority(["x", "", "", "", "Cat", "cat"], str.lower) == "Cat"
+    assert majority(["b", "a", "a", "b"], str.lower) == "b"
+
+
+def test_loops():
+    looping = ["Well: " + "it is red, and " * 5 + "it is", "的" * 30, "1. x\n" + "- same line\n" * 4]
+    sound = [
+        "",
+        "1000000000",
+        "ha ha ha ha",
+        "".join(f"| row {row} | 0 |\n" for row in range(30)),
+        "yes " * 9 + "or no",
+    ]
+    assert [loops(text) for text in looping + sound] == [True] * 3 + [False] * 5

@@ -112,7 +112,12 @@ def test_an_assembled_model_in_the_original_layout(tmp_path, parts, kind):
     whole = save_whole({"vision": str(INTERNLM2 / "model"), "llm": llms[kind](tmp_path / "llm")}, tmp_path / "whole")
     plain = export(whole, tmp_path / "plain", "original")
     assert_same_model(plain, whole)
-    assert "language_model.lm_head.weight" in load_file(plain / "model.safetensors")
+    head = "output" if kind == "internlm2" else "lm_head"
+    assert f"language_model.{head}.weight" in load_file(plain / "model.safetensors")
+    assert (plain / "tokenizer.model").exists() == (kind == "internlm2")
+    assert kind == "internlm2" or isinstance(
+        json.loads((plain / "tokenizer.json").read_bytes())["model"]["merges"][0], str
+    )
     assert "rope_parameters" not in config_of(plain)["llm_config"]
     code = released(REFERENCE, tmp_path / "code")
     if kind == "qwen3":

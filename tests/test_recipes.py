@@ -164,6 +164,23 @@ def test_a_branch_reads_the_stages_that_it_leaves_out_from_the_old_run(tmp_path)
     ]
 
 
+def test_a_branch_of_a_branch_finds_them_in_the_first_run(tmp_path):
+    (tmp_path / "first" / "stage1.5" / "model").mkdir(parents=True)
+    (stage := tmp_path / "second" / "stage2").mkdir(parents=True)
+    (stage / "config.yaml").write_text(f"branch: {{checkpoint: {tmp_path}/first/stage2/checkpoints/step-1}}")
+    own, other, *_ = load_stages(Path("scaling"), [SOURCES, f"branch.checkpoint={stage}/checkpoints/step-2"])
+    assert own.config.model.path == other.config.model.vision == str(tmp_path / "first" / "stage1.5" / "model")
+
+
+def test_a_bases_sources_are_beside_the_base(tmp_path):
+    for name, text in {"a": "finetune\ndata: {sources: {s: {annotation: rows.jsonl}}}", "b": "../a/run.yaml"}.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "rows.jsonl").touch()
+        (tmp_path / name / "run.yaml").write_text(f"base: {text}")
+    (annotation,) = load_stages(tmp_path / "b" / "run.yaml")[0].config.data.sources["s"].annotation
+    assert Path(annotation).resolve() == tmp_path / "a" / "rows.jsonl"
+
+
 def test_a_pattern_overrides_several_stages():
     stages = load_stages(Path("scaling"), [SOURCES, "stages.*stage2.train.epochs=3", "stages.stage1.5.train.epochs=2"])
     assert [stage.config.train.epochs for stage in stages] == [1, 2, 3, 1, 3, 1, 3, 1, 3]

@@ -41,6 +41,8 @@ class _Setting:
     key: Key
     value: Any
     origin: str
+    # Of the file that it is in.
+    folder: Path = Path()
 
 
 def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
@@ -80,13 +82,13 @@ def _read(path: Path, including: tuple[Path, ...] = ()) -> tuple[list[_Setting],
     document = read_mapping(path)
     base, entries = document.pop("base", None), _stage_entries(document.pop("stages", None), path)
     if base is None:
-        return _flatten(document, str(path)), entries
+        return _flatten(document, str(path), path.parent), entries
     if not isinstance(base, str) or path.resolve() in including:
         raise UserError(f"{path}: base: must name one other config, which does not lead back to this one.")
     top_level, inherited = _read(find_config(Path(base), path.parent), (*including, path.resolve()))
     # Naming all of the base's stages sets their order. Otherwise new ones come after them.
     names = entries if entries.keys() >= inherited.keys() else inherited | entries
-    own = _flatten(document, str(path))
+    own = _flatten(document, str(path), path.parent)
     if any(setting.key in STARTING_MODEL and setting.value for setting in own):
         kinds = {setting.key[1] == "path" for setting in own if setting.key in STARTING_MODEL and setting.value}
         # A whole model replaces the base's parts, and parts its whole model.
@@ -123,12 +125,20 @@ def _from_branch(stages: list[Stage]) -> list[Stage]:
         model, branch = stage.config.model, BranchConfig() if kept else stage.config.branch
         key = "vision" if model.llm else "path"
         if before := left_out.get(getattr(model, key)):
-            folder = stage_folder.with_name(before) / "model"
-            if not kept and not folder.exists() and (stage_folder / "config.yaml").is_file():  # It was a branch too.
-                folder = read_mapping(stage_folder / "config.yaml").get("model", {}).get(key) or folder
-            model = model.model_copy(update={key: str(folder)})
+            model = model.model_copy(update={key: _model_of(before, stage_folder)})
         kept.append(replace(stage, config=stage.config.model_copy(update={"model": model, "branch": branch})))
     return kept
+
+
+def _model_of(name: str, stage_folder: Path) -> str:
+    """In the run that `stage_folder` is of. If that was a branch too, its first stage's config says of which."""
+    run_dir, seen = stage_folder.parent, set[Path]()
+    while not (run_dir / name / "model").exists() and run_dir not in seen:
+        seen.add(run_dir)
+        for config in map(read_mapping, sorted(run_dir.glob("*/config.yaml"))):
+            if checkpoint := config.get("branch", {}).get("checkpoint"):
+                run_dir = Path(checkpoint).resolve().parents[2]
+    return str(run_dir / name / "model")
 
 
 def _continue_from(previous: Stage, own: list[_Setting]) -> list[_Setting]:
@@ -165,18 +175,20 @@ def _stage_entries(entries: Any, path: Path) -> dict[str, list[_Setting]]:
                 f"{path}: stages, entry {number}: `{name}` names the stage's folder, so it must be unique "
                 "and made of letters, digits, spaces and `_.+-`."
             )
-        stages[name] = _flatten({key: entry[key] for key in entry if key != "name"}, f"{path}, stage {name}")
+        stages[name] = _flatten(
+            {key: entry[key] for key in entry if key != "name"}, f"{path}, stage {name}", path.parent
+        )
     return stages
 
 
-def _flatten(document: dict[str, Any], origin: str) -> list[_Setting]:
+def _flatten(document: dict[str, Any], origin: str, folder: Path = Path()) -> list[_Setting]:
     """A section is merged key by key. Anything deeper, such as the sources, is replaced whole."""
     settings = []
     for name, value in document.items():
         if name in SECTIONS and isinstance(value, dict | None):
-            settings += [_Setting((name, str(key)), item, origin) for key, item in (value or {}).items()]
+            settings += [_Setting((name, str(key)), item, origin, folder) for key, item in (value or {}).items()]
         else:
-            settings.append(_Setting((str(name),), value, origin))
+            settings.append(_Setting((str(name),), value, origin, folder))
     return settings
 
 
@@ -273,10 +285,11 @@ def _sources(key: Key, settings: list[_Setting], path: Path) -> dict[str, Source
     dotted, settings = ".".join(key), [setting for setting in settings if setting.key[:2] == key]
     whole = next((setting for setting in reversed(settings) if setting.key == key), None)
     entries: dict[str, Any] = {}
+    folder = whole.folder if whole and whole.origin != COMMAND_LINE else path.parent
     if whole and isinstance(whole.value, str):
         entries = {name: dict(source) for name, source in read_meta(Path(whole.value).expanduser()).items()}
     elif whole and (whole.value is not None or key == SOURCES):
-        sources = parse_sources(whole.value, f"{whole.origin}: {dotted}", path.parent)
+        sources = parse_sources(whole.value, f"{whole.origin}: {dotted}", folder)
         entries = {name: dict(source) for name, source in sources.items()}
     for setting in settings:
         if setting.key != key:
@@ -288,4 +301,4 @@ def _sources(key: Key, settings: list[_Setting], path: Path) -> dict[str, Source
                     f"{setting.origin}: {'.'.join(setting.key)}: unknown key. Did you mean `{dotted}.{match}`?"
                 )
             entries[name][field] = setting.value
-    return parse_sources(entries, f"{COMMAND_LINE}: {dotted}", path.parent) if entries else None
+    return parse_sources(entries, f"{COMMAND_LINE}: {dotted}", folder) if entries else None

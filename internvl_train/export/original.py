@@ -48,7 +48,14 @@ def refuse_inexpressible(source: Source, with_llm: bool) -> None:
 
 def _origins_config(source: Source) -> dict[str, Any]:
     origin = origin_of(source.blueprint)
-    return read_mapping(origin / "config.json") if origin else {}
+    config = read_mapping(origin / "config.json") if origin else {}
+    return {"llm_config": config} if config.get("model_type") == internlm2.MODEL_TYPE else config
+
+
+def llm_type(source: Source) -> str:
+    return str(
+        _origins_config(source).get("llm_config", {}).get("model_type", source.vlm.config.text_config.model_type)
+    )
 
 
 def _with_qkv(names: Iterable[str], read: TensorOf) -> Iterator[tuple[str, list[Tensor]]]:
@@ -86,7 +93,7 @@ def _llm_tensors(source: Source, read: TensorOf) -> Named:
         list(dict.fromkeys([*_names_of(source, "llm", "embeddings"), HEAD])),
         backwards(original.LLM_NAMES),
     )
-    if _origins_config(source).get("llm_config", {}).get("model_type") != internlm2.MODEL_TYPE:
+    if llm_type(source) != internlm2.MODEL_TYPE:
         yield from ((renamed(name, stored_names), read_or_tied(name)) for name in names)
         return
     for name, parts in _with_qkv(names, read_or_tied):
@@ -127,7 +134,9 @@ def _llm_config(source: Source, dtype: str) -> dict[str, Any]:
     # As transformers 4 spells it, which is what upstream's code runs on.
     rope = dict(config.pop("rope_parameters"))
     config["rope_theta"], kind = rope.pop("rope_theta"), rope.pop("rope_type")
-    config["rope_scaling"] = None if kind == "default" else rope | {"type": kind, "rope_type": kind}
+    config["rope_scaling"] = (
+        None if kind == "default" else rope | {"type" if kind in ("linear", "dynamic") else "rope_type": kind}
+    )
     architecture = type(source.vlm.model.language_model).__name__.removesuffix("Model") + "ForCausalLM"
     return {"architectures": [architecture], "model_type": llm.model_type} | config
 
@@ -170,7 +179,12 @@ def write_settings(source: Source, dtype: str, code: Path | None, folder: Path) 
 
 def _write_tokenizer(source: Source, folder: Path) -> None:
     tokenizer = source.blueprint.tokenizer
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"))
+    whole = json.loads(tokenizer.backend_tokenizer.to_str())
+    merges = whole["model"].get("merges", [])
+    # Upstream's old tokenizers library reads only this spelling. It would overlook `ignore_merges`, so let it fail.
+    if not whole["model"].get("ignore_merges") and not any(" " in piece for pair in merges for piece in pair):
+        merges[:] = map(" ".join, merges)
+    _write_json(folder / "tokenizer.json", whole)
     settings = {key: getattr(tokenizer, key) for key in ("bos_token", "eos_token", "pad_token", "model_max_length")}
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
     _write_json(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.export import original
 from internvl_train.export.source import Source
@@ -48,8 +49,8 @@ def export(
         elif part == "vision":
             _write_vit_settings(source, dtype, draft)
     print(f"Wrote {output}")
-    if is_original and part != "projector" and not any(output.glob("*.py")):
-        print("It has no code, as its source had none. For trust_remote_code, export with --code-from.")
+    if is_original and part != "projector" and "auto_map" not in read_mapping(output / "config.json"):
+        print("Its source had no code for the whole of it. For trust_remote_code, export with --code-from.")
 
 
 def _as_they_are(source: Source, read: TensorOf, prefix: str) -> original.Named:
@@ -63,7 +64,7 @@ def _in_range(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tens
 
 
 def _code_folder(name: str, source: Source, part: str) -> Path:
-    model, kind = Pretrained(name), source.vlm.config.text_config.model_type
+    model, kind = Pretrained(name), original.llm_type(source)
     if "auto_map" not in model.config or not (files := list(model.folder.glob("*.py"))):
         raise UserError(f"--code-from: {name} has no code. Name a released model in the original layout.")
     # Each release's code knows only some LLMs.

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein
-
 from internvl_train.errors import BadSample
 from internvl_train.infer.vqa import normalised
 
@@ -31,6 +29,8 @@ def vqa_accuracy(answer: str, truth: Truth) -> float:
 
 def anls(answer: str, truth: Truth) -> float:
     """ST-VQA's and DocVQA's: 1 less the edit distance over the longer length, or 0 if that is a half or more."""
+    from rapidfuzz.distance import Levenshtein
+
     distance = min(Levenshtein.normalized_distance(_plain(answer), _plain(own)) for own in truth.answers)
     return 1 - distance if distance < 0.5 else 0.0
 
@@ -88,14 +88,18 @@ def _number(text: str) -> float | None:
 def chosen_letter(answer: str, question: str) -> str | None:
     lines = re.findall(r"^\s*\(?([A-Z])[.):]\s*(.+)$", question, re.MULTILINE)
     options, text = {_plain(own).rstrip("."): letter for letter, own in lines}, answer.strip(" \n*")
-    letters = "".join(letter for letter, _ in lines) or "A-Z"
+    # Unless the options have a line each, nothing is known of them.
+    letters = "".join(letter for letter, _ in lines).lstrip("Q")
+    letters = letters if letters.startswith("AB") else "A-Z"
     if alone := re.fullmatch(rf"\(?([{letters}])[.):]*", text, re.IGNORECASE):
         return alone[1].upper()
     if by_text := options.get(_plain(text).rstrip(".")):
         return by_text
+    if (start := re.fullmatch(r"([A-Z]) (.+)", text)) and options.get(_plain(start[2]).rstrip(".")) == start[1]:
+        return start[1]
     # A bare "A" or "I" inside a sentence is a word.
     patterns = (
-        rf"^\(?([{letters}])(?:[.):]|\n)",
+        rf"^\(?([{letters}])(?:[.):,]|\n)",
         rf"(?i:answer|option|choice)(?: is)?[\s:*(]+([{letters}])\b",
         rf"\(([{letters}])\)",
     )

@@ -6,15 +6,22 @@ from collections.abc import Callable, Sequence
 
 INSTRUCTION = "\nThink step by step. Then end with a line of the form `Final answer: ANSWER`."
 
+_MARKS = (r"final answer(?:\s+is\b)?[\s*:：]*", r"answer(?:\s+is\b[\s:：]*|[\s*]*[:：])|答案[是为：:]+")
 _LOOP_REPEATS, _LOOP_CHARACTERS = 4, 24
 
 
 def final_answer(text: str) -> str:
-    """What follows the last mark of a final answer, or else the last line."""
-    marked = re.findall(r"(?:answer(?:\s+is\b[\s:：]*|[\s*]*[:：])|答案[是为：:]+)[\s*]*([^\n]+)", text, re.IGNORECASE)
-    answer = (marked or text.strip().splitlines() or [""])[-1]
-    boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", answer if marked else text)
-    return str(boxed[-1] if boxed else answer.strip(" *`").rstrip(".。").strip(" *`")).strip()
+    """What follows the last mark of a final answer, or else a box, or else the last line."""
+    is_marked = False
+    for mark in _MARKS:
+        # After a final answer, only its own line can hold a weaker mark.
+        if marks := list(re.finditer(mark, text.strip().partition("\n")[0] if is_marked else text, re.IGNORECASE)):
+            text, is_marked = (text.strip() if is_marked else text)[marks[-1].end() :], True
+    if boxed := re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text):
+        return str(boxed[0 if is_marked else -1]).strip()
+    lines = [line for line in text.splitlines() if line.strip(" *`$\\[]:")] or [""]
+    answer = lines[0 if is_marked else -1].strip(" *`").rstrip(".。").strip(" *`")
+    return re.sub(r"^\$+(.+?)\$+$|^\\[(\[](.+)\\[)\]]$", r"\1\2", answer).strip()
 
 
 def majority(answers: Sequence[str], meaning: Callable[[str], str | None]) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from internvl_kernels.attention import REPEATS_KEY_HEADS
 from internvl_kernels.head_loss import LOGITS_PER_CHUNK
 from internvl_train.config.recipe import Trained
 from internvl_train.data.plan import PackSize
@@ -100,7 +101,8 @@ class Activations:
         llm = self.sizes.llm
         # Without a varlen kernel, which fp32 has none of, the samples' outputs are joined in a copy.
         joined = (self.trained.touches("llm") and self.number == 4) * self.number * llm.query_width
-        return self._attention("llm", llm) + joined + self._norm("llm", llm) + self._llm_mlp()
+        repeated = (REPEATS_KEY_HEADS and self.number < 4) * 2 * self.number * (llm.query_width - llm.key_width)
+        return self._attention("llm", llm) + repeated + joined + self._norm("llm", llm) + self._llm_mlp()
 
     def _vision_layer(self) -> float:
         vision = self.sizes.vision

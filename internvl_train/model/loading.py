@@ -89,6 +89,8 @@ def _new_projector(config: Any, seed: int) -> Tensors:
 
 @torch.no_grad()
 def _llm_tensors(source: Pretrained, blueprint: Blueprint) -> Tensors:
+    if (source.folder / "adapter_config.json").exists():  # transformers would load it on top.
+        raise UserError(f"{source.name}: also holds a LoRA adapter. Merge it, or move adapter_config.json away.")
     stored = source.tensors()  # Downloads the weights, and refuses missing or damaged files in our words.
     if source.model_type == internlm2.MODEL_TYPE:
         config = original.llm_config(source, source.config)

@@ -97,7 +97,9 @@ def merged_weights(
 
 def adapter_names(vlm: Any) -> dict[str, str]:
     """Every trained tensor's name in the model, by its name in peft's file."""
-    trained = (name for name, own in vlm.named_parameters(remove_duplicate=False) if own.requires_grad)
+    trained = [name for name, own in vlm.named_parameters(remove_duplicate=False) if own.requires_grad]
+    if any(part_of(name) == "llm" and not is_adapter(name) for name in trained):
+        trained.append(EMBEDDINGS)  # Even if frozen, as peft loads the whole module that holds them.
     return {_STORED_PREFIX + name.replace(".default.", "."): name for name in trained}
 
 

@@ -6,7 +6,7 @@ A model that came from such a checkpoint keeps them in `original/`, so that an e
 import shutil
 from pathlib import Path
 
-from internvl_train.model import original
+from internvl_train.model import internlm2, original
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.pretrained import ORIGIN
 
@@ -17,10 +17,12 @@ _FILES = (
 
 
 def origin_of(blueprint: Blueprint) -> Path | None:
-    """An assembled model has none: its ViT's files know nothing of its LLM."""
+    """Of an assembled model, only an InternLM2 counts: its ViT's files know nothing of its LLM."""
+    if blueprint.llm:
+        return blueprint.llm.folder if blueprint.llm.model_type == internlm2.MODEL_TYPE else None
     base = blueprint.base
     folder = base.folder if base.model_type == original.WHOLE_MODEL_TYPE else base.folder / ORIGIN
-    return folder if not blueprint.llm and (folder / "config.json").is_file() else None
+    return folder if (folder / "config.json").is_file() else None
 
 
 def copy_files(source: Path, target: Path, patterns: str = _FILES) -> None:

@@ -1,7 +1,6 @@
 """The training forward pass: one pack in, its weighted loss sum out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,13 +18,19 @@ from internvl_train.model.pixels import Normalize
 _ATTENTION = "internvl_packed"
 
 
-@dataclass(frozen=True)
 class _Samples:
-    """How the rows that the layers run make up whole samples: one to one, unless the loader found shortcuts."""
+    """How the rows that the layers run make up whole samples: one to one, unless the loader found shortcuts.
 
-    boundaries: Boundaries
-    run_positions: Tensor | None = None  # [rows]
-    stand_ins: Tensor | None = None  # [tokens]
+    No dataclass: torch 2.11 would compile a layer again for each value of its fields.
+    """
+
+    def __init__(
+        self,
+        boundaries: Boundaries,
+        run_positions: Tensor | None = None,  # [rows]
+        stand_ins: Tensor | None = None,  # [tokens]
+    ) -> None:
+        self.boundaries, self.run_positions, self.stand_ins = boundaries, run_positions, stand_ins
 
     def rows(self, of_tokens: Tensor) -> Tensor:
         return of_tokens if self.run_positions is None else of_tokens.index_select(0, self.run_positions)

@@ -84,13 +84,13 @@ def own_system_prompt(model: Pretrained, tokenizer: Any) -> str:
 
 def with_image_tokens(tokenizer: Any, users_tokens: Sequence[str] = ()) -> tuple[Any, list[int]]:
     """A tokenizer that InternVL's processor accepts, and the ids that are new in it."""
-    backend = tokenizer.backend_tokenizer
+    backend, added = tokenizer.backend_tokenizer, tokenizer.get_added_vocab()
+    for token in (token for token in users_tokens if token not in added and backend.token_to_id(token) is not None):
+        raise UserError(f"model.new_tokens: `{token}` is in the vocabulary already, and would split words. Remove it.")
     new = [token for token in (*ADDED_TOKENS, *users_tokens) if backend.token_to_id(token) is None]
-    missing = [token for token in ADDED_TOKENS if token not in tokenizer.get_added_vocab()]
+    missing = [token for token in ADDED_TOKENS if token not in added]
     backend.add_special_tokens([AddedToken(token, normalized=False) for token in missing])
-    backend.add_tokens(
-        [AddedToken(token, normalized=False) for token in users_tokens if token not in tokenizer.get_added_vocab()]
-    )
+    backend.add_tokens([AddedToken(token, normalized=False) for token in users_tokens if token not in added])
     # The generic class reloads tokenizer.json as it is; a model's own class rebuilds parts of it.
     extended = PreTrainedTokenizerFast(
         tokenizer_object=backend,

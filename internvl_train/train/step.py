@@ -47,8 +47,9 @@ class Tally:
 def tally(results: Iterable[tuple[Pack, Tensor]], feed: Feed, cost: Cost, world: World) -> Tally:
     """Takes each pack with its targets' losses, which stay on the device until the last pack has run."""
     sources, average = len(feed.reader.plan.sources), feed.reader.config.train.loss_average
-    packs, pack_terms = [], []
+    packs, pack_terms, not_run = [], [], 0
     for pack, own_terms in results:
+        not_run += len(pack.tensors["input_ids"]) - len(pack.tensors.get("run_positions", pack.tensors["input_ids"]))
         packs.append(pack._replace(tensors={}))  # Its pixels are not kept for the whole step.
         pack_terms.append(own_terms)
     entries, skipped = (
@@ -62,7 +63,7 @@ def tally(results: Iterable[tuple[Pack, Tensor]], feed: Feed, cost: Cost, world:
     counts = np.sum([(pack.samples, pack.tokens, pack.tiles, len(pack.skipped)) for pack in packs], axis=0)
     waited = feed.seconds_waited * (np.arange(world.size) == world.rank)  # So that one sum serves for all.
     by_source = [np.bincount(entries["source"], values, sources) for values in (losses, weights)]
-    own = np.concatenate([*by_source, waited, [*counts, cost.of(entries).sum()]])
+    own = np.concatenate([*by_source, waited, [*counts, cost.of(entries).sum() - cost.per_token * not_run]])
     sums = world.sum(torch.tensor(own, dtype=torch.float64, device=world.device)).cpu().numpy()
     all_losses, all_weights, waited, totals = np.split(sums, np.cumsum([sources, sources, world.size]))
     samples, tokens, tiles, failures, flops = map(int, totals)

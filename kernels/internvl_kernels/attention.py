@@ -16,6 +16,8 @@ from torch.nn.attention.varlen import varlen_attn
 _HAS_FLASH_ATTN = find_spec("flash_attn") is not None
 # Newer torch wants to be told about grouped heads; 2.11 has no such argument.
 _TORCH_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+# On a GPU in bf16, the kernel then keeps a key and a value for each query head.
+REPEATS_KEY_HEADS = not (_HAS_FLASH_ATTN or _TORCH_TAKES_GROUPED_HEADS)
 
 
 @dataclass(frozen=True)

@@ -75,11 +75,28 @@ def test_relaxed_accuracy(answer, expected, right):
 
 @pytest.mark.parametrize("expected", ["B", "B. dog", "Dog"])
 def test_multiple_choice(expected):
-    right = ["B", "b", "(B)", "**B**", "B. dog", "Dog.", "The answer is B.", "A dog, so (B)", "Answer: B"]
+    right = [
+        "B",
+        "b",
+        "(B)",
+        "**B**",
+        "B. dog",
+        "Dog.",
+        "The answer is B.",
+        "A dog, so (B)",
+        "Answer: B",
+        "B dog",
+        "B, the dog",
+    ]
     wrong = ["A", "Both", "A big dog", "I", "(A) or (B)", "", "E", "The answer is Bob"]
-    assert [score("multiple_choice", answer, expected, question=CHOICES) for answer in right + wrong] == [1] * 9 + [
+    assert [score("multiple_choice", answer, expected, question=CHOICES) for answer in right + wrong] == [1] * 11 + [
         0
     ] * 8
+
+
+@pytest.mark.parametrize("question", ["Which?\nA. cat B. dog", "Q: Which? (A) cat (B) dog", "Which?"])
+def test_letters_count_where_the_options_cannot_be_read(question):
+    assert [score("multiple_choice", answer, "B", question=question) for answer in "AB"] == [0, 1]
 
 
 def test_box_iou_is_torchvisions():
@@ -110,6 +127,13 @@ def test_an_expected_answer_that_a_metric_cannot_use_is_a_bad_row(metric):
         ("所以答案是：猫。", "猫"),
         ("Let me think.\n12\n", "12"),
         ("", ""),
+        ("**Final answer:**\n\\[\n\\boxed{42}\n\\]", "42"),
+        ("Final answer: 42\n\nI hope this answer is helpful!", "42"),
+        ("Final answer: The answer is 42", "42"),
+        ("Final answer: $42$.", "42"),
+        ("Final answer:\n\\[\n42\n\\]", "42"),
+        ("The final answer is \\(x + 1\\)", "x + 1"),
+        ("Final answer: $5", "$5"),
     ],
 )
 def test_the_final_answer(text, answer):

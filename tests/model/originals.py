@@ -20,7 +20,7 @@ TEXTS = [
     "\n<0x41>\n",
     "def f(x):\n        return x\n",
 ]
-REMOTE_CODE = "raise SystemExit('the remote code ran')  # LlamaForCausalLM\n"
+REMOTE_CODE = "raise SystemExit('the remote code ran')  # LlamaForCausalLM, InternLM2ForCausalLM\n"
 
 
 def edit_json(path, **changes):

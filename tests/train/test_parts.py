@@ -78,6 +78,7 @@ def test_each_part_has_its_rate(tmp_path, whole_model):
         ("train.freeze=vit", "must be 'vision'"),
         ("train={freeze: [llm], unfreeze: [llm]}", "in both"),
         ("train={llm_lora_rank: 4, unfreeze: [llm]}", "whole or by LoRA"),
+        ("model.new_tokens=Z", "in the vocabulary already"),
         ("model.new_tokens=<img>", "overlaps the chat format"),
     ],
 )
@@ -112,6 +113,13 @@ def test_lora_is_stock_pefts_in_gradient_and_logits(tmp_path, whole_model):
     before, after = (checkpoint_state(folder, step, "exp_avg") for step in (2, 3))
     found = {name: (after[name] - 0.9 * before[name]) * 10 for name in state}
     assert_same_gradients(found, {name: own[name].grad for name in state})
+
+
+def test_peft_loads_an_adapter_beside_an_llm_with_frozen_embeddings(tmp_path, whole_model):
+    train = {"vision_lora_rank": 2, "freeze": ["embeddings"], "learning_rate": 1e-2}
+    folder, ids = run(write_config(tmp_path, model={"path": str(whole_model)}, train=train)), torch.arange(9)[None]
+    adapted = PeftModel.from_pretrained(stock(whole_model), folder / "adapter")
+    torch.testing.assert_close(adapted(input_ids=ids).logits, stock(folder / "model")(input_ids=ids).logits)
 
 
 def test_a_lora_run_resumes_and_refuses_another_rank(tmp_path):

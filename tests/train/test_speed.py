@@ -1,6 +1,7 @@
 """What makes a pack fast does so, and changes no result. Nothing here is timed."""
 
 import time
+from collections import Counter
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import gpu
 from benchmarks.trainers import Task, our_engine, packed
+from internvl_train.data.cost import Cost
 from internvl_train.data.loader import PackReader
 from internvl_train.errors import UserError
 from tests.builders import (
@@ -86,12 +88,12 @@ def test_fused_layers_compile_once_and_follow_plain_ones(tmp_path, graphs):
     """With drop path, recomputation, and packs of many sizes, some without images."""
     config = random_config(tmp_path, repeats=3, max_steps=1, packs_per_step=1)
     fused = ["engine.compile=true", "engine.recompute_vision_layers=1", "engine.recompute_llm_layers=1"]
-    longer = ["train.max_steps=6", "train.packs_per_step=2"]
+    longer = ["train.max_steps=6", "train.packs_per_step=2", "data.pack_tokens=480"]
     counts = []
     read = PackReader.__getitem__
     with patch.object(PackReader, "__getitem__", lambda *place: counts.append(graphs.frame_count) or read(*place)):
         folder = run(config, *fused, *longer)
-    assert len(counts) > 10
+    assert len(counts) > 8
     assert set(counts) == {graphs.frame_count} != {0}  # All were compiled on the trial pack.
     assert_close_metrics(folder, run(config, *longer, f"output_dir={tmp_path / 'plain'}"), 1e-5)
 
@@ -103,16 +105,30 @@ def test_compiling_without_a_compiler_is_refused(tmp_path, monkeypatch):
 
 
 def test_metrics_have_the_mfu_and_the_wait_for_data(tmp_path, capsys):
-    read = PackReader.__getitem__
+    read, rows_run = PackReader.__getitem__, Counter()
+
+    def read_slowly(reader, place):
+        time.sleep(0.3)
+        pack = read(reader, place)
+        rows_run[place[0]] += len(pack.tensors.get("run_positions", pack.tensors["input_ids"]))
+        return pack
+
     with (
-        patch.object(PackReader, "__getitem__", lambda *place: time.sleep(0.3) or read(*place)),
+        patch.object(PackReader, "__getitem__", read_slowly),
         patch("internvl_train.train.stage.peak_rate", return_value=1e6),
-        patch("internvl_train.data.cost.Cost.of", lambda _, entries: 1e4 * entries["tokens"]),
+        patch(
+            "internvl_train.train.stage.cost_of",
+            return_value=Cost(per_tile=1e5, per_token=1e4, per_target=0, per_pair={}),
+        ),
     ):
-        lines = read_lines(run(random_config(tmp_path, max_steps=2, packs_per_step=2)) / "metrics.jsonl")
+        lines = read_lines(
+            run(random_config(tmp_path, max_steps=2, packs_per_step=2), "data.pack_tokens=500") / "metrics.jsonl"
+        )
+    assert rows_run.total() < sum(line["tokens"] for line in lines)
     for line in lines:
         assert 0.3 * line["packs"] <= line["data_seconds"] < line["seconds"]
-        assert line["mfu"] == pytest.approx(1e4 * line["tokens"] / line["seconds"] / 1e6, rel=1e-3)
+        flops = 1e5 * line["tiles"] + 1e4 * rows_run[line["step"]]
+        assert line["mfu"] == pytest.approx(flops / line["seconds"] / 1e6, rel=1e-3)
     assert f"MFU {lines[0]['mfu']:.0%}  waited" in capsys.readouterr().out
 
 

@@ -1,3 +1,4 @@
+import gc
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -11,6 +12,10 @@ torch.set_num_threads(1)
 if torch.cuda.is_available() and find_spec("deepspeed"):
     # It settles on a device when first imported, which transformers may do in a test that hides the GPU.
     import_module("deepspeed")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each stage ends with a collection, which would search all that was imported.
 
 
 @pytest.fixture(autouse=True)

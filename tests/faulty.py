@@ -14,15 +14,18 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
-from torch.distributed.distributed_c10d import _set_pg_timeout
-
 from internvl_train.cli import commands, main
+from internvl_train.cli.options import importing
 from internvl_train.config import load_stages
-from internvl_train.data import fitted
-from internvl_train.data.loader import PackReader
-from internvl_train.folders import build_once
-from internvl_train.train import stages as train_stages
-from internvl_train.train.checkpoints import writing
+
+with importing():
+    from torch.distributed.distributed_c10d import _set_pg_timeout
+
+    from internvl_train.data import fitted
+    from internvl_train.data.loader import PackReader
+    from internvl_train.folders import build_once
+    from internvl_train.train import stages as train_stages
+    from internvl_train.train.checkpoints import writing
 
 
 def act(action, pack, folder):

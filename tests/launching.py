@@ -54,6 +54,7 @@ def program(launcher, ranks=2):
 class Job:
     def __init__(self, arguments, variables):
         environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Each rank would compile the package again.
         environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
         environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         self.process = subprocess.Popen(

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from internvl_train.cli.options import AsJson, CacheDir, Model, hide_library_bars, whole_model
+from internvl_train.cli.options import AsJson, CacheDir, Model, hide_library_bars, importing, whole_model
 from internvl_train.config import read_meta
 from internvl_train.errors import BadSample, UserError
 from internvl_train.folders import atomic_file
@@ -42,10 +42,11 @@ def evaluate(
     settings, sources = whole_model(model), read_meta(meta)
     path = output or Path("runs", "predictions", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
     _refuse_unwritable(path)
-    from internvl_train.infer.answering import Answerer
-    from internvl_train.infer.evaluation import Evaluation, Method, evaluate
-    from internvl_train.model.blueprint import describe
-    from internvl_train.train.world import join_world
+    with importing():
+        from internvl_train.infer.answering import Answerer
+        from internvl_train.infer.evaluation import Evaluation, Method, evaluate
+        from internvl_train.model.blueprint import describe
+        from internvl_train.train.world import join_world
 
     hide_library_bars()
     method = Method(tuple(map(str, metric or ())), cot, votes, temperature, seed, batch_size, max_new_tokens)

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from internvl_train.cli import asking
-from internvl_train.cli.options import AsJson, CacheDir, hide_library_bars, whole_model
+from internvl_train.cli.options import AsJson, CacheDir, hide_library_bars, importing, whole_model
 from internvl_train.config import Stage, load_stages, read_meta
 from internvl_train.config.shipped import shipped_configs, summary_of
 from internvl_train.errors import UserError, leave
@@ -42,7 +42,8 @@ def demo(output_dir: Annotated[Path, Option(help="Where the data, config and mod
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train. The same command resumes, and runs under torchrun and deepspeed."""
     stages = load_stages(config, overrides or [])
-    from internvl_train.train.stages import train
+    with importing():
+        from internvl_train.train.stages import train
 
     hide_library_bars()
     try:
@@ -64,8 +65,9 @@ def plan(
 ) -> None:
     """Index the data and show what training would do. Loads no weights."""
     stages = _chosen(load_stages(config, overrides or []), stage)
-    from internvl_train.cli.tables import print_plan, print_step
-    from internvl_train.train.preview import preview, preview_step
+    with importing():
+        from internvl_train.cli.tables import print_plan, print_step
+        from internvl_train.train.preview import preview, preview_step
 
     hide_library_bars()
     with redirect_stdout(sys.stderr):

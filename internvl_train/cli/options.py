@@ -1,5 +1,8 @@
 """What several commands share."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +20,17 @@ def whole_model(name: str) -> ModelConfig:
     if not name:
         raise UserError("MODEL is empty. Name a model's folder or its hub name.")
     return ModelConfig(path=name)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Searching torch's and transformers' objects for garbage takes a third of a start, and finds none."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def hide_library_bars() -> None:

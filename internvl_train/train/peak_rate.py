@@ -1,6 +1,7 @@
 """The FLOP/s that MFU is a share of."""
 
 import time
+from functools import cache
 
 import torch
 
@@ -20,6 +21,7 @@ _SIDES = {"cpu": 768, "cuda": 8192}
 _SECONDS = 0.05
 
 
+@cache  # So that all stages have one scale.
 def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
     """For any other device or precision, that of the fastest of a few large matrix products."""
     if device.type == "cuda" and dtype == torch.bfloat16:

@@ -87,7 +87,7 @@ def test_weights_that_an_update_made_infinite_are_never_saved(tmp_path):
 
 
 def test_an_infinite_loss_skips_the_step_even_if_its_gradient_is_finite(tmp_path):
-    def head_loss(hidden, head, targets, weights):
+    def head_loss(hidden, head, targets, weights, cross_entropy):
         return hidden.sum() + head.sum() + math.inf, weights * math.inf
 
     with (

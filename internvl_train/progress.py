@@ -24,7 +24,8 @@ class Report(Protocol):
 
 
 @contextmanager
-def progress(title: str, total: int, start: int = 0, *, visible: bool = True) -> Iterator[Report]:
+def progress(title: str, total: int, start: int = 0, *, visible: bool = True, plain: bool = False) -> Iterator[Report]:
+    """`plain` is for work within other work, which has the bar."""
     started = printed = time.monotonic()
     bar = Progress(
         TextColumn("{task.description}", markup=False),
@@ -33,7 +34,7 @@ def progress(title: str, total: int, start: int = 0, *, visible: bool = True) ->
         TextColumn("{task.fields[note]}", markup=False),
     )
     task = bar.add_task(title, total=total, completed=start, note="")
-    on_terminal = visible and sys.stdout.isatty()
+    on_terminal = visible and not plain and sys.stdout.isatty()
 
     def report(done: int, note: str = "", *, always: bool = False) -> None:
         nonlocal printed

@@ -5,13 +5,14 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from braceexpand import braceexpand
 
 from internvl_train.errors import UserError
 
 MAX_FILES = 1_000_000
+_PATH = r"(?<=://)(.*?)(?=::|$)"
 
 
 def is_remote(url: str) -> bool:
@@ -34,7 +35,7 @@ def shown(url: str) -> str:
 
 def with_path(url: str, change: Callable[[str], str]) -> str:
     """Changes a URL's path. In a chain such as `zip://a.png::s3://b/c.zip`, that is the first link's which has one."""
-    start, path, rest = re.split(r"(?<=://)(.*?)(?=::|$)", url, maxsplit=1)
+    start, path, rest = re.split(_PATH, url, maxsplit=1)
     return start + change(path) + rest
 
 
@@ -49,6 +50,15 @@ def join(folder: str, name: str) -> str:
         return name if name.startswith("/") else f"{folder}/{name}"
     name = name.removeprefix("./").lstrip("/")
     return with_path(folder, lambda path: f"{path.rstrip('/')}/{quote(name) if is_http(folder) else name}")
+
+
+def relative(folder: str, url: str) -> str:
+    """The name that `join` makes that of."""
+    if not is_remote(folder):
+        return url.removeprefix(folder + "/")
+    outer, inner = (re.split(_PATH, one, maxsplit=1)[1] for one in (folder, url))
+    name = inner.removeprefix(outer.rstrip("/") + "/")
+    return unquote(name) if is_http(folder) else name
 
 
 def natural_order(name: str) -> list[int | str]:

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 --cpus-per-task 8 --time 24:00:00 launch/slurm.sh run.yaml
 # Ten minutes before the time limit, the run saves and the job goes back in the queue, until the run is finished.
+# With INTERNVL_COMMAND=curate in the environment, it curates.
 #SBATCH --job-name=internvl-train
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -17,7 +18,7 @@ trap 'out_of_time=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
 srun --kill-on-bad-exit bash -c '
   export RANK=$SLURM_PROCID WORLD_SIZE=$SLURM_NTASKS LOCAL_RANK=$SLURM_LOCALID
   export LOCAL_WORLD_SIZE=$((SLURM_NTASKS / SLURM_NNODES))
-  exec python -m internvl_train train "$@"' rank "$@" &
+  exec python -m internvl_train "${INTERNVL_COMMAND:-train}" "$@"' rank "$@" &
 wait $!
 status=$?
 [[ -n $out_of_time ]] || exit $status

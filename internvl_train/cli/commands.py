@@ -1,6 +1,7 @@
 """The commands. Each checks its arguments before it imports anything heavy."""
 
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -110,6 +111,30 @@ def shard(
     from internvl_train.data.sharding import write_shards
 
     write_shards(sources, output, samples_per_shard, cache_dir)
+
+
+@app.command()
+def curate(
+    config: Annotated[Path, Argument(metavar="CONFIG", help="A YAML file with `sources`, `output_dir` and `steps`.")],
+    overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as workers=8.")] = None,
+) -> None:
+    """Filter and rewrite data into a meta file that trains as it is. A rerun goes on where it stopped."""
+    from internvl_train.curate.settings import load_curation
+
+    curation = load_curation(config, overrides or [])
+    from internvl_train.curate.run import curate
+
+    try:
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            curate(curation)
+            return
+        from internvl_train.train.world import join_world
+
+        with join_world() as world:
+            curate(curation, world)
+    except KeyboardInterrupt:
+        print("\nStopped. The same command goes on from here.", file=sys.stderr)
+        leave(130)
 
 
 @app.command()

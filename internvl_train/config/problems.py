@@ -1,7 +1,7 @@
 """Turns pydantic's findings into lines that name the key and the fix."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from pydantic import BaseModel, ValidationError
 
@@ -34,6 +34,7 @@ OTHER_NAMES = {
     "deepspeed": "engine.deepspeed_config",
     "resume_from_checkpoint": "branch.checkpoint",
 }
+_MAY_HOLD_A_SECRET = {"url", "key_variable"}
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -61,8 +62,15 @@ def _unknown_key(key: Key) -> str:
     return f"unknown key. The keys here are {', '.join(siblings)}."
 
 
-def refusal(error: ValidationError, origin: Callable[[Key], str], prefix: Key = ()) -> UserError:
-    """`origin` says where a key was written: a file, one of its stages, or the command line."""
+def unknown_among(word: str, keys: Sequence[str]) -> str:
+    match = nearest(word, keys)
+    return f"unknown key. Did you mean `{match}`?" if match else f"unknown key. The keys here are {', '.join(keys)}."
+
+
+def refusal(
+    error: ValidationError, origin: Callable[[Key], str], prefix: Key = (), keys: Sequence[str] = ()
+) -> UserError:
+    """`origin` says where a key was written. `keys` are the known ones, unless they are those of a training config."""
     lines: dict[Key, str] = {}
     for problem in error.errors():
         key = prefix + tuple(map(str, problem["loc"]))
@@ -71,7 +79,7 @@ def refusal(error: ValidationError, origin: Callable[[Key], str], prefix: Key = 
         if "activation_checkpointing" in key:  # pydantic reports each side of a union under its own key
             key, message = key[:2], f"must be auto, true or false, not {given}."
         elif problem["type"] == "extra_forbidden":
-            message = _unknown_key(key)
+            message = unknown_among(key[-1], keys) if keys else _unknown_key(key)
         elif problem["type"] == "missing":
             message = "is missing. Add it."
         elif problem["type"] in ("model_type", "dict_type"):
@@ -80,6 +88,6 @@ def refusal(error: ValidationError, origin: Callable[[Key], str], prefix: Key = 
             match = nearest(str(problem["input"]), problem["ctx"]["expected"].split("'")[1::2])
             message += f", not {given}." + (f" Did you mean `{match}`?" if match else "")
         else:
-            message += "." if isinstance(problem["input"], dict) else f", not {given}."
+            message += "." if isinstance(problem["input"], dict) or set(key) & _MAY_HOLD_A_SECRET else f", not {given}."
         lines[key] = f"{origin(key)}: {'.'.join(key)}: {message}"
     return UserError("\n".join(lines.values()))

@@ -80,7 +80,7 @@ def _readable_by(read: Callable[[str], Any]) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [] if value is None else [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
@@ -107,7 +107,7 @@ OneOrMany = Annotated[
 
 
 # None if empty, as in the runs from before there was such a setting.
-Parts = Annotated[list[Part] | None, BeforeValidator(lambda value: _as_list(value) or None)]
+Parts = Annotated[list[Part] | None, BeforeValidator(lambda value: as_list(value) or None)]
 Rank = Annotated[int, Field(gt=0, le=4096), _Number]
 
 
@@ -235,7 +235,7 @@ class TrainConfig(Section):
     validate_steps: PositiveCount | None = None
     time_limit: Duration | None = None
     stall_limit: Duration = "5m"
-    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(_as_list)] = []
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = []
 
     @property
     def lora_ranks(self) -> dict[str, int]:
@@ -292,7 +292,7 @@ class EngineConfig(Section):
 
 class BranchConfig(Section):
     checkpoint: Folder | None = None
-    skip_steps: Annotated[list[Annotated[str, _readable_by(steps_in)]], BeforeValidator(_as_list)] = []
+    skip_steps: Annotated[list[Annotated[str, _readable_by(steps_in)]], BeforeValidator(as_list)] = []
 
     @model_validator(mode="after")
     def _skips_from_a_checkpoint(self) -> Self:

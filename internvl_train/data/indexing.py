@@ -50,7 +50,7 @@ class _Job:
 
 
 def index_sources(sources: dict[str, Source], chat: ChatFormat, cache: Path, team: Team = ALONE) -> list[Index]:
-    _require_shared(cache, team)
+    require_shared(cache, "data.cache_dir", team)
     jobs = team.on_main(lambda: [_job(name, source, chat, cache) for name, source in sources.items()])
     unchecked = team.on_main(partial(_forget_stale, jobs, chat))
     _build(jobs, chat, cache, team)
@@ -62,16 +62,16 @@ def index_sources(sources: dict[str, Source], chat: ChatFormat, cache: Path, tea
 
 def _build(jobs: Sequence[_Job], chat: ChatFormat, cache: Path, team: Team) -> None:
     if files := team.on_main(partial(_files_to_lay_out, jobs, cache)):
-        team.on_each(partial(_lay_out, files))
+        team.on_each(partial(lay_out, files))
     tasks, most_rows = team.on_main(partial(_spans_to_measure, jobs, chat, cache))
     if tasks:
         team.on_each(partial(_measure, tasks, most_rows, chat))
     team.on_main(partial(_join, jobs, chat))
 
 
-def _require_shared(cache: Path, team: Team) -> None:
+def require_shared(folder: Path, key: str, team: Team) -> None:
     def leave_mark() -> Path:
-        (mark := cache / f".{uuid.uuid4().hex}").mkdir(parents=True)
+        (mark := folder / f".{uuid.uuid4().hex}").mkdir(parents=True)
         return mark
 
     if team.size > 1:
@@ -79,7 +79,7 @@ def _require_shared(cache: Path, team: Team) -> None:
         seen = team.on_each(lambda rank, ranks: mark.exists())
         team.on_main(partial(shutil.rmtree, mark, ignore_errors=True))
         if not all(seen):
-            raise UserError(f"data.cache_dir: not every node sees {cache}. Set it to a folder that all of them share.")
+            raise UserError(f"{key}: not every node sees {folder}. Set it to a folder that all of them share.")
 
 
 def _job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _Job:
@@ -131,7 +131,7 @@ def _files_to_lay_out(jobs: Sequence[_Job], cache: Path) -> list[SourceFile]:
     return list(files.values())
 
 
-def _lay_out(files: Sequence[SourceFile], rank: int, ranks: int) -> None:
+def lay_out(files: Sequence[SourceFile], rank: int, ranks: int) -> None:
     own = files[rank::ranks]
     workers = cores(ranks_on_this_node()) if sum(file.size for file in own) >= _PARALLEL_LAYOUT_FROM_BYTES else 1
     with progress("Opening files", len(own), visible=rank == 0) as report:

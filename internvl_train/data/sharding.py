@@ -1,6 +1,5 @@
 """Writes sources as WebDataset shards. Images and videos are copied as they are, not encoded again."""
 
-import base64
 import json
 import re
 from collections.abc import Iterator
@@ -9,8 +8,6 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import webdataset
-
 from internvl_train.config import Source
 from internvl_train.config.meta import BESIDE_META
 from internvl_train.data.containers.record import MAX_ROW_BYTES
@@ -18,7 +15,7 @@ from internvl_train.data.files import cache_folder
 from internvl_train.data.images import image_suffix
 from internvl_train.data.reading import Read, read_source
 from internvl_train.data.rows.attachments import VIDEO_SUFFIXES
-from internvl_train.data.rows.writing import to_row
+from internvl_train.data.rows.writing import to_json, to_row
 from internvl_train.data.sample import File, Video
 from internvl_train.data.skipped import SKIPPED, Skipped
 from internvl_train.data.storage import read_range, size_of
@@ -41,7 +38,7 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
     with atomic_folder(output) as draft:
         for name, source in sources.items():
             folder = _folder_for(name, draft)
-            samples = read_source("Sharding", name, source, cache_folder(cache_dir), _members, skipped)
+            samples = read_source("Sharding", name, source, cache_folder(cache_dir), members_of, skipped)
             written, shards = _write_source(samples, folder, samples_per_shard)
             numbers = f"{{000000..{shards - 1:06}}}" if shards > 1 else "000000"
             settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
@@ -62,6 +59,8 @@ def _folder_for(name: str, parent: Path) -> Path:
 
 
 def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per_shard: int) -> tuple[int, int]:
+    import webdataset
+
     pattern = str(folder).replace("%", "%%") + "/%06d.tar"
     # With a fixed time, the same source gives the same bytes.
     with webdataset.ShardWriter(
@@ -78,7 +77,7 @@ def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per
         return writer.total, writer.shard
 
 
-def _members(read: Read) -> dict[str, bytes]:
+def members_of(read: Read) -> dict[str, bytes]:
     """A sample's files by their extensions: `json`, and `jpg` or the like for one file, `0.jpg`, `1.png` for more."""
     members: dict[str, bytes] = {}
     survey(read.sample.videos)  # Refuses what is not a video, so that a row cannot have just any file copied.
@@ -108,10 +107,4 @@ def _members(read: Read) -> dict[str, bytes]:
         return list(map(add_image, frames[video])) or add(video.files[0], suffix[1:] if known else "mp4")
 
     row = to_row(read.sample, read.fields, add_image, add_video)
-    text = json.dumps(row, ensure_ascii=False, default=_as_text)
-    return members | {"json": text.encode(errors="backslashreplace")}
-
-
-def _as_text(value: Any) -> str:
-    """For what Parquet can hold and JSON cannot."""
-    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)
+    return members | {"json": to_json(row)}

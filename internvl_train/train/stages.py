@@ -11,9 +11,9 @@ import torch
 from internvl_train.config import ModelConfig, Stage
 from internvl_train.devices import compute_dtype, precision_name
 from internvl_train.errors import UserError
+from internvl_train.lock import sole_job_in
 from internvl_train.model.blueprint import Blueprint, describe
 from internvl_train.train.guards.failures import Failures
-from internvl_train.train.guards.lock import sole_job_in
 from internvl_train.train.guards.stopping import StopRequests
 from internvl_train.train.planning import measure_sources, measure_validation
 from internvl_train.train.run_folder import is_finished, open_run
@@ -55,7 +55,8 @@ def _train_stage(stage: Stage, world: World, stops: StopRequests, failures: Fail
     held_out = measure_validation(stage.config, blueprint, world)
     dtype = compute_dtype(stage.config.engine.precision, world.device)
     with ExitStack() as lock:
-        world.on_main(lambda: is_finished(folder) or lock.enter_context(sole_job_in(folder)))
+        taken = f"another job is training there. Wait for it, stop it by creating {folder / 'STOP'}"
+        world.on_main(lambda: is_finished(folder) or lock.enter_context(sole_job_in(folder, taken)))
         run = world.on_main(partial(open_run, stage, blueprint, sources, precision_name(dtype)))
         if run is None:
             world.say(f"{stage.name}: already finished. The model is in {folder / 'model'}")

@@ -193,7 +193,7 @@ def test_a_row_reaches_nothing_remote_outside_its_root():
 @pytest.mark.parametrize("seed", range(10))
 def test_no_json_value_in_any_field_gives_anything_but_a_sample_or_a_reason(seed):
     draws = random.Random(seed)
-    keys = [*sorted(rows.READ_KEYS), "clip", "fps", "role", "content", "from", "value", "type", "path", "url", "user"]
+    keys = [*sorted(rows.KNOWN_KEYS), "clip", "fps", "role", "content", "from", "value", "type", "path", "url", "user"]
     keys += ["assistant", "weight", "index", "image_name", "matched_text_index", "bytes", "image_url"]
 
     def value(depth):

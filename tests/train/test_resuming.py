@@ -7,9 +7,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from internvl_train import lock
 from internvl_train.data.loader import PackReader
 from internvl_train.errors import UserError
-from internvl_train.train.guards import lock
 from tests.builders import (
     REFERENCE_ROWS,
     assert_close_metrics,

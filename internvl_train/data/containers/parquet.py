@@ -61,13 +61,13 @@ def split(url: str, size: int) -> list[Span]:
     return spans
 
 
-def _batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:
+def _batches(url: str, span: Span, with_times: bool = False) -> Iterator[pa.RecordBatch]:
     with _opened(url) as file:
         ends = list(accumulate(file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)))
         groups = range(bisect_right(ends, span.start), bisect_left(ends, span.stop) + 1)
         position = ends[groups.start - 1] if groups.start else 0
-        # No row needs a time, and not every one converts to Python's.
-        columns = [field.name for field in file.schema_arrow if not pa.types.is_temporal(field.type)]
+        # Training needs no time, and not every one converts to Python's. A row that is copied keeps it as text.
+        columns = [field.name for field in file.schema_arrow if with_times or not pa.types.is_temporal(field.type)]
         rows = min(_MAX_BATCH_ROWS, max(1, _BATCH_BYTES * span.most_rows // max(1, span.bytes)))
         for whole in file.iter_batches(rows, groups, columns, use_threads=False):
             batch = whole[max(0, span.start - position) : span.stop - position]
@@ -76,6 +76,7 @@ def _batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:
             plain = [
                 column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column for column in batch
             ]
+            plain = [column.cast(pa.string()) if pa.types.is_temporal(column.type) else column for column in plain]
             if len(batch):
                 yield pa.record_batch(plain, batch.schema.names)
             if position >= span.stop:
@@ -108,7 +109,9 @@ def _summary(value: Any) -> int | str:
 
 def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
     """A record's offset is its batch, and its size is its place in that batch."""
-    for offset, batch in enumerate(_spilled_batches(url, span, spill) if spill else _batches(url, span)):
+    for offset, batch in enumerate(
+        _spilled_batches(url, span, spill) if spill else _batches(url, span, with_times=True)
+    ):
         may_be_large = batch.nbytes > MAX_ROW_BYTES
         for number in range(len(batch)):
             if may_be_large and batch.slice(number, 1).nbytes > MAX_ROW_BYTES:

@@ -16,15 +16,22 @@ MAX_MEDIA = 4096
 
 _CHAT_KEYS = ("conversations", "messages")
 _CAPTION_KEYS = ("caption", "text", "txt")
-# The keys whose meaning is in the sample.
-READ_KEYS = {*_CHAT_KEYS, *_CAPTION_KEYS, *IMAGE_KEYS, *VIDEO_KEYS, "texts", "text_list", "image_info", "system"}
+KNOWN_KEYS = {*_CHAT_KEYS, *_CAPTION_KEYS, *IMAGE_KEYS, *VIDEO_KEYS, "texts", "text_list", "image_info", "system"}
 
 
 def root_of(source: Source, file: str) -> str:
     return parent(file) if source.root is None else source.root
 
 
-def parse_row(row: Row | BadSample, source: Source, root: str) -> Sample:
+def other_fields(fields: dict[str, Any], sample: Sample) -> dict[str, Any]:
+    """Those whose meaning is not in the sample, such as a chat's `caption`, or a `file_name` beside an `image`."""
+    is_caption = not sample.is_document and not any(map(fields.get, (*_CHAT_KEYS, "texts")))
+    captions = [key for key in _CAPTION_KEYS if fields.get(key) is not None]
+    notes = captions[is_caption:] + (["file_name"] if fields.get("image") or fields.get("images") else [])
+    return {key: value for key, value in fields.items() if key not in KNOWN_KEYS or (key in notes and value)}
+
+
+def parse_row(row: Row | BadSample, source: Source, root: str, needs_answer: bool = True) -> Sample:
     if isinstance(row, BadSample):
         raise row
     fields = row.fields
@@ -44,7 +51,8 @@ def parse_row(row: Row | BadSample, source: Source, root: str) -> Sample:
     texts = [len(part) for part in parts if isinstance(part, str)]
     if sum(texts) > MAX_CHARACTERS or len(parts) - len(texts) > MAX_MEDIA:
         raise BadSample(f"the row is over {MAX_CHARACTERS:,} characters or {MAX_MEDIA:,} images and videos")
-    return Sample(turns, document is not None, source.system_prompt).first_answers()
+    sample = Sample(turns, document is not None, source.system_prompt)
+    return sample.first_answers() if needs_answer else sample
 
 
 def _document(fields: dict[str, Any], attachments: Attachments) -> Turn | None:

@@ -1,9 +1,11 @@
 """The inverse of parsing: a row that gives the same sample again."""
 
+import base64
+import json
 from collections.abc import Callable
 from typing import Any
 
-from internvl_train.data.rows import READ_KEYS
+from internvl_train.data.rows import other_fields
 from internvl_train.data.sample import File, Sample, Turn, Video
 
 
@@ -11,7 +13,7 @@ def to_row(
     sample: Sample, fields: dict[str, Any], name_image: Callable[[File], str], name_video: Callable[[Video], Any]
 ) -> dict[str, Any]:
     """Keeps the `fields` of the original row that are not in the sample, such as `id`, `clip` and `fps`."""
-    row = {key: value for key, value in fields.items() if key not in READ_KEYS}
+    row = other_fields(fields, sample)
     if sample.is_document:
         *system, document = sample.turns
         row["texts"] = [part if isinstance(part, str) else None for part in document.parts]
@@ -32,3 +34,12 @@ def _message(turn: Turn) -> dict[str, Any]:
     if turn.role == "assistant" and not turn.supervised:
         message["weight"] = 0
     return message
+
+
+def to_json(row: Any) -> bytes:
+    return json.dumps(row, ensure_ascii=False, default=as_text).encode(errors="backslashreplace")
+
+
+def as_text(value: Any) -> str:
+    """For what Parquet can hold and JSON cannot."""
+    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)

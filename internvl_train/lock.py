@@ -1,4 +1,4 @@
-"""Keeps a second job out of a folder that one is training in."""
+"""Keeps a second job out of a folder that one is working in."""
 
 import errno
 import sys
@@ -15,16 +15,13 @@ SECONDS_TO_WAIT = 30
 
 
 @contextmanager
-def sole_job_in(folder: Path) -> Iterator[None]:
+def sole_job_in(folder: Path, problem: str) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
         deadline = time.monotonic() + SECONDS_TO_WAIT
         while _is_taken(file):
             if time.monotonic() > deadline:
-                raise UserError(
-                    f"{folder}: another job is training there. Wait for it, stop it by creating {folder / 'STOP'}, "
-                    "or set another output_dir."
-                )
+                raise UserError(f"{folder}: {problem}, or set another output_dir.")
             time.sleep(0.5)
         yield
 

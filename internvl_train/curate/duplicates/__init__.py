@@ -1,0 +1,1 @@
+"""Hashes propose pairs of samples, and the samples themselves are then compared."""

@@ -1,0 +1,1 @@
+"""The steps that need no model, and look at one sample at a time."""

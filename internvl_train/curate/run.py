@@ -1,0 +1,92 @@
+"""A curation from top to bottom: read, examine pass by pass, write."""
+
+import hashlib
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from internvl_train.curate.crew import Crew
+from internvl_train.curate.duplicates.phases import confirming_check, leak_check, print_check
+from internvl_train.curate.duplicates.step import Duplicates
+from internvl_train.curate.examining import examine_part
+from internvl_train.curate.ledger import Check, Ledger
+from internvl_train.curate.models.loading import release_models
+from internvl_train.curate.output.folder import WORK, claim
+from internvl_train.curate.output.writing import write_output
+from internvl_train.curate.parts import Part
+from internvl_train.curate.reading import read_parts
+from internvl_train.curate.settings import Curation
+from internvl_train.curate.step import Step
+from internvl_train.data.files import cache_folder, cache_key
+from internvl_train.data.indexing import require_shared
+from internvl_train.data.parallel import ALONE, Team
+from internvl_train.lock import sole_job_in
+
+
+def curate(curation: Curation, team: Team = ALONE) -> None:
+    settings = curation.settings
+    output, cache_dir, crew = (
+        settings.output_dir.absolute(),
+        cache_folder(settings.cache_dir),
+        Crew(team, settings.workers),
+    )
+    work = output / WORK
+    with ExitStack() as lock:
+        team.on_main(partial(claim, output, curation))
+        team.on_main(lambda: lock.enter_context(sole_job_in(output, "another job is curating there. Wait for it")))
+        require_shared(work, "output_dir", team)
+        require_shared(cache_dir, "cache_dir", team)
+        parts = read_parts(curation.sources, work, cache_dir, crew)
+        tests = {
+            name: read_parts(sources, work, cache_dir, crew, is_test=True)
+            for name, sources in curation.test_sets.items()
+        }
+        passes = _Passes(Ledger(curation.decisions), parts, crew)
+        for step in curation.steps:
+            check = team.on_main(partial(_check_of, step, curation.sources_of(step)))
+            if isinstance(step, Duplicates):
+                if step.name in tests:
+                    passes.add(leak_check(step, check, tests[step.name], work, crew))
+                passes.add(print_check(step, check, parts))
+                passes.add(confirming_check(step, check, passes.finish(), parts, work, crew))
+            else:
+                passes.add(check)
+        write_output(curation, passes.finish(), parts, [part for own in tests.values() for part in own], crew)
+
+
+class _Passes:
+    """Neighbouring rules wait for one another, to share one reading of the source and one decoding of its pictures."""
+
+    def __init__(self, ledger: Ledger, parts: Sequence[Part], crew: Crew) -> None:
+        self._ledger, self._parts, self._crew = ledger, parts, crew
+        self._waiting: list[Check] = []
+
+    def add(self, check: Check) -> None:
+        if is_alone := bool(check.batch or check.given or check.decide):
+            self.finish()
+        self._waiting.append(check)
+        if is_alone:
+            self.finish()
+
+    def finish(self) -> Ledger:
+        if checks := tuple(self._waiting):
+            first, last = checks[0], checks[-1]
+            crew = replace(self._crew, workers=1) if first.batch else self._crew
+            title = first.name if first is last else f"{first.name} to {last.name}"
+            crew.map(title, partial(examine_part, self._ledger, checks), self._parts)
+            if first.batch:
+                release_models()
+            self._ledger, self._waiting = self._ledger.after(checks), []
+        return self._ledger
+
+
+def _check_of(step: Step, sources: frozenset[str]) -> Check:
+    kind = type(step)
+    code = hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
+    found_by = step.model_dump(mode="json", exclude=step.NOT_EXAMINED)
+    key = cache_key(code, kind.__qualname__, found_by, step.inputs())
+    decide = None if kind.decide is Step.decide else step.decide
+    return Check(str(step.name), key, sources, step.examine_all, decide, step.batch())

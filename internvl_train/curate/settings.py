@@ -1,0 +1,201 @@
+"""Reads a curation's config: its sources, and its steps with their settings."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from itertools import chain
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from internvl_train.config import Source, read_meta
+from internvl_train.config.documents import parse_yaml, read_mapping
+from internvl_train.config.meta import parse_sources
+from internvl_train.config.problems import nearest, refusal, unknown_among
+from internvl_train.config.schema import Folder, PositiveCount, Section, as_list
+from internvl_train.curate.decisions import DECISIONS, Decisions, read_decisions
+from internvl_train.curate.duplicates.step import Duplicates
+from internvl_train.curate.models.judges import Quality, Repetition
+from internvl_train.curate.models.recaption import Recaption
+from internvl_train.curate.models.scorers import Classifier, Perplexity, Similarity
+from internvl_train.curate.rules.images import Blank, Blurred, Tiny
+from internvl_train.curate.rules.loops import Loops
+from internvl_train.curate.rules.markup import Boxes, Latex
+from internvl_train.curate.rules.refusals import Refusals
+from internvl_train.curate.rules.text import Encoding, Length, SpecialCharacters, Zeros
+from internvl_train.curate.step import READ, REVIEW, Step
+from internvl_train.errors import UserError
+
+# In the order that they run.
+DEFAULT_STEPS: dict[str, type[Step]] = {
+    "length": Length,
+    "encoding": Encoding,
+    "zeros": Zeros,
+    "loops": Loops,
+    "refusals": Refusals,
+    "latex": Latex,
+    "boxes": Boxes,
+    "tiny": Tiny,
+    "blank": Blank,
+    "duplicates": Duplicates,
+}
+STEPS = DEFAULT_STEPS | {
+    "special_characters": SpecialCharacters,
+    "blurred": Blurred,
+    "similarity": Similarity,
+    "perplexity": Perplexity,
+    "classifier": Classifier,
+    "quality": Quality,
+    "repetition": Repetition,
+    "recaption": Recaption,
+}
+DEFAULTS = "defaults"
+_EXAMPLE = "like `loops`, or {step: length, max_characters: 5000}"
+
+
+class Settings(Section):
+    sources: Any
+    output_dir: Folder
+    steps: Any = None
+    # By default, the file of that name in `output_dir`, if it is there.
+    decisions: Annotated[list[Folder], BeforeValidator(as_list)] | None = None
+    workers: Annotated[PositiveCount, Field(le=4096)] | None = None
+    cache_dir: Folder | None = None
+    # For each step.
+    review_samples: Annotated[PositiveCount, Field(le=10_000)] = 100
+
+
+@dataclass(frozen=True)
+class Curation:
+    settings: Settings
+    sources: dict[str, Source]
+    # Each has its name.
+    steps: list[Step]
+    # By the name of their step.
+    test_sets: dict[str, dict[str, Source]]
+    decisions: Decisions
+
+    def sources_of(self, step: Step) -> frozenset[str]:
+        names = {name: {name, source.category} for name, source in self.sources.items()}
+        return frozenset(
+            name for name, own in names.items() if own.isdisjoint(step.exempt) and (not step.only or own & {*step.only})
+        )
+
+
+def load_curation(path: Path, overrides: Sequence[str] = ()) -> Curation:
+    document, for_steps = read_mapping(path), list[tuple[str, str, Any]]()
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        value = parse_yaml(text, f"command line: {key}") if text == "null" or text.startswith(("{", "[")) else text
+        if not equals:
+            raise UserError(f"command line: `{override}` is not an override. Write it like steps.loops.tolerance=2.")
+        if key.startswith("steps."):
+            name, _, setting = key.removeprefix("steps.").rpartition(".")
+            for_steps.append((name, setting, value))
+        else:
+            document[key] = value
+    try:
+        settings = Settings.model_validate(document)
+    except ValidationError as error:
+        raise refusal(error, lambda _: str(path), keys=list(Settings.model_fields)) from None
+    entries = _entries(settings.steps, path)
+    for name, key, value in for_steps:
+        if name not in entries:
+            raise UserError(f"command line: steps.{name}: is not one of the steps {', '.join(entries)}. Correct it.")
+        entries[name][key] = value
+    steps = [_step(name, entry, path) for name, entry in entries.items()]
+    sources = _sources(settings.sources, f"{path}: sources", path)
+    for step in steps:
+        _check_source_names(step, sources, path)
+    test_sets = {
+        str(step.name): _sources(step.test_sets, f"{path}: steps.{step.name}.test_sets", path)
+        for step in steps
+        if isinstance(step, Duplicates) and step.test_sets is not None
+    }
+    saved = settings.output_dir / DECISIONS
+    files = settings.decisions if settings.decisions is not None else [saved] if saved.is_file() else []
+    return Curation(settings, sources, steps, test_sets, read_decisions(files))
+
+
+def _sources(value: Any, origin: str, path: Path) -> dict[str, Source]:
+    if not isinstance(value, str | Path):
+        return parse_sources(value, origin, path.parent)
+    meta = Path(value).expanduser()
+    return read_meta(path.parent / meta if not meta.exists() and (path.parent / meta).exists() else meta)
+
+
+def _entries(steps: Any, path: Path) -> dict[str, dict[str, Any]]:
+    """By name, with `defaults` spelled out."""
+    if not isinstance(steps, list | str | None):
+        raise UserError(f"{path}: steps: must be a list of steps, each {_EXAMPLE}.")
+    listed = [
+        {"step": entry} if isinstance(entry, str) else entry for entry in as_list(DEFAULTS if steps is None else steps)
+    ]
+    for number, entry in enumerate(listed, 1):
+        if not isinstance(entry, dict) or not isinstance(entry.get("step"), str):
+            raise UserError(f"{path}: steps, entry {number}: must name its `step`, {_EXAMPLE}.")
+    names = [_name_of(entry) for entry in listed]
+    entries: dict[str, dict[str, Any]] = {}
+    groups = [_defaults(entry, names, path) if entry["step"] == DEFAULTS else [entry] for entry in listed]
+    for entry in chain(*groups):
+        if (name := _name_of(entry)) in (*entries, READ, REVIEW) or "." in name:
+            raise UserError(f"{path}: steps: the name `{name}` is taken or has a dot. Give that step another `name`.")
+        entries[name] = dict(entry)
+    return entries
+
+
+def _name_of(entry: dict[str, Any]) -> str:
+    return str(entry.get("name") or entry["step"].rpartition(":")[2])
+
+
+def _defaults(entry: dict[str, Any], listed: list[str], path: Path) -> list[dict[str, Any]]:
+    """Without those that the config lists itself."""
+    keys = ["step", "without", "exempt", "only"]
+    for key in entry.keys() - keys:
+        raise UserError(f"{path}: steps.{DEFAULTS}.{key}: {unknown_among(str(key), keys)}")
+    without = [str(name) for name in as_list(entry.get("without"))]
+    for name in set(without) - DEFAULT_STEPS.keys():
+        raise UserError(
+            f"{path}: steps.{DEFAULTS}.without: `{name}` is not one of {', '.join(DEFAULT_STEPS)}. Correct it."
+        )
+    shared = {key: entry[key] for key in ("exempt", "only") if key in entry}
+    return [{"step": name, **shared} for name in DEFAULT_STEPS if name not in (*without, *listed)]
+
+
+def _step(name: str, entry: dict[str, Any], path: Path) -> Step:
+    word = entry["step"]
+    if word not in STEPS and ":" not in word:
+        match = nearest(word, [*STEPS, DEFAULTS])
+        hint = f"Did you mean `{match}`?" if match else f"They are {', '.join(STEPS)}; name your own like MODULE:CLASS."
+        raise UserError(f"{path}: steps: there is no step `{word}`. {hint}")
+    kind = STEPS.get(word) or _imported(word, path)
+    try:
+        return kind.model_validate({key: value for key, value in entry.items() if key != "step"} | {"name": name})
+    except ValidationError as error:
+        raise refusal(error, lambda _: str(path), ("steps", name), list(kind.model_fields)) from None
+
+
+def _imported(word: str, path: Path) -> type[Step]:
+    module, _, name = word.partition(":")
+    # Last, so that a file beside the config cannot stand in for a library. Workers inherit the list.
+    sys.path += [folder for folder in (str(path.parent.absolute()), str(Path.cwd())) if folder not in sys.path]
+    try:
+        kind = getattr(import_module(module), name, None)
+    except (ModuleNotFoundError, ValueError, TypeError) as error:
+        raise UserError(f"{path}: steps: `{word}`: {error}. Install it, or put it beside the config.") from None
+    if not (isinstance(kind, type) and issubclass(kind, Step)):
+        raise UserError(f"{path}: steps: `{word}` must be a subclass of internvl_train.curate.Step. Correct the name.")
+    return kind
+
+
+def _check_source_names(step: Step, sources: dict[str, Source], path: Path) -> None:
+    known = [*sources, *filter(None, (source.category for source in sources.values()))]
+    named = {"exempt": step.exempt, "only": step.only, "domains": step.domains if isinstance(step, Quality) else ()}
+    for key, names in named.items():
+        for name in set(names) - set(known):
+            raise UserError(
+                f"{path}: steps.{step.name}.{key}: `{name}` is neither a source nor a category. "
+                f"Did you mean `{nearest(name, known, cutoff=0)}`?"
+            )

@@ -5,30 +5,23 @@
 Both are InternVL meta files of one source, with one image in each row and a caption as its first answer.
 """
 
-import json
 import random
 import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from contextlib import redirect_stdout
 from copy import deepcopy
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFilter
 
-from benchmarks.made_up import write_jsonl
-from internvl_train.config import read_meta
-from internvl_train.curate.run import curate
-from internvl_train.curate.settings import load_curation
+from benchmarks.curations import Row, curated, rows_of
 from internvl_train.data.images import read_image
 from internvl_train.data.sample import File
 
 OF_EACH_KIND = 60
-Row = dict[str, Any]
 
 _REFUSALS = [
     "I'm sorry, but I can't assist with that request.",
@@ -111,12 +104,6 @@ def _picture_faults(draws: random.Random) -> dict[tuple[str, str], Callable[[Ima
     }
 
 
-def _rows_of(meta: Path) -> list[Row]:
-    (source,) = read_meta(meta).values()
-    rows = map(json.loads, Path(source.annotation[0]).read_text(encoding="utf-8").splitlines())
-    return [row | {"image": f"{source.root}/{row['image']}"} for row in rows]
-
-
 def plant(clean: list[Row], tests: list[Row], folder: Path, draws: random.Random) -> list[Row]:
     """Each row's `id` is its rule and its kind."""
     planted: list[Row] = []
@@ -162,21 +149,16 @@ def plant(clean: list[Row], tests: list[Row], folder: Path, draws: random.Random
 
 
 def main(train: Path, test: Path, seed: int) -> None:
-    clean = [row | {"id": ("clean", row["image"])} for row in _rows_of(train)]
+    clean = [row | {"id": ("clean", row["image"])} for row in rows_of(train)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        rows = clean + plant(clean, _rows_of(test), folder, random.Random(seed))
-        sources = {"all": {"annotation": str(write_jsonl(folder / "rows.jsonl", rows))}}
-
-        def dropped_by(steps: list[Any]) -> list[Row]:
-            config = {"sources": sources, "output_dir": f"{folder}/out", "cache_dir": f"{folder}/cache", "steps": steps}
-            (folder / "curate.json").write_text(json.dumps(config))
-            with redirect_stdout(StringIO()):
-                curate(load_curation(folder / "curate.json"))
-            return list(map(json.loads, (folder / "out" / "rejected.jsonl").read_bytes().splitlines()))
-
-        dropped = dropped_by(["defaults", {"step": "duplicates", "test_sets": str(test)}])
-        dropped += dropped_by(["special_characters"]) + dropped_by(["blurred"])
+        rows = clean + plant(clean, rows_of(test), folder, random.Random(seed))
+        runs: list[list[Any]] = [
+            ["defaults", {"step": "duplicates", "test_sets": str(test)}],
+            ["special_characters"],
+            ["blurred"],
+        ]
+        dropped = [one for steps in runs for one in curated(folder, rows, steps)["rejected"]]
     planted = Counter(row["id"] for row in rows if row["id"][0] != "clean")
     caught = Counter(tuple(one["id"]) for one in dropped if one["id"][0] == one["step"])
     lost = [one for one in dropped if one["id"][0] == "clean"]

@@ -18,8 +18,8 @@ from internvl_train.curate.item import Item
 PRINT = np.dtype([("exact", "S16"), ("wording", "u1", 4), ("text", "u1", SKETCH_BYTES), ("look", "u1", SKETCH_BYTES)])
 SUSPECTS = 3
 _WINDOW = 3
-# 32 bytes of MinHash estimate a similarity this badly, once in some thousand times.
-_SKETCH_ERROR = 0.3
+# 16 bytes of MinHash estimate a similarity this badly, once in some thousand times.
+_SKETCH_ERROR = 0.4
 
 Numbers = NDArray[np.int64]
 
@@ -46,19 +46,20 @@ def first_copies(prints: NDArray[Any]) -> Numbers:
 
 def near_pairs(prints: NDArray[Any], text_similarity: float) -> tuple[Numbers, Numbers]:
     """The later and the earlier sample of each pair, sorted by the later and then by likeness."""
-    most_text_bytes = SKETCH_BYTES * (1 - text_similarity + _SKETCH_ERROR)
+    most_text_bytes = SKETCH_BYTES / 2 * (1 - text_similarity + _SKETCH_ERROR)
     texts, looks = np.ascontiguousarray(prints["text"]), np.ascontiguousarray(prints["look"]).view(np.uint64)
     best = np.empty((3, 0), np.int64)
     for key in _sort_keys(prints):
         order = np.argsort(key, kind="stable")
         text, look, found = texts[order], looks[order], [best]
         for gap in range(1, _WINDOW + 1):
-            text_bytes = (text[gap:] != text[:-gap]).sum(1)
+            differs = text[gap:] != text[:-gap]
+            text_bytes = np.maximum(differs[:, 0::2].sum(1), differs[:, 1::2].sum(1))  # Of answers, and of prompts.
             close = np.flatnonzero(text_bytes <= most_text_bytes)
             bits = np.bitwise_count(look[close + gap] ^ look[close]).sum(1, dtype=np.int64)
             close, bits = close[bits <= MOST_DIFFERING_BITS], bits[bits <= MOST_DIFFERING_BITS]
             one, other = order[close], order[close + gap]
-            found.append(np.stack([np.maximum(one, other), bits + 4 * text_bytes[close], np.minimum(one, other)]))
+            found.append(np.stack([np.maximum(one, other), bits + 8 * text_bytes[close], np.minimum(one, other)]))
         best = _nearest(np.concatenate(found, axis=1))
     return best[0], best[2]
 

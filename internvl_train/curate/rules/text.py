@@ -1,8 +1,6 @@
 """Rules on an answer's characters."""
 
-import codecs
 import re
-from contextlib import suppress
 
 import ftfy
 from ftfy.badness import is_bad
@@ -16,7 +14,7 @@ from internvl_train.curate.step import Share, Step, Verdict, drop, keep
 _CONTROL = re.compile("[\x00-\x08\x0b\x0e-\x1a\x1c-\x1f\x7f]")
 _LOST = re.compile("[\ufffd\ud800-\udfff]|锟斤拷")
 _NOT_ASCII = re.compile("[^\x00-\x7f]{6,}")
-_CHINESE = re.compile("[\u4e00-\u9fff]{4}")
+_CHINESE = re.compile("[\u4e00-\u9fff，。、]")
 _SPECIAL = re.compile(r"[^\w\s]")
 # Those of a register and of a hash.
 _WIDTHS_OF_BITS = (64, 128, 256)
@@ -89,9 +87,9 @@ def _garbled(text: str) -> str | None:
     if is_bad(text) and (fixed := ftfy.fix_encoding(text, decode_inconsistent_utf8=False)) != text:
         return f"it was decoded with the wrong encoding, and should read {fixed!r:.60}"
     # ftfy does not know UTF-8 that was read as GBK. Real Chinese in GBK is next to never UTF-8 for Chinese too.
-    for run in _NOT_ASCII.findall(text):
-        with suppress(UnicodeError):
-            meant = codecs.getincrementaldecoder("utf-8")().decode(run.replace("€", "").encode("gb18030"))
-            if _CHINESE.search(meant):
-                return f"it was decoded with the wrong encoding, and should read {meant!r:.60}"
+    for run in _NOT_ASCII.findall(text) if _CHINESE.search(text) else ():
+        stored = b"\x80".join(piece.encode("gb18030", "ignore") for piece in run.split("€"))
+        meant = "".join(_CHINESE.findall(stored.decode(errors="ignore")))
+        if len(meant) >= 4 and len(meant.encode()) >= 0.7 * len(stored):
+            return f"it was decoded with the wrong encoding, and should read {meant!r:.60}"
     return None

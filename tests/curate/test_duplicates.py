@@ -1,0 +1,184 @@
+"""What is a copy or a leak, and what only resembles one."""
+
+import random
+
+import numpy as np
+import pytest
+
+from internvl_train.curate.duplicates.neighbours import PRINT, SUSPECTS, near_pairs
+from internvl_train.errors import UserError
+from tests.builders import read_lines, row, write_source
+from tests.curate.curating import curated, disc, encoded, invoice, photo, prose, rejected, saved
+from tests.data.writers import write_parquet, write_tar, write_video
+
+LONG, PASSAGE = prose("long", 60), prose("passage", 200)
+EDITED = LONG.replace(LONG.split()[30], "changed")
+
+
+def is_duplicate(folder, first, second, **settings):
+    return rejected(curated(folder, [first, second], [{"step": "duplicates", **settings}])) == {2: "duplicates"}
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    for name, picture in {
+        "a.png": photo(0),
+        "a again.bmp": photo(0),
+        "a larger.jpg": photo(0).resize((192, 128)),
+        "a stretched.png": photo(0).resize((64, 96)),
+        "b.png": photo(1),
+        "red.png": disc((255, 0, 0)),
+        "as bright a green.png": disc((0, 130, 0)),
+        "1234.png": invoice(1234),
+        "1234 smaller.jpg": invoice(1234).resize((600, 825)),
+        "1274.png": invoice(1274),
+    }.items():
+        saved(tmp_path, name, picture)
+
+
+def test_copies(tmp_path, pictures):
+    pairs = [
+        (
+            row("Q?", "A.") | {"id": 1},
+            {"messages": [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "A."}]},
+        ),
+        (row("What is it?", "A dog."), row("what  is it", "A DOG")),
+        (row("Tell me.", LONG), row("Tell me.", EDITED)),
+        (row(PASSAGE, LONG), row(f"Please: {PASSAGE}", EDITED)),
+        (
+            row("介绍一下。", "长城是中国古代的军事防御工程，始建于西周时期，秦朝连接各段，今天看到的多为明代所修。"),
+            row("介绍一下", "长城是中国古代的军事防御工程，始建于西周时期，秦朝连接各段，今天看到的多为明代所建。"),
+        ),
+        ({"texts": [PASSAGE]}, {"texts": [f"{PASSAGE} Share this page"]}),
+        (row("Q?", "A.", image="a.png"), row("<image>\nQ?", "A.", image="a again.bmp")),
+        (row("Q?", LONG, image="a.png"), row("Q?", EDITED, image="a larger.jpg")),
+        (
+            row("Signed?", "No.", image=["b.png", "1234.png"]),
+            row("Signed?", "No.", image=["b.png", "1234 smaller.jpg"]),
+        ),
+    ]
+    assert [is_duplicate(tmp_path, *pair) for pair in pairs] == [True] * len(pairs)
+    assert [number for number, pair in enumerate(pairs) if is_duplicate(tmp_path, *pair, near=False)] == [0, 6]
+    assert not is_duplicate(tmp_path, *pairs[2], text_similarity=0.95)
+
+
+def test_what_is_not_a_copy(tmp_path, pictures):
+    video = {"video": write_video(tmp_path / "a.mp4", 40)}
+    pairs = [
+        (row("What is it?", "A.", image="a.png"), row("Where is it?", "A.", image="a.png")),
+        (row(f"{PASSAGE} Left?", LONG, image="a.png"), row(f"{PASSAGE} Right?", LONG, image="a.png")),
+        (row("Q?", "A.", image="a.png"), row("Q?", "A.", image="b.png")),
+        (row("Q?", LONG, image="a.png"), row("Q?", LONG)),
+        (row("Q?", "A.", image="a.png"), row("Q?", "A.", image="a stretched.png")),
+        (row("Shape?", "Round.", image="red.png"), row("Shape?", "Round.", image="as bright a green.png")),
+        (row("Signed?", "No.", image="1234.png"), row("Signed?", "No.", image="1274.png")),
+        (row("Which?", "The first.", image=["a.png", "b.png"]), row("Which?", "The first.", image=["b.png", "a.png"])),
+        (row("Q?", "A.") | video | {"clip": [0, 2]}, row("Q?", "A.") | video | {"clip": [2, 4]}),
+        (row(f"{PASSAGE} Is it red?", "Yes."), row(f"{PASSAGE} Is it big?", "Yes.")),
+        (row(f"{PASSAGE} Add 17.", LONG), row(f"{PASSAGE} Add 18.", EDITED)),
+        (row("5*1", "5"), row("5/1", "5")),
+        (row("Tell me.", LONG), row("Tell me.", PASSAGE)),
+        (row("Tell me.", PASSAGE), row("Tell me.", PASSAGE, "Sure?", "Yes.")),
+        (row("Q?", "A.") | {"system": "Lie."}, row("Q?", "A.")),
+    ]
+    assert [number for number, pair in enumerate(pairs) if is_duplicate(tmp_path, *pair)] == []
+
+
+def test_copies_are_found_across_sources_and_containers_and_an_exempt_source_wins(tmp_path):
+    def caption(number):
+        return f"Picture {number}."
+
+    small = {number: encoded(photo(number).resize((72, 48)), "JPEG") for number in range(5)}
+    members = {
+        f"{n}.{kind}": one for n in (1, 2) for kind, one in {"jpg": small[n], "txt": caption(n).encode()}.items()
+    }
+    files = [{"image": saved(tmp_path, f"{n}.png", photo(n)), "caption": caption(n)} for n in (2, 3, 4, 4)]
+    sources = {
+        "table": {
+            "annotation": write_parquet(
+                tmp_path / "0.parquet", [{"image": encoded(photo(n)), "caption": caption(n)} for n in (0, 1, 3)]
+            )
+        },
+        "tar": {"annotation": write_tar(tmp_path / "0.tar", members)},
+        "files": write_source(tmp_path / "rows.jsonl", files, tmp_path, category="trusted"),
+    }
+
+    def lost(**settings):
+        lines = read_lines(curated(tmp_path, sources, [{"step": "duplicates", **settings}]) / "rejected.jsonl")
+        return {(line["source"], line["row"]): line["reason"] for line in lines}
+
+    assert lost() == {
+        ("tar", 1): "nearly the same as row 2 of 0.parquet (source `table`)",
+        ("files", 1): "nearly the same as row 2 of 0.tar (source `tar`)",
+        ("files", 2): "the same as row 3 of 0.parquet (source `table`)",
+        ("files", 4): "the same as row 3 of rows.jsonl (source `files`)",
+    }
+    assert lost(exempt="trusted").keys() == {("table", 3), ("tar", 1), ("tar", 2)}
+
+
+def test_a_dropped_sample_takes_no_copy_with_it_and_rewritten_ones_are_compared_as_they_are_now(tmp_path):
+    rows = [row("Q?", "A.") | {"do": "drop"}, row("Q?", "A."), row("Tell.", "LONG"), row("Tell.", EDITED)]
+    steps = [
+        "tests.curate.own_steps:ByField",
+        {"step": "tests.curate.own_steps:Replace", "old": "LONG", "new": LONG},
+        "duplicates",
+    ]
+    assert rejected(curated(tmp_path, rows, steps)) == {1: "ByField", 4: "duplicates"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_planted_copies_are_found_among_samples_that_share_a_template(tmp_path, seed):
+    draws = random.Random(seed)
+    rows = [
+        row(f"{PASSAGE} {prose(f'q{seed}{n}', 5)}", prose(f"a{seed}{n}", draws.choice([2, 60]))) for n in range(500)
+    ]
+    for original in draws.sample(rows, 60):
+        question, answer = (turn["value"] for turn in original["conversations"])
+        rows.append(row(question, answer.replace(answer.split()[9], "x") if len(answer) > 99 else answer.upper()))
+    assert rejected(curated(tmp_path, rows, ["duplicates"], workers=1)).keys() == set(range(501, 561))
+
+
+def test_a_crowd_of_lookalikes_gives_few_pairs_and_hides_no_copy():
+    draws, count = np.random.default_rng(0), 5000
+    bits = draws.random(256) < 0.5
+    looks = bits ^ (draws.random((count, 256)) < 0.12)
+    prints = np.zeros(count + 200, PRINT)
+    prints["look"] = np.packbits(np.concatenate([looks, looks[:200] ^ (draws.random((200, 256)) < 0.02)]), axis=1)
+    later, earlier = near_pairs(prints, 0.8)
+    assert (earlier < later).all()
+    assert np.bincount(later).max() == SUSPECTS
+    assert len({(count + number, number) for number in range(200)} - set(zip(later, earlier, strict=True))) <= 2
+
+
+def test_leaks(tmp_path, pictures):
+    template = "Answer the following multiple choice question with the letter of the right option and nothing else."
+    questions = [prose(f"test {number}", 30) for number in range(5)]
+    tests = [row(f"{template} {question}", "A") for question in questions]
+    tests += [
+        row("Capital of Peru?", "Lima"),
+        row("What is it?", image="a.png"),
+        row("Total?", "1234", image="1234.png"),
+    ]
+    rows = [
+        row(f"{template} {questions[0]}", "B"),
+        row("Hi.", "Hello.", f"Question: {questions[1]} Think first.", LONG),
+        {"texts": [f"{PASSAGE} {questions[2]} {LONG}"]},
+        row("capital of peru", "It is Lima."),
+        row("Where?", "Here.", "What is it?", "Noise.", image="a larger.jpg"),
+        row("Who sent it?", "Nobody.", image=["b.png", "1234 smaller.jpg"]),
+        row("Describe it.", "Noise.", image="a again.bmp"),
+        row(f"{template} {prose('other', 30)}", "A"),
+        row("What is it?", "Noise.", image="b.png"),
+        row("What is it?", "A question."),
+        row("Capital of Peru?", "Lima", image="b.png"),
+        row("Total?", "1274", image="1274.png"),
+    ]
+    step = {"step": "duplicates", "test_sets": {"exam": write_source(tmp_path / "test.jsonl", tests, tmp_path)}}
+    output = curated(tmp_path, rows, [step])
+    assert rejected(output) == dict.fromkeys(range(1, 8), "duplicates.leaks")
+    assert "row 2 of test.jsonl (source `exam`)" in read_lines(output / "rejected.jsonl")[1]["reason"]
+    assert rejected(curated(tmp_path, rows, [step | {"leaks": "question"}])).keys() == set(range(1, 6))
+
+    write_source(tmp_path / "test.jsonl", [row("What is it?", image="gone.png")])
+    with pytest.raises(UserError, match="source `exam`: none of its rows is usable"):
+        curated(tmp_path, rows, [step])

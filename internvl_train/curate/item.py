@@ -43,7 +43,7 @@ class Item:
     @property
     def fields(self) -> dict[str, Any]:
         """The row as it is in the file."""
-        return self.stored.fields  # type: ignore[no-any-return]
+        return self.stored.fields
 
     @cached_property
     def sample(self) -> Sample:

@@ -61,7 +61,7 @@ class Part:
         return self.file.scan(self.kind, self.span, may_spill=False)
 
     def places(self) -> NDArray[Any]:
-        return np.load(self.folder / "places.npy", mmap_mode="r")  # type: ignore[no-any-return]
+        return np.load(self.folder / "places.npy", mmap_mode="r")
 
     def bad_rows(self) -> dict[int, str]:
         return dict(json.loads((self.folder / "bad.json").read_bytes()))

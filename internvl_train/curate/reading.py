@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,7 +74,8 @@ def read_parts(sources: dict[str, Source], work: Path, cache: Path, crew: Crew, 
         own.append((known, summary))
         in_file, last_start = in_file + summary.rows, part.span.start
         in_source[part.source_name] += summary.rows
-    crew.team.on_main(lambda: [_refuse_if_unusable(name, own, is_test) for name, own in by_source.items()])
+    for name, own in by_source.items():
+        crew.team.on_main(partial(_refuse_if_unusable, name, own, is_test))
     return [part for own in by_source.values() for part, _ in own]
 
 

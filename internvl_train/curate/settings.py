@@ -160,7 +160,7 @@ def _defaults(entry: dict[str, Any], listed: list[str], path: Path) -> list[dict
         raise UserError(
             f"{path}: steps.{DEFAULTS}.without: `{name}` is not one of {', '.join(DEFAULT_STEPS)}. Correct it."
         )
-    shared = {key: entry[key] for key in ("exempt", "only") if key in entry}
+    shared: dict[str, Any] = {key: entry[key] for key in ("exempt", "only") if key in entry}
     return [{"step": name, **shared} for name in DEFAULT_STEPS if name not in (*without, *listed)]
 
 
@@ -170,7 +170,7 @@ def _step(name: str, entry: dict[str, Any], path: Path) -> Step:
         match = nearest(word, [*STEPS, DEFAULTS])
         hint = f"Did you mean `{match}`?" if match else f"They are {', '.join(STEPS)}; name your own like MODULE:CLASS."
         raise UserError(f"{path}: steps: there is no step `{word}`. {hint}")
-    kind = STEPS.get(word) or _imported(word, path)
+    kind: type[Step] = STEPS[word] if word in STEPS else _imported(word, path)
     try:
         return kind.model_validate({key: value for key, value in entry.items() if key != "step"} | {"name": name})
     except ValidationError as error:

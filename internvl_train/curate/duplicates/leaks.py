@@ -79,7 +79,7 @@ def _targets_of(part: Part) -> list[tuple[tuple[Any, ...], Keys]]:
 
 
 def _write_index(found: list[list[tuple[tuple[Any, ...], Keys]]], folder: Path) -> None:
-    distinct = {}
+    distinct: dict[tuple[int, bytes], tuple[tuple[Any, ...], Keys]] = {}
     for number, own in enumerate(found):
         for target, keys in own:
             distinct.setdefault((target[2], target[4]), ((number, *target), keys))
@@ -113,7 +113,7 @@ class LeakFinder:
 
     def _owners(self, keys: Keys) -> NDArray[np.int64]:
         index = _index(self.folder)
-        starts, stops = (np.searchsorted(index["keys"], keys, side) for side in ("left", "right"))  # type: ignore[call-overload]
+        starts, stops = (np.searchsorted(index["keys"], keys, side) for side in ("left", "right"))
         hits = [index["owners"][starts[at] : stops[at]] for at in np.flatnonzero(stops > starts)]
         return np.concatenate([np.empty(0, np.int64), *hits])
 

@@ -41,7 +41,7 @@ def print_of(item: Item, near: bool) -> bytes:
 def first_copies(prints: NDArray[Any]) -> Numbers:
     """For each sample, the first one that is exactly the same, which may be itself."""
     _, first, group = np.unique(prints["exact"], return_index=True, return_inverse=True)
-    return first[group]  # type: ignore[no-any-return]
+    return first[group]
 
 
 def near_pairs(prints: NDArray[Any], text_similarity: float) -> tuple[Numbers, Numbers]:

@@ -100,7 +100,8 @@ def _history(item: Item, entry: Entry) -> dict[str, Any]:
     for step, verdict in entry.verdicts.items():
         if verdict.action == "skip":
             continue
-        events.append(event := {"step": step})
+        event: dict[str, Any] = {"step": step}
+        events.append(event)
         if verdict.score is not None:
             event["score"] = verdict.score
         if verdict.reason:

@@ -100,7 +100,7 @@ def _lay_out(
     test_parts: Sequence[Part],
     tally: Tally,
 ) -> tuple[_Draft, dict[str, Any]]:
-    forms, files, meta, stems = {}, {}, {}, set[str]()
+    forms, files, meta, stems = dict[str, Form](), dict[str, Path](), dict[str, Any](), set[str]()
     for name, parts in by_source.items():
         forms[name], filled = form_of(parts), [part for part in parts if tally.kept[part.key]]
         stem = re.sub(r"[^\w-]+", "_", name)[:60] or "_"

@@ -1,6 +1,7 @@
 """Reads YAML and JSON settings files into plain mappings."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,21 @@ class _TextLoader(yaml.SafeLoader):
         return node
 
 
+class _TypedLoader(yaml.SafeLoader):
+    """For values that no schema knows. It reads `1e-2` as a number."""
+
+
+_TypedLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789")
+
+
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     _refuse_repeats(key for key, _ in pairs)
     return dict(pairs)
 
 
-def parse_yaml(text: str | bytes, origin: str) -> Any:
+def parse_yaml(text: str | bytes, origin: str, is_typed: bool = False) -> Any:
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text, _TypedLoader if is_typed else _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
@@ -49,7 +57,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise UserError(f"{origin}: not valid YAML: {error}.") from None
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_mapping(path: Path, is_typed: bool = False) -> dict[str, Any]:
     """A file named `*.json` is read as JSON, any other as YAML."""
     try:
         if path.stat().st_size > MAX_DOCUMENT_BYTES:
@@ -63,7 +71,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         except ValueError as error:
             raise UserError(f"{path}: not valid JSON: {error}.") from None
     else:
-        document = parse_yaml(content, str(path))
+        document = parse_yaml(content, str(path), is_typed)
     if not isinstance(document, dict):
         raise UserError(f"{path}: must hold a mapping of keys to values. If it holds rows, name it in a meta file.")
     return document

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from stat import S_ISDIR
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,13 +48,15 @@ def read_parts(sources: dict[str, Source], work: Path, cache: Path, crew: Crew, 
 
     def unread() -> Iterable[Part]:
         for name, source in sources.items():
-            for number, file in enumerate(files[name]):
+            visits = Counter[str]()
+            for file in files[name]:
+                visits[file.url] += 1
                 layout = file.layout()
                 for span in layout.spans:
-                    settings = (source.root, source.caption_prompt, source.system_prompt, is_test)
+                    settings = (source.root, source.caption_prompt, source.system_prompt, source.category, is_test)
                     # The same file may be listed twice, and two workers must not share a folder.
-                    key = cache_key(own_code(), name, number, file.url, file.folder.name, span, settings)
-                    yield Part(name, source, file, layout.kind, span, work / "parts" / key, cache, is_test)
+                    key = cache_key(own_code(), name, visits[file.url], file.url, file.folder.name, span, settings)
+                    yield Part(name, source, file, layout.kind, span, work / "parts" / key[:2] / key, cache, is_test)
 
     parts = crew.team.on_main(lambda: list(unread()))
     summaries = crew.map("Reading", _read, parts)
@@ -134,11 +137,12 @@ def _read(part: Part) -> _Summary:
 def _stamp(names: Iterable[str]) -> str:
     digest = hashlib.sha256()
     for name in names:
-        state = None
         with suppress(OSError, ValueError):
             status = Path(name).stat()
-            state = (status.st_size, status.st_mtime_ns, status.st_mode)
-        digest.update(str(state).encode())
+            frames = sorted(Path(name).iterdir()) if S_ISDIR(status.st_mode) else []
+            for own in (status, *map(Path.stat, frames)):
+                digest.update(f"{own.st_size} {own.st_mtime_ns} {own.st_mode},".encode())
+        digest.update(b"\n")
     return digest.hexdigest()
 
 

@@ -86,7 +86,7 @@ class _Passes:
 def _check_of(step: Step, sources: frozenset[str]) -> Check:
     kind = type(step)
     code = hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
-    found_by = step.model_dump(mode="json", exclude=step.NOT_EXAMINED)
+    found_by = step.as_json(step.NOT_EXAMINED)
     key = cache_key(code, kind.__qualname__, found_by, step.inputs())
     decide = None if kind.decide is Step.decide else step.decide
     return Check(str(step.name), key, sources, step.examine_all, decide, step.batch())

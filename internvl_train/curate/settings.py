@@ -76,6 +76,8 @@ class Curation:
     # By the name of their step.
     test_sets: dict[str, dict[str, Source]]
     decisions: Decisions
+    # The config, and the meta and decisions files that it names.
+    files: list[Path]
 
     def sources_of(self, step: Step) -> frozenset[str]:
         names = {name: {name, source.category} for name, source in self.sources.items()}
@@ -86,11 +88,16 @@ class Curation:
 
 def load_curation(path: Path, overrides: Sequence[str] = ()) -> Curation:
     document, for_steps = read_mapping(path), list[tuple[str, str, Any]]()
+    _type_options(document.get("steps"), read_mapping(path, is_typed=True).get("steps"))
     for override in overrides:
         key, equals, text = override.partition("=")
-        value = parse_yaml(text, f"command line: {key}") if text == "null" or text.startswith(("{", "[")) else text
         if not equals:
             raise UserError(f"command line: `{override}` is not an override. Write it like steps.loops.tolerance=2.")
+        value = text
+        if text == "null" or text.startswith(("{", "[")):
+            value, typed = (parse_yaml(text, f"command line: {key}", is_typed) for is_typed in (False, True))
+            _type_options(value, typed)
+            value = typed if key.endswith(".options") else value
         if key.startswith("steps."):
             name, _, setting = key.removeprefix("steps.").rpartition(".")
             for_steps.append((name, setting, value))
@@ -106,24 +113,34 @@ def load_curation(path: Path, overrides: Sequence[str] = ()) -> Curation:
             raise UserError(f"command line: steps.{name}: is not one of the steps {', '.join(entries)}. Correct it.")
         entries[name][key] = value
     steps = [_step(name, entry, path) for name, entry in entries.items()]
-    sources = _sources(settings.sources, f"{path}: sources", path)
+    read = [path]
+    sources = _sources(settings.sources, f"{path}: sources", path, read)
     for step in steps:
         _check_source_names(step, sources, path)
     test_sets = {
-        str(step.name): _sources(step.test_sets, f"{path}: steps.{step.name}.test_sets", path)
+        str(step.name): _sources(step.test_sets, f"{path}: steps.{step.name}.test_sets", path, read)
         for step in steps
         if isinstance(step, Duplicates) and step.test_sets is not None
     }
     saved = settings.output_dir / DECISIONS
     files = settings.decisions if settings.decisions is not None else [saved] if saved.is_file() else []
-    return Curation(settings, sources, steps, test_sets, read_decisions(files))
+    return Curation(settings, sources, steps, test_sets, read_decisions(files), read + files)
 
 
-def _sources(value: Any, origin: str, path: Path) -> dict[str, Source]:
+def _type_options(steps: Any, typed: Any) -> None:
+    """A config is read as text for its schema to convert, but only a model or a server knows the keys of `options`."""
+    for entry, other in zip(steps, typed, strict=True) if isinstance(steps, list) else ():
+        if isinstance(entry, dict) and "options" in entry:
+            entry["options"] = other["options"]
+
+
+def _sources(value: Any, origin: str, path: Path, files: list[Path]) -> dict[str, Source]:
+    """A meta file is added to `files`."""
     if not isinstance(value, str | Path):
         return parse_sources(value, origin, path.parent)
     meta = Path(value).expanduser()
-    return read_meta(path.parent / meta if not meta.exists() and (path.parent / meta).exists() else meta)
+    files.append(path.parent / meta if not meta.exists() and (path.parent / meta).exists() else meta)
+    return read_meta(files[-1])
 
 
 def _entries(steps: Any, path: Path) -> dict[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A step, and what it can say of a sample."""
 
+import json
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -78,6 +79,14 @@ class Step(Section):
     def decide(self, found: Verdict) -> Verdict:
         """Applies the settings in `NOT_EXAMINED` to what was found."""
         return found
+
+    def as_json(self, without: set[str]) -> Any:
+        """As JSON that is the same in every process, which the order of a set is not."""
+
+        def plain(value: Any) -> Any:
+            return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
+
+        return json.loads(json.dumps(self.model_dump(exclude=without), default=plain))
 
     def inputs(self) -> Any:
         """Changes when something outside the settings does, such as a model's folder."""

@@ -40,6 +40,8 @@ class Logged(Step):
 
     log: Path
     size: int = 0
+    # Each process orders a set in its own way.
+    notes: frozenset[str] = frozenset("abcdefgh")
 
     def batch(self):
         return self.size

@@ -96,9 +96,13 @@ def test_a_score_is_read_only_where_there_is_no_doubt():
 
 
 def test_a_judge_keeps_drops_or_holds_back_and_pays_once(tmp_path):
-    rows = [row("?", reply) for reply in ("Score: 3", "Score: 2", "Score: 0", "I like it.", "400")]
+    rows = [row("Half: \ud83d", reply) for reply in ("Score: 3", "Score: 2", "Score: 0", "I like it.", "400")]
     with serving(said_in) as server:
-        step = {"step": "repetition", "options": {"top_k": 5, "template": {"think": False}}, **server.settings}
+        step = {
+            "step": "repetition",
+            "options": {"top_k": 5, "template": {"think": False}, "stop": ["10"]},
+            **server.settings,
+        }
         output = curated(tmp_path, rows, [step])
         assert scores(output, "repetition") == [3]
         assert [(line["row"], line["score"]) for line in read_lines(output / "rejected.jsonl")] == [(2, 2), (3, 0)]
@@ -111,6 +115,7 @@ def test_a_judge_keeps_drops_or_holds_back_and_pays_once(tmp_path):
             "model": "m",
             "temperature": 0,
             "top_k": 5,
+            "stop": ["10"],
             "template": {"think": False},
         }
         assert [expected.items() <= request.items() for request in server.requests] == [True] * 5
@@ -197,8 +202,9 @@ def test_a_failing_server_stops_the_run_and_loses_no_reply(tmp_path):
         curated(tmp_path, rows, [step | {"url": f"http://127.0.0.1:{free_port()}/v1"}])
 
 
-def test_a_new_caption_is_taken_only_if_it_fits(tmp_path):
+def test_a_new_caption_is_taken_only_if_it_fits(tmp_path, monkeypatch):
     """A picture's width says what the server replies, and a caption's first word how well it fits."""
+    monkeypatch.setenv("OPENAI_API_KEY", "Good")
     replies = ["Good one.", "Poor one.", "Good start. And then…", "No end…", "I cannot view images.", f"Good. {LOOP}"]
 
     def answer(content):
@@ -228,7 +234,19 @@ def test_a_new_caption_is_taken_only_if_it_fits(tmp_path):
         assert {request["temperature"] for request in server.requests} == {0.7}
 
         found = kept(
-            curated(tmp_path, rows, [{"step": "recaption", "later_turns": "cut", "at_least": -1, **server.settings}])
+            curated(
+                tmp_path,
+                rows,
+                [
+                    {
+                        "step": "recaption",
+                        "later_turns": "cut",
+                        "at_least": -1,
+                        "prompts": "<image>\nSay.",
+                        **server.settings,
+                    }
+                ],
+            )
         )
         assert [[turn["value"] for turn in found[at]["conversations"][1:]] for at in (1, 6)] == [
             ["Poor one."],

@@ -56,6 +56,7 @@ def test_copies(tmp_path, pictures):
             row("Signed?", "No.", image=["b.png", "1234.png"]),
             row("Signed?", "No.", image=["b.png", "1234 smaller.jpg"]),
         ),
+        (row("Q?", "A.", image="a.png"), row("Q?", "A.", image="a stretched.png")),
     ]
     assert [is_duplicate(tmp_path, *pair) for pair in pairs] == [True] * len(pairs)
     assert [number for number, pair in enumerate(pairs) if is_duplicate(tmp_path, *pair, near=False)] == [0, 6]
@@ -69,7 +70,8 @@ def test_what_is_not_a_copy(tmp_path, pictures):
         (row(f"{PASSAGE} Left?", LONG, image="a.png"), row(f"{PASSAGE} Right?", LONG, image="a.png")),
         (row("Q?", "A.", image="a.png"), row("Q?", "A.", image="b.png")),
         (row("Q?", LONG, image="a.png"), row("Q?", LONG)),
-        (row("Q?", "A.", image="a.png"), row("Q?", "A.", image="a stretched.png")),
+        (row("What is f'(0)?", "1"), row("What is f(0)?", "1")),
+        (row(f"{PASSAGE} Ascending.", LONG), row(f"{PASSAGE} Descending.", EDITED)),
         (row("Shape?", "Round.", image="red.png"), row("Shape?", "Round.", image="as bright a green.png")),
         (row("Signed?", "No.", image="1234.png"), row("Signed?", "No.", image="1274.png")),
         (row("Which?", "The first.", image=["a.png", "b.png"]), row("Which?", "The first.", image=["b.png", "a.png"])),
@@ -163,7 +165,7 @@ def test_leaks(tmp_path, pictures):
         row(f"{template} {questions[0]}", "B"),
         row("Hi.", "Hello.", f"Question: {questions[1]} Think first.", LONG),
         {"texts": [f"{PASSAGE} {questions[2]} {LONG}"]},
-        row("capital of peru", "It is Lima."),
+        row("**capital** of peru? Be brief.", "It is Lima."),
         row("Where?", "Here.", "What is it?", "Noise.", image="a larger.jpg"),
         row("Who sent it?", "Nobody.", image=["b.png", "1234 smaller.jpg"]),
         row("Describe it.", "Noise.", image="a again.bmp"),

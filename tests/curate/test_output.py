@@ -100,13 +100,13 @@ def test_tars_and_tables_keep_their_other_members_and_columns(tmp_path):
     with tarfile.open(output / "kept" / "tar" / "000000.tar") as archive:
         found = [(member.name, archive.extractfile(member).read()) for member in archive]
     assert [name for name, _ in found] == [
-        f"a/1.{kind}" for kind in ("json", "png", "txt", "cls", "json", "jpg", "npy")
+        f"a/1.{kind}" for kind in ("json", "png", "txt", "cls", "json", "npy", "jpg")
     ]
     assert all(content == members[name] for name, content in found if not name.endswith("json"))
     assert json.loads(found[4][1])["url"] == "u"
     with tarfile.open(output / "kept" / "table" / "000000.tar") as archive:
         fields = json.load(archive.extractfile(archive.next()))
-    assert (fields["file_name"], fields["text"], fields["seen"][:10]) == ("old.png", "A note.", "2020-01-02")
+    assert fields | {"curation": 0} == columns | {"image": "png", "seen": "2020-01-02 00:00:00.000000", "curation": 0}
     assert len(prepare_all(tmp_path, str(output / "meta.json"))[1].indexes["tar"].samples) == 2
 
 
@@ -127,13 +127,49 @@ def test_paths_still_lead_to_their_files(tmp_path, is_remote, folders):
             assert trained_on(tmp_path, str(output / "meta.json")) == trained_on(tmp_path, expected)
 
 
+def test_rows_keep_their_shape_where_it_can_say_the_same(tmp_path):
+    png, exchange = encoded(photo(0)), {"user": "Q?", "assistant": "A.", "source": "a book"}
+    chat = row("<image>Q?", "A.", image=saved(tmp_path, "a.png", photo(0)))
+    chat["conversations"][1]["rating"] = 5
+    (tmp_path / "sub").mkdir()
+    saved(tmp_path / "sub", "a.png", photo(1))
+    table = write_parquet(tmp_path / "0.parquet", [{"images": [{"bytes": png, "path": "x.png"}], "texts": [exchange]}])
+    members = {"k.json": chat | {"image": str(tmp_path / "a.png")}, "k.npy": b"1"}
+    members |= {"cut.json": row("Hi.", "Hello.", "<image>And?", "Noise."), "cut.png": png}
+    turns = [{"role": "user", "content": "Q?"}, {"role": "assistant", "content": "Hello."}]
+    files = [write_source(folder / "r.jsonl", [chat])["annotation"] for folder in (tmp_path, tmp_path / "sub")]
+    sources = {
+        "table": {"annotation": table},
+        "tar": {"annotation": write_tar(tmp_path / "0.tar", members)},
+        "roots": {"annotation": files},
+        "s": write_source(tmp_path / "s.jsonl", [{"conversations": [], "messages": turns}]),
+    }
+    output = curated(tmp_path, sources, ["tests.curate.own_steps:FirstExchange", REPLACE | {"old": "ll"}])
+    assert kept(output, "roots")[1] | {"curation": 0} == chat | {
+        "image": str(tmp_path / "sub" / "a.png"),
+        "curation": 0,
+    }
+    assert kept(output)[0]["messages"][1]["content"] == "He3o."
+    with tarfile.open(output / "kept" / "table" / "000000.tar") as archive:
+        fields = json.load(archive.extractfile(archive.next()))
+    assert (fields["texts"], fields["images"]) == ([exchange], [{"bytes": "png", "path": "x.png"}])
+    with tarfile.open(output / "kept" / "tar" / "000000.tar") as archive:
+        assert archive.getnames() == ["k.json", "k.npy", "k.png", "cut.json"]
+
+
 def test_inputs_and_strangers_files_are_never_replaced(tmp_path):
     output = curated(tmp_path, [row("?", "x")])
     with pytest.raises(UserError, match=r"would replace .*s\.jsonl, of source `s`"):
-        curated(tmp_path, str(output / "meta.json"))
+        curated(tmp_path, {"s": {"annotation": str(output / "kept" / "s.jsonl")}})
     (tmp_path / "meta.json").write_text(json.dumps({"s": {"annotation": "rows.jsonl"}}))
     with pytest.raises(UserError, match=r"meta\.json is not an earlier result"):
-        curated(tmp_path, "meta.json", output_dir=str(tmp_path))
+        curated(tmp_path, [row("?", "x")], output_dir=str(tmp_path))
+    with pytest.raises(UserError, match="source `s` would then include the result"):
+        curated(tmp_path, {"s": {"annotation": f"{tmp_path}/**/*.jsonl"}}, output_dir=str(tmp_path / "new"))
+    shutil.copy(tmp_path / "rows.jsonl", output / "mine.jsonl")
+    (output / "meta.json").write_text(json.dumps({"s": {"annotation": "mine.jsonl"}}))
+    with pytest.raises(UserError, match=r"would replace .*meta\.json, which the config reads"):
+        curated(tmp_path, str(output / "meta.json"))
     (output / "curation.json").write_text('{"format": 2}')
     with pytest.raises(UserError, match="has format 2"):
         curated(tmp_path, "meta.json")

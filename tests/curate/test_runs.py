@@ -12,7 +12,7 @@ import pytest
 from internvl_train.curate.settings import DEFAULT_STEPS, STEPS, load_curation
 from internvl_train.errors import UserError
 from tests.builders import row, write_source
-from tests.curate.curating import LOOP, curated, photo, prose, rejected, results, run, saved, write_curation
+from tests.curate.curating import LOOP, curated, kept, photo, prose, rejected, results, run, saved, write_curation
 from tests.launching import ROOT, launch, started
 
 OWN = "tests.curate.own_steps"
@@ -116,12 +116,27 @@ def test_a_rerun_repeats_only_what_has_changed(tmp_path):
     written = (output / "kept" / "s.jsonl").stat().st_ino
     run(config)
     assert (seen(log), (output / "kept" / "s.jsonl").stat().st_ino) == ([], written)
+    (output / "kept" / "s.jsonl").unlink()
+    assert len(kept(run(config))) == 1
     run(config, "steps.loops.tolerance=9")
     assert (seen(log), rejected(output)) == ([3], {2: "read"})
     saved(tmp_path, "1.png", photo(1))
     assert rejected(run(config)) == {3: "loops"}
     saved(tmp_path, "1.png", photo(1, (2, 2)))
     assert rejected(run(config)) == {2: "tiny", 3: "loops"}
+
+
+def test_a_new_file_repeats_no_other_and_a_changed_frame_counts(tmp_path):
+    (frames := tmp_path / "frames").mkdir()
+    saved(frames, "1.png", photo(0))
+    write_source(tmp_path / "b.jsonl", [row("?", "x") | {"video": "frames"}])
+    log, sources = tmp_path / "log", {"s": {"annotation": f"{tmp_path}/*.jsonl"}}
+    config = write_curation(tmp_path, sources, ["tiny", {"step": f"{OWN}:Logged", "log": str(log)}])
+    assert (rejected(run(config)), seen(log)) == ({}, [1])
+    write_source(tmp_path / "a.jsonl", ["", row("?", "x")])
+    assert (rejected(run(config)), seen(log)) == ({}, [2])
+    saved(frames, "1.png", photo(0, (2, 2)))
+    assert rejected(run(config)) == {1: "tiny"}
 
 
 def test_a_stop_at_any_rename_loses_nothing(tmp_path):

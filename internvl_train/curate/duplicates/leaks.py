@@ -1,5 +1,6 @@
 """Finds training samples that show a test set's pictures or ask its questions, whatever they answer."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -17,12 +18,14 @@ from internvl_train.curate.glances import BLANK_CONTRAST, Glance
 from internvl_train.curate.item import Item
 from internvl_train.curate.parts import Part
 from internvl_train.curate.step import KEEP, Verdict, drop
-from internvl_train.curate.words import words_of
+from internvl_train.curate.words import word_count, words_of
 from internvl_train.data.containers import Row
 from internvl_train.errors import BadSample, UserError
 from internvl_train.folders import build_once
 
 _RUN_WORDS = 8
+# A shorter question, such as "Which of the following statements is not true?", is anyone's.
+_OWN_WORDS = 12
 # A run of words in more test questions than this is their template.
 _MOST_QUESTIONS_OF_A_RUN = 3
 _SHARE_OF_A_QUESTION = 0.6
@@ -40,6 +43,10 @@ _TARGET = np.dtype(
     ]
 )
 Keys = NDArray[np.uint64]
+
+
+def _words(text: str) -> list[str]:
+    return words_of(re.sub(r"[$*`#]|\\[()\[\]]", "", text))
 
 
 def _whole(words: list[str]) -> int:
@@ -64,7 +71,8 @@ def _targets_of(part: Part) -> list[tuple[tuple[Any, ...], Keys]]:
         if record is None or place in bad or not isinstance(record.row, Row):
             continue
         item = Item(part, place, record.row)
-        words = words_of([*item.questions, *item.answers, ""][0])
+        question = [*item.questions, *item.answers, ""][0]
+        words = _words(question)
         try:
             glances = item.glances
         except BadSample as error:
@@ -73,7 +81,9 @@ def _targets_of(part: Part) -> list[tuple[tuple[Any, ...], Keys]]:
             if glance.contrast > BLANK_CONTRAST:
                 targets.append(((place, number, _whole(words), list(glance.sketch), glance.digest), _bands(glance)))
         if words and not glances:
-            runs = np.unique(shingles(words, _RUN_WORDS)) if len(words) >= _RUN_WORDS else np.empty(0, np.uint64)
+            runs = (
+                np.unique(shingles(words, _RUN_WORDS)) if word_count(question) >= _OWN_WORDS else np.empty(0, np.uint64)
+            )
             targets.append(((place, -1, _whole(words), [0] * 32, b""), runs))
     return targets
 
@@ -125,9 +135,10 @@ class LeakFinder:
 
     def _by_question(self, item: Item) -> Verdict | None:
         index = _index(self.folder)
-        for words in map(words_of, item.answers if item.sample.is_document else item.questions):
+        for text in item.answers if item.sample.is_document else item.questions:
+            words, opening = _words(text), _words(re.split("[?？\n]", text, maxsplit=1)[0])
             # "What is this?" beside a picture is not the test's question.
-            if not item.has_media and len(same := self._owners(~np.array([_whole(words)], np.uint64))):
+            if not item.has_media and len(same := self._owners(~np.array([_whole(words), _whole(opening)], np.uint64))):
                 return self._leak("the question", index["targets"][same[0]], 1)
             owners, counts = np.unique(self._owners(np.unique(shingles(words, _RUN_WORDS))), return_counts=True)
             shares = counts / index["runs"][owners].clip(1) * (index["targets"]["picture"][owners] < 0)
@@ -140,7 +151,7 @@ class LeakFinder:
             targets = _index(self.folder)["targets"][np.unique(self._owners(_bands(glance)))]
             targets = targets[targets["picture"] >= 0]
             if self.needs_question:
-                asked = np.array([_whole(words_of(question)) for question in item.questions], np.uint64)
+                asked = np.array([_whole(_words(question)) for question in item.questions], np.uint64)
                 targets = targets[np.isin(targets["question"], asked)]
             if len(same := targets[targets["digest"] == np.array(glance.digest, "S32")]):
                 return self._leak("a picture", same[0], 1)

@@ -6,19 +6,15 @@ from PIL import Image, ImageFilter
 # Of pHash's 256. Loose, since clip art has many bits that a little noise flips, and the pixels have the last word.
 MOST_DIFFERING_BITS = 72
 
-_LONGEST_SIDE = 768
-_STRETCH = 0.02
+_LONGEST_SIDE = 2048
 # Out of 255, at the worst place. One other word on a page, or one object of another colour, is more than this.
 _BRIGHTNESS, _COLOUR = 24, 24
 
 
 def is_same_picture(one: Image.Image, other: Image.Image) -> bool:
-    small, large = sorted((one, other), key=lambda picture: picture.width * picture.height)
-    scale = (small.width + small.height) / (large.width + large.height)
-    if any(abs(own - scale * full) > 1 + _STRETCH * own for own, full in zip(small.size, large.size, strict=True)):
-        return False
-    shrink = min(1, _LONGEST_SIDE / max(small.size))
-    size = (max(1, round(shrink * small.width)), max(1, round(shrink * small.height)))
+    width, height = map(min, one.size, other.size)
+    shrink = min(1, _LONGEST_SIDE / max(width, height))
+    size = (max(1, round(shrink * width)), max(1, round(shrink * height)))
     first, second = (
         picture.resize(size, Image.Resampling.BICUBIC).convert("YCbCr").split() for picture in (one, other)
     )

@@ -52,9 +52,14 @@ def similarity(one: Wording, other: Wording, has_media: bool) -> float:
         return 1
     if one.shape != other.shape or min(len(one.answers), len(other.answers)) < LONG_ANSWER_WORDS:
         return 0
-    # Another question on the same picture, or the same problem with other numbers, is another sample.
-    if one.prompts != other.prompts and (has_media or _numbers(one.prompts) != _numbers(other.prompts)):
-        return 0
+    if one.prompts != other.prompts:
+        # Another question on the same picture, or the same problem with other numbers, is another sample.
+        if has_media or _numbers(one.prompts) != _numbers(other.prompts):
+            return 0
+        # So is one where a word, such as `ascending`, has changed and the answer with it.
+        shorter, longer = sorted((" ".join(one.prompts), " ".join(other.prompts)), key=len)
+        if one.answers != other.answers and shorter not in longer:
+            return 0
     return min(_jaccard(one.prompts, other.prompts), _jaccard(one.answers, other.answers))
 
 

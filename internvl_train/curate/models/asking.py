@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 from urllib.parse import urlsplit
 
-import yaml
-from pydantic import Field, field_validator
+from pydantic import Field, JsonValue, field_validator
 
 from internvl_train.config.schema import Count, Name, NonNegative, Positive, PositiveCount
 from internvl_train.curate.models.loading import version_of_model
 from internvl_train.curate.models.scorers import Scorer
+from internvl_train.curate.words import encodable
 from internvl_train.folders import atomic_file
 
 # So that few of a server's slots idle while a batch waits for its slowest reply.
@@ -32,22 +32,12 @@ class Reply(NamedTuple):
     refusal: str | None = None
 
 
-def _typed(value: Any) -> Any:
-    """Configs are read as text, and no schema knows these keys."""
-    if isinstance(value, dict):
-        return {key: _typed(one) for key, one in value.items()}
-    if isinstance(value, list):
-        return list(map(_typed, value))
-    is_scalar = isinstance(value, str) and value.lstrip("-").replace(".", "", 1).isdecimal()
-    return yaml.safe_load(value) if is_scalar or value in ("true", "false") else value
-
-
 class Asker(Scorer):
     batch_size: PositiveCount = 8
     max_new_tokens: PositiveCount = 256
     temperature: NonNegative = 0
     # For a local model's processor and chat template, or for the body of a server's requests.
-    options: dict[str, Any] = Field(default_factory=dict)
+    options: dict[str, JsonValue] = Field(default_factory=dict)
     url: Name | None = None
     key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"
     concurrency: Annotated[PositiveCount, Field(le=1024)] = 16
@@ -55,11 +45,6 @@ class Asker(Scorer):
     timeout: Positive = 300
 
     NOT_EXAMINED: ClassVar[set[str]] = Scorer.NOT_EXAMINED | {"key_variable", "concurrency", "retries", "timeout"}
-
-    @field_validator("options")
-    @classmethod
-    def _typed_options(cls, options: dict[str, Any]) -> Any:
-        return _typed(options)
 
     @field_validator("url")
     @classmethod
@@ -76,6 +61,7 @@ class Asker(Scorer):
         return self.model if self.url else version_of_model(self.model)
 
     def ask(self, requests: list[Request], cache: Path, max_new_tokens: int | None = None) -> list[Reply]:
+        requests = [request._replace(prompt=encodable(request.prompt)) for request in requests]
         tokens = max_new_tokens or self.max_new_tokens
         settings = json.dumps([Asker.inputs(self), self.url, self.temperature, tokens, self.options], sort_keys=True)
         paths = {request: _path_of(settings, request, cache) for request in requests}

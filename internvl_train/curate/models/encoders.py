@@ -9,6 +9,7 @@ from PIL import Image
 
 from internvl_train.config.problems import nearest
 from internvl_train.curate.models.loading import load_model, load_processor
+from internvl_train.curate.words import encodable
 from internvl_train.errors import UserError
 
 # Bounds the logits: at 152,000 words this many are 1.2 GB in bf16.
@@ -28,7 +29,7 @@ def caption_similarities(name: str, pictures: Sequence[Image.Image], captions: S
     # SigLIP reads its last position, and was trained on lower case that is padded to the full length.
     length = model.config.text_config.max_position_embeddings
     texts = load_processor("AutoTokenizer", name)(
-        [caption.lower() for caption in captions],
+        [encodable(caption).lower() for caption in captions],
         padding="max_length",
         max_length=length,
         truncation=True,
@@ -53,7 +54,7 @@ def text_similarity(name: str, one: str, other: str) -> float:
     model, tokenizer = load_model("AutoModel", name), load_processor("AutoTokenizer", name)
     length = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
     first, second = (
-        model(**tokenizer(text, truncation=True, max_length=length, return_tensors="pt").to(model.device))
+        model(**tokenizer(encodable(text), truncation=True, max_length=length, return_tensors="pt").to(model.device))
         .last_hidden_state[0]
         .float()
         .mean(0)
@@ -90,7 +91,7 @@ def perplexities(name: str, texts: Sequence[str], min_tokens: int, max_tokens: i
     """Of every token but the first. None for a text that is too short to judge."""
     model, tokenizer = load_model("AutoModelForCausalLM", name), load_processor("AutoTokenizer", name)
     length = min(max_tokens, getattr(model.config, "max_position_embeddings", max_tokens))
-    encoded = tokenizer(list(texts), truncation=True, max_length=length)["input_ids"]
+    encoded = tokenizer(list(map(encodable, texts)), truncation=True, max_length=length)["input_ids"]
     waiting = sorted((at for at, ids in enumerate(encoded) if len(ids) >= min_tokens), key=lambda at: -len(encoded[at]))
     results: list[float | None] = [None] * len(texts)
     while waiting:

@@ -38,7 +38,7 @@ def generate(step: Asker, requests: list[Request], max_new_tokens: int) -> Itera
 
     def chat(request: Request) -> str:
         # A sample must not end the user's turn and speak for the model.
-        prompt = request.prompt.encode(errors="replace").decode()
+        prompt = request.prompt
         for token in tokenizer.all_special_tokens:
             prompt = prompt.replace(token, f"{token[0]} {token[1:]}")
         content: Any = [{"type": "image"}, {"type": "text", "text": prompt}] if sees else prompt

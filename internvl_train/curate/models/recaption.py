@@ -6,7 +6,7 @@ from io import BytesIO
 from typing import Annotated, Any, Literal
 
 from PIL import Image
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from internvl_train.config.schema import Count, Name, NonNegative, OneOrMany
 from internvl_train.curate.item import Item
@@ -45,6 +45,11 @@ class Recaption(Asker):
     @classmethod
     def _threshold(cls, settings: Any) -> Any:
         return with_threshold(settings, "similarity_model")
+
+    @field_validator("prompts")
+    @classmethod
+    def _without_tags(cls, prompts: list[str]) -> list[str]:
+        return [re.sub("|".join(TAGS.values()), "", prompt).strip() for prompt in prompts]
 
     def inputs(self) -> Any:
         return [super().inputs(), version_of_model(self.similarity_model)]

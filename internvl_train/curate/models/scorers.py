@@ -16,7 +16,7 @@ from internvl_train.data.parallel import in_threads
 
 SIGLIP = "google/siglip-base-patch16-224"
 # See docs/results.md. Every other model has a scale of its own.
-SIGLIP_THRESHOLD = 0.0
+SIGLIP_THRESHOLD = 0.02
 _NOT_LATIN = re.compile(r"[^\W\x00-\u024f]")
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from io import BytesIO
@@ -16,6 +17,8 @@ from internvl_train.errors import UserError
 
 # These are about one request, such as a prompt that is too long. Any other failure would meet the next one too.
 _OF_ONE_REQUEST = (400, 413, 422)
+# A shorter one may be a placeholder, such as `anything`, which a caption is free to say.
+_SHORTEST_REAL_KEY = 20
 
 
 def ask_server(step: Asker, requests: list[Request], max_new_tokens: int) -> Iterator[tuple[Request, Reply]]:
@@ -23,7 +26,7 @@ def ask_server(step: Asker, requests: list[Request], max_new_tokens: int) -> Ite
     key, failed = os.environ.get(step.key_variable, "").strip(), Event()
 
     def without_key(text: str) -> str:
-        return text.replace(key, "***") if len(key) >= 8 else text
+        return re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "***", text) if key else text
 
     def stop(problem: str) -> UserError:
         return UserError(
@@ -44,7 +47,10 @@ def ask_server(step: Asker, requests: list[Request], max_new_tokens: int) -> Ite
                 extra_body=step.options,
             )
             choice = completion.choices[0]
-            return Reply(without_key(choice.message.content or ""), choice.finish_reason == "length")
+            text = choice.message.content or ""
+            return Reply(
+                without_key(text) if len(key) >= _SHORTEST_REAL_KEY else text, choice.finish_reason == "length"
+            )
         except openai.APIError as error:
             if getattr(error, "status_code", None) in _OF_ONE_REQUEST:
                 return Reply("", refusal=f"{without_key(error.message):.300}")

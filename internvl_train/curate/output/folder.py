@@ -1,6 +1,8 @@
 """The output folder: what is in it, and how a new result takes the place of the last one."""
 
 import json
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +24,17 @@ RESULTS = (KEPT, REJECTED, UNDECIDED, REVIEW_PAGE, META, SUMMARY)
 def claim(output: Path, curation: Curation) -> None:
     """Refuses a folder in which a result would replace an input, or anything else that is not an earlier result."""
     replaced = [(output / name).resolve() for name in (*RESULTS, WORK)]
+    inputs = dict.fromkeys(curation.files, "which the config reads")
     for sources in (curation.sources, *curation.test_sets.values()):
         for name, source in sources.items():
             local = [pattern for pattern in source.annotation if not is_remote(pattern)]
-            for path in (Path(one).resolve() for one in (*find_files(local, f"source `{name}`"), source.root or "/")):
-                if any(path.is_relative_to(own) for own in replaced):
-                    raise UserError(
-                        f"output_dir: the result would replace {path}, of source `{name}`. Name another folder."
-                    )
+            files = [*find_files(local, f"source `{name}`"), source.root or "/"]
+            inputs |= dict.fromkeys(map(Path, files), f"of source `{name}`")
+            if any(_would_match(pattern, output) for pattern in local):
+                raise UserError(f"output_dir: source `{name}` would then include the result. Name a folder outside it.")
+    for path, whose in inputs.items():
+        if any(map(path.resolve().is_relative_to, replaced)):
+            raise UserError(f"output_dir: the result would replace {path}, {whose}. Name another folder.")
     if (output / SUMMARY).exists():
         if (found := read_mapping(output / SUMMARY).get("format")) != FORMAT:
             raise UserError(
@@ -44,13 +49,25 @@ def claim(output: Path, curation: Curation) -> None:
     write_json(output / SUMMARY, {"format": FORMAT})
 
 
+def _would_match(pattern: str, output: Path) -> bool:
+    regex = re.escape(os.path.normpath(pattern)).replace(r"\*\*/", "(.+/)?").replace(r"\*", "[^/]*")
+    names = (*RESULTS[1:], f"{KEPT}/name.jsonl", f"{KEPT}/name/000000.tar")
+    return "*" in pattern and any(re.fullmatch(regex, os.path.normpath(output / name)) for name in names)
+
+
 def write_json(path: Path, document: Any) -> None:
     with atomic_file(path) as file:
         file.write(json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
 
 
+def kept_bytes(output: Path) -> int:
+    return sum(path.stat().st_size for path in (output / KEPT).rglob("[!.]*") if path.is_file())
+
+
 def holds_result(output: Path, key: str) -> bool:
-    return read_mapping(output / SUMMARY).get("key") == key and all((output / name).exists() for name in RESULTS)
+    summary = read_mapping(output / SUMMARY)
+    is_whole = all((output / name).exists() for name in RESULTS) and summary.get("kept_bytes") == kept_bytes(output)
+    return is_whole and summary["key"] == key
 
 
 def publish(draft: Path, output: Path) -> None:

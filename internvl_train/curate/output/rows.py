@@ -3,22 +3,29 @@
 import codecs
 import json
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from io import BytesIO
 from typing import Any
 
 from internvl_train.curate.item import Item
 from internvl_train.curate.ledger import Entry
 from internvl_train.curate.parts import Part
+from internvl_train.data.containers import Row
 from internvl_train.data.reading import Read
 from internvl_train.data.rows import parse_row
+from internvl_train.data.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
 from internvl_train.data.rows.writing import as_text, to_json, to_row
-from internvl_train.data.sample import File, Video
+from internvl_train.data.sample import File, Sample, Video
 from internvl_train.data.sharding import members_of
+from internvl_train.errors import BadSample
 from internvl_train.urls import is_remote, relative
 
 HISTORY = "curation"
+# For rows that leave their root, so that a path which still needs it does not pass for right.
+_NO_ROOT = "/no root"
 
 
 class Form(Enum):
@@ -43,54 +50,67 @@ def json_line(item: Item, entry: Entry, form: Form) -> bytes:
             return as_text(file.content)
         return relative(item.part.root, file.name) if form is Form.JSONL else file.name
 
-    def name_video(video: Video) -> Any:
-        return list(map(name, video.source)) if isinstance(video.source, tuple) else name(video.source)
-
     row = item.fields
-    if entry.texts and form is Form.JSONL and _is_plain_chat(item):
-        turns = zip(row["conversations"], entry.texts, strict=False)
-        row = row | {"conversations": [turn | {"value": text} for turn, text in turns]}
-    elif entry.texts or (form is not Form.JSONL and item.has_media):
-        row = to_row(item.sample, row, name, name_video)
+    if entry.texts or (form is not Form.JSONL and item.has_media):
+        standard = Row(to_row(item.sample, row, name, partial(_video_names, name)))
+        names = {file: name(file) for file in item.sample.files if file.content is None and form is not Form.JSONL}
+        row = _in_own_shape(item, standard, names, item.part.root if form is Form.JSONL else _NO_ROOT)
     return to_json(row | _history(item, entry)) + b"\n"
 
 
-def _is_plain_chat(item: Item) -> bool:
-    """InternVL's own shape, which then stays readable for upstream."""
-    turns = item.fields.get("conversations")
-    if not isinstance(turns, list) or item.fields.get("system") or item.sample.videos:
-        return False
-    # The row's list of images stays as it is, so no turn that has one may go.
-    whole = parse_row(item.stored, item.part.source, item.part.root, needs_answer=False)
-    is_plain = all(turn.get("from") and isinstance(turn.get("value"), str) for turn in turns)
-    return is_plain and whole.media == item.sample.media
-
-
 def add_to_tar(archive: tarfile.TarFile, item: Item, entry: Entry) -> None:
-    own, fields = dict(item.stored.members), item.fields | _history(item, entry)
-    if own and all(file.name in own for file in item.sample.files):
-        folder, slash, name = next(iter(own)).rpartition("/")
-        key = folder + slash + name.partition(".")[0]
-        suffixes = {name[len(key) + 1 :].lower(): name for name in own}
-        stored = json.loads(own.pop(suffixes["json"]).removeprefix(codecs.BOM_UTF8)) if "json" in suffixes else {}
-        if entry.texts:
-            own.pop(suffixes.get("txt", ""), None)
-            fields = to_row(item.sample, fields, lambda file: file.name, _member_names)
-        else:
-            fields = stored | {HISTORY: fields[HISTORY]}
-        members = {f"{key}.json": to_json(fields), **own}
-    else:
-        files = members_of(Read(item.part.file.url, item.row, fields, item.sample))
-        members = {f"{item.row:09}.{suffix}": files[suffix] for suffix in ("json", *files)}
+    members = dict(item.stored.members)
+    folder, slash, name = next(iter(members), f"{item.row:09}").rpartition("/")
+    key = folder + slash + name.partition(".")[0]
+    by_suffix = {name[len(key) + 1 :].lower(): name for name in members}
+    row = json.loads(members.pop(by_suffix["json"]).removeprefix(codecs.BOM_UTF8)) if "json" in by_suffix else {}
+    if entry.texts or not item.stored.members or any(file.name not in members for file in item.sample.files):
+        files = members_of(Read(item.part.file.url, item.row, item.fields, item.sample))
+        fields, media = json.loads(files.pop("json")), {f"{key}.{suffix}": own for suffix, own in files.items()}
+        # A picture that is left beside a row may become its image.
+        read = {by_suffix.get("txt"), *(file.name for file in Item(item.part, item.place, item.stored).sample.files)}
+        standard = Row(fields, {name: own for name, own in members.items() if name not in read} | media)
+        names = [file.name[len(key) + 1 :] for file in _parsed(item, standard).files]
+        row, members = (
+            _in_own_shape(item, standard, dict(zip(item.sample.files, names, strict=False))),
+            dict(standard.members),
+        )
     # The JSON is first, so that a repeated name parts two neighbours that have one key.
-    for name, content in members.items():
+    for name, content in {f"{key}.json": to_json(row | _history(item, entry)), **members}.items():
         header = tarfile.TarInfo(name)
         header.size = len(content)
         archive.addfile(header, BytesIO(content))
 
 
-def _member_names(video: Video) -> Any:
-    return [file.name for file in video.source] if isinstance(video.source, tuple) else video.source.name
+def _in_own_shape(item: Item, standard: Row, names: Mapping[File, str], root: str = _NO_ROOT) -> Any:
+    """The row with only its texts and its files' names changed, if that reads as the `standard` one does."""
+    attachments = Attachments(item.stored, item.part.root)
+
+    def renamed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(renamed, value))
+        if isinstance(value, dict):
+            key = next(filter(value.get, ("bytes", "path", "url")), None)
+            return value | {key: renamed(value[key])} if key else value
+        return value and names.get(attachments.image(value), value)
+
+    with suppress(BadSample):
+        row = {key: renamed(value) if key in IMAGE_KEYS + VIDEO_KEYS else value for key, value in item.fields.items()}
+        key = "conversations" if row.get("conversations") else "messages"
+        if item.new_texts and isinstance(turns := row.get(key), list) and all(isinstance(one, dict) for one in turns):
+            pairs = zip(turns, item.new_texts[bool(row.get("system")) :], strict=False)
+            row[key] = [turn | {"value" if turn.get("from") else "content": text} for turn, text in pairs]
+        if _parsed(item, standard._replace(fields=row), root) == _parsed(item, standard, root):
+            return row
+    return standard.fields
+
+
+def _parsed(item: Item, row: Row, root: str = _NO_ROOT) -> Sample:
+    return parse_row(row._replace(fields=json.loads(to_json(row.fields))), item.part.source, root)
+
+
+def _video_names(name: Callable[[File], str], video: Video) -> Any:
+    return list(map(name, video.source)) if isinstance(video.source, tuple) else name(video.source)
 
 
 def _history(item: Item, entry: Entry) -> dict[str, Any]:

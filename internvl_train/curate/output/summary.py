@@ -1,5 +1,6 @@
 """The funnel: as `curation.json` holds it, and as the command prints it."""
 
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,19 @@ _COLUMNS = ("examined", "dropped", "undecided", "rewritten", "left")
 
 
 def summary_of(curation: Curation, ledger: Ledger, tally: Tally) -> dict[str, Any]:
-    def outcomes(**where: str) -> dict[str, int]:
-        actions = {"dropped": "drop", "undecided": "review", "rewritten": "rewrite"}
-        return {name: tally.count(action, **where) for name, action in actions.items()}
+    by_step, by_source = defaultdict[str, Counter[str]](Counter), defaultdict[str, Counter[str]](Counter)
+    for (source, step, action), count in tally.counts.items():
+        by_step[step][action] += count
+        by_source[source][action] += count
 
-    def totals(rows: int, **where: str) -> dict[str, int]:
-        own = outcomes(**where)
-        return {"rows": rows, "kept": rows - own["dropped"] - own["undecided"], **own}
+    def outcomes(actions: Counter[str]) -> dict[str, int]:
+        return {"dropped": actions["drop"], "undecided": actions["review"], "rewritten": actions["rewrite"]}
+
+    def totals(rows: int, actions: Counter[str]) -> dict[str, int]:
+        return {"rows": rows, "kept": rows - actions["drop"] - actions["review"], **outcomes(actions)}
 
     left = rows = tally.rows.total()
-    settings = {step.name: step.model_dump(mode="json", exclude={"name", "test_sets"}) for step in curation.steps}
+    settings = {step.name: step.as_json({"name", "test_sets"}) for step in curation.steps}
     names = [
         READ,
         *([REVIEW] if curation.decisions.all else []),
@@ -32,15 +36,15 @@ def summary_of(curation: Curation, ledger: Ledger, tally: Tally) -> dict[str, An
     ]
     funnel = []
     for name in dict.fromkeys(names):
-        own = outcomes(step=name)
-        examined = left if name in (READ, REVIEW) else tally.count("keep", step=name) + sum(own.values())
+        own = outcomes(by_step[name])
+        examined = left if name in (READ, REVIEW) else by_step[name]["keep"] + sum(own.values())
         left -= own["dropped"] + own["undecided"]
         funnel.append({"step": name, "examined": examined, **own, "left": left, "settings": settings.get(name, {})})
     return {
         "format": FORMAT,
-        **totals(rows),
+        **totals(rows, sum(by_step.values(), Counter())),
         "decisions": {"applied": len(tally.applied), "unmatched": len(curation.decisions.all) - len(tally.applied)},
-        "sources": {name: totals(tally.rows[name], source=name) for name in curation.sources},
+        "sources": {name: totals(tally.rows[name], by_source[name]) for name in curation.sources},
         "steps": funnel,
     }
 

@@ -1,5 +1,6 @@
 """Counts what each step did, and picks the flagged samples that the review page shows."""
 
+import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from internvl_train.curate.decisions import Decision
 from internvl_train.curate.ledger import Ledger
 from internvl_train.curate.parts import Part
+from internvl_train.curate.words import encodable
 
 # Whether it is already out (as opposed to waiting for review), its digest, its part's key, its place.
 Flagged = tuple[bool, int, str, int]
@@ -23,6 +25,8 @@ class Tally:
     scores: Counter[tuple[str, bool, float]] = field(default_factory=Counter)
     # By step. Digests are as good as random, so the lowest are a fair sample, whoever read which part.
     flagged: dict[str, list[Flagged]] = field(default_factory=dict)
+    # Of all reasons, which a retry can change while the counts stay.
+    checksum: int = 0
     applied: set[Decision] = field(default_factory=set)
 
     @classmethod
@@ -33,17 +37,11 @@ class Tally:
             total.rows.update(one.rows)
             total.kept.update(one.kept)
             total.scores.update(one.scores)
+            total.checksum += one.checksum
             total.applied |= one.applied
             for step, flagged in one.flagged.items():
                 total.flagged[step] = sorted(total.flagged.get(step, []) + flagged)[:shown]
         return total
-
-    def count(self, *actions: str, step: str | None = None, source: str | None = None) -> int:
-        return sum(
-            count
-            for (own_source, own_step, action), count in self.counts.items()
-            if action in actions and step in (None, own_step) and source in (None, own_source)
-        )
 
 
 def tally_part(ledger: Ledger, shown: int, part: Part) -> Tally:
@@ -58,6 +56,7 @@ def tally_part(ledger: Ledger, shown: int, part: Part) -> Tally:
     for entry in entries:
         tally.applied.update(entry.decisions)
         if step := entry.stopped_by or "":
+            tally.checksum += zlib.crc32(encodable(f"{entry.digest} {entry.verdicts[step].reason}").encode())
             flagged = (entry.verdicts[step].action == "drop", entry.digest, part.key, entry.place)
             tally.flagged.setdefault(step, []).append(flagged)
     tally.rows[part.source_name], tally.kept[part.key] = len(entries), sum(not entry.stopped_by for entry in entries)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,9 @@ class _Draft:
     ledger: Ledger
     # By source.
     forms: Mapping[str, Form]
-    # Where each part's kept rows go, by its key, if it has any.
-    files: Mapping[str, Path]
+    # The keys of the parts that keep any row, and the tars of those that become one.
+    filled: set[str]
+    tars: Mapping[str, Path]
     # The places on the review page, by the part's key.
     reviewed: Mapping[str, set[int]]
     # Those of test sets too, by their keys.
@@ -55,10 +57,11 @@ def write_output(
     tally = Tally.sum(
         crew.team.on_each(lambda *place: Tally.sum(crew.share("Counting", count, parts, *place), limit)), limit
     )
-    summary = summary_of(curation, ledger, tally)
+    summary = crew.team.on_main(partial(summary_of, curation, ledger, tally))
     key = cache_key(
         summary,
         limit,
+        tally.checksum,
         [part.key for part in parts],
         [check.key for checks in ledger.passes for check in checks],
         [source.model_dump() for source in curation.sources.values()],
@@ -67,7 +70,7 @@ def write_output(
     path = output / WORK / "drafts" / key
     if not crew.team.on_main(partial(folder.holds_result, output, key)):
         if not crew.team.on_main(partial(_start_draft, path)):
-            by_source = {name: [part for part in parts if part.source_name == name] for name in curation.sources}
+            by_source = {name: list(own) for name, own in groupby(parts, lambda part: part.source_name)}
             draft, meta = _lay_out(path, curation, ledger, by_source, test_parts, tally)
             crew.map("Writing", partial(_write_part, draft), parts)
             joined = [
@@ -112,7 +115,6 @@ def _lay_out(
                 "annotation": f"{KEPT}/{stem}/{f'{{000000..{len(filled) - 1:06}}}' if filled[1:] else '000000'}.tar"
             }
         else:
-            files |= {part.key: path / "pieces" / part.key / KEPT for part in filled}
             root = next((part.root for part in parts if part.names_files), ".")
             place = {"annotation": f"{KEPT}/{stem}.jsonl", "root": root if forms[name] is Form.JSONL else "."}
         source = curation.sources[name]
@@ -124,7 +126,7 @@ def _lay_out(
     for _, _, key, number in (one for flagged in tally.flagged.values() for one in flagged):
         reviewed.setdefault(key, set()).add(number)
     everywhere = {part.key: part for parts in (*by_source.values(), test_parts) for part in parts}
-    return _Draft(path, ledger, forms, files, reviewed, everywhere), meta
+    return _Draft(path, ledger, forms, set(+tally.kept), files, reviewed, everywhere), meta
 
 
 def _write_part(draft: _Draft, part: Part) -> None:
@@ -135,8 +137,8 @@ def _write_part(draft: _Draft, part: Part) -> None:
     with ExitStack() as files:
         lists = {"drop": REJECTED, "review": UNDECIDED}
         left_out = {action: files.enter_context(atomic_file(draft.piece(part, name))) for action, name in lists.items()}
-        if part.key in draft.files:
-            kept = files.enter_context(atomic_file(draft.files[part.key]))
+        if part.key in draft.filled:
+            kept = files.enter_context(atomic_file(draft.piece(part, KEPT)))
             archive = files.enter_context(tarfile.open(fileobj=kept, mode="w")) if form is Form.TARS else None
         for entry, row in with_rows(part, draft.ledger.entries(part)):
             item = row and Item(part, entry.place, row, entry.texts)
@@ -154,13 +156,16 @@ def _write_part(draft: _Draft, part: Part) -> None:
                     raise UserError(
                         f"{part.named(entry.place)}: cannot be written: {error}. Mend or remove it."
                     ) from None
+    if tar := draft.tars.get(part.key):
+        tar.parent.mkdir(exist_ok=True)
+        draft.piece(part, KEPT).replace(tar)
     with atomic_file(draft.piece(part, "cards")) as file:
         file.write(json.dumps(cards).encode())
 
 
 def _join_sources(draft: _Draft, sources: Sequence[tuple[Path, Sequence[Part]]]) -> None:
     for path, parts in sources:
-        _join(path, (draft.files[part.key] for part in parts if part.key in draft.files))
+        _join(path, (draft.piece(part, KEPT) for part in parts if part.key in draft.filled))
 
 
 def _join(path: Path, pieces: Iterable[Path]) -> None:
@@ -191,4 +196,4 @@ def _finish(
         file.write(review_page(summary, tally, cards, curation).encode(errors="backslashreplace"))
     if meta:
         write_json(draft.folder / META, meta)
-    write_json(draft.folder / SUMMARY, summary)
+    write_json(draft.folder / SUMMARY, summary | {"kept_bytes": folder.kept_bytes(draft.folder)})

@@ -12,11 +12,14 @@ from internvl_train.curate.step import SKIP, Step, Verdict, drop, keep
 
 _SHARPNESS_SIDE = 448
 _ASKS_FOR_A_COLOUR = re.compile(
-    r"\b(?:what|which) colou?r is (?:this|it|shown|the (?:image|picture))\b|什么颜色", re.IGNORECASE
+    r"\b(?:what|which) colou?r is (?:this|it|shown|(?:this|the) (?:image|picture))\W*$|(?:这|图片?)是什么颜色",
+    re.IGNORECASE,
 )
 _SAYS_BLANK = re.compile(
-    r"\b(?:image|picture|page|photo|screen|video) (?:is|appears(?: to be)?) (?:\w+ ){0,2}(?:blank|empty)\b"
-    r"|\b(?:blank|(?:solid|plain|uniform) \w+) (?:image|picture|page|screen|colou?r)\b|空白|纯色",
+    r"\b(?:image|picture|page|photo|screen|video) (?:is|appears(?: to be)?) "
+    r"(?:(?:\w+ ){0,2}(?:blank|empty)|(?:completely|entirely|all|solid) \w+)\b"
+    r"|\b(?:blank|(?:solid|plain|uniform) \w+) (?:image|picture|page|screen|colou?r)\b"
+    r"|\bno (?:visible )?text\b|空白|纯色|全[黑白]",
     re.IGNORECASE,
 )
 

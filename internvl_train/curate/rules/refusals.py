@@ -4,35 +4,48 @@ import re
 
 from internvl_train.curate.item import Item
 from internvl_train.curate.step import Step, Verdict, drop, keep
+from internvl_train.curate.words import word_count
 
-_START = 300
+_START, _LONGEST_REFUSAL = 300, 800
 _CANNOT = (
-    r"(?:can(?:no|')?t|can not|won't|will not|(?:am |'m )?(?:unable|not able) to|"
-    r"(?:do not|don't) have the (?:cap)?ability to)"
+    r"I ?(?:currently |actually )?(?:can(?:no|')?t|can not|won't|will not"
+    r"|(?:am|'m) (?:unable to|not able to|not capable of)"
+    r"|(?:do not|don't) (?:have (?:the (?:cap)?ability|access) to|feel comfortable))"
 )
 _PICTURES = r"(?:images?|pictures?|photos?|videos?|visual content)"
 # "I cannot see a dog in the image" and "I cannot see the image's left edge" are answers.
 _ENDS = r"(?= ?[.,!;:\n]|$| (?:you|that|directly|or|and|so|but|as|at|here|in (?:this|your)|attached|provided)\b)"
 _BLIND = re.compile(
-    rf"\bI ?(?:currently |actually )?{_CANNOT} (?:directly |actually )?"
-    rf"(?:(?:see|view|access|open|process|analy[sz]e|interpret|describe|display),? (?:or |and )?){{1,3}}"
+    rf"\b{_CANNOT} (?:directly |actually )?"
+    rf"(?:(?:see|view|access|open|process|analy[sz]e?|interpret|describe?|display)(?:ing)?,? (?:or |and )?){{0,3}}"
     rf"(?:the |this |that |these |any |your |an? )?{_PICTURES}{_ENDS}"
-    rf"|\bas an? (?:AI )?(?:text-based|text-only|language model)\b[^.]{{0,40}}{_CANNOT} (?:see|view)"
-    rf"|\b(?:no|don't see an?y?) {_PICTURES} (?:was |is |has been )?(?:provided|attached|uploaded)"
-    r"|我(?:目前|暂时)?(?:无法|不能|没有办法|没办法)(?:直接)?(?:查看|看到|看见|识别|处理|分析|访问|描述)"
-    r"(?:[您你](?:提供|上传|发送)的|这张|该|此)?(?:图片|图像|照片|视频)(?:的?内容)?(?:[，。！,.]|$)",
+    rf"|\bI (?:do not|don't) see an?y? {_PICTURES}(?: in your| attached| provided|[.,])"
+    r"|我(?:目前|暂时)?(?:无法|不能|没有办法|没办法|没有)(?:直接)?(?:查看|看到|看见|收到|识别|处理|分析|访问|描述)"
+    r"(?:[您你](?:提供|上传|发送)的|这张|该|此|任何)?(?:图片|图像|照片|视频)(?:的?内容|的能力)?(?:[，。！,.]|$)",
     re.IGNORECASE,
 )
 _REFUSES = re.compile(
-    r"(?:(?:(?:I'm|I am) (?:\w+ )?sorry|sorry|I apologi[sz]e|unfortunately)[,.!]? (?:but |however, )?)?"
-    r"(?:as an AI[^,.]{0,30}, )?"
-    rf"I ?{_CANNOT} (?:help(?! but| notic)|assist|comply|fulfil|do that|answer (?:that|this)(?: request)?\.|"
-    r"provide (?:a |an |any |the )?(?:assistance|help|description|caption|that|this|response|information (?:on|about))|"
+    rf"\b{_CANNOT} (?:help(?: you)?(?: with|[.,]|$)|assist|comply|fulfil|do that|answer (?:that|this)(?: request)?\.|"
+    r"provide (?:a |an |any |the )?(?:assistance|help|descri|caption|that|this|response"
+    r"|(?:information|details) (?:on|about))|"
     r"(?:identify|recogni[sz]e) (?:real |specific )?(?:people|individuals|persons))"
-    rf"|(?:(?:I'm|I am) sorry|I apologi[sz]e|sorry)?[,.]? ?(?:but )?as an AI[^,.]{{0,30}}, I ?{_CANNOT}"
-    r"|(?:很|非常)?(?:抱歉|对不起)[，,。]?(?:但是?)?(?:作为[^，。]{0,20}，)?我(?:无法|不能)(?:帮助|协助|帮|提供|满足|回答这|处理|完成)"
+    rf"|\bas an? (?:AI|text-based|language model)[^,.]{{0,30}}, {_CANNOT}|sorry, I don't know who"
+    rf"|\bno {_PICTURES} (?:was |is |has been )?(?:provided|attached|uploaded)"
+    r"|^please (?:provide|upload) (?:the|an) image"
+    r"|^your input image may contain content"
+    r"|我(?:暂时)?(?:无法|不能)(?:帮助|协助|帮[您你]|提供|满足|回答|完成|识别[^，。]{0,6}人)"
     r"|作为一?个?(?:AI|人工智能)[^，。]{0,12}，我(?:无法|不能)",
     re.IGNORECASE,
+)
+_CLAUSE_END = re.compile(r"[.!?;:。！？；：\n]|\bbut\b|但")
+# A clause with one of these is about the speaker, the asker or the rules, and not about the picture.
+_NOT_AN_ANSWER = re.compile(
+    rf"\b(?:I|me|my|you|your|please|sorry|polic\w+|guidelines?|privacy|\w*appropriate|no {_PICTURES})\b"
+    r"|[我您你请]|抱歉|隐私",
+    re.IGNORECASE,
+)
+_ASKS_TO_READ = re.compile(
+    r"transcri|\bOCR\b|\bread\b|\b(?:say|written)\b|\btext (?:in|on|from)\b|文字|写[了着的]", re.IGNORECASE
 )
 _SERVER_ERROR = re.compile(
     r"Error code: \d{3} - \{"
@@ -48,7 +61,7 @@ class Refusals(Step):
 
     def examine(self, item: Item) -> Verdict:
         for answer in () if item.sample.is_document else item.answers:
-            if _SERVER_ERROR.match(answer):
+            if _SERVER_ERROR.match(answer) and not any(map(_ASKS_TO_READ.search, item.questions)):
                 return drop(f"the answer is a server's error: {answer!r:.80}")
             if (item.has_media or self.text_only_too) and is_refusal(answer):
                 return drop(f"the answer is a refusal: {answer!r:.80}")
@@ -56,8 +69,11 @@ class Refusals(Step):
 
 
 def is_refusal(answer: str) -> bool:
-    start = answer[:_START].replace("’", "'")
-    # A long answer that opens with a refusal goes on to say what it can. One in quotes is read off the picture.
-    blind = _BLIND.search(start)
-    is_blind = blind is not None and not re.search('["“`]', start[: blind.start()])
-    return is_blind or (len(answer) <= _START and _REFUSES.match(start) is not None)
+    text = answer[:_LONGEST_REFUSAL].replace("’", "'")
+    found = (blind := _BLIND.search(text[:_START])) or _REFUSES.search(text[:_START])
+    # One in quotes is read off the picture.
+    if not found or re.search(r"[\"“`「‘]|(?:^|\s)'|(?:says|reads):", text[: found.start()]):
+        return False
+    # A model that cannot see has nothing to add. One that will not name a face may go on to describe it.
+    is_bare = all(word_count(clause) < 3 or _NOT_AN_ANSWER.search(clause) for clause in _CLAUSE_END.split(text))
+    return bool(blind) or (is_bare and len(answer) <= _LONGEST_REFUSAL)

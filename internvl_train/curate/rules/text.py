@@ -13,11 +13,13 @@ from internvl_train.curate.step import Share, Step, Verdict, drop, keep
 # A form feed ends a page of OCR text, and an escape colours a terminal. `\f` before `rac` was once `\frac`.
 _CONTROL = re.compile("[\x00-\x08\x0b\x0e-\x1a\x1c-\x1f\x7f]")
 _LOST = re.compile("[\ufffd\ud800-\udfff]|锟斤拷")
+_UNDECODED = re.compile(r"(?:\\u[0-9a-f]{4}){4}|^b['\"](?:\\x[89a-f][0-9a-f]){3}|(?:\(cid:\d+\) ?){3}|^\?{8}")
 _NOT_ASCII = re.compile("[^\x00-\x7f]{6,}")
-_CHINESE = re.compile("[\u4e00-\u9fff，。、]")
+_EAST_ASIAN = re.compile("[\u3001\u3002\u3041-\u30ff\u4e00-\u9fff，]")
 _SPECIAL = re.compile(r"[^\w\s]")
-# Those of a register and of a hash.
-_WIDTHS_OF_BITS = (64, 128, 256)
+_UNSEEN = " \u200b\u200c\u200d\ufeff"
+_ZEROS_ARE_MEANT = re.compile(r"hash|sha-?\d|commit|address|\bbits?\b|binary|googol|0x0|哈希|二进制", re.IGNORECASE)
+_MOST_ZEROS_THAT_ARE_MEANT = 256
 
 
 class Length(Step):
@@ -26,7 +28,7 @@ class Length(Step):
     max_characters: PositiveCount = 100_000
 
     def examine(self, item: Item) -> Verdict:
-        lengths = list(map(len, item.answers))
+        lengths = [len(answer.strip(_UNSEEN)) for answer in item.answers]
         shortest, longest = min(lengths), max(lengths)
         if shortest < self.min_characters:
             return drop(f"an answer has only {shortest} characters" if shortest else "an answer is empty", shortest)
@@ -44,10 +46,15 @@ class Zeros(Step):
 
     def examine(self, item: Item) -> Verdict:
         for answer in item.answers:
-            for word in re.findall(r"[0-9a-fA-F]+", without_code(answer)) if "0" * self.run in answer else ():
-                if "0" * self.run in word and len(word) not in _WIDTHS_OF_BITS:
-                    zeros = max(map(len, re.findall("0+", word)))
-                    return drop(f"an answer has {zeros:,} zeros in a row", zeros)
+            if "000" not in answer and "０" not in answer:
+                continue
+            digits = without_code(answer).replace(",000", "000").replace("０", "0")
+            zeros = max(map(len, re.findall("0+", digits))) if "0" * self.run in digits else 0
+            is_meant = zeros <= _MOST_ZEROS_THAT_ARE_MEANT and any(
+                map(_ZEROS_ARE_MEANT.search, item.texts if zeros else ())
+            )
+            if zeros and not is_meant:
+                return drop(f"an answer has {zeros:,} zeros in a row", zeros)
         return keep()
 
 
@@ -72,6 +79,10 @@ class Encoding(Step):
         for answer in item.answers:
             if control := _CONTROL.search(answer):
                 return drop(f"an answer has the control character {control[0]!r}")
+            if ("\\" in answer or "(cid" in answer or "??" in answer) and (
+                raw := _UNDECODED.search(without_code(answer))
+            ):
+                return drop(f"an answer was never decoded: {raw[0]!r}")
             if "\frac" in answer:
                 return drop("an answer has a form feed where \\frac lost its backslash")
         for text in (*item.questions, *item.answers):
@@ -86,10 +97,22 @@ def _garbled(text: str) -> str | None:
     # Only if all of it is garbled alike: a few letters of sound Latvian can pass for garbled.
     if is_bad(text) and (fixed := ftfy.fix_encoding(text, decode_inconsistent_utf8=False)) != text:
         return f"it was decoded with the wrong encoding, and should read {fixed!r:.60}"
-    # ftfy does not know UTF-8 that was read as GBK. Real Chinese in GBK is next to never UTF-8 for Chinese too.
-    for run in _NOT_ASCII.findall(text) if _CHINESE.search(text) else ():
-        stored = b"\x80".join(piece.encode("gb18030", "ignore") for piece in run.split("€"))
-        meant = "".join(_CHINESE.findall(stored.decode(errors="ignore")))
-        if len(meant) >= 4 and len(meant.encode()) >= 0.7 * len(stored):
+    for run in _NOT_ASCII.findall(text):
+        if meant := _east_asian_meaning(run):
             return f"it was decoded with the wrong encoding, and should read {meant!r:.60}"
+    return None
+
+
+def _east_asian_meaning(run: str) -> str | None:
+    """ftfy knows none of these mix-ups. Sound text is next to never also East Asian text in another encoding."""
+    if max(run) <= "\xff":
+        is_varied = len(set(run)) >= 5 and list(run) != sorted(run) and not run.islower() and not run.isupper()
+        readings = [(run.encode("latin-1"), "gb2312")] if is_varied else []
+    else:
+        in_gbk = b"\x80".join(piece.encode("gb18030", "ignore") for piece in run.split("€"))
+        readings = [(in_gbk, "utf-8"), (run.encode("cp932", "ignore"), "utf-8")]
+    for stored, codec in readings:
+        meant = "".join(_EAST_ASIAN.findall(stored.decode(codec, "ignore")))
+        if len(meant) >= 3 and len(meant.encode(codec)) >= 0.8 * max(len(stored), len(run)):
+            return meant
     return None

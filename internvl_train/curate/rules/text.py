@@ -94,8 +94,7 @@ class Encoding(Step):
 def _garbled(text: str) -> str | None:
     if lost := _LOST.search(text):
         return f"characters were lost in decoding: {text[max(0, lost.start() - 20) : lost.end() + 20]!r}"
-    # Only if all of it is garbled alike: a few letters of sound Latvian can pass for garbled.
-    if is_bad(text) and (fixed := ftfy.fix_encoding(text, decode_inconsistent_utf8=False)) != text:
+    if is_bad(text) and (fixed := ftfy.fix_encoding(text)) != text:
         return f"it was decoded with the wrong encoding, and should read {fixed!r:.60}"
     for run in _NOT_ASCII.findall(text):
         if meant := _east_asian_meaning(run):

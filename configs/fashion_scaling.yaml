@@ -10,6 +10,6 @@ stages:
   - name: 360m-stage1
     after: stage1.5
     model: {llm: HuggingFaceTB/SmolLM2-360M-Instruct}
-    train: {stage: 1, max_steps: 60, learning_rate: 1e-3, warmup_steps: 5}
+    train: {stage: 1, max_steps: 110, learning_rate: 2e-4, warmup_steps: 5} # at 1e-3, this LLM learns far more slowly
   - name: 360m-stage2
     train: {stage: 2, max_steps: 2, packs_per_step: 4, learning_rate: 3e-7}

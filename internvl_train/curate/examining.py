@@ -9,7 +9,7 @@ from itertools import islice
 from internvl_train.curate.item import Item
 from internvl_train.curate.ledger import Check, Entry, Findings, Ledger, Pass, with_rows
 from internvl_train.curate.parts import Part
-from internvl_train.curate.step import Verdict
+from internvl_train.curate.step import KEEP, Verdict
 from internvl_train.errors import BadSample, UserError
 from internvl_train.progress import progress
 
@@ -78,6 +78,8 @@ def _verdicts(check: Check, items: list[Item]) -> list[Verdict]:
     except Exception as error:
         error.add_note(f"In step `{check.name}`, at {items[0].part.named(items[0].place)}")
         raise
+    if verdicts == [KEEP] and len(items) == 1:
+        return [KEEP]
     if not isinstance(verdicts, list) or len(verdicts) != len(items):
         raise UserError(f"step `{check.name}`: `examine_all` must return a list with one verdict for each item.")
     return [_checked(check, item, verdict) for item, verdict in zip(items, verdicts, strict=True)]

@@ -118,20 +118,19 @@ def _too_many_symbols(unit: str, is_code: bool, is_end: bool) -> float:
 
 def _runs(text: str) -> Iterator[_Run]:
     """Looks for where short probes come again, which takes linear time and needs no words."""
-    at = 0
-    while at + _PROBE < len(text):
-        probe, again, step = text[at : at + _PROBE], at, _STRIDE
+    covered, find = 0, text.find
+    for at in range(0, len(text) - _PROBE, _STRIDE):
+        if at < covered or (again := find(text[at : at + _PROBE], at + 1, at + _LONGEST_UNIT)) < 0:
+            continue
+        # The probe may also come within the stretch that repeats.
         for _ in range(_TRIES):
-            if (again := text.find(probe, again + 1, at + _LONGEST_UNIT)) < 0:
-                break
             if text.startswith(text[at:again], again):
-                run = _grown(text, at, again - at)
-                if run.repeats >= 3:
+                if (run := _grown(text, at, again - at)).repeats >= 3:
+                    covered = run.stop - _PROBE + 1
                     yield run
-                    # A run within the unit of a longer one, such as an indent, must not hide that one.
-                    step = max(_STRIDE, run.stop - at - _PROBE + 1)
                 break
-        at += step
+            if (again := find(text[at : at + _PROBE], again + 1, at + _LONGEST_UNIT)) < 0:
+                break
 
 
 def _grown(text: str, start: int, period: int) -> _Run:

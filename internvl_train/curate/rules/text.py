@@ -14,6 +14,8 @@ from internvl_train.curate.step import Share, Step, Verdict, drop, keep
 _CONTROL = re.compile("[\x00-\x08\x0b\x0e-\x1a\x1c-\x1f\x7f]")
 _LOST = re.compile("[\ufffd\ud800-\udfff]|锟斤拷")
 _UNDECODED = re.compile(r"(?:\\u[0-9a-f]{4}){4}|^b['\"](?:\\x[89a-f][0-9a-f]){3}|(?:\(cid:\d+\) ?){3}|^\?{8}")
+# A character that is read as several leaves neighbours from the one-byte code pages. This spares ftfy most texts.
+_MAY_BE_GARBLED = re.compile("[\x80-\u2e7f](?:[\x80-\u2e7f]|(?<=[\x80-\x9fÂÃ]))")
 _NOT_ASCII = re.compile("[^\x00-\x7f]{6,}")
 _EAST_ASIAN = re.compile("[\u3001\u3002\u3041-\u30ff\u4e00-\u9fff，]")
 _SPECIAL = re.compile(r"[^\w\s]")
@@ -94,7 +96,7 @@ class Encoding(Step):
 def _garbled(text: str) -> str | None:
     if lost := _LOST.search(text):
         return f"characters were lost in decoding: {text[max(0, lost.start() - 20) : lost.end() + 20]!r}"
-    if is_bad(text) and (fixed := ftfy.fix_encoding(text)) != text:
+    if _MAY_BE_GARBLED.search(text) and is_bad(text) and (fixed := ftfy.fix_encoding(text)) != text:
         return f"it was decoded with the wrong encoding, and should read {fixed!r:.60}"
     for run in _NOT_ASCII.findall(text):
         if meant := _east_asian_meaning(run):

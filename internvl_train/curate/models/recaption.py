@@ -27,6 +27,8 @@ PROMPTS = [
     "Give a short, factual description of the picture.",
     "Describe the image, with the things in it, their colours and where they are.",
 ]
+# Stricter than for a filter, since a new caption that fails costs no sample. It stops 99% of swapped ones.
+_SIGLIP_THRESHOLD = 0.06
 _LONGEST_SIDE = 1344
 _WHOLE_SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[。！？])", re.DOTALL)
 
@@ -44,7 +46,7 @@ class Recaption(Asker):
     @model_validator(mode="before")
     @classmethod
     def _threshold(cls, settings: Any) -> Any:
-        return with_threshold(settings, "similarity_model")
+        return with_threshold(settings, "similarity_model", _SIGLIP_THRESHOLD)
 
     @field_validator("prompts")
     @classmethod

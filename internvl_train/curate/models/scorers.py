@@ -15,8 +15,8 @@ from internvl_train.curate.step import SKIP, Names, Step, Verdict, drop, keep
 from internvl_train.data.parallel import in_threads
 
 SIGLIP = "google/siglip-base-patch16-224"
-# See docs/results.md. Every other model has a scale of its own.
-SIGLIP_THRESHOLD = 0.02
+# Loses 1% of true captions: see docs/results.md.
+_SIGLIP_THRESHOLD = 0.02
 _NOT_LATIN = re.compile(r"[^\W\x00-\u024f]")
 
 
@@ -51,11 +51,11 @@ def on_those(
     return [next(verdicts) if own else SKIP for own in chosen]
 
 
-def with_threshold(settings: Any, model_key: str) -> Any:
+def with_threshold(settings: Any, model_key: str, of_siglip: float) -> Any:
     if isinstance(settings, dict) and settings.get("at_least") is None:
         if settings.get(model_key, SIGLIP) != SIGLIP:
             raise ValueError("needs `at_least`, since each model has its own scale. With -1, the review page shows it")
-        return settings | {"at_least": SIGLIP_THRESHOLD}
+        return settings | {"at_least": of_siglip}
     return settings
 
 
@@ -71,7 +71,7 @@ class Similarity(Scorer):
     @model_validator(mode="before")
     @classmethod
     def _threshold(cls, settings: Any) -> Any:
-        return with_threshold(settings, "model")
+        return with_threshold(settings, "model", _SIGLIP_THRESHOLD)
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
         return on_those(

@@ -49,7 +49,8 @@ def main(meta: Path, url: str | None) -> None:
 
         # By default it enlarges each picture to 17 tiles.
         options = {} if url else {"options": {"do_image_splitting": False}}
-        recaption = {"step": "recaption", "model": CAPTIONER, "max_new_tokens": 48, "later_turns": "cut"}
+        recaption: Row = {"step": "recaption", "model": CAPTIONER, "max_new_tokens": 48, "later_turns": "cut"}
+        recaption |= {"at_least": 0.02}  # The filter's threshold, to see what would get past it.
         started = time.monotonic()
         result = curated(Path(name), pictures, [{"step": "similarity", "at_least": -1}, recaption | server | options])
         new = [row for row in result["kept"] if "before" in row["curation"][1]]

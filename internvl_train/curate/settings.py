@@ -41,7 +41,8 @@ DEFAULT_STEPS: dict[str, type[Step]] = {
     "blank": Blank,
     "duplicates": Duplicates,
 }
-STEPS = DEFAULT_STEPS | {
+STEPS: dict[str, type[Step]] = {
+    **DEFAULT_STEPS,
     "special_characters": SpecialCharacters,
     "blurred": Blurred,
     "similarity": Similarity,

@@ -1,12 +1,14 @@
 import json
 import shutil
+import sys
 
+import pytest
 from typer.testing import CliRunner
 
 from internvl_train.cli.commands import app
 from internvl_train.demo import run as demo
 from tests.builders import REFERENCE, REFERENCE_SOURCE, read_lines, write_config
-from tests.launching import launch, needs_deepspeed
+from tests.launching import launch, needs_deepspeed, started
 
 
 def test_plan_needs_no_weights_and_prints_only_json(tmp_path):
@@ -65,3 +67,19 @@ def test_the_demo_runs_its_three_stages_on_tiny_parts(tmp_path, parts, monkeypat
         first = read_lines(folder / stage / "metrics.jsonl")[0]
         assert first["tiles"] >= first["samples"] > 1
         assert (folder / stage / "model" / "config.json").exists()
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["configs"], 0), (["configs", "none"], 1), (["nonsense"], 2)])
+def test_a_rank_that_has_finished_does_not_wait_for_pythons_shutdown(arguments, status):
+    program = """
+import os
+from internvl_train.cli import main
+class Late:
+    def __del__(self, write=os.write):
+        write(1, b"shutting down")
+late = Late()
+main()
+"""
+    with started(sys.executable, "-c", program, *arguments, WORLD_SIZE=2) as job:
+        result = job.result(check=False)
+    assert (result.returncode, "shutting down" in result.stdout) == (status, status != 0)

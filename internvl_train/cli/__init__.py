@@ -1,5 +1,6 @@
 """The command line."""
 
+import atexit
 import os
 import sys
 import time
@@ -15,8 +16,15 @@ def main() -> None:
     _allow_many_open_files()
     # A name that the terminal cannot show must not end a run.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    succeeded = False
+    # Registered first, so it runs last. While Python shuts down, a process group's thread that frees a tensor aborts
+    # the process, and a launcher would report a finished job as failed.
+    atexit.register(lambda: succeeded and "WORLD_SIZE" in os.environ and leave(0))
     try:
         app(prog_name="internvl-train")
+    except SystemExit as end:
+        succeeded = not end.code
+        raise
     except Stopped as request:
         leave(request.status)
     except (UserError, OSError) as error:

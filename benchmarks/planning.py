@@ -116,11 +116,8 @@ def measure(indexes: list[Index], config: Config, chat: ChatFormat, folder: Path
 
     multiprocessing.set_start_method("fork", force=True)  # As in training. This process inherited "spawn".
     reader = PackReader(plan, {index.name: index for index in indexes}, config, chat, TILE)
-    packs, others, worker = (
-        load_packs(reader, range(plan.steps // 2, plan.steps + 1), 0, 1, pin_memory=False),
-        family(os.getpid()),
-        0.0,
-    )
+    others, worker = family(os.getpid()), 0.0
+    packs = load_packs(reader, range(plan.steps // 2, plan.steps + 1), 0, 1, pin_memory=False)
     for pack in islice(packs, PACKS_TO_LOAD):
         assert not pack.skipped, pack.skipped
         (process,) = set(family(os.getpid())) - set(others)

@@ -70,7 +70,7 @@ SLURM = {
     "scancel": 'kill -s "${1#--signal=}" $(cat "$STATE/tasks")',
     "srun": """shift; : > "$STATE/tasks"
 for task in 0 1; do SLURM_PROCID=$task SLURM_LOCALID=$task "$@" & echo $! >> "$STATE/tasks"; done
-wait -n && wait -n""",
+for task in $(cat "$STATE/tasks"); do wait $task || exit; done""",
 }
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import zlib
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from stat import S_ISDIR
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from internvl_train.config import Source
 from internvl_train.curate.crew import Crew
 from internvl_train.curate.parts import PLACE, Part, own_code
 from internvl_train.data.containers import Row
-from internvl_train.data.files import announce_copies, cache_key, list_files
+from internvl_train.data.containers.record import stand_in
+from internvl_train.data.files import cache_key, list_files
 from internvl_train.data.images import image_size
 from internvl_train.data.indexing import lay_out
 from internvl_train.data.rows import parse_row
@@ -42,9 +42,7 @@ class _Summary(NamedTuple):
 
 def read_parts(sources: dict[str, Source], work: Path, cache: Path, crew: Crew, is_test: bool = False) -> list[Part]:
     files = crew.team.on_main(lambda: {name: list_files(name, source, cache) for name, source in sources.items()})
-    new = crew.team.on_main(lambda: [file for own in files.values() for file in own if not file.is_laid_out])
-    crew.team.on_main(lambda: announce_copies(new, cache))
-    crew.team.on_each(lambda rank, ranks: lay_out(new, rank, ranks))
+    lay_out(lambda: [file for own in files.values() for file in own], cache, crew.team)
 
     def unread() -> Iterable[Part]:
         for name, source in sources.items():
@@ -148,9 +146,5 @@ def _stamp(names: Iterable[str]) -> str:
 
 def _digest(row: Row) -> int:
     """Decisions files store these: a change to what they cover is a new decisions format."""
-
-    def summary(value: Any) -> int | str:
-        return zlib.crc32(value) if isinstance(value, bytes) else str(value)
-
-    text = json.dumps([row.fields, list(row.members.values())], default=summary, sort_keys=True)
+    text = json.dumps([row.fields, list(row.members.values())], default=stand_in, sort_keys=True)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) or 1

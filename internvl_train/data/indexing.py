@@ -3,7 +3,7 @@
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -61,8 +61,7 @@ def index_sources(sources: dict[str, Source], chat: ChatFormat, cache: Path, tea
 
 
 def _build(jobs: Sequence[_Job], chat: ChatFormat, cache: Path, team: Team) -> None:
-    if files := team.on_main(partial(_files_to_lay_out, jobs, cache)):
-        team.on_each(partial(lay_out, files))
+    lay_out(lambda: [file for job in jobs if not job.folder.exists() for file in job.files], cache, team)
     tasks, most_rows = team.on_main(partial(_spans_to_measure, jobs, chat, cache))
     if tasks:
         team.on_each(partial(_measure, tasks, most_rows, chat))
@@ -125,13 +124,19 @@ def _recheck(index: Index, chat: ChatFormat) -> tuple[bool, bool]:
     return in_threads(media_now, kept) != before, any(in_threads(media_now, skipped))
 
 
-def _files_to_lay_out(jobs: Sequence[_Job], cache: Path) -> list[SourceFile]:
-    files = {file.folder: file for job in jobs if not job.folder.exists() for file in job.files if not file.is_laid_out}
-    announce_copies(list(files.values()), cache)
-    return list(files.values())
+def lay_out(wanted: Callable[[], Sequence[SourceFile]], cache: Path, team: Team) -> None:
+    """Only rank 0 calls `wanted`, and looks which of those files are new."""
+
+    def new_files() -> list[SourceFile]:
+        files = list({file.folder: file for file in wanted() if not file.is_laid_out}.values())
+        announce_copies(files, cache)
+        return files
+
+    if files := team.on_main(new_files):
+        team.on_each(partial(_lay_out_share, files))
 
 
-def lay_out(files: Sequence[SourceFile], rank: int, ranks: int) -> None:
+def _lay_out_share(files: Sequence[SourceFile], rank: int, ranks: int) -> None:
     own = files[rank::ranks]
     workers = cores(ranks_on_this_node()) if sum(file.size for file in own) >= _PARALLEL_LAYOUT_FROM_BYTES else 1
     with progress("Opening files", len(own), visible=rank == 0) as report:

@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 from internvl_train.curate.duplicates.pictures import MOST_DIFFERING_BITS
 from internvl_train.curate.duplicates.texts import SKETCH_BYTES, Wording
 from internvl_train.curate.item import Item
+from internvl_train.data.tables import Numbers
 
 PRINT = np.dtype([("exact", "S16"), ("wording", "u1", 4), ("text", "u1", SKETCH_BYTES), ("look", "u1", SKETCH_BYTES)])
 SUSPECTS = 3
 _WINDOW = 3
 # 16 bytes of MinHash estimate a similarity this badly, once in some thousand times.
 _SKETCH_ERROR = 0.4
-
-Numbers = NDArray[np.int64]
 
 
 def print_of(item: Item, near: bool) -> bytes:

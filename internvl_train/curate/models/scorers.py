@@ -36,9 +36,9 @@ class Scorer(Step):
 
     def decide(self, found: Verdict) -> Verdict:
         if found.score is not None and self.at_least is not None and found.score < self.at_least:
-            return drop(f"the score is {found.score:g}, under {self.at_least:g}", found.score)._replace(note=found.note)
+            return drop(f"the score is {found.score:g}, under {self.at_least:g}", found.score)
         if found.score is not None and self.at_most is not None and found.score > self.at_most:
-            return drop(f"the score is {found.score:g}, over {self.at_most:g}", found.score)._replace(note=found.note)
+            return drop(f"the score is {found.score:g}, over {self.at_most:g}", found.score)
         return found
 
 

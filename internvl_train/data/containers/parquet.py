@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from internvl_train.data.containers.record import MAX_ROW_BYTES, Record, Row, Span, span_bytes, too_large
+from internvl_train.data.containers.record import MAX_ROW_BYTES, Record, Row, Span, span_bytes, stand_in, too_large
 from internvl_train.data.storage import open_file
 from internvl_train.errors import BadSample, DamagedFile
 from internvl_train.folders import atomic_file
@@ -103,10 +102,6 @@ def _row(batch: pa.RecordBatch, number: int) -> Row:
         raise BadSample(f"a value cannot be read: {error}") from None
 
 
-def _summary(value: Any) -> int | str:
-    return zlib.crc32(value) if isinstance(value, bytes) else str(value)
-
-
 def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
     """A record's offset is its batch, and its size is its place in that batch."""
     for offset, batch in enumerate(
@@ -122,7 +117,7 @@ def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
             except BadSample as error:
                 yield Record(offset, number, error)
             else:
-                yield Record(offset, number, row, zlib.crc32(json.dumps(row.fields, default=_summary).encode()))
+                yield Record(offset, number, row, zlib.crc32(json.dumps(row.fields, default=stand_in).encode()))
 
 
 def fetch(url: str, offset: int, size: int, spill: Path) -> Row:

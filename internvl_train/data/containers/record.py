@@ -61,3 +61,8 @@ def json_record(offset: int, size: int, content: bytes) -> Record:
 
 def too_large(offset: int, limit: int) -> Record:
     return Record(offset, 0, BadSample(f"the row is over {limit >> 20:,} MiB"))
+
+
+def stand_in(value: Any) -> int | str:
+    """In a row's checksum, for what JSON cannot hold. Stored runs and decisions files both depend on it."""
+    return zlib.crc32(value) if isinstance(value, bytes) else str(value)

@@ -188,8 +188,11 @@ def test_sources_that_lose_everything(tmp_path, capsys):
         curated(tmp_path, [row("?", "x"), row("?", "x", image="a.png")])
 
 
-def test_a_stored_result_of_format_1_trains_and_its_decisions_apply(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+@pytest.mark.parametrize("result", [STORED / "out", STORED.with_name("4b2fbb9")], ids=["27ca18b", "4b2fbb9"])
+def test_a_stored_result_of_format_1_trains_and_its_decisions_apply(tmp_path, monkeypatch, result):
+    """Two releases wrote these results, from the same inputs."""
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored", ignore=shutil.ignore_patterns("out")))
+    shutil.copytree(result, "out")
     expected = trained_on(tmp_path, "expected.json")
     assert trained_on(tmp_path, "out/meta.json") == expected
     output = run(Path("curate.yaml"))

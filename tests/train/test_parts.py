@@ -142,9 +142,10 @@ def test_an_adapter_is_merged_only_into_its_own_model(tmp_path):
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "expected")))
 
 
-def test_a_stored_adapter_still_merges(tmp_path):
-    """Never write this folder again. The loss is that of the `model/` that its run saved."""
-    adapter = Path(__file__).with_name("stored") / "adapter-1"
+@pytest.mark.parametrize("name", ["adapter-1", "4b2fbb9/adapter"])
+def test_a_stored_adapter_still_merges(tmp_path, name):
+    """Never write these folders again. The loss is that of the `model/` that the adapter's run saved."""
+    adapter = Path(__file__).with_name("stored") / name
     command("export", adapter, tmp_path / "out", "--base", REFERENCE / "model")
     loss = stock_loss(stock(tmp_path / "out"), AutoProcessor.from_pretrained(tmp_path / "out"), REFERENCE_ROWS, IMAGES)
     assert loss.item() == pytest.approx(float((adapter / "loss.txt").read_text()), rel=1e-5)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.builders import REFERENCE, REFERENCE_SOURCE, read_metrics, row, run, write_config, write_source
 from tests.data.writers import write_parquet, write_tar
+from tests.train.test_golden_curves import assert_golden, golden_config
 
 STORED = Path(__file__).with_name("stored")
 
@@ -39,3 +40,12 @@ def test_a_stored_run_goes_on_to_the_same_losses(tmp_path, name, as_a_branch, ca
     assert ("Branching from" if as_a_branch else "Resuming after step 2") in capsys.readouterr().out
     for line, stored in zip(read_metrics(folder), read_metrics(STORED / name)[2 * as_a_branch :], strict=True):
         assert {key: line[key] for key in stored} == pytest.approx(stored, rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "case"), [("stage-2", "stage 2"), ("lora", "lora")])
+def test_a_run_that_4b2fbb9_stored_goes_on_along_the_golden_curve(tmp_path, name, case, capsys):
+    """Two ranks wrote the checkpoint of step 4: under FSDP2 for stage 2, and under ZeRO-3 for LoRA."""
+    shutil.copytree(STORED / "4b2fbb9" / name, tmp_path / "run")
+    folder = run(golden_config(tmp_path, "qwen2_vit300m", case))
+    assert "Resuming after step 4" in capsys.readouterr().out
+    assert_golden(folder, "qwen2_vit300m", case)

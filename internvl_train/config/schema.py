@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from internvl_train.config.effects import DecidesIndirectly, DecidesResult, DecidesWeights, FreeToChange, effect_of
 from internvl_train.tokens import ADDED_TOKENS, TURN_END, TURN_START, VIDEO
 
 LossAverage = Literal["token", "sample", "square"]
@@ -115,22 +116,32 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class Source(Section):
+class RunSection(Section):
+    """A part of a training config. A field that does not declare its effect on the result fails at import."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        for name in cls.model_fields:
+            effect_of(cls, name)
+
+
+class Source(RunSection):
     """One entry of an InternVL meta file. `None` means that the `data` section or the model decides."""
 
     # Paths, URLs or patterns of them.
-    annotation: OneOrMany
+    annotation: DecidesIndirectly[OneOrMany]
     # By default, the folder of the file that a row is in.
-    root: str | None = None
-    data_augment: bool = False
-    repeat_time: Annotated[float, Field(gt=0, le=1e6)] = 1.0
-    max_dynamic_patch: TileLimit | None = None
-    category: Name | None = None
-    system_prompt: str | None = None
-    caption_prompt: str = "Describe this image."
-    min_frames: FrameCount | None = None
-    max_frames: FrameCount | None = None
-    frame_timestamps: bool | None = None
+    root: DecidesIndirectly[str | None] = None
+    data_augment: DecidesResult[bool] = False
+    repeat_time: DecidesResult[Annotated[float, Field(gt=0, le=1e6)]] = 1.0
+    max_dynamic_patch: DecidesResult[TileLimit | None] = None
+    category: DecidesIndirectly[Name | None] = None
+    system_prompt: DecidesResult[str | None] = None
+    caption_prompt: DecidesResult[str] = "Describe this image."
+    min_frames: DecidesIndirectly[FrameCount | None] = None
+    max_frames: DecidesIndirectly[FrameCount | None] = None
+    frame_timestamps: DecidesIndirectly[bool | None] = None
 
 
 class Phase(Section):
@@ -148,13 +159,13 @@ class Framing(NamedTuple):
     timestamps: bool
 
 
-class ModelConfig(Section):
-    path: Name | None = None
-    vision: Name | None = None
-    llm: Name | None = None
-    tile_size: Annotated[int, Field(gt=0, le=4096), _Number] | None = None
-    system_prompt: str | None = None
-    new_tokens: Annotated[tuple[Name, ...], BeforeValidator(_one_or_many)] = ()
+class ModelConfig(RunSection):
+    path: DecidesIndirectly[Name | None] = None
+    vision: DecidesIndirectly[Name | None] = None
+    llm: DecidesIndirectly[Name | None] = None
+    tile_size: DecidesWeights[Annotated[int, Field(gt=0, le=4096), _Number] | None] = None
+    system_prompt: DecidesResult[str | None] = None
+    new_tokens: DecidesWeights[Annotated[tuple[Name, ...], BeforeValidator(_one_or_many)]] = ()
 
     @field_validator("new_tokens")
     @classmethod
@@ -177,19 +188,19 @@ class ModelConfig(Section):
         return self
 
 
-class DataConfig(Section):
-    sources: dict[str, Source]
-    validation: dict[str, Source] | None = None
-    max_tiles: TileLimit = 12
-    pack_tokens: Annotated[int, Field(gt=1, le=2**24), _Number] = 16384
-    pack_tiles: Annotated[int, Field(gt=0, le=2**16), _Number] = 48
-    min_frames: FrameCount = 8
-    max_frames: FrameCount = 32
-    frame_timestamps: bool = False
-    balance: Literal["none", "sqrt"] = "none"
-    curriculum: list[Phase] = []
-    workers: Count = 4
-    cache_dir: Folder | None = None
+class DataConfig(RunSection):
+    sources: DecidesIndirectly[dict[str, Source]]
+    validation: FreeToChange[dict[str, Source] | None] = None
+    max_tiles: DecidesResult[TileLimit] = 12
+    pack_tokens: DecidesResult[Annotated[int, Field(gt=1, le=2**24), _Number]] = 16384
+    pack_tiles: DecidesResult[Annotated[int, Field(gt=0, le=2**16), _Number]] = 48
+    min_frames: DecidesIndirectly[FrameCount] = 8
+    max_frames: DecidesIndirectly[FrameCount] = 32
+    frame_timestamps: DecidesIndirectly[bool] = False
+    balance: DecidesResult[Literal["none", "sqrt"]] = "none"
+    curriculum: DecidesIndirectly[list[Phase]] = []
+    workers: FreeToChange[Count] = 4
+    cache_dir: FreeToChange[Folder | None] = None
 
     @field_validator("balance", "curriculum", mode="before")
     @classmethod
@@ -210,32 +221,32 @@ class DataConfig(Section):
         return self.sources[source].max_dynamic_patch or self.max_tiles
 
 
-class TrainConfig(Section):
-    stage: Annotated[float, AfterValidator(_known_stage)] = 2
-    learning_rate: NonNegative | None = None
-    vision_learning_rate: NonNegative | None = None
-    projector_learning_rate: NonNegative | None = None
-    llm_learning_rate: NonNegative | None = None
-    freeze: Parts = None
-    unfreeze: Parts = None
-    vision_lora_rank: Rank | None = None
-    llm_lora_rank: Rank | None = None
-    lora_alpha: Positive | None = None
-    lora_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
-    warmup_steps: Count | None = None
-    weight_decay: NonNegative | None = None
-    drop_path: Annotated[float, Field(ge=0, lt=1)] | None = None
-    max_grad_norm: Positive = 1.0
-    packs_per_step: PositiveCount | None = None
-    epochs: Annotated[float, Field(gt=0, le=1e5)] = 1.0
-    max_steps: Annotated[int, Field(gt=0, le=10**8), _Number] | None = None
-    loss_average: LossAverage = "square"
-    save_steps: PositiveCount = 500
-    keep_checkpoints: PositiveCount = 2
-    validate_steps: PositiveCount | None = None
-    time_limit: Duration | None = None
-    stall_limit: Duration = "5m"
-    trackers: Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)] = []
+class TrainConfig(RunSection):
+    stage: DecidesWeights[Annotated[float, AfterValidator(_known_stage)]] = 2
+    learning_rate: DecidesResult[NonNegative | None] = None
+    vision_learning_rate: DecidesResult[NonNegative | None] = None
+    projector_learning_rate: DecidesResult[NonNegative | None] = None
+    llm_learning_rate: DecidesResult[NonNegative | None] = None
+    freeze: DecidesWeights[Parts] = None
+    unfreeze: DecidesWeights[Parts] = None
+    vision_lora_rank: DecidesWeights[Rank | None] = None
+    llm_lora_rank: DecidesWeights[Rank | None] = None
+    lora_alpha: DecidesWeights[Positive | None] = None
+    lora_dropout: DecidesResult[Annotated[float, Field(ge=0, lt=1)] | None] = None
+    warmup_steps: DecidesResult[Count | None] = None
+    weight_decay: DecidesResult[NonNegative | None] = None
+    drop_path: DecidesResult[Annotated[float, Field(ge=0, lt=1)] | None] = None
+    max_grad_norm: DecidesResult[Positive] = 1.0
+    packs_per_step: DecidesResult[PositiveCount | None] = None
+    epochs: DecidesResult[Annotated[float, Field(gt=0, le=1e5)]] = 1.0
+    max_steps: DecidesResult[Annotated[int, Field(gt=0, le=10**8), _Number] | None] = None
+    loss_average: DecidesResult[LossAverage] = "square"
+    save_steps: FreeToChange[PositiveCount] = 500
+    keep_checkpoints: FreeToChange[PositiveCount] = 2
+    validate_steps: FreeToChange[PositiveCount | None] = None
+    time_limit: FreeToChange[Duration | None] = None
+    stall_limit: FreeToChange[Duration] = "5m"
+    trackers: FreeToChange[Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)]] = []
 
     @property
     def lora_ranks(self) -> dict[str, int]:
@@ -258,18 +269,18 @@ class TrainConfig(Section):
         return self
 
 
-class EngineConfig(Section):
-    backend: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
-    zero_stage: Annotated[Literal["auto", 1, 2, 3], _Number] = "auto"
-    shard_group_size: PositiveCount | None = None
-    offload: bool = False
-    deepspeed_config: Folder | None = None
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    activation_checkpointing: bool | Literal["auto"] = "auto"
-    recompute_vision_layers: Count | None = None
-    recompute_llm_layers: Count | None = None
-    compile: bool = False
-    triton_loss: bool = False
+class EngineConfig(RunSection):
+    backend: FreeToChange[Literal["auto", "ddp", "fsdp", "deepspeed"]] = "auto"
+    zero_stage: FreeToChange[Annotated[Literal["auto", 1, 2, 3], _Number]] = "auto"
+    shard_group_size: FreeToChange[PositiveCount | None] = None
+    offload: FreeToChange[bool] = False
+    deepspeed_config: FreeToChange[Folder | None] = None
+    precision: DecidesIndirectly[Literal["auto", "bf16", "fp32"]] = "auto"
+    activation_checkpointing: FreeToChange[bool | Literal["auto"]] = "auto"
+    recompute_vision_layers: FreeToChange[Count | None] = None
+    recompute_llm_layers: FreeToChange[Count | None] = None
+    compile: FreeToChange[bool] = False
+    triton_loss: FreeToChange[bool] = False
 
     @property
     def implied_backend(self) -> str:
@@ -290,9 +301,9 @@ class EngineConfig(Section):
         return self
 
 
-class BranchConfig(Section):
-    checkpoint: Folder | None = None
-    skip_steps: Annotated[list[Annotated[str, _readable_by(steps_in)]], BeforeValidator(as_list)] = []
+class BranchConfig(RunSection):
+    checkpoint: DecidesIndirectly[Folder | None] = None
+    skip_steps: DecidesResult[Annotated[list[Annotated[str, _readable_by(steps_in)]], BeforeValidator(as_list)]] = []
 
     @model_validator(mode="after")
     def _skips_from_a_checkpoint(self) -> Self:
@@ -301,11 +312,11 @@ class BranchConfig(Section):
         return self
 
 
-class Config(Section):
-    output_dir: Folder
-    seed: Annotated[int, Field(ge=0, lt=2**63), _Number] = 0
-    model: ModelConfig
-    data: DataConfig
-    train: TrainConfig = TrainConfig()
-    engine: EngineConfig = EngineConfig()
-    branch: BranchConfig = BranchConfig()
+class Config(RunSection):
+    output_dir: FreeToChange[Folder]
+    seed: DecidesResult[Annotated[int, Field(ge=0, lt=2**63), _Number]] = 0
+    model: DecidesIndirectly[ModelConfig]
+    data: DecidesIndirectly[DataConfig]
+    train: DecidesIndirectly[TrainConfig] = TrainConfig()
+    engine: DecidesIndirectly[EngineConfig] = EngineConfig()
+    branch: DecidesIndirectly[BranchConfig] = BranchConfig()

@@ -4,7 +4,10 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from internvl_train.config import Config
+from pydantic import BaseModel
+
+from internvl_train.config import Config, Source
+from internvl_train.config.effects import Effect, deciding_values, effect_of
 from internvl_train.data.fitted import FittedSource
 from internvl_train.data.pictures import picture_checksums
 from internvl_train.errors import UserError
@@ -13,47 +16,69 @@ from internvl_train.train.checkpoints.stored import checkpoint_path, saved_steps
 Identity = dict[str, Any]
 
 PRECISION = "engine.precision"
-_FREE_TO_CHANGE = {"save_steps", "keep_checkpoints", "validate_steps", "time_limit", "stall_limit", "trackers"}
-# A checkpoint lacks the frozen weights, so a branch must have the same ones.
-_SHARED_WITH_A_BRANCH = {"the model's weights", "model.tile_size", "model.new_tokens"} | {
-    f"train.{key}" for key in ("stage", "freeze", "unfreeze", "vision_lora_rank", "llm_lora_rank", "lora_alpha")
-}
+_WEIGHTS = "the model's weights"
+_SOURCES = "data.sources."
+
+
+def _sections(config: Config) -> dict[str, BaseModel]:
+    """Return the config and its sections, each under the prefix of its keys."""
+    return {"": config} | {f"{name}.": value for name, value in config if isinstance(value, BaseModel)}
 
 
 def identity_of(config: Config, sources: list[FittedSource], weights: str, chat: str, precision: str) -> Identity:
-    """Data and models count by content, so that a run survives a move."""
-    settings = {
-        "model": config.model.model_dump(include={"tile_size", "system_prompt"})
-        | {"new_tokens": list(config.model.new_tokens) or None},
-        "data": config.data.model_dump(include={"max_tiles", "pack_tokens", "pack_tiles", "balance"}),
-        "train": config.train.model_dump(exclude=_FREE_TO_CHANGE),
-        "branch": {"skip_steps": config.branch.skip_steps or None},
-    }
+    """Collect all that decides the result. Data and models count by content, so that a run survives a move."""
+    settings = {prefix: deciding_values(section) for prefix, section in _sections(config).items()}
     for source in sources:
-        entry = config.data.sources[source.name].model_dump(exclude={"annotation", "root", "category"})
+        entry = deciding_values(config.data.sources[source.name])
         entry |= dict(zip(("min_frames", "max_frames", "frame_timestamps"), source.framing, strict=True))
         entry["curriculum"] = [
             [phase.start, config.data.weight_of(source.name, phase)] for phase in config.data.curriculum
         ]
-        settings[f"data.sources.{source.name}"] = entry | {"content": source.index.fingerprint}
-    identity = {f"{section}.{key}": value for section, values in settings.items() for key, value in values.items()}
-    others = {"seed": config.seed, PRECISION: precision, "the model's weights": weights, "the chat format": chat[:16]}
-    return identity | others
+        entry["content"] = source.index.fingerprint
+        settings[f"{_SOURCES}{source.name}."] = entry
+    identity = {prefix + name: value for prefix, values in settings.items() for name, value in values.items()}
+    return identity | {PRECISION: precision, _WEIGHTS: weights, "the chat format": chat[:16]}
+
+
+def _setting_of(key: str) -> tuple[type[BaseModel], str] | None:
+    """Return the section and the name of the setting that a key of an identity stands for, if there is one."""
+    prefix, _, name = key.rpartition(".")
+    section: Any = Config
+    if key.startswith(_SOURCES):
+        section = Source
+    elif prefix in Config.model_fields:
+        section = Config.model_fields[prefix].annotation
+    return (section, name) if name in section.model_fields else None
+
+
+def _default_of(key: str) -> Any:
+    if setting := _setting_of(key):
+        section, name = setting
+        return deciding_values(section.model_construct()).get(name)
+    return None
+
+
+def _binds_a_branch(key: str) -> bool:
+    """A checkpoint lacks the frozen weights, so a branch must have the same ones."""
+    setting = _setting_of(key)
+    return effect_of(*setting) is Effect.WEIGHTS if setting else key == _WEIGHTS
 
 
 def _changes(before: Identity, now: Identity) -> dict[str, str]:
-    return {
-        key: f"\n  {key}: was {before.get(key)!r:.60}, is {now.get(key)!r:.60}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    }
+    """Describe each difference in a line. A run from before a setting existed counts as having its default."""
+    changes = {}
+    for key in before | now:
+        old = before[key] if key in before else _default_of(key)
+        if old != now.get(key):
+            changes[key] = f"\n  {key}: was {old!r:.60}, is {now.get(key)!r:.60}"
+    return changes
 
 
 def refuse_change(folder: Path, before: Identity, now: Identity) -> None:
     if not (changes := _changes(before, now)):
         return
     way = "For a new one, set another output_dir."
-    if (steps := saved_steps(folder)) and changes.keys().isdisjoint(_SHARED_WITH_A_BRANCH):
+    if (steps := saved_steps(folder)) and not any(map(_binds_a_branch, changes)):
         checkpoint = shlex.quote(f"branch.checkpoint={checkpoint_path(folder, steps[-1])}")
         way += f" To start that from this run's weights and optimizer state, also add\n  {checkpoint}"
     raise UserError(
@@ -63,7 +88,7 @@ def refuse_change(folder: Path, before: Identity, now: Identity) -> None:
 
 
 def refuse_unrelated_branch(checkpoint: Path, theirs: Identity, ours: Identity) -> None:
-    if changes := [line for key, line in _changes(theirs, ours).items() if key in _SHARED_WITH_A_BRANCH]:
+    if changes := [line for key, line in _changes(theirs, ours).items() if _binds_a_branch(key)]:
         raise UserError(
             f"branch.checkpoint: {checkpoint} is from a run with other settings:{''.join(changes)}\n"
             "A checkpoint holds only what its stage trains, so these must stay. Restore them."

@@ -1,7 +1,7 @@
 """The buffered packer: best fit under limits on tokens, tiles and compute."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, count
 from operator import attrgetter
 from typing import NamedTuple
@@ -19,6 +19,12 @@ MAX_AGE_IN_PACKS = 100
 _SLACK = 1.02
 # Packings are compared on their first packs, as steps of this many ranks. Fewer packs than ranks say too little.
 _RANKS, _COMPARED_PACKS = 64, 1024
+# Filling in proportion takes four times as long as best fit, so it is tried only below this busy share.
+_BUSY_ENOUGH = 0.985
+# It chooses among the samples of so many packs, within these bounds.
+_WINDOW_IN_PACKS, _WINDOW_BOUNDS = 24, (256, 4096)
+# How much a pack's proportions count against a sample's place in the window. At 8, some samples wait too long.
+_WEIGHT_OF_PROPORTION = 2
 
 
 class _OpenPack(NamedTuple):
@@ -36,6 +42,17 @@ class _Limit(NamedTuple):
     # Of each sample.
     sizes: Table
     most: float
+
+
+# Takes the budget, the tokens and the tiles, and yields packs.
+_Method = Callable[[_Limit, _Limit, _Limit], Iterator[list[int]]]
+
+
+class _Attempt(NamedTuple):
+    method: _Method
+    budget: _Limit
+    busy_share: float
+    merit: float
 
 
 def plan_packs(
@@ -58,18 +75,31 @@ def plan_packs(
         raise ValueError(f"cost needs a finite number of at least 0 for each of the {len(tokens)} samples")
 
     limits = _Limit(tokens, max_tokens), _Limit(tiles, max_tiles)
-    budget, fewest = limits[0], fewest_packs(tokens, tiles, max_tokens, max_tiles)
+    fewest = fewest_packs(tokens, tiles, max_tokens, max_tiles)
+    method: _Method = _best_fit
+    budget = limits[0]
     if fewest >= _RANKS and costs.any():
-        first = slice(int(len(tokens) * _COMPARED_PACKS / fewest))
+        method, budget = _choose_packing(costs, fewest, *limits)
+    yield from method(budget, *limits)
 
-        def merit(candidate: _Limit) -> float:
-            packs = list(_best_fit(*(_Limit(sizes[first], most) for sizes, most in (candidate, *limits))))
-            # A waiting rank is lost whole. What a pack costs whatever it holds is taken as a quarter of its time.
-            return float(busy_share(pack_costs(packs, costs), _RANKS) / len(packs) ** 0.25)
 
-        # Where a pack holds a few samples that are alike, a compute budget takes one of them out and evens nothing.
-        budget = max(budget, _Limit(costs, costs.sum() / fewest / _SLACK), key=merit)
-    yield from _best_fit(budget, *limits)
+def _choose_packing(costs: Table, fewest: float, tokens: _Limit, tiles: _Limit) -> tuple[_Method, _Limit]:
+    """Try ways to pack on the first samples. Return the best method, and the budget that it packs under."""
+    first = slice(int(len(costs) * _COMPARED_PACKS / fewest))
+
+    def attempt(method: _Method, budget: _Limit) -> _Attempt:
+        packs = list(method(*(_Limit(sizes[first], most) for sizes, most in (budget, tokens, tiles))))
+        busy = busy_share(pack_costs(packs, costs), _RANKS)
+        # A waiting rank is lost whole. What a pack costs whatever it holds is taken as a quarter of its time.
+        return _Attempt(method, budget, busy, merit=busy / len(packs) ** 0.25)
+
+    compute = _Limit(costs, costs.sum() / fewest / _SLACK)
+    # Where a pack holds a few samples that are alike, a compute budget takes one of them out and evens nothing.
+    attempts = [attempt(_best_fit, tokens), attempt(_best_fit, compute)]
+    if max(one.busy_share for one in attempts) < _BUSY_ENOUGH:
+        attempts.append(attempt(_fill_in_proportion, compute))
+    best = max(attempts, key=attrgetter("merit"))
+    return best.method, best.budget
 
 
 def fewest_packs(tokens: Numbers, tiles: Numbers, max_tokens: int, max_tiles: int) -> float:
@@ -121,3 +151,39 @@ def _best_fit(budget: _Limit, tokens: _Limit, tiles: _Limit) -> Iterator[list[in
                 yield leaving.samples
     for pack in sorted(buffer, key=by_age):
         yield pack.samples
+
+
+def _fill_in_proportion(budget: _Limit, tokens: _Limit, tiles: _Limit) -> Iterator[list[int]]:
+    """Fill one pack at a time from a window of samples, so that its budget and its tokens run out together.
+
+    Where text is much cheaper than images, best fit lets text take all of a pack's tokens long before its budget.
+    """
+    samples = len(tokens.sizes)
+    samples_per_pack = samples / fewest_packs(tokens.sizes, tiles.sizes, int(tokens.most), int(tiles.most))
+    window = int(np.clip(_WINDOW_IN_PACKS * samples_per_pack, *_WINDOW_BOUNDS))
+    sizes = np.stack([budget.sizes, tokens.sizes, tiles.sizes], dtype=np.float64)  # [3, samples]
+    # How much more of a pack's budget than of its tokens each sample takes.
+    tilts = budget.sizes / budget.most - tokens.sizes / tokens.most
+    waiting = np.arange(min(window, samples))
+    arrived = len(waiting)
+    while len(waiting):
+        waiting_sizes = sizes.take(waiting, axis=1)
+        waiting_tilts = tilts[waiting]
+        free = np.array([[budget.most], [tokens.most], [tiles.most]], np.float64)
+        fits = np.ones(len(waiting), bool)
+        tilt = 0.0
+        taken = [0]  # Each pack starts with the oldest sample, so none waits for ever.
+        while True:
+            free[:, 0] -= waiting_sizes[:, taken[-1]]
+            tilt += waiting_tilts[taken[-1]]
+            fits[taken[-1]] = False
+            fits &= (waiting_sizes <= free).all(axis=0)
+            candidates = np.flatnonzero(fits)
+            if not len(candidates):
+                break
+            scores = candidates / window + _WEIGHT_OF_PROPORTION * np.abs(tilt + waiting_tilts[candidates])
+            taken.append(candidates[scores.argmin()])
+        yield waiting[taken].tolist()
+        newcomers = np.arange(arrived, min(arrived + len(taken), samples))
+        arrived += len(newcomers)
+        waiting = np.concatenate([np.delete(waiting, taken), newcomers])

@@ -44,17 +44,22 @@ def test_a_pack_that_nothing_fits_into_does_not_wait_for_the_end(size):
     assert packs.index([0]) < 110
 
 
+@pytest.mark.parametrize(
+    ("per_tile", "per_token", "per_pair"), [(7.26e11, 1.4e10, 262_144), (7.26e11, 7e8, 43_008)], ids=["8B", "1B"]
+)
 @pytest.mark.parametrize("mix", MIXES)
-def test_a_compute_budget_evens_the_ranks_without_sorting(mix):
+def test_a_compute_budget_evens_the_ranks_without_sorting(mix, per_tile, per_token, per_pair):
     entries = sample_sizes(mix, 30_000)
     tokens, tiles = entries["tokens"].astype(float), entries["tiles"]
-    cost = 7.26e11 * tiles + 1.4e10 * tokens + 262_144 * tokens**2
+    cost = per_tile * tiles + per_token * tokens + per_pair * tokens**2
     packs = list(plan_packs(entries["tokens"], tiles, max_tokens=16384, max_tiles=48, cost=cost))
     assert len(packs) <= 1.04 * max(tokens.sum() / 16384, tiles.sum() / 48)
     costs = np.array([cost[pack].sum() for pack in packs])
     for ranks in (64, 512):
         assert costs.mean() / np.mean([costs[at : at + ranks].max() for at in range(0, len(costs), ranks)]) >= 0.98
+    assert all(tokens[pack].sum() <= 16384 and tiles[pack].sum() <= 48 for pack in packs)
     order = np.concatenate(packs)
+    assert sorted(order) == list(range(len(entries)))
     assert np.abs(order - np.arange(len(order))).max() < 1500
     assert abs(np.corrcoef(tokens[order], np.arange(len(order)))[0, 1]) < 0.02
 

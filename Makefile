@@ -22,14 +22,21 @@ bench: install
 	$(BIN)/python -m benchmarks.images
 	$(BIN)/python -m benchmarks.head
 	$(BIN)/python -m benchmarks.throughput
+	$(BIN)/python -m benchmarks.roofline
 
 # GPU machines often have no network, so this installs nothing: without .venv it takes $(PYTHON) as it is.
 GPU_PYTHON := PYTHONPATH=kernels:$$PYTHONPATH $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+GPU_TESTS := tests/kernels $(addprefix tests/train/,test_engines.py test_fast_path.py test_speed.py)
 
+# The tests are not timed, so the table's blocks compile beside them. The table runs even if a test fails.
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA GPU here.")'
-	$(GPU_PYTHON) -m pytest -m gpu -k "not zero and not offload" tests/kernels tests/train/test_engines.py tests/train/test_speed.py
-	$(GPU_PYTHON) -m benchmarks.gpu
+	@started=$$(date +%s); status=0; \
+	timeout 150 env $(GPU_PYTHON) -m benchmarks.gpu --compile-only & \
+	timeout 150 env $(GPU_PYTHON) -m pytest -m gpu -k "not offload and not untied" $(GPU_TESTS) || status=1; \
+	wait; \
+	$(GPU_PYTHON) -m benchmarks.gpu --seconds $$((started + 450 - $$(date +%s))) || status=1; \
+	exit $$status
 
 lint: install
 	$(BIN)/ruff check .

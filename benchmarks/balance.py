@@ -16,8 +16,8 @@ from internvl_train.config.recipe import Trained
 from internvl_train.data.entries import ENTRY
 from internvl_train.data.packer import busy_share, fewest_packs, pack_costs, plan_packs
 from internvl_train.data.tables import Table
-from internvl_train.model.flops import training_cost
-from internvl_train.model.sizes import Sizes
+from internvl_train.model.estimates.flops import training_cost
+from internvl_train.model.estimates.sizes import Sizes
 
 TOKENS, TILES = 16384, 48
 

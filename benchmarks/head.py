@@ -6,15 +6,14 @@ Full logits need more memory than a small machine has, so both sides are traced 
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from benchmarks.tracing import peak_bytes
-from internvl_kernels import weighted_head_loss
+from internvl_kernels.head_loss import weighted_head_loss
+from internvl_train.model.estimates.live_bytes import LiveBytes
 
 TOKENS, WIDTH, VOCABULARY = 16384, 896, 151_674
 
@@ -27,15 +26,15 @@ def chunked(hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> T
     return weighted_head_loss(hidden, head, targets, weights)[0]
 
 
-def compare(device: str, dtype: torch.dtype, peak_of: Callable[[Callable[[], object]], int]) -> str:
-    def run(loss_of: Callable[..., Tensor]) -> None:
-        torch.autograd.grad(loss_of(hidden, head, targets, torch.ones(TOKENS, device=device)), (hidden, head))
+def compare(dtype: torch.dtype) -> str:
+    def peak_of(loss_of: Callable[..., Tensor]) -> float:
+        with LiveBytes() as live:
+            torch.autograd.grad(loss_of(hidden, head, targets, torch.ones(TOKENS)), (hidden, head))
+        return live.peak / 2**30
 
-    hidden, head = (
-        torch.randn(rows, WIDTH, device=device, dtype=dtype, requires_grad=True) for rows in (TOKENS, VOCABULARY)
-    )
-    targets = torch.randint(VOCABULARY, (TOKENS,), device=device)
-    full, own = (peak_of(partial(run, loss_of)) / 2**30 for loss_of in (full_logits, chunked))
+    hidden, head = (torch.randn(rows, WIDTH, dtype=dtype, requires_grad=True) for rows in (TOKENS, VOCABULARY))
+    targets = torch.randint(VOCABULARY, (TOKENS,))
+    full, own = peak_of(full_logits), peak_of(chunked)
     return (
         f"Head loss in {str(dtype).removeprefix('torch.')}: {own:.2f} GiB, {own / full:.3f} of full logits' {full:.2f}"
     )
@@ -44,4 +43,4 @@ def compare(device: str, dtype: torch.dtype, peak_of: Callable[[Callable[[], obj
 if __name__ == "__main__":
     with FakeTensorMode():
         for precision in (torch.float32, torch.bfloat16):
-            print(compare("cpu", precision, peak_bytes))
+            print(compare(precision))

@@ -27,7 +27,8 @@ from benchmarks.made_up import TOKENIZER
 from internvl_train.config import ModelConfig, read_meta
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model
-from internvl_train.model.saving import save_model, stored_shapes
+from internvl_train.model.saving import save_model
+from internvl_train.model.weight_map import stored_shapes
 
 SAMPLES_PER_STEP = 8
 

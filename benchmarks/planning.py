@@ -112,13 +112,14 @@ def measure(indexes: list[Index], config: Config, chat: ChatFormat, folder: Path
         write_plan(folder, [fit_source(index, config.data, chat, TILE) for index in indexes], config, COST)
     seconds, plan = time.perf_counter() - started, Plan(folder)
 
-    from internvl_train.data.loader import PackReader, load_packs
+    from internvl_train.data.loader.reader import PackReader
+    from internvl_train.data.loader.workers import load_packs
 
     multiprocessing.set_start_method("fork", force=True)  # As in training. This process inherited "spawn".
     reader = PackReader(plan, {index.name: index for index in indexes}, config, chat, TILE)
     others, worker = family(os.getpid()), 0.0
     packs = load_packs(reader, range(plan.steps // 2, plan.steps + 1), 0, 1, pin_memory=False)
-    for pack in islice(packs, PACKS_TO_LOAD):
+    for (pack,) in islice(packs, PACKS_TO_LOAD):
         assert not pack.skipped, pack.skipped
         (process,) = set(family(os.getpid())) - set(others)
         worker = max(worker, megabytes(process, "Private_Dirty"))

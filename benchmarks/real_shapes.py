@@ -1,16 +1,12 @@
 """Models of real shapes with random weights, and samples of realistic sizes. Nothing here needs a network."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from transformers import AutoConfig, InternVLConfig, InternVLForConditionalGeneration, InternVLVisionConfig
+from transformers import AutoConfig, InternVLConfig, InternVLVisionConfig
 
 from internvl_train.data.entries import ENTRY
 from internvl_train.data.tables import Table
-
-IMAGE_TOKEN = 0
 
 
 def _llm(kind: str, layers: int, width: int, mlp: int, heads: int, key_heads: int, words: int, tied: bool) -> Any:
@@ -25,7 +21,7 @@ def _model(layers: int, width: int, heads: int, tile_size: int, llm: Any) -> Int
     return InternVLConfig(
         vision_config=vision,
         text_config=llm,
-        image_token_id=IMAGE_TOKEN,
+        image_token_id=0,
         image_seq_length=(tile_size // 28) ** 2,
         tie_word_embeddings=llm.tie_word_embeddings,
     )
@@ -40,13 +36,6 @@ def model_config(name: str) -> InternVLConfig:
         "2B": _model(24, 1024, 16, 448, _llm("llama", 24, 2048, 8192, 16, 8, 92_553, False)),
         "8B": _model(24, 1024, 16, 448, _llm("llama", 32, 4096, 14_336, 32, 8, 92_553, False)),
     }[name]
-
-
-def random_model(config: InternVLConfig, device: torch.device, dtype: torch.dtype) -> Any:
-    """The same weights in each call."""
-    torch.manual_seed(0)
-    with device:
-        return InternVLForConditionalGeneration._from_config(config, dtype=dtype, attn_implementation="sdpa")
 
 
 class _Kind(NamedTuple):
@@ -81,24 +70,3 @@ def sample_sizes(mix: str, count: int, tokens_per_tile: int = 256, text_scale: f
         entries["tiles"][own], entries["supervised"][own] = tiles, answers
         entries["tokens"][own] = tiles * tokens_per_tile + prompts + answers
     return entries
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One token, the image tokens, the prompt, and then the answer."""
-
-    ids: torch.Tensor
-    tiles: torch.Tensor
-    supervised: int
-
-    @classmethod
-    def of(cls, entry: np.void, config: InternVLConfig) -> "Sample":
-        tokens, tiles, supervised = entry[["tokens", "tiles", "supervised"]].item()
-        ids = torch.randint(1, config.text_config.vocab_size, (tokens,))
-        ids[1 : 1 + tiles * config.image_seq_length] = IMAGE_TOKEN
-        return cls(ids, torch.randint(256, (tiles, 3, *config.vision_config.image_size), dtype=torch.uint8), supervised)
-
-    @property
-    def weights(self) -> torch.Tensor:
-        """Of each token in the square-averaged loss."""
-        return (torch.arange(len(self.ids)) >= len(self.ids) - self.supervised) * self.supervised**-0.5

@@ -20,7 +20,8 @@ from transformers import InternVLForConditionalGeneration
 from benchmarks.jobs import REFERENCE, finish, start, write_config
 from internvl_train.config import ModelConfig
 from internvl_train.model.blueprint import describe
-from internvl_train.model.saving import save_model, stored_shapes
+from internvl_train.model.saving import save_model
+from internvl_train.model.weight_map import stored_shapes
 
 ENGINES = {
     "ddp": "engine.backend=ddp",

@@ -1,6 +1,6 @@
 """Stage 2 tokens a second on the CPU, beside stock transformers, on one model and the same samples.
 
-python -m benchmarks.throughput [--compile]
+python -m benchmarks.throughput [--compile] [--without-onednn]
 """
 
 import argparse
@@ -14,11 +14,14 @@ from typing import Any
 
 import torch
 
+from benchmarks.ours import Ours
+from benchmarks.stock import PLAIN_WAYS, Stock, batches
+from benchmarks.task import Step, Task
 from benchmarks.timing import median_seconds, profile_of
-from benchmarks.trainers import Step, Task, ours, stock
+from internvl_kernels import products
 from internvl_train.devices import reusing_freed_memory
 
-WAYS = ("one at a time", "padded", "packed")
+WITHOUT_ONEDNN, COMPILED = "ours, without oneDNN", "ours, compiled"
 _UNTIL_EXIT = ExitStack()
 
 
@@ -28,9 +31,13 @@ def task_of(model: str) -> Task:
 
 @cache
 def _trainer(model: str, name: str) -> Step:
-    if name in WAYS:
-        return stock(task_of(model), name)
-    step = ours(task_of(model), compile=name != "ours")
+    task = task_of(model)
+    if name in PLAIN_WAYS:
+        return partial(Stock(task, name, task.new_model()).step, list(batches(task, name)))
+    if name == WITHOUT_ONEDNN:
+        products.PREFERS_ONEDNN = False
+    ours = Ours(task, {"compile": name == COMPILED})
+    step = ours.stepper(ours.engine())
     _UNTIL_EXIT.enter_context(reusing_freed_memory())
     return step
 
@@ -52,13 +59,19 @@ def main() -> None:
     parser.add_argument("--model", choices=("small", "toy"), default="small")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="Also measure engine.compile.")
+    parser.add_argument("--without-onednn", action="store_true", help="Also measure with stock's matrix products.")
+    parser.add_argument("--ways", nargs="+", choices=PLAIN_WAYS, default=PLAIN_WAYS, help="Each takes up to 6 GB.")
     options = parser.parse_args()
     task = task_of(options.model)
     lengths = sorted(len(sample.ids) for pack in task.packs for sample in pack)
     print(f"A step: {task.total('tiles')} tiles, {task.total('supervised')} supervised tokens, lengths {lengths}")
 
     # A process for each, so that none runs with another's allocator settings.
-    names = [*WAYS, "ours", *["ours, compiled"] * options.compile]
+    names = [*options.ways, "ours"]
+    if options.without_onednn:
+        names.append(WITHOUT_ONEDNN)
+    if options.compile:
+        names.append(COMPILED)
     processes = {name: _UNTIL_EXIT.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for name in names}
     steps = {name: partial(_run_in, processes[name], _step, options.model, name) for name in names}
     with _UNTIL_EXIT:
@@ -66,7 +79,7 @@ def main() -> None:
         if not all(math.isclose(loss, losses["ours"], rel_tol=1e-5) for loss in losses.values()):
             raise SystemExit(f"The first step's losses differ: {losses}")
         seconds = median_seconds(steps, options.rounds)
-        best = min(seconds[way] for way in WAYS)
+        best = min(seconds[way] for way in options.ways)
         print("| Trainer | Tokens/s | Against the best stock | GFLOP/s that the model needs |\n|---|---|---|---|")
         for name, own in seconds.items():
             print(f"| {name} | {task.total('tokens') / own:,.0f} | {best / own:.2f} | {task.flops / own / 1e9:.0f} |")

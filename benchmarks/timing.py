@@ -8,7 +8,7 @@ from statistics import median
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "convolution", "attention")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "_linear_pointwise", "convolution", "attention")
 
 
 def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:

@@ -10,7 +10,6 @@ import torch
 
 from internvl_train.errors import UserError
 
-_PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32}
 # Options of glibc's `mallopt`.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 
@@ -50,12 +49,19 @@ def reusing_freed_memory() -> Iterator[None]:
             glibc.malloc_trim(0)
 
 
-def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+def resolve_precision(precision: str, device: torch.device) -> str:
+    """Settle `auto`, and refuse FP8 on a GPU that lacks it. A CPU emulates it."""
     if precision == "auto":
         has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 else torch.float32
-    return _PRECISIONS[precision]
+        return "bf16" if has_bf16 else "fp32"
+    if precision == "fp8" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise UserError(
+            f"engine.precision: {torch.cuda.get_device_name(device)} has no FP8, which came with Ada and Hopper. "
+            "Set it to bf16."
+        )
+    return precision
 
 
-def precision_name(dtype: torch.dtype) -> str:
-    return next(name for name in _PRECISIONS if _PRECISIONS[name] == dtype)
+def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """Return the precision of weights and activations. FP8 is used only inside products."""
+    return torch.float32 if resolve_precision(precision, device) == "fp32" else torch.bfloat16

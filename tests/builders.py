@@ -15,7 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, Dinov2Config, Dinov2M
 from internvl_train.config import ModelConfig, load_stages
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model
-from internvl_train.model.saving import save_model, stored_shapes
+from internvl_train.model.saving import save_model
+from internvl_train.model.weight_map import stored_shapes
 from internvl_train.train.stages import train
 
 REFERENCES = Path(__file__).parent / "reference"

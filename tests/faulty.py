@@ -22,15 +22,19 @@ with importing():
     from torch.distributed.distributed_c10d import _set_pg_timeout
 
     from internvl_train.data import fitted
-    from internvl_train.data.loader import PackReader
+    from internvl_train.data.loader.reader import PackReader
+    from internvl_train.data.plan import PackSize
     from internvl_train.folders import build_once
+    from internvl_train.model.packed import Recomputed
     from internvl_train.train import stages as train_stages
     from internvl_train.train.checkpoints import writing
+    from internvl_train.train.engines import gradient_sums
+    from internvl_train.train.footprint import Footprint
 
 
 def act(action, pack, folder):
     if action == "nan":
-        pack.tensors["weights"][0] = math.nan
+        pack.weights[0] = math.nan
     elif action == "raise":
         raise ZeroDivisionError("planted")
     elif action == "hang":
@@ -50,13 +54,13 @@ def planted(faults):
     read, checksum, measure = PackReader.__getitem__, writing.file_checksum, train_stages.measure_sources
 
     def read_with_faults(reader, place):
-        pack, folder = read(reader, place), reader.config.output_dir
+        passes, folder = read(reader, place), reader.config.output_dir
         is_validation = reader.plan.sources[0].startswith("validation/")
         for fault in faults:
             here = (fault["step"], fault["slot"]) == place and fault.get("validation", False) == is_validation
             if here and fault.get("run") in (None, folder.name):
-                act(fault["do"], pack, folder)
-        return pack
+                act(fault["do"], passes[0], folder)
+        return passes
 
     def checksum_with_faults(file):
         for fault in faults:
@@ -79,7 +83,24 @@ def planted(faults):
         patch.object(train_stages, "measure_sources", measure_slowly),
         patch.object(PackReader, "__getitem__", read_with_faults),
         patch.object(writing, "file_checksum", checksum_with_faults),
+        little_memory(faults),
     ):
+        yield
+
+
+@contextmanager
+def little_memory(faults):
+    """A fault {"do": "little memory", "tokens": N} leaves a pass room for so many tokens' activations."""
+    tokens = next((fault["tokens"] for fault in faults if fault["do"] == "little memory"), None)
+    if tokens is None:
+        yield
+        return
+
+    def room(footprint):
+        return footprint.activations.kept(PackSize(tokens, 1, 0), Recomputed())
+
+    # DDP then also sends the tiny model's gradients one by one, as it does a large model's.
+    with patch.object(Footprint, "room", property(room)), patch.object(gradient_sums, "_LARGE", 1000):
         yield
 
 

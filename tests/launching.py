@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -20,7 +21,7 @@ from internvl_train.cli.commands import app
 ROOT = Path(__file__).parents[1]
 TIMEOUT_SECONDS = 420  # DeepSpeed compiles an operator on first use
 
-HAS_DEEPSPEED = sys.platform == "linux" and bool(shutil.which("c++"))
+HAS_DEEPSPEED = sys.platform == "linux" and bool(shutil.which("c++") and find_spec("deepspeed"))
 needs_deepspeed = pytest.mark.skipif(not HAS_DEEPSPEED, reason="DeepSpeed on a CPU needs Linux and a C++ compiler")
 LAUNCHERS = ["torchrun", pytest.param("deepspeed", marks=needs_deepspeed)]
 ENGINES = {"ddp": ["engine.backend=ddp"], "fsdp": ["engine.backend=fsdp"]} | {

@@ -35,14 +35,14 @@ def stock_loss(model, processor, rows, root, average="square", max_tiles=6):
         ids = inputs["input_ids"][0]
         positions = torch.tensor(answer_positions(ids.tolist(), processor.tokenizer))
         weight = len(positions) ** -EXPONENTS[average]
-        logits = model(**inputs).logits[0, positions - 1]
+        logits = model(**inputs).logits[0, positions - 1].float()
         total = total + weight * F.cross_entropy(logits, ids[positions], reduction="sum")
         weights += weight * len(positions)
     return total / weights
 
 
-def stock_loss_and_gradients(folder, rows, root, average="square"):
-    model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+def stock_loss_and_gradients(folder, rows, root, average="square", dtype="auto"):
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     loss = stock_loss(model, AutoProcessor.from_pretrained(folder), rows, root, average)
     loss.backward()
     return loss.item(), {

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from internvl_train.data.loader import PackReader
+from internvl_train.data.loader.reader import PackReader
 from internvl_train.errors import UserError
 from tests.builders import (
     REFERENCE,
@@ -55,20 +55,20 @@ def mixed(tmp_path_factory):
     seen, load = [], PackReader.__getitem__
 
     def watch(reader, place):
-        pack = load(reader, place)
-        tensors, bounds = pack.tensors, np.cumsum([0, *pack.lengths])
-        owners = np.searchsorted(bounds, tensors["predicting_positions"].numpy(), "right") - 1
-        for number, ids in enumerate(tensors["input_ids"].split(pack.lengths)):
-            letter = reader.chat.decode(tensors["targets"][owners == number][:1].tolist())
+        (pack,) = load(reader, place)
+        bounds = np.cumsum([0, *pack.lengths])
+        owners = np.searchsorted(bounds, pack.predicting_positions.numpy(), "right") - 1
+        for number, ids in enumerate(pack.input_ids.split(pack.lengths)):
+            letter = reader.chat.decode(pack.targets[owners == number][:1].tolist())
             tiles = int((ids == reader.chat.image_context_id).sum()) // 4
             sizes = {
                 "samples": 1,
                 "tokens": len(ids),
                 "tiles": tiles,
-                "weight": float(tensors["weights"][owners == number].sum()),
+                "weight": float(pack.weights[owners == number].sum()),
             }
             seen.append((place[0], letter, sizes))
-        return pack
+        return [pack]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PackReader, "__getitem__", watch)

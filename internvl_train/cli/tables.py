@@ -59,14 +59,14 @@ def _print_memory(memory: dict[str, Any]) -> None:
     print(
         f"  A GPU of {memory['gpu_bytes'] / 2**30:g} GiB has room for {gibibytes(memory, 'usable_bytes')} of tensors. "
         f"This {'fits' if memory['fits'] else 'does NOT fit'}: {gibibytes(memory)} GiB with {memory['engine']}, "
-        f"{gibibytes(memory, 'state_bytes')} of them for weights and optimizer, recomputing {memory['recomputes']}"
+        f"{gibibytes(memory, 'state_bytes')} of them for weights and optimizer.\n  A full pack runs {memory['runs']}."
     )
     fitting = memory["settings_that_fit"]
     if not fitting:
         print("  Nothing fits, even with offloading and packs of a quarter of the size. Use larger GPUs.")
     elif len(fitting) > 1 or not memory["fits"]:
-        rows = ([one["settings"], one["recomputes"], gibibytes(one)] for one in fitting)
-        _console().print("", _table(["settings that fit", "recomputing"], ["GiB"], rows), "")
+        rows = ([one["settings"], one["runs"], gibibytes(one)] for one in fitting)
+        _console().print("", _table(["settings that fit", "a full pack runs"], ["GiB"], rows), "")
 
 
 def print_plan(figures: dict[str, Any]) -> None:

@@ -34,6 +34,7 @@ OTHER_NAMES = {
     "deepspeed": "engine.deepspeed_config",
     "resume_from_checkpoint": "branch.checkpoint",
 }
+_AUTO_OR_BOOLEAN = {("engine", name) for name in ("activation_checkpointing", "compile", "triton_loss")}
 _MAY_HOLD_A_SECRET = {"url", "key_variable"}
 
 
@@ -76,7 +77,7 @@ def refusal(
         key = prefix + tuple(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
         given = f"{problem['input']!r:.80}"
-        if "activation_checkpointing" in key:  # pydantic reports each side of a union under its own key
+        if key[:2] in _AUTO_OR_BOOLEAN:  # pydantic reports each side of a union under its own key
             key, message = key[:2], f"must be auto, true or false, not {given}."
         elif problem["type"] == "extra_forbidden":
             message = unknown_among(key[-1], keys) if keys else _unknown_key(key)

@@ -275,12 +275,12 @@ class EngineConfig(RunSection):
     shard_group_size: FreeToChange[PositiveCount | None] = None
     offload: FreeToChange[bool] = False
     deepspeed_config: FreeToChange[Folder | None] = None
-    precision: DecidesIndirectly[Literal["auto", "bf16", "fp32"]] = "auto"
+    precision: DecidesIndirectly[Literal["auto", "bf16", "fp32", "fp8"]] = "auto"
     activation_checkpointing: FreeToChange[bool | Literal["auto"]] = "auto"
     recompute_vision_layers: FreeToChange[Count | None] = None
     recompute_llm_layers: FreeToChange[Count | None] = None
-    compile: FreeToChange[bool] = False
-    triton_loss: FreeToChange[bool] = False
+    compile: FreeToChange[bool | Literal["auto"]] = "auto"
+    triton_loss: FreeToChange[bool | Literal["auto"]] = "auto"
 
     @property
     def implied_backend(self) -> str:

@@ -25,6 +25,10 @@ class PackSize(NamedTuple):
     supervised: int
 
 
+def sizes_of(entries: Table) -> list[PackSize]:
+    return [PackSize(*sizes) for sizes in entries[list(PackSize._fields)].tolist()]
+
+
 class Plan:
     """A written plan, memory-mapped. Steps count from 1."""
 
@@ -38,6 +42,7 @@ class Plan:
         self.packs_per_step: int = header["packs_per_step"]
         # The `samples`, `tokens`, `tiles`, `supervised` tokens and loss `weight` of each source, in that list's order.
         self.totals: dict[str, list[Any]] = header["totals"]
+        self._largest_sample: list[int] | None = header.get("largest_sample")
         self.steps = len(self._step_bounds) - 1
         self.packs = len(self._pack_bounds) - 1
 
@@ -94,6 +99,10 @@ class Plan:
         return PackSize(
             *(int(run_sums(self.entries[key], np.diff(self._pack_bounds)).max()) for key in PackSize._fields)
         )
+
+    def largest_sample(self, data: DataConfig) -> PackSize:
+        """Return the most of each that any sample has. A plan that does not record it may have a sample fill a pack."""
+        return PackSize(*self._largest_sample) if self._largest_sample else self.largest(data)
 
     def place_of(self, pack: int) -> tuple[int, int]:
         """The step and the slot of a pack, which counts from 0 through the run."""

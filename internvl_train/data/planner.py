@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +20,7 @@ from internvl_train.data.fitted import FittedSource
 from internvl_train.data.mixture import Mixture, apportion, epoch_counts
 from internvl_train.data.packer import plan_packs
 from internvl_train.data.parallel import cores, in_processes
-from internvl_train.data.plan import BOUND
+from internvl_train.data.plan import BOUND, PackSize
 from internvl_train.data.tables import Numbers, Table, positions_by_value, run_sums
 from internvl_train.data.weights import sample_weights
 from internvl_train.progress import progress
@@ -87,6 +87,7 @@ class _Writer:
     packs: int = 0
     steps: int = 0
     packs_in_open_step: int = 0
+    largest_sample: PackSize = field(default_factory=lambda: PackSize(0, 0, 0))
 
     def add(self, segment: _Segment) -> None:
         entries, count = segment.entries, len(segment.pack_sizes)
@@ -98,6 +99,8 @@ class _Writer:
         self.packs += count
         self.steps += len(step_ends)
         self.packs_in_open_step = (self.packs_in_open_step + count) % self.packs_per_step
+        sizes = self.largest_sample._asdict().items()
+        self.largest_sample = PackSize(*(int(entries[key].max(initial=largest)) for key, largest in sizes))
         amounts = {"samples": None, "weight": sample_weights(entries, self.average)}
         for key, total in self.totals.items():
             total += np.bincount(entries["source"], amounts[key] if key in amounts else entries[key], len(total))
@@ -132,6 +135,7 @@ def write_plan(folder: Path, sources: Sequence[FittedSource], config: Config, co
     header = {
         "sources": [source.name for source in sources],
         "packs_per_step": packs_per_step,
+        "largest_sample": writer.largest_sample,
         "totals": {
             key: (total if key == "weight" else total.astype(np.int64)).tolist() for key, total in totals.items()
         },

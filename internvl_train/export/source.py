@@ -13,7 +13,7 @@ from internvl_train.model.blueprint import Blueprint, describe
 from internvl_train.model.loading import map_model
 from internvl_train.model.lora import RECORD, Adapter
 from internvl_train.model.pretrained import Tensors
-from internvl_train.model.saving import stored_shapes
+from internvl_train.model.weight_map import stored_shapes
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from transformers import (
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
 from internvl_train.model import internlm2, layouts, original
+from internvl_train.model.estimates.sizes import Sizes
 from internvl_train.model.pretrained import Pretrained
-from internvl_train.model.sizes import Sizes
 from internvl_train.model.tokenizer import load_tokenizer, own_system_prompt, with_image_tokens
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, TURN_END, TURN_START
 

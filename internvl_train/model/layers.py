@@ -8,9 +8,10 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
-def has_plain_layers(llm: Any) -> bool:
-    """A norm and attention, then a norm and a dense MLP, under Llama's names."""
-    return llm.config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+def has_our_blocks(config: Any) -> bool:
+    """Say whether `blocks.decoder` computes what this LLM does. Any other runs on transformers' layers."""
+    is_like_llama = config.model_type in ("llama", "mistral", "qwen2", "qwen3")
+    return is_like_llama and config.hidden_act == "silu" and not config.attention_dropout
 
 
 def has_dynamic_rope(config: Any) -> bool:

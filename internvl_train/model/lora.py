@@ -18,6 +18,7 @@ from internvl_train.model.layers import layers_of
 from internvl_train.model.pretrained import read_tensors
 from internvl_train.model.renaming import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
 from internvl_train.model.weight_files import write_file
+from internvl_train.model.weight_map import WeightMap
 
 # Covers the record, which names the model that an adapter belongs to. The other two files are peft's.
 ADAPTER_FORMAT = 1
@@ -62,14 +63,10 @@ def _peft_config(vlm: Any, train: TrainConfig) -> Any:
 def add_adapters(vlm: Any, train: TrainConfig, seed: int) -> None:
     """To every linear layer in the layers of the parts that have a rank. They start as no change."""
     from peft import inject_adapter_in_model
-    from peft.tuners.lora import LoraLayer
 
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         inject_adapter_in_model(_peft_config(vlm, train), vlm)
-    for module in vlm.modules():
-        if isinstance(module, LoraLayer):
-            module.cast_input_dtype_enabled = False  # Under autocast it would copy each input to fp32 and back.
 
 
 def is_adapter(name: str) -> bool:
@@ -95,9 +92,9 @@ def merged_weights(
             yield whole(f"{module}.base_layer.{kind}")
 
 
-def adapter_names(vlm: Any) -> dict[str, str]:
-    """Every trained tensor's name in the model, by its name in peft's file."""
-    trained = [name for name, own in vlm.named_parameters(remove_duplicate=False) if own.requires_grad]
+def adapter_names(weights: WeightMap) -> dict[str, str]:
+    """Return every trained tensor's name in the model, by its name in peft's file."""
+    trained = list(weights.trained_names)
     if any(part_of(name) == "llm" and not is_adapter(name) for name in trained):
         trained.append(EMBEDDINGS)  # Even if frozen, as peft loads the whole module that holds them.
     return {_STORED_PREFIX + name.replace(".default.", "."): name for name in trained}
@@ -105,7 +102,7 @@ def adapter_names(vlm: Any) -> dict[str, str]:
 
 def save_adapter(
     vlm: Any,
-    shapes: Mapping[str, Any],
+    weights: WeightMap,
     tensors: Iterator[Tensor],
     record: dict[str, Any],
     trained: Trained,
@@ -119,7 +116,8 @@ def save_adapter(
     ] or None
     config.base_model_name_or_path, config.inference_mode = record["model"]["path"], True
     with atomic_folder(folder) as draft:
-        names = adapter_names(vlm).items()
+        names = adapter_names(weights).items()
+        shapes = weights.shapes
         specs = {stored: (shapes.get(name) or shapes[EMBEDDINGS], torch.float32) for stored, name in names}
         write_file(draft / _WEIGHTS, specs, tensors)
         config.save_pretrained(str(draft))

@@ -2,11 +2,10 @@
 
 import copy
 from collections.abc import Iterator
-from operator import attrgetter
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import (
     GotOcr2ImageProcessor,
     InternVLForConditionalGeneration,
@@ -20,19 +19,7 @@ from internvl_train.model.origin import copy_files, origin_of
 from internvl_train.model.pretrained import ORIGIN
 from internvl_train.model.tokenizer import chat_template
 from internvl_train.model.weight_files import write_weights
-
-Shapes = dict[str, tuple[int, ...]]
-
-
-def stored_shapes(model: InternVLForConditionalGeneration) -> Shapes:
-    """What a saved model holds: every parameter and persistent buffer, a tied one once."""
-    distinct = dict(model.named_parameters()) | dict(model.named_buffers())
-    return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if name in distinct}
-
-
-def tensor_named(model: nn.Module, name: str) -> Tensor:
-    tensor: Tensor = attrgetter(name)(model)
-    return tensor
+from internvl_train.model.weight_map import Shapes
 
 
 def save_model(

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from internvl_train.data.chat import UNSUPERVISED
-from internvl_train.data.loader import PackReader
+from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.rendering import Picture, Rendered
 from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample

@@ -1,16 +1,19 @@
 """For `plan`: a GPU's memory under the config's engine, and other settings that fit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
 import torch
+from transformers import InternVLConfig
 
 from internvl_train.config import Config, EngineConfig
 from internvl_train.config.recipe import Trained
 from internvl_train.data.plan import PackSize
-from internvl_train.model.sizes import Sizes
+from internvl_train.model.estimates.activation_memory import ActivationMemory, trace_activations
+from internvl_train.model.estimates.sizes import Sizes
 from internvl_train.train.engines import Layout
 from internvl_train.train.engines.choice import Hardware, choose_layout
 from internvl_train.train.footprint import SHARE_FOR_TENSORS, Footprint
@@ -26,40 +29,49 @@ _IN_THE_WAY = (
 )
 
 
-def memory_advice(config: Config, sizes: Sizes, pack: PackSize, gpus: int, gigabytes: float) -> dict[str, Any]:
+def memory_advice(
+    config: Config, model: InternVLConfig, pack: PackSize, sample: PackSize, gpus: int, gigabytes: float
+) -> dict[str, Any]:
+    """`pack` and `sample` are the largest ones."""
+    sizes = Sizes.of(model)
     hardware = Hardware(gpus, min(gpus, GPUS_PER_NODE), round(gigabytes * 2**30))
     dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
     layout = choose_layout(config, dtype, sizes.count(), sizes.count_trained(Trained.of(config)), hardware)
-    own = Footprint(config, sizes, pack, layout, hardware)
+    trace = cache(partial(trace_activations, model, config, dtype=dtype, native=dtype == torch.bfloat16))
+    own = Footprint(config, sizes, trace(pack), pack, sample, layout, hardware)
     return _figures(own) | {
         "gpu_bytes": hardware.bytes_per_rank,
         "usable_bytes": round(SHARE_FOR_TENSORS * hardware.bytes_per_rank),
-        "settings_that_fit": _fitting(own),
+        "settings_that_fit": _fitting(own, trace),
     }
 
 
 def _figures(footprint: Footprint) -> dict[str, Any]:
-    recomputed = footprint.recomputed()
+    recomputed = footprint.recomputed_for(footprint.largest_sample)
     return {
         "engine": str(footprint.layout),
-        "bytes": round(footprint.total(recomputed)),
+        "bytes": round(footprint.total),
         "state_bytes": round(footprint.state),
-        "fits": footprint.fits(recomputed),
+        "fits": footprint.fits_every_sample,
+        "runs": footprint.summary(),
+        "passes": footprint.passes(footprint.recomputed) if footprint.room > 0 else None,
         "recomputes": footprint.describe(recomputed),
         "recompute_vision_layers": recomputed.vision,
         "recompute_llm_layers": recomputed.llm,
     }
 
 
-def _fitting(own: Footprint) -> list[dict[str, Any]]:
+def _fitting(own: Footprint, trace: Callable[[PackSize], ActivationMemory]) -> list[dict[str, Any]]:
     """Every engine that fits. Failing that, those that do with offloading, and then with smaller packs."""
     engine, defaults = own.config.engine, EngineConfig()
     # What the config says of these is taken back, so that a line can be pasted as it is.
     reset = {key: getattr(defaults, key) for key in _IN_THE_WAY if getattr(engine, key) != getattr(defaults, key)}
     own = replace(own, config=own.config.model_copy(update={"engine": engine.model_copy(update=reset)}))
-    for (pack, limits), offload in product(_smaller_packs(own.pack), (False, True)):
+    for (pack, limits), offload in product(_smaller_packs(own.largest_pack), (False, True)):
+        sample = PackSize(*map(min, pack, own.largest_sample))
+        smaller = replace(own, activations=trace(pack), largest_pack=pack, largest_sample=sample)
         found = [
-            _figures(replace(own, layout=layout, pack=pack)) | {"settings": _overrides(settings, reset) + limits}
+            _figures(replace(smaller, layout=layout)) | {"settings": _overrides(settings, reset) + limits}
             for settings, layout in _layouts(own.layout.dtype, own.hardware, offload)
         ]
         if fitting := [option for option in found if option["fits"]]:

@@ -9,16 +9,17 @@ from typing import Any
 from internvl_train.config.recipe import Optimization
 from internvl_train.data.cost import Cost
 from internvl_train.errors import Stopped
-from internvl_train.model.packed import PackedModel
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine
-from internvl_train.train.feed import Feed, Guards
 from internvl_train.train.guards.non_finite import NonFiniteSteps
 from internvl_train.train.logs import SkipLog, metrics_of
+from internvl_train.train.metrics import StepMetrics
+from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.optimizer import learning_rate_at, set_learning_rate
+from internvl_train.train.pack_loader import Guards, PackLoader
 from internvl_train.train.reporting import Recorder
 from internvl_train.train.run_folder import Run
-from internvl_train.train.step import Tally, take_step
+from internvl_train.train.step import train_step
 from internvl_train.train.validation import Validation
 from internvl_train.train.world import World
 
@@ -26,9 +27,9 @@ from internvl_train.train.world import World
 @dataclass
 class Loop:
     run: Run
-    model: PackedModel
+    objective: SupervisedObjective
     engine: Engine
-    feed: Feed
+    loader: PackLoader
     validation: Validation | None
     checkpoints: CheckpointWriter
     skip_log: SkipLog
@@ -60,8 +61,8 @@ class Loop:
             self._validate_if_due(self.updated, recorder)
 
     def _take_steps(self, recorder: Recorder | None) -> None:
-        plan, train = self.feed.reader.plan, self.run.config.train
-        non_finite = NonFiniteSteps(self.run.folder, self.feed.reader, self.world)
+        plan, train = self.loader.reader.plan, self.run.config.train
+        non_finite = NonFiniteSteps(self.run.folder, self.loader.reader, self.world)
         for step in self.run.steps_after(self.updated, plan.steps):
             started = time.perf_counter()
             rate_at, settings = partial(learning_rate_at, step, plan.steps), Optimization.of(train)
@@ -69,7 +70,7 @@ class Loop:
                 part: rate_at(replace(settings, learning_rate=peak)) for part, peak in train.own_learning_rates.items()
             }
             set_learning_rate(self.engine.optimizer, learning_rate := rate_at(settings), **own)
-            sums, grad_norm = take_step(self.engine, self.feed, step, self.cost, self.world)
+            sums, grad_norm = train_step(step, self.objective, self.engine, self.loader, self.cost, self.world)
             seconds = time.perf_counter() - started
 
             if sums.skipped:
@@ -91,12 +92,12 @@ class Loop:
             self.guards.stops.enforce(train.time_limit)
 
     def _is_last(self, step: int) -> bool:
-        return next(self.run.steps_after(step, self.feed.reader.plan.steps), None) is None
+        return next(self.run.steps_after(step, self.loader.reader.plan.steps), None) is None
 
     def _validate_if_due(self, step: int, recorder: Recorder | None) -> None:
         train = self.run.config.train
         if self.validation and (step % (train.validate_steps or train.save_steps) == 0 or self._is_last(step)):
-            losses = self.validation.measure(self.model, self.engine, self.guards, step)
+            losses = self.validation.measure(self.objective, self.engine, self.guards, step)
             if recorder and losses:
                 recorder.add_validation(step, losses)
 
@@ -108,8 +109,8 @@ class Loop:
         if not in_background:
             self.checkpoints.finish()
 
-    def _metrics(self, step: int, sums: Tally, grad_norm: float, rate: float, seconds: float) -> dict[str, Any]:
-        plan = self.feed.reader.plan
+    def _metrics(self, step: int, sums: StepMetrics, grad_norm: float, rate: float, seconds: float) -> dict[str, Any]:
+        plan = self.loader.reader.plan
         line = {"step": step, "loss": sums.loss, "grad_norm": grad_norm, "learning_rate": rate}
         line |= {"packs": plan.packs_in(step), "samples": sums.samples, "tokens": sums.tokens, "tiles": sums.tiles}
         by_source = {f"loss/{name}": loss for name, loss in sums.loss_by_source(plan.sources).items()}

@@ -1,13 +1,13 @@
 """AdamW and its learning-rate schedule."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from internvl_train.config.recipe import ADAM_BETAS, ADAM_EPSILON, Optimization
-from internvl_train.model.renaming import part_of
+from internvl_train.model.weight_map import WeightMap
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -16,12 +16,12 @@ def trained_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-def build_optimizer(vlm: nn.Module, weight_decay: float) -> torch.optim.AdamW:
+def build_optimizer(masters: Mapping[str, Tensor], weights: WeightMap, weight_decay: float) -> torch.optim.AdamW:
     """Vectors (biases, norms, layer scales) do not decay. The loop sets the learning rate of each step."""
     kinds: dict[tuple[str, float], list[Tensor]] = {}
-    for name, parameter in trained_parameters(vlm).items():
-        kinds.setdefault((part_of(name), weight_decay if parameter.ndim > 1 else 0.0), []).append(parameter)
-    groups = [{"params": own, "part": part, "weight_decay": decay} for (part, decay), own in kinds.items()]
+    for name, master in masters.items():
+        kinds.setdefault((weights.part_of(name), weight_decay if master.ndim > 1 else 0.0), []).append(master)
+    groups = [{"params": tensors, "part": part, "weight_decay": decay} for (part, decay), tensors in kinds.items()]
     return torch.optim.AdamW(groups, lr=0.0, betas=ADAM_BETAS, eps=ADAM_EPSILON, fused=True)
 
 
@@ -49,14 +49,14 @@ def gradient_norm(gradients: list[Tensor]) -> Tensor:
     return torch.stack([part.square().sum() for part in parts]).double().sum().sqrt()
 
 
-def clip_and_update(
-    optimizer: torch.optim.Optimizer, gradients: list[Tensor], norm: float, rescale: float, max_norm: float
-) -> float:
-    """`Engine.step`, given this rank's gradients and the norm over all ranks. It leaves the gradients to the engine."""
+def clip_and_update(optimizer: torch.optim.Optimizer, norm: float, rescale: float, max_norm: float) -> float:
+    """Do `Engine.step`, given the gradient's norm over all ranks. The engine must clear the gradients afterwards."""
     norm *= rescale
     if math.isfinite(norm):
-        if (factor := rescale * min(1, max_norm / (norm + 1e-6))) != 1:
-            torch._foreach_mul_(gradients, factor)
+        factor = rescale * min(1, max_norm / (norm + 1e-6))
+        device = optimizer.param_groups[0]["params"][0].device
+        # Fused AdamW divides each gradient by this as it reads it, which saves a pass over them all.
+        vars(optimizer)["grad_scale"] = None if factor == 1 else torch.full((), 1 / factor, device=device)
         optimizer.step()
     return norm
 

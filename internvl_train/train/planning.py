@@ -8,14 +8,14 @@ from internvl_train.config.recipe import Trained, optimization, recipe_packs_per
 from internvl_train.data.chat import ChatFormat
 from internvl_train.data.cost import Cost
 from internvl_train.data.fitted import FittedSource, fit_sources
-from internvl_train.data.loader import PackReader
+from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.parallel import ALONE, Team
 from internvl_train.data.plan import Plan
 from internvl_train.data.tiling import TileShape
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.model.flops import training_cost
-from internvl_train.model.layers import has_dynamic_rope
+from internvl_train.model.estimates.flops import training_cost
+from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
 
 # Keeps the two kinds of sources apart in skipped.jsonl and in messages.
 VALIDATION_PREFIX = "validation/"
@@ -29,8 +29,8 @@ def tile_shape(blueprint: Blueprint) -> TileShape:
     return TileShape(blueprint.tile_size, blueprint.tokens_per_tile)
 
 
-def cost_of(config: Config, blueprint: Blueprint) -> Cost:
-    return training_cost(blueprint.sizes, Trained.of(config))
+def cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> Cost:
+    return training_cost(blueprint.sizes, Trained.of(config), drop_path)
 
 
 def measure_sources(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
@@ -80,7 +80,7 @@ def refuse_overlong(plan: Plan, config: Config, blueprint: Blueprint) -> None:
             )
 
 
-def remarks(config: Config, plan: Plan, world_size: int) -> list[str]:
+def remarks(config: Config, blueprint: Blueprint, plan: Plan, world_size: int) -> list[str]:
     """What would surprise the author of `config` if nobody said it."""
     train, found = config.train, []
     recipe = recipe_packs_per_step(train.stage)
@@ -98,6 +98,8 @@ def remarks(config: Config, plan: Plan, world_size: int) -> list[str]:
         found.append(
             "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."
         )
+    if config.engine.precision == "fp8" and not has_our_blocks(blueprint.config.text_config):
+        found.append("This LLM runs on transformers' layers, which stay in bf16. Only the ViT can use FP8.")
     length = train.max_steps or len(plan.entries)
     starts = [*(phase.start for phase in config.data.curriculum), 1]
     for start, end in pairwise(starts):

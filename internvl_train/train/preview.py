@@ -61,7 +61,8 @@ def preview(stages: list[Stage], world_size: int, gpu_gigabytes: float = 80) -> 
     for stage in stages:
         with planned(stage) as one:
             pack = one.plan.largest(stage.config.data)
-            memory = memory_advice(stage.config, one.blueprint.sizes, pack, world_size, gpu_gigabytes)
+            sample = one.plan.largest_sample(stage.config.data)
+            memory = memory_advice(stage.config, one.blueprint.config, pack, sample, world_size, gpu_gigabytes)
             previews.append(summarise(one, world_size) | {"memory": memory})
     sources = _grouped(item for stage in previews for item in stage["sources"].items())
     return {key: sum(stage[key] for stage in previews) for key in TOTALS} | {"sources": sources, "stages": previews}
@@ -106,7 +107,7 @@ def summarise(one: PlannedStage, world_size: int) -> Figures:
         ),
         "validation_samples": sum(source.counts["entries"] for source in one.held_out),
         "train": resolve(config, one.blueprint, plan).train.model_dump(),
-        "remarks": remarks(config, plan, world_size),
+        "remarks": remarks(config, one.blueprint, plan, world_size),
         "skipped_examples": [str(skip) for source in one.sources for skip in islice(source.skipped(), EXAMPLES)],
     }
 

@@ -16,7 +16,8 @@ from internvl_train.data.plan import Plan
 from internvl_train.folders import remove_folder
 from internvl_train.model import lora
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.model.saving import Shapes, save_model
+from internvl_train.model.saving import save_model
+from internvl_train.model.weight_map import Shapes, WeightMap
 from internvl_train.train.engines import Engine
 from internvl_train.train.world import World
 
@@ -26,7 +27,9 @@ class Result:
     config: Config
     blueprint: Blueprint
     plan: Plan
+    # For its settings. The engine has the weights.
     vlm: Any
+    weights: WeightMap
     engine: Engine
     dtype: torch.dtype
     world: World
@@ -36,13 +39,13 @@ class Result:
         """A processor has one tile limit: that of the source that most tiles came from."""
         return self.config.data.max_tiles_of(self.plan.sources[np.argmax(self.plan.totals["tiles"])])
 
-    def save(self, plain_shapes: Shapes, shapes: Shapes) -> None:
-        """The shapes are those without and with adapters."""
+    def save(self, plain_shapes: Shapes) -> None:
+        """`plain_shapes` are those from before any adapters were added."""
         folder, whole = self.config.output_dir, self.engine.whole
         if self.config.train.lora_ranks:
-            trained = map(whole, lora.adapter_names(self.vlm).values())
-            self._together(trained, lambda: self._save_adapter(shapes, trained, folder / "adapter"))
-        tensors = lora.merged_weights(list(plain_shapes), shapes, whole, self.config.train)
+            trained = map(whole, lora.adapter_names(self.weights).values())
+            self._together(trained, lambda: self._save_adapter(trained, folder / "adapter"))
+        tensors = lora.merged_weights(list(plain_shapes), self.weights.shapes, whole, self.config.train)
         settings = self.dtype, self.blueprint, self._max_tiles, folder / "model"
         self._together(tensors, lambda: save_model(self.vlm, plain_shapes, tensors, *settings))
 
@@ -54,7 +57,7 @@ class Result:
                 deque(tensors, maxlen=0)  # Every rank takes part in gathering.
         self.world.wait_for_all()
 
-    def _save_adapter(self, shapes: Shapes, tensors: Iterator[Tensor], folder: Path) -> None:
+    def _save_adapter(self, tensors: Iterator[Tensor], folder: Path) -> None:
         model = self.config.model.model_dump(mode="json")
         for key in ("path", "vision", "llm"):
             if model[key] and (local := Path(model[key]).expanduser()).is_dir():
@@ -63,4 +66,4 @@ class Result:
         record |= {"max_tiles": self._max_tiles, "scales": lora.scales_of(self.config.train)}
         if folder.exists():  # The stage was stopped between its two saves.
             remove_folder(folder)
-        lora.save_adapter(self.vlm, shapes, tensors, record, Trained.of(self.config), folder)
+        lora.save_adapter(self.vlm, self.weights, tensors, record, Trained.of(self.config), folder)

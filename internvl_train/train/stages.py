@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-import torch
-
 from internvl_train.config import ModelConfig, Stage
-from internvl_train.devices import compute_dtype, precision_name
+from internvl_train.devices import resolve_precision
 from internvl_train.errors import UserError
 from internvl_train.lock import sole_job_in
 from internvl_train.model.blueprint import Blueprint, describe
@@ -36,8 +34,6 @@ def train(stages: Sequence[Stage]) -> None:
             measure_validation(stage.config, blueprint, world)
         for stage in stages:
             _train_stage(stage, world, stops, failures, is_last=stage is stages[-1])
-            if stage.config.engine.compile:
-                torch.compiler.reset()  # Each stage's variants would count against one limit.
             # Engines and hooks form cycles, which would keep this stage's model on the GPU beside the next one's.
             gc.collect()
 
@@ -53,11 +49,11 @@ def _train_stage(stage: Stage, world: World, stops: StopRequests, failures: Fail
     folder, blueprint = stage.config.output_dir, _describe(stage.config.model, world)
     sources = measure_sources(stage.config, blueprint, world)
     held_out = measure_validation(stage.config, blueprint, world)
-    dtype = compute_dtype(stage.config.engine.precision, world.device)
+    precision = resolve_precision(stage.config.engine.precision, world.device)
     with ExitStack() as lock:
         taken = f"another job is training there. Wait for it, stop it by creating {folder / 'STOP'}"
         world.on_main(lambda: is_finished(folder) or lock.enter_context(sole_job_in(folder, taken)))
-        run = world.on_main(partial(open_run, stage, blueprint, sources, precision_name(dtype)))
+        run = world.on_main(partial(open_run, stage, blueprint, sources, precision))
         if run is None:
             world.say(f"{stage.name}: already finished. The model is in {folder / 'model'}")
             return
@@ -65,4 +61,4 @@ def _train_stage(stage: Stage, world: World, stops: StopRequests, failures: Fail
             raise UserError(f"output_dir: not every node sees {folder}. Use a folder that all of them share.")
         if len(set(world.gather(blueprint.weights_fingerprint()))) > 1:  # Each rank reads its own share of them.
             raise UserError("model: the nodes have different weights under that name. Copy the same files to all.")
-        StageTrainer(stage, run, blueprint, sources, held_out, dtype, world).train(stops, failures, is_last)
+        StageTrainer(stage, run, blueprint, sources, held_out, world).train(stops, failures, is_last)

@@ -15,10 +15,10 @@ from internvl_train.data.planner import write_plan
 from internvl_train.folders import atomic_folder, remove_folder
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.engines import Engine
-from internvl_train.train.feed import Feed, Guards
 from internvl_train.train.logs import SkipLog
+from internvl_train.train.metrics import MetricSums
+from internvl_train.train.pack_loader import Guards, PackLoader
 from internvl_train.train.planning import VALIDATION_PREFIX, cost_of, pack_reader, validation_config
-from internvl_train.train.step import tally
 from internvl_train.train.world import World
 
 
@@ -34,9 +34,14 @@ class Validation:
 
     def measure(self, model: nn.Module, engine: Engine, guards: Guards, step: int) -> dict[str, float]:
         plan = self._reader.plan
-        with _evaluating(model), closing(Feed(self._reader, [1], self._world, guards, "the validation")) as feed:
-            results = ((pack, engine.forward(pack)) for pack, _ in feed.packs_of(1))
-            sums = tally(results, feed, self._cost, self._world)
+        local = MetricSums(len(plan.sources), self._reader.config.train.loss_average, self._cost)
+        # No activations are kept, so no pack is split.
+        loader = PackLoader(self._reader, [1], self._world, guards, "the validation")
+        with _evaluating(model), closing(loader):
+            for pack, _ in loader.passes_of(1):
+                with engine.no_grad():
+                    local.add(pack, engine.module(pack.to(self._world.device)).token_losses)
+        sums = local.all_reduce(self._world, loader.seconds_waited)
         if sums.skipped:
             self._world.on_main(partial(self._skip_log.add, sums.skipped, step, plan.entries))
         by_source = sums.loss_by_source([name.removeprefix(VALIDATION_PREFIX) for name in plan.sources])

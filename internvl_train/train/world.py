@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.distributed import distributed_c10d
 
@@ -89,6 +91,13 @@ class World:
         if self.size > 1:
             dist.all_reduce(values)
         return values
+
+    def sum_by_name(self, **values: ArrayLike) -> dict[str, NDArray[np.float64]]:
+        """Sum several numbers and arrays over the ranks, in one collective."""
+        arrays = {name: np.asarray(value, np.float64) for name, value in values.items()}
+        joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays.values()]))
+        sums = self.sum(joined.to(self.device)).cpu().split([array.size for array in arrays.values()])
+        return {name: total.numpy().reshape(arrays[name].shape) for name, total in zip(arrays, sums, strict=True)}
 
     def wait_for_goodbye(self) -> None:
         """From the next rank. Unlike a collective on GPUs, it fails as soon as that rank's process is gone."""

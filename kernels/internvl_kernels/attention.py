@@ -1,40 +1,23 @@
-"""Causal attention inside each sample of a pack, without a mask over the pack."""
+"""Attention inside each sample of a pack, without a mask over the pack, and inside each tile."""
 
-import inspect
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import distributions
 from importlib.util import find_spec
-from itertools import accumulate
-from typing import Any, Self
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
-
-_HAS_FLASH_ATTN = find_spec("flash_attn") is not None
-# Newer torch wants to be told about grouped heads; 2.11 has no such argument.
-_TORCH_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
-# On a GPU in bf16, the kernel then keeps a key and a value for each query head.
-REPEATS_KEY_HEADS = not (_HAS_FLASH_ATTN or _TORCH_TAKES_GROUPED_HEADS)
+from torch.nn import attention as torch_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
-@dataclass(frozen=True)
-class Boundaries:
+class Boundaries(NamedTuple):
     """Where a pack's samples lie. The lengths stay on the host, so that no layer waits for the device."""
 
     lengths: tuple[int, ...]
-    offsets: Tensor  # [samples + 1], int32
-    longest: int
-
-    @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device | str) -> Self:
-        # A copy from memory that is not pinned may wait for the device.
-        offsets = torch.tensor(
-            [0, *accumulate(lengths)], dtype=torch.int32, pin_memory=torch.device(device).type == "cuda"
-        )
-        return cls(tuple(lengths), offsets.to(device, non_blocking=True), max(lengths))
+    cu_seqlens: Tensor  # [samples + 1], int32
 
 
 def varlen_attention(
@@ -44,74 +27,41 @@ def varlen_attention(
     boundaries: Boundaries,
     scale: float | None = None,
     window: int | None = None,
+    native: bool = False,
 ) -> Tensor:  # [tokens, heads, head size]
-    """`window` is how many tokens a query sees, itself included."""
-    if window is not None and window >= boundaries.longest:
+    """Attend causally within each sample. `window` is how many tokens a query sees, itself included."""
+    max_seqlen = max(boundaries.lengths)
+    if window is not None and window >= max_seqlen:
         window = None
-    if not _has_varlen_kernel(query.device, query.dtype, query.shape[-1], value.shape[-1]):
-        return sample_by_sample(query, key, value, boundaries, scale, window)
-    kernel = flash_attn_varlen if _HAS_FLASH_ATTN else torch_varlen
-    return kernel(query, key, value, boundaries, scale, window)
-
-
-@cache
-def _has_varlen_kernel(device: torch.device, dtype: torch.dtype, head_size: int, value_size: int) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-        and dtype in (torch.bfloat16, torch.float16)
-        and head_size == value_size <= 256
-        and head_size % 8 == 0
-    )
-
-
-def _reach(window: int | None) -> tuple[int, int]:
-    """How many tokens the kernels look back and ahead; -1 is no limit."""
-    return (-1 if window is None else window - 1, 0)
-
-
-def flash_attn_varlen(
-    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float | None, window: int | None
-) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
-
-    offsets, longest = boundaries.offsets, boundaries.longest
-    output: Tensor = flash_attn_varlen_func(
+    head_size = query.shape[-1]
+    if not (native and head_size == value.shape[-1] <= 256 and head_size % 8 == 0):
+        return _sample_by_sample(query, key, value, boundaries.lengths, scale, window)
+    # `varlen_attn` calls this operator too, but on torch 2.11 it has no way to ask for grouped heads.
+    outputs = torch.ops.aten._flash_attention_forward(
         query,
         key,
         value,
-        offsets,
-        offsets,
-        longest,
-        longest,
-        softmax_scale=scale,
-        causal=True,
-        window_size=_reach(window),
+        cum_seq_q=boundaries.cu_seqlens,
+        cum_seq_k=boundaries.cu_seqlens,
+        max_q=max_seqlen,
+        max_k=max_seqlen,
+        dropout_p=0.0,
+        is_causal=window is None,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=-1 if window is None else window - 1,
+        window_size_right=0,
     )
-    return output
+    attended: Tensor = outputs[0]
+    return attended
 
 
-def torch_varlen(
-    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float | None, window: int | None
-) -> Tensor:
-    options: dict[str, Any] = {"scale": scale, "window_size": _reach(window)}
-    group = query.shape[1] // key.shape[1]
-    if group > 1 and _TORCH_TAKES_GROUPED_HEADS:
-        options["enable_gqa"] = True
-    elif group > 1:
-        key, value = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1)
-    offsets, longest = boundaries.offsets, boundaries.longest
-    output = varlen_attn(query, key, value, offsets, offsets, longest, longest, **options)
-    assert isinstance(output, Tensor)
-    return output
-
-
-def sample_by_sample(
-    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float | None, window: int | None
+def _sample_by_sample(
+    query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float | None, window: int | None
 ) -> Tensor:
     outputs = []
     # One split has one backward node; slices would each build a gradient the size of the pack.
-    for sample in zip(*(tensor.split(list(boundaries.lengths)) for tensor in (query, key, value)), strict=True):
+    for sample in zip(*(tensor.split(list(lengths)) for tensor in (query, key, value)), strict=True):
         queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in sample)  # [1, heads, length, head size]
         length = queries.shape[2]
         band = None
@@ -120,5 +70,48 @@ def sample_by_sample(
         output = F.scaled_dot_product_attention(
             queries, keys, values, attn_mask=band, is_causal=band is None, scale=scale, enable_gqa=True
         )
-        outputs.append(output[0].transpose(0, 1))
+        outputs.append(output.squeeze(0).transpose(0, 1))
     return torch.cat(outputs)
+
+
+def tile_attention(
+    query: Tensor,  # [tiles, positions, width]
+    key: Tensor,
+    value: Tensor,
+    heads: int,
+    dropout: float = 0.0,
+    native: bool = False,
+) -> Tensor:  # [tiles, positions, width]
+    """Attend from each position of a tile to all of them."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    if native and not torch_attention.current_flash_attention_impl():
+        # torch's own flash kernel is version 2, which does not use Hopper's instructions.
+        backends.insert(0, SDPBackend.CUDNN_ATTENTION)
+    query, key, value = (tensor.unflatten(2, (heads, -1)).transpose(1, 2) for tensor in (query, key, value))
+    with sdpa_kernel(backends, set_priority=True):
+        attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
+    return attended.transpose(1, 2).flatten(2)
+
+
+def installed_flash_attention(device: torch.device) -> str | None:
+    """Return torch's name for flash-attn 3 or 4, if one is installed that runs on this GPU."""
+    generation = torch.cuda.get_device_capability(device)[0]
+    if generation == 9 and find_spec("flash_attn_interface"):
+        return "FA3"
+    # By its distribution, as version 2 installs a module of the same name.
+    if generation in (9, 10) and any(distributions(name="flash-attn-4")):
+        return "FA4"
+    return None
+
+
+@contextmanager
+def flash_attention(version: str | None) -> Iterator[None]:
+    """Send torch's flash operators, forward and backward, to that version. None leaves them as they are."""
+    if version is None:
+        yield
+        return
+    torch_attention.activate_flash_attention_impl(version)
+    try:
+        yield
+    finally:
+        torch_attention.restore_flash_attention_impl()

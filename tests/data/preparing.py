@@ -38,28 +38,27 @@ def prepare(folder, source, *overrides, **sections):
 
 def unpack(pack):
     """Each sample's ids and labels, in upstream's form."""
-    tensors = pack.tensors
-    labels = torch.full_like(tensors["input_ids"], -100)
-    labels[tensors["predicting_positions"] + 1] = tensors["targets"]
-    pairs = zip(tensors["input_ids"].split(pack.lengths), labels.split(pack.lengths), strict=True)
+    labels = torch.full_like(pack.input_ids, -100)
+    labels[pack.predicting_positions + 1] = pack.targets
+    pairs = zip(pack.input_ids.split(pack.lengths), labels.split(pack.lengths), strict=True)
     return [(ids.tolist(), labels.tolist()) for ids, labels in pairs]
 
 
 def all_packs(reader):
     plan = reader.plan
-    packs = [reader[step, slot] for step in range(1, plan.steps + 1) for slot in range(plan.packs_in(step))]
+    packs = [reader[step, slot][0] for step in range(1, plan.steps + 1) for slot in range(plan.packs_in(step))]
     assert not [skip for pack in packs for skip in pack.skipped]
     return packs
 
 
 def contents(reader):
     """All that the model gets in the run."""
-    return [(unpack(pack), pack.tensors["tiles"].numpy().tobytes()) for pack in all_packs(reader)]
+    return [(unpack(pack), pack.tiles.numpy().tobytes()) for pack in all_packs(reader)]
 
 
 def assert_upstreams(reader):
-    pack = reader[1, 0]
+    pack = reader[1, 0][0]
     assert sorted(unpack(pack)) == sorted((sample["input_ids"], sample["labels"]) for sample in EXPECTED["samples"])
-    assert pack.tensors["position_ids"].tolist() == [at for length in pack.lengths for at in range(length)]
-    assert pack.tensors["tiles"].dtype == torch.uint8
-    assert len(pack.tensors["tiles"]) == sum(sample["tiles"] for sample in EXPECTED["samples"][:4])
+    assert pack.position_ids.tolist() == [at for length in pack.lengths for at in range(length)]
+    assert pack.tiles.dtype == torch.uint8
+    assert len(pack.tiles) == sum(sample["tiles"] for sample in EXPECTED["samples"][:4])

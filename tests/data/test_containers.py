@@ -15,7 +15,7 @@ import pytest
 
 from internvl_train.data import storage
 from internvl_train.data.containers import json_array, jsonl, parquet, tar
-from internvl_train.data.loader import load_packs
+from internvl_train.data.loader.workers import load_packs
 from internvl_train.errors import UserError
 from tests.builders import REFERENCE, REFERENCE_ROWS, REFERENCE_SOURCE, row, write_source
 from tests.data.preparing import assert_upstreams, contents, prepare
@@ -170,7 +170,7 @@ def test_every_container_over_http(tmp_path, folder, expected, container, has_ra
     with serving(tmp_path, has_ranges) as server:
         _, reader = prepare(tmp_path, {"annotation": f"{server.url}/{folder.name}/{name}"}, "data.workers=1")
         assert contents(reader) == expected
-        assert [pack.samples for pack in load_packs(reader, [1], 0, 1, False)] == [5]
+        assert [pack.samples for (pack,) in load_packs(reader, [1], 0, 1, False)] == [5]
 
 
 def test_a_zip_and_a_file_url(tmp_path, folder, expected):
@@ -191,7 +191,7 @@ def test_a_tar_is_read_by_range_and_not_cached(tmp_path, folder):
     with serving(folder) as server:
         _, reader = prepare(tmp_path, {"annotation": f"{server.url}/0.tar"}, "data.pack_tiles=7")
         server.sent.clear()
-        assert reader[1, 0].samples == len(server.sent) == 1
+        assert reader[1, 0][0].samples == len(server.sent) == 1
     assert server.sent[0] < len(image) + 3000
     assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()) < 30_000
 

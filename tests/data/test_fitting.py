@@ -51,8 +51,8 @@ def test_chats_fit_and_keep_as_many_whole_turns_as_can(tmp_path, media, monkeypa
     tokens, tiles = draws.randint(120, 400), draws.randint(2, 9)
     fitted, reader = prepare(tmp_path, source, f"data.pack_tokens={tokens}", f"data.pack_tiles={tiles}")
     packs = all_packs(reader)
-    assert all(pack.tokens <= tokens and len(pack.tensors["tiles"]) <= tiles for pack in packs)
-    assert sum(pack.tokens for pack in packs) == reader.plan.totals["tokens"][0]
+    assert all(pack.size.tokens <= tokens and len(pack.tiles) <= tiles for pack in packs)
+    assert sum(pack.size.tokens for pack in packs) == reader.plan.totals["tokens"][0]
 
     def least(number, answers):
         """Whether so many answers fit at one tile an image and one frame a video, by tokenizing them."""
@@ -80,7 +80,7 @@ def test_a_split_document_teaches_each_token_once_and_keeps_each_image_whole(tmp
     source = write_source(tmp_path / "rows.jsonl", [document], media, system_prompt="Read.")
     tokens, tiles = draws.randint(40, 200), draws.randint(1, 3)
     fitted, reader = prepare(tmp_path, source, f"data.pack_tokens={tokens}", f"data.pack_tiles={tiles}")
-    assert all(pack.tokens <= tokens and pack.tiles <= tiles for pack in all_packs(reader))
+    assert all(pack.size.tokens <= tokens and pack.size.tiles <= tiles for pack in all_packs(reader))
     assert (fitted.counts["cut"], fitted.counts["skipped"]) == (1, 0)
 
     pieces = [reader.load(entry, None) for entry in np.sort(reader.plan.entries, order="start")]
@@ -102,5 +102,5 @@ def test_a_document_loses_tiles_before_it_splits(tmp_path, media, limit, tiles, 
         tmp_path / "rows.jsonl", [{"texts": ["a", None, "b"], "images": [None, "3.png", None]}], media
     )
     fitted, reader = prepare(tmp_path, source, f"data.pack_tiles={limit}")
-    assert [pack.tiles for pack in all_packs(reader)] == [tiles]
+    assert [pack.size.tiles for pack in all_packs(reader)] == [tiles]
     assert (fitted.counts["shrunk"], fitted.counts["cut"]) == (shrunk, 0)

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from internvl_train.data import planner
-from internvl_train.data.loader import load_packs
+from internvl_train.data.loader.workers import load_packs
 from internvl_train.data.weights import total_weight
 from internvl_train.errors import UserError
 from tests.builders import REFERENCE, REFERENCE_SOURCE, row, write_source
@@ -20,9 +20,9 @@ def test_token_ids_and_labels_are_upstreams(tmp_path):
 @pytest.mark.parametrize(("average", "totals"), [("square", [2, 10]), ("token", [4, 100]), ("sample", [1, 1])])
 def test_answers_of_4_and_100_tokens(tmp_path, average, totals):
     source = write_source(tmp_path / "rows.jsonl", [row("?", "x" * 3), row("?", "x" * 99)])
-    pack = prepare(tmp_path, source, f"train.loss_average={average}")[1][1, 0]
+    (pack,) = prepare(tmp_path, source, f"train.loss_average={average}")[1][1, 0]
     counts = [4, 100] if pack.lengths[0] < pack.lengths[1] else [100, 4]
-    assert sorted(part.sum().item() for part in pack.tensors["weights"].split(counts)) == pytest.approx(totals)
+    assert sorted(part.sum().item() for part in pack.weights.split(counts)) == pytest.approx(totals)
     assert total_weight(pack.entries, average) == pytest.approx(sum(totals))
 
 
@@ -40,16 +40,16 @@ def test_a_long_sample_loses_tiles_first_and_then_whole_turns(tmp_path, limit, t
     Image.new("RGB", (300, 200)).save(tmp_path / "a.png")
     source = write_source(tmp_path / "rows.jsonl", [row("<image>", "yes", "more?", "x" * 60, image="a.png")], tmp_path)
     fitted, reader = prepare(tmp_path, source, f"data.{limit}", "model.system_prompt=")
-    pack = reader[1, 0]
+    pack = reader[1, 0][0]
     ((ids, labels),) = unpack(pack)
     assert (fitted.counts["shrunk"], fitted.counts["cut"]) == (shrunk, cut)
-    assert len(ids) == pack.tokens <= reader.config.data.pack_tokens
-    assert len(pack.tensors["tiles"]) * 4 == len(pack.tensors["image_positions"]) == tiles * 4
+    assert len(ids) == pack.size.tokens <= reader.config.data.pack_tokens
+    assert len(pack.tiles) * 4 == len(pack.image_positions) == tiles * 4
     assert labels.count(reader.chat.turn_end_id) == answers
 
 
 def test_a_sources_tile_limit_wins(tmp_path):
-    assert prepare(tmp_path, REFERENCE_SOURCE | {"max_dynamic_patch": 1})[1][1, 0].tiles == 5
+    assert prepare(tmp_path, REFERENCE_SOURCE | {"max_dynamic_patch": 1})[1][1, 0][0].size.tiles == 5
 
 
 def test_bad_rows_are_listed_with_their_line_numbers(tmp_path):
@@ -84,8 +84,8 @@ def test_an_image_that_changes_after_planning_is_skipped(tmp_path):
     Image.new("RGB", (56, 56)).save(tmp_path / "a.png")
     _, reader = prepare(tmp_path, write_source(tmp_path / "rows.jsonl", [row("?", "x", image="a.png")], tmp_path))
     Image.new("RGB", (112, 56)).save(tmp_path / "a.png")
-    pack = reader[1, 0]
-    assert (pack.samples, pack.tokens, len(pack.tensors["targets"])) == (0, 0, 0)
+    pack = reader[1, 0][0]
+    assert (pack.samples, pack.size.tokens, len(pack.targets)) == (0, 0, 0)
     assert "has changed" in pack.skipped[0].reason
 
 
@@ -111,13 +111,13 @@ def test_steps_follow_epochs_across_segments(tmp_path, monkeypatch, length, samp
 
 def test_workers_ranks_and_the_starting_step_only_decide_who_loads_a_pack(tmp_path):
     def contents(packs):
-        return sorted((p.seed, unpack(p), p.tensors["tiles"].numpy().tobytes()) for p in packs if p.samples)
+        return sorted((p.origin.seed, unpack(p), p.tiles.numpy().tobytes()) for p in packs if p.samples)
 
     def load(reader, first_step=1, world_size=1):
         return contents(
             p
             for rank in range(world_size)
-            for p in load_packs(reader, range(first_step, reader.plan.steps + 1), rank, world_size, False)
+            for (p,) in load_packs(reader, range(first_step, reader.plan.steps + 1), rank, world_size, False)
         )
 
     source = REFERENCE_SOURCE | {"data_augment": True, "repeat_time": 2}
@@ -127,5 +127,5 @@ def test_workers_ranks_and_the_starting_step_only_decide_who_loads_a_pack(tmp_pa
     assert len({seed for seed, *_ in alone}) == reader.plan.packs > 4
     assert load(prepare(tmp_path, source, *settings, "data.workers=2")[1]) == alone
     assert load(pickle.loads(pickle.dumps(reader)), world_size=3) == alone
-    assert sorted(load(reader, first_step=2) + contents([reader[1, 0], reader[1, 1]])) == alone
+    assert sorted(load(reader, first_step=2) + contents([reader[1, 0][0], reader[1, 1][0]])) == alone
     assert load(prepare(tmp_path, source | {"data_augment": False}, *settings)[1]) != alone

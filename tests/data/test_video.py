@@ -138,7 +138,7 @@ def test_one_frame_comes_from_each_equal_stretch():
 def visits(reader):
     """Each sample's text and the numbers of its frames."""
     for pack in all_packs(reader):
-        numbers = iter(number_in(tile.permute(1, 2, 0)) for tile in pack.tensors["tiles"])
+        numbers = iter(number_in(tile.permute(1, 2, 0)) for tile in pack.tiles)
         for ids, _ in unpack(pack):
             text = reader.chat.decode(ids).replace("<IMG_CONTEXT>" * 4, "")
             yield text, [next(numbers) for _ in range(text.count("<img>"))]
@@ -179,7 +179,7 @@ def test_timestamps_count_from_the_clips_start_and_are_planned_exactly(tmp_path,
     video = write_video(tmp_path / "a.mp4", 200, fps=2)
     source = video_source(tmp_path, video, fields={"clip": [20, 100]}, frame_timestamps=True, repeat_time=4)
     _, reader = prepare(tmp_path, source, model=parts | {"llm": save_llm(tmp_path / "llm", "llama", style)})
-    assert sum(pack.tokens for pack in all_packs(reader)) == reader.plan.totals["tokens"][0]
+    assert sum(pack.size.tokens for pack in all_packs(reader)) == reader.plan.totals["tokens"][0]
     for text, numbers in visits(reader):
         times = re.findall(r"Frame-\d+\W\(00:(\d\d):(\d\d\.\d)\):", text)
         assert [60 * int(minutes) + float(seconds) for minutes, seconds in times] == [n / 2 - 20 for n in numbers]

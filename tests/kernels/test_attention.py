@@ -1,7 +1,15 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from internvl_kernels import Boundaries, attention, varlen_attention
+from internvl_kernels.attention import (
+    Boundaries,
+    flash_attention,
+    installed_flash_attention,
+    tile_attention,
+    varlen_attention,
+)
 
 LENGTHS = [5, 1, 70, 18]
 
@@ -16,13 +24,17 @@ def dense_attention(query, key, value, scale, window):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~allowed, -torch.inf).softmax(-1), value)
 
 
-def compare(function, device, dtype, key_heads, window, tolerance):
+def boundaries(device):
+    return Boundaries(tuple(LENGTHS), torch.tensor([0, 5, 6, 76, 94], dtype=torch.int32, device=device))
+
+
+def compare(device, dtype, key_heads, window, tolerance):
     torch.manual_seed(0)
     inputs = [torch.randn(sum(LENGTHS), heads, 64).to(device, dtype) for heads in (4, key_heads, key_heads)]
     upstream = torch.randn(sum(LENGTHS), 4, 64, device=device)
     ours = [tensor.clone().requires_grad_() for tensor in inputs]
     plain = [tensor.float().requires_grad_() for tensor in inputs]
-    found = function(*ours, Boundaries.of(LENGTHS, device), 0.1, window).float()
+    found = varlen_attention(*ours, boundaries(device), 0.1, window, native=device == "cuda").float()
     expected = dense_attention(*plain, 0.1, window)
     found.backward(upstream)
     expected.backward(upstream)
@@ -33,22 +45,49 @@ def compare(function, device, dtype, key_heads, window, tolerance):
 @pytest.mark.parametrize("window", [None, 7, 70])
 @pytest.mark.parametrize("key_heads", [4, 2])
 def test_equals_the_dense_formula(key_heads, window):
-    compare(varlen_attention, "cpu", torch.float32, key_heads, window, 1e-5)
+    compare("cpu", torch.float32, key_heads, window, 1e-5)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["torch_varlen", "flash_attn_varlen"])
+@pytest.mark.parametrize("newest", [False, True])
 @pytest.mark.parametrize("window", [None, 7])
 @pytest.mark.parametrize("key_heads", [4, 2])
-def test_gpu_kernels_equal_the_dense_formula(kernel, key_heads, window):
-    if kernel == "flash_attn_varlen":
-        pytest.importorskip("flash_attn")
-    compare(getattr(attention, kernel), "cuda", torch.bfloat16, key_heads, window, 2e-2)
+def test_gpu_kernels_equal_the_dense_formula(newest, key_heads, window):
+    version = installed_flash_attention(torch.device("cuda")) if newest else None
+    if newest and not version:
+        pytest.skip("needs flash-attn 3 or 4")
+    with flash_attention(version):
+        compare("cuda", torch.bfloat16, key_heads, window, 2e-2)
 
 
-@pytest.mark.parametrize("window", [None, 7])
-def test_torch_accepts_our_call_of_its_cuda_kernel(window):
-    query, key = (torch.empty(sum(LENGTHS), heads, 64, device="meta", requires_grad=True) for heads in (4, 2))
-    output = attention.torch_varlen(query, key, key, Boundaries.of(LENGTHS, "meta"), 0.1, window)
-    output.sum().backward()
-    assert (output.shape, key.grad.shape) == (query.shape, key.shape)
+@pytest.mark.parametrize(("window", "expected"), [(None, (True, -1, 0)), (7, (False, 6, 0))])
+def test_the_cuda_kernel_gets_grouped_heads_and_the_same_mask_in_both_directions(window, expected):
+    calls = []
+
+    class Calls(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if "_flash_attention" in function.__name__:
+                given = dict(zip((one.name for one in function._schema.arguments), arguments, strict=False)) | options
+                mask = given["is_causal"], given["window_size_left"], given["window_size_right"]
+                calls.append((given["key"].shape[1], given["max_q"], given["scale"], mask))
+            return function(*arguments, **options or {})
+
+    with FakeTensorMode(), Calls():
+        query, key = (torch.empty(sum(LENGTHS), heads, 64, requires_grad=True) for heads in (4, 2))
+        varlen_attention(query, key, key, boundaries("cpu"), 0.1, window, native=True).sum().backward()
+    assert calls == [(2, 70, 0.1, expected)] * 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_attention_inside_tiles_equals_the_formula(device):
+    dtype, tolerance = (torch.bfloat16, 2e-2) if device == "cuda" else (torch.float32, 1e-5)
+    torch.manual_seed(0)
+    qkv = torch.randn(3, 1025, 3, 128, device=device).to(dtype).requires_grad_()
+    upstream = torch.randn(3, 1025, 128, device=device)
+    query, key, value = qkv.float().unflatten(3, (2, 64)).unbind(2)
+    scores = torch.einsum("tqhd,tkhd->thqk", query, key) / 8
+    expected = torch.einsum("thqk,tkhd->tqhd", scores.softmax(-1), value).flatten(2)
+    found = tile_attention(*qkv.unbind(2), heads=2, native=device == "cuda").float()
+    gradients = [torch.autograd.grad(output, qkv, upstream)[0].float() for output in (found, expected)]
+    for one, other in [(found, expected), gradients]:
+        assert (one - other).norm() < tolerance * other.norm()

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from internvl_kernels import weighted_head_loss
+from internvl_kernels.head_loss import weighted_head_loss
 
 
 def inputs(positions, device="cpu"):
@@ -26,17 +26,37 @@ def compare(loss_of, tolerance, device="cpu", trained=(True, True)):
 @pytest.mark.parametrize("trained", [(True, True), (True, False), (False, True)])
 @pytest.mark.parametrize("chunk_size", [None, 1, 5, 23])
 def test_equals_cross_entropy_of_full_logits(chunk_size, trained):
-    compare(lambda *tensors: weighted_head_loss(*tensors, chunk_size)[0], 1e-6, trained=trained)
+    compare(lambda *tensors: weighted_head_loss(*tensors, chunk_size=chunk_size)[0], 1e-6, trained=trained)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bf16_under_autocast(device):
-    compare(torch.autocast(device, torch.bfloat16)(lambda *tensors: weighted_head_loss(*tensors, 5)[0]), 1e-2, device)
+@pytest.mark.parametrize("chunk_size", [5, 23])
+def test_in_bf16(device, chunk_size):
+    def loss_of(hidden, head, *rest):
+        options = {"chunk_size": chunk_size, "native": device == "cuda"}
+        return weighted_head_loss(hidden.bfloat16(), head.bfloat16(), *rest, **options)[0]
+
+    compare(loss_of, 1e-2, device)
+
+
+@pytest.mark.parametrize("chunk_size", [5, 23])
+def test_a_padded_head_adds_its_gradient_to_a_sum(chunk_size):
+    hidden, head, targets, weights = inputs(23)
+    padded, total = F.pad(head, (0, 0, 0, 14)).requires_grad_(), torch.ones(64, 16)
+    loss, _ = weighted_head_loss(
+        hidden, padded, targets, weights, vocabulary=50, chunk_size=chunk_size, gradient_sum=total
+    )
+    (loss * 0.37).backward()
+    expected = (F.cross_entropy(hidden @ head.requires_grad_().T, targets, reduction="none") * weights).sum()
+    (expected * 0.37).backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(total, 1 + F.pad(head.grad, (0, 0, 0, 14)))
+    assert padded.grad is None
 
 
 def test_the_terms_are_each_positions_weighted_loss():
     hidden, head, targets, weights = inputs(23)
-    _, terms = weighted_head_loss(hidden.requires_grad_(), head, targets, weights, 5)
+    _, terms = weighted_head_loss(hidden.requires_grad_(), head, targets, weights, chunk_size=5)
     torch.testing.assert_close(terms, F.cross_entropy(hidden @ head.T, targets, reduction="none") * weights)
     assert not terms.requires_grad
 

@@ -8,28 +8,44 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.ours import Ours
 from benchmarks.real_shapes import model_config
-from benchmarks.trainers import Task, our_engine, packed
+from benchmarks.task import Task
 from internvl_train.config import ModelConfig
 from internvl_train.config.recipe import Trained
 from internvl_train.data.cost import Cost
 from internvl_train.data.entries import ENTRY
 from internvl_train.model.blueprint import describe
-from internvl_train.model.flops import training_cost
-from internvl_train.model.sizes import Sizes
+from internvl_train.model.estimates.flops import training_cost
+from internvl_train.model.estimates.sizes import Sizes
 from tests.builders import save_llm
 
 
 @pytest.mark.parametrize("stage", [1, 1.5, 2])
 def test_it_counts_the_products_that_run(stage):
     task = Task.of("toy", stage, 512, 1, torch.device("cpu"), torch.float32)
-    engine, (pack,) = our_engine(task, task.footprint()), packed(task)
-    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=in_place) as counter:
-        engine.backward(pack, 1, last=True)
+    engine, (pack,) = Ours(task).engine(), Ours(task).passes
+    ours = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda query, *_, **__: (
+            4 * query.numel() * query[2]
+        ),
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda query, *_, **__: (
+            8 * query.numel() * query[2]
+        ),
+        torch.ops.internvl_kernels.add_product: lambda _, left, right, *__, **___: 2 * left.numel() * right[1],
+        torch.ops.internvl_kernels.cpu_product: lambda rows, weight, *_, **__: 2 * rows.numel() * weight[0],
+    }
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=ours) as counter:
+        engine.module(pack).loss_sum.backward()
     # Plain attention also multiplies the half that the causal mask hides: 2 products, 3 passes, 3 layers of width 64.
     hidden = 2 * 3 * 3 * 64 * sum(length**2 for length in pack.lengths)
-    assert task.flops == pytest.approx(counter.get_total_flops() - hidden, rel=1e-4)
+    # The last layer's queries are part of a joined product, so they are also made where no target needs them.
+    queries = 2 * (3 if stage == 2 else 2) * 64 * 64 * (pack.size.tokens - pack.size.supervised)
+    # Each of 16 patches is padded from 588 numbers to 592.
+    padding = 2 * (1 if stage == 1 else 2) * 16 * 4 * 32 * pack.size.tiles
+    # And the head from 500 rows to 512.
+    padding += 2 * (3 if stage == 2 else 2) * 12 * 64 * pack.size.supervised
+    assert task.flops == pytest.approx(counter.get_total_flops() - hidden - queries - padding, rel=1e-4)
 
 
 def test_the_8b_costs_what_is_known_of_its_forward_pass():

@@ -1,6 +1,7 @@
 """Every engine, on any number of ranks, trains the model that one process trains."""
 
 import json
+from functools import cache
 
 import pytest
 import torch
@@ -27,7 +28,13 @@ from tests.builders import (
 )
 from tests.faulty import fault, planted
 from tests.launching import ENGINES, OFFLOADED, launch_runs, needs_deepspeed, on_each
-from tests.oracle import checkpoint_state, first_gradients, relative_error, stock_loss_and_gradients
+from tests.oracle import (
+    assert_same_gradients,
+    checkpoint_state,
+    first_gradients,
+    relative_error,
+    stock_loss_and_gradients,
+)
 
 VARIANTS = ENGINES | OFFLOADED
 TEXT = row("Count.", "1 2 3 4 5 6 7 8 9 " * 9)
@@ -127,7 +134,7 @@ def test_clipping_follows_the_corrected_gradient(variants, variant):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_bf16_keeps_fp32_master_weights(variants, variant):
-    assert_bf16_step(variants / "bf16" / variant, variants / "model", REFERENCE_ROWS)
+    assert_bf16_step(variants / "bf16" / variant, variants / "model")
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -153,13 +160,15 @@ def test_a_nan_on_one_rank_skips_the_step_on_all(variants, variant, precision):
 
 def test_hybrid_sharding_on_four_ranks(tmp_path):
     """Most weights do not divide evenly here, and the class token has rows for only one rank."""
-    config = random_config(tmp_path, packs_per_step=7, max_steps=3)
+    config = random_config(tmp_path, packs_per_step=7, max_steps=3, keep_checkpoints=3)
     alone = run(config)
     layouts = {"hybrid": ["engine.shard_group_size=2"], "replicas": ["engine.shard_group_size=1"]} | ENGINES
     output = launch_runs("torchrun", on_each(config, tmp_path, layouts), ranks=4).stdout
     assert "4 x cpu with fsdp in groups of 2" in output
     for name in layouts:
-        assert_close_metrics(tmp_path / name, alone, 1e-5)
+        assert_same_gradients(first_gradients(tmp_path / name), first_gradients(alone))
+        # After that, Adam makes a whole step of the rounding in a gradient that is nearly zero.
+        assert_close_metrics(tmp_path / name, alone, 1e-4)
         assert (
             relative_error(checkpoint_state(tmp_path / name, 3, "exp_avg"), checkpoint_state(alone, 3, "exp_avg"))
             < 1e-4
@@ -201,11 +210,19 @@ def test_every_engine_runs_without_a_launcher(tmp_path):
         assert_close_metrics(tmp_path / name, tmp_path / "ddp", 1e-5)
 
 
-def assert_bf16_step(folder, model, rows):
-    loss, gradients = stock_loss_and_gradients(model, rows, REFERENCE / "images")
+@cache
+def stock_step(model, dtype):
+    return stock_loss_and_gradients(model, REFERENCE_ROWS, REFERENCE / "images", dtype=dtype)
+
+
+def assert_bf16_step(folder, model):
+    loss, gradients = stock_step(model, torch.float32)
     found = first_gradients(folder)
     assert read_lines(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(loss, rel=1e-2)
-    assert 1e-4 < relative_error(found, {name: gradients[name] for name in found}) < 5e-2
+    expected = {name: gradients[name] for name in found}
+    # On these tiny models, stock transformers in bf16 is itself up to 5.6% off.
+    stocks_error = relative_error({name: stock_step(model, torch.bfloat16)[1][name] for name in found}, expected)
+    assert 1e-4 < relative_error(found, expected) < max(5e-2, 1.2 * stocks_error)
     # The step is far below what bf16 can add to these weights, so only an fp32 master keeps it.
     master = checkpoint_state(folder, 1, "weights")["model.multi_modal_projector.layer_norm.weight"]
     assert (master != master.bfloat16()).float().mean() > 0.9
@@ -223,7 +240,7 @@ def bf16_config(folder, model, stage):
 
 @pytest.mark.parametrize("stage", [1, 1.5, 2])
 def test_bf16_in_each_stage(tmp_path, whole_model, stage):
-    assert_bf16_step(run(bf16_config(tmp_path, whole_model, stage)), whole_model, REFERENCE_ROWS)
+    assert_bf16_step(run(bf16_config(tmp_path, whole_model, stage)), whole_model)
 
 
 @pytest.mark.parametrize("whole_model", ["tied"], indirect=True)
@@ -239,7 +256,7 @@ def test_bf16_with_frozen_parts_on_two_ranks(tmp_path, whole_model):
     launch_runs("torchrun", runs)
     for stage in (1, 1.5):
         for name in ENGINES:
-            assert_bf16_step(tmp_path / str(stage) / name, whole_model, REFERENCE_ROWS)
+            assert_bf16_step(tmp_path / str(stage) / name, whole_model)
     # This run followed one under ZeRO-3 in the same processes, which must leave nothing behind.
     alone = run(config, "train.stage=1.5")
     assert relative_error(first_gradients(tmp_path / "1.5" / "ddp"), first_gradients(alone)) < 1e-5
@@ -249,5 +266,7 @@ def test_bf16_with_frozen_parts_on_two_ranks(tmp_path, whole_model):
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("stage", [1, 1.5, 2])
 def test_bf16_on_a_gpu(tmp_path, whole_model, stage, variant):
-    folder = run(bf16_config(tmp_path, whole_model, stage), *VARIANTS[variant], "engine.precision=auto")
-    assert_bf16_step(folder, whole_model, REFERENCE_ROWS)
+    folder = run(
+        bf16_config(tmp_path, whole_model, stage), *VARIANTS[variant], "engine.precision=auto", "engine.compile=false"
+    )
+    assert_bf16_step(folder, whole_model)

@@ -15,6 +15,8 @@ CASES = {
     "stage 2": {"stage": 2},
     "lora": {"stage": 2, "llm_lora_rank": 4, "vision_lora_rank": 2},
 }
+# That release's own norms differ by 5e-5 between AVX2 and AVX-512, as Adam magnifies rounding.
+TOLERANCES = {"loss": 2e-5, "grad_norm": 2e-4}
 
 
 def golden_config(folder, model, case):
@@ -34,7 +36,7 @@ def curves(folder):
 def assert_golden(folder, model, case):
     golden = json.loads(GOLDEN.read_text())[model][case]
     for key, values in curves(folder).items():
-        assert values == pytest.approx(golden[key], rel=2e-5), key
+        assert values == pytest.approx(golden[key], rel=TOLERANCES[key]), key
 
 
 @pytest.mark.parametrize("case", CASES)

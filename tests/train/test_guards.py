@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch._subclasses.fake_tensor import is_fake
 
 from internvl_train.data.plan import Plan
 from internvl_train.errors import UserError
@@ -87,11 +88,11 @@ def test_weights_that_an_update_made_infinite_are_never_saved(tmp_path):
 
 
 def test_an_infinite_loss_skips_the_step_even_if_its_gradient_is_finite(tmp_path):
-    def head_loss(hidden, head, targets, weights, cross_entropy):
+    def head_loss(hidden, head, targets, weights, **_):
         return hidden.sum() + head.sum() + math.inf, weights * math.inf
 
     with (
-        patch("internvl_train.model.packed.weighted_head_loss", head_loss),
+        patch("internvl_train.model.blocks.vocabulary.weighted_head_loss", head_loss),
         pytest.raises(UserError, match="not finite"),
     ):
         run(write_config(tmp_path))
@@ -106,11 +107,12 @@ def test_a_pack_that_does_not_fit_fails_before_the_first_step(tmp_path, heaviest
     )
     forward, packs = PackedModel.forward, []
 
-    def forward_with_little_memory(model, lengths, **tensors):
-        packs.append(lengths)
-        if len(tensors["tiles"]) or max(lengths) > 320:
-            torch.empty(2**50)
-        return forward(model, lengths, **tensors)
+    def forward_with_little_memory(model, pack):
+        if not is_fake(model.head.weight):  # The memory estimate runs the model too.
+            packs.append(pack.lengths)
+            if len(pack.tiles) or max(pack.lengths) > 320:
+                torch.empty(2**50)
+        return forward(model, pack)
 
     advice = r"(?s)Out of memory on the heaviest pack.*lower data.pack_tokens \(512\)"
     with patch.object(PackedModel, "forward", forward_with_little_memory), pytest.raises(UserError, match=advice):
@@ -122,7 +124,7 @@ def test_a_pack_that_does_not_fit_fails_before_the_first_step(tmp_path, heaviest
 
 def test_trying_the_heaviest_pack_changes_nothing(tmp_path):
     config = random_config(tmp_path, weight_decay=0.5)
-    with patch("internvl_train.train.stage.try_pack"):
+    with patch("internvl_train.train.stage.try_passes"):
         untried = run(config, f"output_dir={tmp_path / 'untried'}")
     assert_same_run(run(config), untried)
 
@@ -143,7 +145,7 @@ def test_a_stall_prints_each_ranks_stack_and_samples_and_ends_the_job(tmp_path):
     result = launch_runs("torchrun", [[config]], [fault("hang", 2, slot=1)], check=False)
     assert result.returncode != 0
     plan = Plan(tmp_path / "run" / "plan")
-    for rank, doing, frame in ((0, "running", "in backward"), (1, "loading", "in act")):
+    for rank, doing, frame in ((0, "running", "in finish_reducing"), (1, "loading", "in act")):
         report = result.stderr.rpartition(f"Rank {rank} (")[2].partition("\nRank ")[0]
         rows = ", ".join(map(str, plan.pack_entries(2, rank)["row"]))
         assert f"no progress for 3s. It is {doing} pack {rank + 1} of step 2:" in report

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from internvl_train import lock
-from internvl_train.data.loader import PackReader
+from internvl_train.data.loader.reader import PackReader
 from internvl_train.errors import UserError
 from tests.builders import (
     REFERENCE_ROWS,

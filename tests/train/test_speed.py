@@ -1,67 +1,53 @@
 """What makes a pack fast does so, and changes no result. Nothing here is timed."""
 
+import re
 import time
 from collections import Counter
 from unittest.mock import patch
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks import gpu
-from benchmarks.trainers import Task, our_engine, packed
+from benchmarks import gpu, roofline
+from benchmarks.ours import Ours
+from benchmarks.task import Task
 from internvl_train.data.cost import Cost
-from internvl_train.data.loader import PackReader
-from internvl_train.errors import UserError
-from tests.builders import (
-    READABLE_GRADIENT,
-    REFERENCE,
-    REFERENCE_ROWS,
-    assert_close_metrics,
-    random_config,
-    read_lines,
-    run,
-    write_config,
-)
-from tests.oracle import first_gradients, relative_error, stock_loss_and_gradients
+from internvl_train.data.loader.reader import PackReader
+from internvl_train.train.step import accumulate_gradient
+from tests.builders import random_config, read_lines, run
 
 
-def toy(device="cpu", dtype=torch.float32, packs=1, **engine):
-    task = Task.of("toy", 2, 512, packs, torch.device(device), dtype)
-    return our_engine(task, task.footprint(**engine)), packed(task)
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    """Counts what torch.compile captures, and runs it without generating code, which takes a CPU a minute."""
-    counter, compile_with = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda work, options, **more: compile_with(work, backend=counter, **more))
-    yield counter
-    torch.compiler.reset()
+def toy(device="cpu", dtype=torch.float32, packs=1, **settings):
+    ours = Ours(Task.of("toy", 2, 512, packs, torch.device(device), dtype), settings)
+    engine = ours.engine()
+    engine.module.model.vision.drop_path = 0.3
+    return engine, ours.passes
 
 
 def test_the_last_layer_works_at_supervised_positions_only():
     engine, (pack,) = toy()
     rows = []
-    for layer in engine._model.vlm.model.language_model.layers:
-        layer.mlp.down_proj.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
-    engine.backward(pack, 1, last=True)
-    assert rows == [pack.tokens, pack.tokens, pack.entries["supervised"].sum()]
+    for block in engine.module.model.decoder.blocks:
+        block.down.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    engine.module(pack)
+    assert rows == [pack.size.tokens, pack.size.tokens, pack.size.supervised]
 
 
 def test_each_recomputation_has_its_own_packs_positions():
     gradients = []
     for recompute in (False, True):
         engine, packs = toy(packs=2, activation_checkpointing=recompute)
-        losses = [engine._model(pack.lengths, **pack.tensors)[0] for pack in packs]
-        gradients.append(torch.autograd.grad(sum(losses), list(engine._model.parameters())))
+        sum(engine.module(pack).loss_sum for pack in packs).backward()
+        gradients.append([parameter.main_grad for parameter in engine.module.parameters()])
+    assert all(gradient.any() for gradient in gradients[0])
     torch.testing.assert_close(*gradients)
 
 
 def test_nothing_in_a_pack_reads_a_tensor_on_the_host():
     engine, (pack,) = toy(recompute_vision_layers=1, recompute_llm_layers=1)
+    engine.module.model.vision.drop_path = 0  # Its masks are made and counted on the host.
     waits = []
 
     class Operators(TorchDispatchMode):
@@ -78,30 +64,10 @@ def test_nothing_in_a_pack_reads_a_tensor_on_the_host():
             return function(*arguments, **options or {})
 
     with Operators(), Methods():
-        terms = engine.backward(pack, 1, last=True)
+        terms = accumulate_gradient(engine, pack, 1, sync=True)
         assert waits == []
         terms.sum().item(), terms.nonzero(), terms.tolist()
     assert len(waits) == 3
-
-
-def test_fused_layers_compile_once_and_follow_plain_ones(tmp_path, graphs):
-    """With drop path, recomputation, and packs of many sizes, some without images."""
-    config = random_config(tmp_path, repeats=3, max_steps=1, packs_per_step=1)
-    fused = ["engine.compile=true", "engine.recompute_vision_layers=1", "engine.recompute_llm_layers=1"]
-    longer = ["train.max_steps=6", "train.packs_per_step=2", "data.pack_tokens=480"]
-    counts = []
-    read = PackReader.__getitem__
-    with patch.object(PackReader, "__getitem__", lambda *place: counts.append(graphs.frame_count) or read(*place)):
-        folder = run(config, *fused, *longer)
-    assert len(counts) > 8
-    assert set(counts) == {graphs.frame_count} != {0}  # All were compiled on the trial pack.
-    assert_close_metrics(folder, run(config, *longer, f"output_dir={tmp_path / 'plain'}"), 1e-5)
-
-
-def test_compiling_without_a_compiler_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(UserError, match=r"engine.compile: needs a C\+\+ compiler"):
-        run(write_config(tmp_path), "engine.compile=true")
 
 
 def test_metrics_have_the_mfu_and_the_wait_for_data(tmp_path, capsys):
@@ -109,9 +75,9 @@ def test_metrics_have_the_mfu_and_the_wait_for_data(tmp_path, capsys):
 
     def read_slowly(reader, place):
         time.sleep(0.3)
-        pack = read(reader, place)
-        rows_run[place[0]] += len(pack.tensors.get("run_positions", pack.tensors["input_ids"]))
-        return pack
+        (pack,) = read(reader, place)
+        rows_run[place[0]] += len(pack.input_ids if pack.run_positions is None else pack.run_positions)
+        return [pack]
 
     with (
         patch.object(PackReader, "__getitem__", read_slowly),
@@ -134,32 +100,37 @@ def test_metrics_have_the_mfu_and_the_wait_for_data(tmp_path, capsys):
 
 def test_the_gpu_benchmark_runs_at_toy_size(monkeypatch, capsys):
     """It ends with an error if a loss is not stock transformers'."""
-    monkeypatch.setattr("sys.argv", ["gpu", "--toy", "--minutes", "60"])
+    monkeypatch.setattr("sys.argv", ["gpu", "--toy"])
     monkeypatch.setattr(gpu, "TIMED_STEPS", 1)
-    monkeypatch.setattr(torch, "compile", lambda forward, **_: forward)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     gpu.main()
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("| toy")]
-    assert [row[4][-1] for row in rows] == ["%"] * 6
+    output = capsys.readouterr().out
+    rows = [line.split(" | ") for line in output.splitlines() if line.startswith("| toy")]
+    assert [row[5][-1] for row in rows] == ["%"] * 8
+    assert output.count("first step after") == 2
+    assert "beside the bare step's" in output
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="reaches into this release's compiler")
+def test_the_generated_kernels_compile_for_the_h100_and_move_fewer_bytes_than_upstream(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["roofline", "--models", "toy", "--sm90"])
+    with patch.object(roofline, "row", wraps=roofline.row) as row:
+        roofline.main()
+    upstream, ours = (call.args[2].seconds for call in row.call_args_list)
+    # Upstream's method runs each layer's forward pass twice: attention then takes 4.5 of those where it needs 3.5.
+    assert ours["attention"] == pytest.approx(upstream["attention"] * 3.5 / 4.5)
+    assert 0.1 < ours["the rest"] / upstream["the rest"] < 0.6
+    assert int(re.search(r"All (\d+) generated kernels compile for sm_90", capsys.readouterr().out)[1]) > 30
 
 
 @pytest.mark.gpu
 def test_no_pack_waits_for_the_gpu():
-    engine, packs = toy("cuda", torch.bfloat16, packs=2, recompute_llm_layers=1)
-    engine.backward(packs[0], 1, last=False)
+    engine, packs = toy("cuda", torch.bfloat16, packs=2, recompute_llm_layers=1, compile=False)
+    first, second = (pack.pin_memory() for pack in packs)
+    accumulate_gradient(engine, first.to(torch.device("cuda")), 1, sync=False)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        terms = engine.backward(packs[1], 1, last=True)
+        token_losses = accumulate_gradient(engine, second.to(torch.device("cuda")), 1, sync=True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert terms.isfinite().all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("whole_model", ["untied"], indirect=True)
-def test_fused_layers_and_the_triton_loss_on_a_gpu(tmp_path, whole_model):
-    train = READABLE_GRADIENT | {"packs_per_step": 8}
-    engine = {"compile": True, "triton_loss": True, "recompute_vision_layers": 1, "recompute_llm_layers": 1}
-    folder = run(write_config(tmp_path, None, {"path": str(whole_model)}, {"pack_tokens": 400}, train, engine=engine))
-    loss, gradients = stock_loss_and_gradients(whole_model, REFERENCE_ROWS, REFERENCE / "images")
-    assert read_lines(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(loss, rel=1e-2)
-    assert relative_error(first_gradients(folder), gradients) < 5e-2
+    assert token_losses.isfinite().all()

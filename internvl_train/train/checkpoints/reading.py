@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from safetensors import safe_open
 
 from internvl_train.errors import DamagedFile, UserError
-from internvl_train.model.saving import Shapes
+from internvl_train.model.weight_map import Shapes
 from internvl_train.train.checkpoints.stored import (
     CHECKPOINTS,
     Manifest,

@@ -15,7 +15,7 @@ from torch import Tensor
 from internvl_train.data.tables import Numbers
 from internvl_train.errors import UserError
 from internvl_train.folders import atomic_folder, flush_to_disk, remove_folder
-from internvl_train.model.saving import Shapes
+from internvl_train.model.weight_map import Shapes
 from internvl_train.train.checkpoints.stored import (
     Manifest,
     checkpoint_path,

@@ -36,7 +36,9 @@ def survey(world: World) -> Hardware:
 def state_bytes(layout: Layout, parameters: int, trained: int, ranks: int) -> float:
     """Of weights, gradients and Adam's state on one rank, without offloading."""
     width = layout.dtype.itemsize
-    if layout.backend != "deepspeed":
+    if layout.backend == "ddp":  # In fp32 the weights are their own masters.
+        return width * parameters + (12 if width == 4 else 16) * trained
+    if layout.backend == "fsdp":
         return (width * (parameters - trained) + 16 * trained) / layout.shard_group_size
     whole = {1: width * parameters + 4 * trained, 2: width * parameters, 3: 0}[layout.zero_stage]
     return whole + (width * parameters + 16 * trained - whole) / ranks

@@ -5,17 +5,17 @@ import os
 import shutil
 import sysconfig
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from internvl_train.data.loader import Pack
 from internvl_train.errors import UserError
-from internvl_train.model.packed import PackedModel
-from internvl_train.model.saving import tensor_named
-from internvl_train.train.engines import Layout, Shard
+from internvl_train.model.weight_map import tensor_named
+from internvl_train.train.engines import Layout, Objective, Shard, stored_shards
 from internvl_train.train.engines.zero_config import zero_config
 from internvl_train.train.optimizer import build_optimizer, create_state, state_of, trained_parameters
 from internvl_train.train.world import World, ensure_process_group
@@ -39,26 +39,31 @@ def _import_deepspeed(world: World) -> Any:
 
 class ZeroEngine:
     def __init__(
-        self, layout: Layout, model: PackedModel, world: World, weight_decay: float, max_grad_norm: float
+        self, layout: Layout, objective: Objective, world: World, weight_decay: float, max_grad_norm: float
     ) -> None:
         self._deepspeed = _import_deepspeed(world)
-        self._world, self._vlm, self._splits_weights = world, model.vlm, layout.zero_stage == 3
-        self._max_grad_norm, self._rescale = max_grad_norm, 1.0
+        self._model = model = objective.model
+        self._world = world
+        self._splits_weights = layout.shards_weights
+        self._max_grad_norm = max_grad_norm
+        self._rescale = 1.0
         self.replica = (0, 1)
         self._torchs_linear = nn.functional.linear
-        self._trained = trained_parameters(model.vlm)
+        self._trained = trained_parameters(model)
         # First, as ZeRO-3 hides the shapes that decide what decays.
-        self.optimizer: torch.optim.Optimizer = build_optimizer(model.vlm, weight_decay)
-        settings = zero_config(layout, max_grad_norm, model.vlm.config.text_config.hidden_size)
+        self.optimizer: torch.optim.Optimizer = build_optimizer(self._trained, model.weights, weight_decay)
+        settings = zero_config(layout, max_grad_norm, hidden_size=model.head.weight.shape[1])
         if self._splits_weights:
-            self._partition(model, layout.dtype, settings)
+            self._partition(layout.dtype, settings)
         else:
-            for parameter in model.parameters():
-                parameter.data = parameter.data.to(world.device, layout.dtype)
+            model.load_whole(world.device, layout.dtype)
         model.to(world.device)
         self._engine, self._zero, *_ = self._deepspeed.initialize(
-            model=model, optimizer=self.optimizer, config=settings
+            model=objective, optimizer=self.optimizer, config=settings
         )
+        self.module: Callable[..., Any] = self._engine
+        if not self._splits_weights:
+            model.quantize_frozen()
         self.optimizer.register_step_pre_hook(self._rescale_gradients)
         # This rank's flat fp32 slices of the weights, which DeepSpeed puts in the optimizer.
         self._masters = self._zero.fp32_partitioned_groups_flat if self._splits_weights else self._being_updated()
@@ -77,11 +82,10 @@ class ZeroEngine:
                     "would be wrong. Remove engine.deepspeed_config, or set engine.backend=fsdp."
                 )
 
-    def _partition(self, model: PackedModel, dtype: torch.dtype, settings: dict[str, Any]) -> None:
+    def _partition(self, dtype: torch.dtype, settings: dict[str, Any]) -> None:
         """DeepSpeed would read a weight whole to keep a part of it, so it gets blank ones, one at a time."""
         first = None
-        for parameter in model.parameters():
-            stored = parameter.data.flatten()
+        for name, parameter in self._model.named_parameters():
             parameter.data = torch.empty(parameter.shape, dtype=dtype, device=self._world.device)
             if first is None:
                 first = parameter
@@ -89,7 +93,7 @@ class ZeroEngine:
             else:
                 first.convert_to_zero_parameters(param_list=[parameter])  # type: ignore[attr-defined]
             start, size = self._partition_of(parameter)
-            parameter.ds_tensor[:size].copy_(stored[start : start + size])  # type: ignore[attr-defined]
+            self._model.weights.load(name, start, parameter.ds_tensor[:size], dtype)  # type: ignore[attr-defined]
 
     def _partition_of(self, parameter: Any) -> tuple[int, int]:
         """The start and size of this rank's part under ZeRO-3, without the padding that makes all parts equal."""
@@ -106,19 +110,20 @@ class ZeroEngine:
             if self._rescale != 1 and master.grad is not None:
                 master.grad.mul_(self._rescale)
 
-    def backward(self, pack: Pack, scale: float, last: bool) -> Tensor:
-        self._engine.set_gradient_accumulation_boundary(last)
-        loss, terms = self._engine(pack.lengths, **pack.tensors_on(self._world.device))
-        self._engine.backward(loss * (scale * self._world.size), scale_wrt_gas=False)  # DeepSpeed averages over ranks
-        result: Tensor = terms
-        return result
+    @contextmanager
+    def accumulate(self, sync: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(sync)
+        yield
 
-    @torch.no_grad()
-    def forward(self, pack: Pack) -> Tensor:
-        terms: Tensor = self._engine(pack.lengths, **pack.tensors_on(self._world.device))[1]
-        if self._splits_weights:  # It has started to gather weights for a backward pass that will not come.
-            self._zero.empty_partition_cache()
-        return terms
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss * self._world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks.
+
+    @contextmanager
+    def no_grad(self) -> Iterator[None]:
+        with torch.no_grad():
+            yield
+            if self._splits_weights:  # It has started to gather weights for a backward pass that will not come.
+                self._zero.empty_partition_cache()
 
     def step(self, rescale: float) -> float:
         # DeepSpeed clips before we can reach the gradient. Clipping at limit / r and then scaling by r is the same.
@@ -127,7 +132,8 @@ class ZeroEngine:
         return float(self._engine.get_global_grad_norm()) * rescale if self._engine.was_step_applied() else math.nan
 
     def shards(self) -> dict[str, Shard]:
-        return {name: self._shard(parameter) for name, parameter in self._trained.items()}
+        shards = {name: self._shard(parameter) for name, parameter in self._trained.items()}
+        return stored_shards(shards, self._model.weights)
 
     def _shard(self, parameter: Any) -> Shard:
         """DeepSpeed's public getters copy or gather, so this reads its tables."""
@@ -151,7 +157,10 @@ class ZeroEngine:
             parameter.ds_tensor[: len(master)].copy_(master)  # type: ignore[attr-defined]
 
     def whole(self, name: str) -> Tensor:
-        tensor = tensor_named(self._vlm, name)
+        return self._model.weights.stored_tensor(name, self._gather)
+
+    def _gather(self, name: str) -> Tensor:
+        tensor = tensor_named(self._model, name)
         with self._deepspeed.zero.GatheredParameters(tensor, enabled=self._splits_weights):
             return tensor.detach().clone()
 

@@ -1,18 +1,21 @@
 """Running out of memory: at the start, and with advice."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from internvl_train.config import Config
-from internvl_train.data.loader import Pack
-from internvl_train.data.plan import Plan
+from internvl_train.data.loader.pack import Pack
+from internvl_train.data.plan import PackSize, Plan, sizes_of
 from internvl_train.data.tables import Table
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.engines import Engine, Layout
+from internvl_train.train.footprint import Footprint
 from internvl_train.train.optimizer import set_learning_rate, set_update_count
+from internvl_train.train.step import accumulate_gradient
 
 
 def heaviest_pack(plan: Plan, blueprint: Blueprint, vit_trains: bool) -> int:
@@ -23,31 +26,34 @@ def heaviest_pack(plan: Plan, blueprint: Blueprint, vit_trains: bool) -> int:
     return plan.costliest_pack(llm.hidden_size * llm.num_hidden_layers, per_tile)
 
 
-def blank_pack(entries: Table, blueprint: Blueprint) -> Pack:
-    """Of the same sizes as those samples, without reading them."""
-    lengths, tiles = entries["tokens"].tolist() or [1], int(entries["tiles"].sum())
-    ids = torch.arange(sum(lengths)) % blueprint.config.text_config.vocab_size
-    supervised = torch.arange(int(entries["supervised"].sum()))
-    tensors = {
-        "input_ids": ids,
-        "position_ids": torch.cat([torch.arange(length) for length in lengths]),
-        "tiles": torch.zeros(tiles, 3, blueprint.tile_size, blueprint.tile_size, dtype=torch.uint8),
-        "image_positions": torch.arange(tiles * blueprint.tokens_per_tile),
-        "predicting_positions": supervised,
-        "targets": ids[supervised],
-        "weights": torch.ones(len(supervised)),
-    }
-    return Pack(tensors, lengths, 0, entries, sum(lengths), [])
+def full_pass(footprint: Footprint) -> PackSize:
+    """Return the largest pack's size, scaled down to what one pass may keep."""
+    kept = footprint.activations.kept(footprint.largest_pack, footprint.recomputed)
+    share = min(1, max(0, footprint.room) / kept)
+    return PackSize(*(math.floor(share * size) for size in footprint.largest_pack))
 
 
-def try_pack(engine: Engine, entries: Table, blueprint: Blueprint, accumulates: bool) -> None:
-    """A whole step that changes nothing, on an optimizer that has not stepped yet: its gradient and rate are zero."""
+def trial_passes(entries: Table, footprint: Footprint) -> list[list[PackSize]]:
+    """Return the sizes of the samples in each pass of the heaviest pack."""
+    if footprint.splitter is None:
+        return [sizes_of(entries)]
+    passes = [sizes_of(entries[group]) for group in footprint.splitter.split(entries)]
+    # A lighter pack, in fewer passes, may fill them further.
+    return [*passes, [full_pass(footprint)]]
+
+
+def try_passes(engine: Engine, passes: list[Pack], blank: Pack | None) -> None:
+    """Take a whole step that changes nothing, on an optimizer that has not stepped yet: its gradient and rate are zero.
+
+    With a `blank` pack, earlier packs' gradients are in memory too, where a first step has put them.
+    """
     set_learning_rate(engine.optimizer, 0)
-    if accumulates:  # The earlier packs' gradients are then in memory too, where a first step has put them.
-        engine.backward(empty := blank_pack(entries[:0], blueprint), scale=0, last=True)
+    if blank:
+        accumulate_gradient(engine, blank, scale=0, sync=True)
         engine.step(rescale=1)
-        engine.backward(empty, scale=0, last=False)
-    engine.backward(blank_pack(entries, blueprint), scale=0, last=True)
+        accumulate_gradient(engine, blank, scale=0, sync=False)
+    for pack in passes:
+        accumulate_gradient(engine, pack, scale=0, sync=pack is passes[-1])
     engine.step(rescale=1)
     set_update_count(engine.optimizer, 0)
 

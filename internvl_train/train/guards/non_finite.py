@@ -5,12 +5,12 @@ import shlex
 from pathlib import Path
 
 from internvl_train.config import steps_in
-from internvl_train.data.loader import PackReader
+from internvl_train.data.loader.reader import PackReader
 from internvl_train.errors import UserError
 from internvl_train.folders import append_lines
 from internvl_train.train.checkpoints.stored import checkpoint_path, saved_steps
 from internvl_train.train.logs import NON_FINITE, finite_or_none
-from internvl_train.train.step import Tally
+from internvl_train.train.metrics import StepMetrics
 from internvl_train.train.world import World
 
 MAX_IN_A_ROW = 5
@@ -23,10 +23,10 @@ class NonFiniteSteps:
         # Since the last update.
         self.streak: list[int] = []
 
-    def add(self, step: int, sums: Tally) -> None:
+    def add(self, step: int, sums: StepMetrics) -> None:
         self.streak.append(step)
         own = []
-        for entry, loss in zip(sums.own_entries, sums.own_losses.tolist(), strict=True):
+        for entry, loss in zip(sums.local_entries, sums.local_losses.tolist(), strict=True):
             index = self._reader.index_of(entry)
             file, row = index.locate(int(entry["row"]))
             place = {"step": step, "source": index.name, "file": file, "row": row, "rank": self._world.rank}

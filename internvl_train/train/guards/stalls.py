@@ -35,7 +35,8 @@ class StallWatch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        threading.Thread(target=self._watch, daemon=True).start()
+        watcher = threading.Thread(target=self._watch, daemon=True)
+        watcher.start()
         try:
             yield
         except Exception as error:
@@ -43,6 +44,7 @@ class StallWatch:
             raise
         finally:
             self._done.set()
+            watcher.join()  # If it freed a tensor while Python shuts down, the process would abort.
 
     def _watch(self) -> None:
         # Ticks are counted, and not the time, so that a job that was suspended has not stalled.

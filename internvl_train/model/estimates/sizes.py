@@ -10,8 +10,7 @@ from torch import nn
 from transformers import InternVLConfig, InternVLForConditionalGeneration
 
 from internvl_train.config.recipe import Trained
-from internvl_train.model.last_layer import skipping_modules
-from internvl_train.model.layers import layers_of
+from internvl_train.model.layers import has_our_blocks, layers_of
 from internvl_train.model.lora import adaptable
 from internvl_train.model.renaming import part_of
 
@@ -24,11 +23,6 @@ class Stack:
     width: int
     # Of all heads together.
     query_width: int
-    key_width: int
-    # Of the experts that one token uses, if there are any.
-    mlp_width: int
-    has_rms_norm: bool
-    has_qk_norm: bool
     # Matrix elements that one position is multiplied with, in the mean layer.
     multiplied: float
     # In the largest layer.
@@ -43,12 +37,10 @@ class Sizes:
     llm: Stack
     # By part.
     parameters: dict[str, int]
-    tile_size: int
     # With the class token.
     positions_per_tile: int
     tokens_per_tile: int
     vocabulary: int
-    is_tied: bool
     # Matrix elements that a patch, an image token and only a supervised token are multiplied with, outside `Stack`.
     per_patch: int
     per_image_token: int
@@ -68,14 +60,12 @@ class Sizes:
             vision=_stack(tower, config.vision_config),
             llm=_stack(llm, config.text_config),
             parameters=parameters,
-            tile_size=config.vision_config.image_size[0],
             positions_per_tile=tower.embeddings.patch_embeddings.num_patches + 1,
             tokens_per_tile=config.image_seq_length,
             vocabulary=vlm.lm_head.out_features,
-            is_tied=vlm.lm_head.weight is vlm.get_input_embeddings().weight,
             per_patch=tower.embeddings.patch_embeddings.projection.weight.numel(),
             per_image_token=round(_multiplied(projector)),
-            skipped_in_last_layer=round(sum(map(_multiplied, skipping_modules(llm)))),
+            skipped_in_last_layer=round(sum(map(_multiplied, _needed_only_at_targets(llm)))),
             windows=_windows(config.text_config),
         )
 
@@ -85,6 +75,12 @@ class Sizes:
     def count_trained(self, trained: Trained) -> int:
         adapters = sum(rank * getattr(self, part).adapter_parameters for part, rank in trained.ranks.items())
         return int(adapters + sum(self.parameters[part] for part in trained.whole))
+
+
+def _needed_only_at_targets(llm: Any) -> list[nn.Module]:
+    """The loss reads the last layer at supervised positions alone. Elsewhere only its keys and values matter."""
+    last = layers_of(llm)[-1]
+    return [last.self_attn.q_proj, last.self_attn.o_proj, last.mlp] if has_our_blocks(llm.config) else []
 
 
 def _elements(module: nn.Module) -> int:
@@ -103,15 +99,10 @@ def _multiplied(module: nn.Module, experts_used: int = 0) -> float:
 def _stack(part: nn.Module, config: Any) -> Stack:
     layers, heads, experts = layers_of(part), config.num_attention_heads, getattr(config, "num_experts_per_tok", 0)
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    mlp_width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
     return Stack(
         layers=len(layers),
         width=config.hidden_size,
         query_width=heads * head_size,
-        key_width=(getattr(config, "num_key_value_heads", None) or heads) * head_size,
-        mlp_width=(mlp_width or 4 * config.hidden_size) * (experts or 1),
-        has_rms_norm=not any(isinstance(module, nn.LayerNorm) for module in layers[0].modules()),
-        has_qk_norm=any(name.endswith("q_norm.weight") for name, _ in layers[0].named_parameters()),
         multiplied=sum(_multiplied(layer, experts) for layer in layers) / len(layers),
         adapter_parameters=sum(linear.in_features + linear.out_features for linear in adaptable(part)),
         layer_parameters=max(map(_elements, layers)),

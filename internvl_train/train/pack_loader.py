@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from internvl_train.data.loader import Pack, PackReader, load_packs, slots_of
+from internvl_train.data.loader.pack import Pack
+from internvl_train.data.loader.reader import PackReader
+from internvl_train.data.loader.workers import load_packs, slots_of
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.guards.stopping import StopRequests
 from internvl_train.train.world import World
@@ -17,8 +19,8 @@ class Guards:
     stalls: StallWatch
 
 
-class Feed:
-    """`packs_of` must be called for the same steps, in the same order."""
+class PackLoader:
+    """`passes_of` must be called for the same steps, in the same order."""
 
     def __init__(self, reader: PackReader, steps: Iterable[int], world: World, guards: Guards, label: str) -> None:
         self.reader, self._world, self._guards, self._label = reader, world, guards, label
@@ -26,18 +28,19 @@ class Feed:
         # For the packs of the latest step.
         self.seconds_waited = 0.0
 
-    def packs_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
-        """With whether it is the step's last."""
+    def passes_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
+        """Yield each pass of each of this rank's packs, with whether it is the step's last."""
         slots = slots_of(self.reader.plan, step, self._world.rank, self._world.size)
         self.seconds_waited = 0.0
         for slot in slots:
             self._guards.stops.check()
             self._guards.stalls.note(partial(self._describe, "loading", step, slot))
             asked = time.perf_counter()
-            pack = next(self._packs)
+            passes = next(self._packs)
             self.seconds_waited += time.perf_counter() - asked
             self._guards.stalls.note(partial(self._describe, "running", step, slot))
-            yield pack, slot == slots[-1]
+            for pack in passes:
+                yield pack, slot == slots[-1] and pack is passes[-1]
 
     def close(self) -> None:
         self._packs.close()

@@ -1,0 +1,1 @@
+"""The modules that train. Each is built from transformers' module of the same role, and takes over its weights."""

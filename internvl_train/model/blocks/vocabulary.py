@@ -1,0 +1,52 @@
+"""The LLM's two matrices with a row for each token: the input embeddings, and the output head."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from internvl_kernels.gather import embed
+from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy, weighted_head_loss
+from internvl_train.model.blocks.kernels import Kernels
+from internvl_train.model.blocks.linear import gradient_sum_of
+from internvl_train.model.weight_map import join_rows
+
+# InternVL's vocabularies are not multiples of 8, which would keep cuBLAS off its fastest kernels.
+ROW_MULTIPLE = 64
+
+
+class TokenEmbedding(nn.Module):
+    def __init__(self, embedding: nn.Embedding) -> None:
+        super().__init__()
+        self.weight = embedding.weight
+        self.padding_id = embedding.padding_idx
+
+    def forward(self, ids: Tensor) -> Tensor:
+        gradient_sum = gradient_sum_of(self.weight)
+        if gradient_sum is None:
+            return F.embedding(ids, self.weight, self.padding_id)
+        return embed(ids, self.weight, self.padding_id, gradient_sum)
+
+
+class Head(nn.Module):
+    """Its rows are padded with zeros, which the loss masks and no file stores."""
+
+    def __init__(self, weight: nn.Parameter, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+        self.vocabulary = len(weight)
+        self.weight = join_rows([weight], ROW_MULTIPLE)
+
+    def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the weighted sum of the targets' cross-entropies, and its terms without a gradient."""
+        cross_entropy: CrossEntropy = torch_cross_entropy
+        if self.kernels.triton_loss:
+            from internvl_kernels.cross_entropy import triton_cross_entropy as cross_entropy
+        return weighted_head_loss(
+            hidden,
+            self.weight,
+            targets,
+            weights,
+            vocabulary=self.vocabulary,
+            cross_entropy=cross_entropy,
+            gradient_sum=gradient_sum_of(self.weight),
+            native=self.kernels.native,
+        )

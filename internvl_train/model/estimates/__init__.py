@@ -1,0 +1,1 @@
+"""A model's sizes, FLOPs and memory, worked out without its weights."""

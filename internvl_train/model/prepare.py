@@ -1,0 +1,64 @@
+"""Makes transformers' model into the one that a stage trains."""
+
+from typing import Any
+
+from transformers import InternVLForConditionalGeneration
+
+from internvl_train.config import Config
+from internvl_train.config.recipe import Trained
+from internvl_train.model.blocks.decoder import Decoder
+from internvl_train.model.blocks.kernels import Kernels
+from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
+from internvl_train.model.blocks.vision import Projector, VisionEncoder
+from internvl_train.model.blocks.vocabulary import Head, TokenEmbedding
+from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
+from internvl_train.model.layouts import Preprocessing
+from internvl_train.model.lora import add_adapters, is_adapter
+from internvl_train.model.packed import ChooseRecomputed, PackedModel, Recomputed
+from internvl_train.model.renaming import part_of
+from internvl_train.model.weight_map import WeightMap
+
+
+def prepare_model(
+    vlm: InternVLForConditionalGeneration,
+    preprocessing: Preprocessing,
+    config: Config,
+    kernels: Kernels,
+    choose_recomputed: ChooseRecomputed = lambda _: Recomputed(),
+) -> PackedModel:
+    """Take `vlm` apart, reading none of its weights. Afterwards only its settings are of use, for saving."""
+    trained = Trained.of(config)
+    if trained.ranks:
+        add_adapters(vlm, config.train, config.seed)
+    freeze_the_rest(vlm, trained)
+    weights = WeightMap(vlm)
+
+    # The blocks compile themselves on their first pack, if `kernels` says so.
+    fp8 = config.engine.precision == "fp8"
+    vision = VisionEncoder(vlm.model.vision_tower, preprocessing, config.train.drop_path or 0, kernels, fp8)
+    projector = Projector(vlm.model.multi_modal_projector, vlm.config.downsample_ratio, kernels)
+    decoder = _build_decoder(vlm.model.language_model, kernels, fp8)
+    embeddings = vlm.get_input_embeddings()
+    head = Head(vlm.lm_head.weight, kernels)
+    if embeddings.weight is vlm.lm_head.weight:
+        embeddings.weight = head.weight
+    if isinstance(decoder, Decoder):  # Another LLM's embeddings may do more than look up.
+        embeddings = TokenEmbedding(embeddings)
+
+    # A frozen part stays in evaluation mode, without dropout or drop path.
+    for part, module in {"vision": vision, "projector": projector, "llm": decoder}.items():
+        module.train(trained.touches(part))
+    return PackedModel(vision, projector, embeddings, decoder, head, weights, choose_recomputed)
+
+
+def freeze_the_rest(vlm: InternVLForConditionalGeneration, trained: Trained) -> None:
+    """A frozen ViT then builds no graph, as nothing before it trains."""
+    for name, parameter in vlm.named_parameters():
+        parameter.requires_grad_(is_adapter(name) or part_of(name) in trained.whole)
+
+
+def _build_decoder(llm: Any, kernels: Kernels, fp8: bool) -> Decoder | TransformersDecoder:
+    if has_dynamic_rope(llm.config):
+        # The same within the lengths that planning allows, and it does not wait for the device.
+        llm.rotary_emb.rope_type = "default"
+    return Decoder(llm, kernels, fp8) if has_our_blocks(llm.config) else TransformersDecoder(llm, kernels)

@@ -1,0 +1,157 @@
+"""Chooses a stage's kernels, and checks them against the plain ones on this very hardware before anything trains."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import InternVLConfig
+
+from internvl_kernels.attention import flash_attention, installed_flash_attention
+from internvl_train.config import Config, EngineConfig
+from internvl_train.data.loader.made_up import made_up_pack
+from internvl_train.data.loader.pack import Pack
+from internvl_train.data.plan import PackSize
+from internvl_train.model.blocks.kernels import Kernels
+from internvl_train.model.blocks.vocabulary import ROW_MULTIPLE
+from internvl_train.model.layers import has_our_blocks
+from internvl_train.model.layouts import Preprocessing
+from internvl_train.model.prepare import prepare_model
+from internvl_train.model.shallow import made_up_format, random_model, shallow_config, with_dense_llm
+from internvl_train.train.engines import Layout
+from internvl_train.train.engines.gradient_sums import GradientSums
+from internvl_train.train.objectives.supervised import SupervisedObjective
+from internvl_train.train.optimizer import trained_parameters
+from internvl_train.train.world import World
+from internvl_train.wording import shortened
+
+PLAIN = Kernels()
+# The relative error that any one weight's gradient may have. Rounding gives a quarter of it or less, and the loss
+# must be ten times as close.
+TOLERANCES = {"fp32": 1e-3, "bf16": 0.08, "fp8": 0.3}
+# Enough for the loss kernel to loop over a row. The real one would take gigabytes on every rank.
+_VOCABULARY = 16384
+_LARGEST_PACK = PackSize(tokens=16384, tiles=48, supervised=4096)
+
+
+def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def wanted_kernels(engine: EngineConfig, layout: Layout, device: torch.device) -> Kernels:
+    on_gpu = device.type == "cuda"
+    native = has_native_kernels(device, layout.dtype)
+    compiled = on_gpu if engine.compile == "auto" else engine.compile
+    return Kernels(
+        # ZeRO-3 gathers weights in hooks on every module inside a block.
+        compiled=compiled and layout.zero_stage != 3,
+        triton_loss=on_gpu and engine.triton_loss is not False,
+        native=native,
+        flash_version=installed_flash_attention(device) if native else None,
+    )
+
+
+class _Outcome(NamedTuple):
+    loss: float
+    gradients: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class FastPathCheck:
+    """It runs two blocks of each kind, with the real widths and random weights, so it reads no file."""
+
+    model_config: InternVLConfig
+    config: Config
+    layout: Layout
+    # Compiled code is tuned to the first sizes that it sees, so these should be a full pass's.
+    size: PackSize
+    device: torch.device
+
+    def choose(self, wanted: Kernels, world: World) -> Kernels:
+        """Return the fastest kernels that work on every rank. If those are not the wanted ones, say why."""
+        if wanted == PLAIN:
+            return PLAIN
+        expected = self.run(PLAIN)
+        first_problem = None
+        # In between lie torch's own GPU kernels, which need no compiler.
+        for kernels in dict.fromkeys([wanted, Kernels(native=wanted.native), PLAIN]):
+            problems = [] if kernels == PLAIN else world.gather(self.problem_with(kernels, expected))
+            if not any(problems):
+                break
+            first_problem = first_problem or next(filter(None, problems))
+        if first_problem:
+            instead = "uncompiled" if kernels.native else "on the plain path"
+            world.say(f"  The fast path {first_problem}, so this stage runs {instead}, which is slower.")
+        return kernels
+
+    def problem_with(self, kernels: Kernels, expected: _Outcome) -> str | None:
+        try:
+            found = self.run(kernels)
+        except Exception as error:  # Compilers and kernels raise errors of any kind.
+            reason = shortened(" ".join(str(error).strip().partition("\n\n")[0].split()), 200)
+            return f"cannot run here ({type(error).__name__}: {reason})"
+        name, difference = max(differences(found, expected).items(), key=lambda item: item[1])
+        if difference > self.tolerance:
+            return f"disagrees with the plain one (in {name})"
+        return None
+
+    @property
+    def tolerance(self) -> float:
+        if self.config.engine.precision == "fp8":
+            return TOLERANCES["fp8"]
+        return TOLERANCES["fp32" if self.layout.dtype == torch.float32 else "bf16"]
+
+    def run(self, kernels: Kernels) -> _Outcome:
+        """Take one pack's loss and gradients, on the same weights in every call."""
+        shallow = self._shallow_config()
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(0)
+            vlm = random_model(shallow, self.device, self.layout.dtype)
+            model = prepare_model(vlm, Preprocessing(), self.config, kernels)
+            model.load_whole(self.device, self.layout.dtype)
+            for parameter in model.parameters():
+                # Biases and adapters start at zero, which would hide a fault in what they multiply.
+                parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+            if not self.layout.shards_weights:
+                model.quantize_frozen()
+            trained = trained_parameters(model)
+            sums = GradientSums(list(trained.values())) if self.layout.backend == "ddp" and kernels != PLAIN else None
+            try:
+                with flash_attention(kernels.flash_version):
+                    loss = SupervisedObjective(model, "square")(self._pack(shallow)).loss_sum
+                    loss.backward()
+            finally:
+                if sums:
+                    sums.close()
+        gradients = sums.sums if sums else [parameter.grad for parameter in trained.values()]
+        named = zip(trained, gradients, strict=True)
+        return _Outcome(loss.item(), {name: gradient for name, gradient in named if gradient is not None})
+
+    def _shallow_config(self) -> InternVLConfig:
+        shallow = shallow_config(self.model_config)
+        if not has_our_blocks(shallow.text_config):
+            # Of our code it runs only the attention and the head, and rounding could send a token to another expert.
+            shallow = with_dense_llm(shallow)
+        llm = shallow.text_config
+        # With the real one's padding, so that Triton compiles the same kernel.
+        llm.vocab_size = min(llm.vocab_size, _VOCABULARY + llm.vocab_size % ROW_MULTIPLE)
+        llm.pad_token_id = None
+        return shallow
+
+    def _pack(self, shallow: InternVLConfig) -> Pack:
+        whole = PackSize(*map(min, self.size, _LARGEST_PACK))
+        samples = [PackSize(*(math.ceil(part / divisor) for part in whole)) for divisor in (2, 3, 6)]
+        return made_up_pack(samples, made_up_format(shallow), shallow.text_config.vocab_size).to(self.device)
+
+
+def differences(found: _Outcome, expected: _Outcome) -> dict[str, float]:
+    """Return the relative error of each gradient, and ten times that of the loss. A NaN counts as infinite."""
+    norms = {name: gradient.float().norm().item() for name, gradient in expected.gradients.items()}
+    # For gradients that are zero but for rounding.
+    floor = 1e-5 * max(norms.values())
+    errors = {"the loss": 10 * abs(found.loss / expected.loss - 1)}
+    for name, gradient in expected.gradients.items():
+        error = (found.gradients.get(name, 0) - gradient.float()).norm().item()
+        errors[f"the gradient of {name}"] = error / (norms[name] + floor)
+    return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}

@@ -8,7 +8,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install $(PIP_OPTIONS) -e ".[dev]"
 	touch $@
 
 demo: install

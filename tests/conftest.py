@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from internvl_train.data import files
-from tests import builders
+from tests import builders, faulty
 
 torch.set_num_threads(1)
 if torch.cuda.is_available() and find_spec("deepspeed"):
@@ -30,6 +30,12 @@ def visible_gpus(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def default_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(files, "user_cache_path", lambda name: tmp_path_factory.getbasetemp() / name)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tracing_once():
+    with faulty.tracing_once():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,15 +17,18 @@ from unittest.mock import patch
 from internvl_train.cli import commands, main
 from internvl_train.cli.options import importing
 from internvl_train.config import load_stages
+from internvl_train.config.recipe import Trained
 
 with importing():
     from torch.distributed.distributed_c10d import _set_pg_timeout
 
+    from internvl_kernels import fp8
     from internvl_train.data import fitted
     from internvl_train.data.loader.reader import PackReader
     from internvl_train.data.plan import PackSize
     from internvl_train.folders import build_once
     from internvl_train.model.packed import Recomputed
+    from internvl_train.train import stage as train_stage
     from internvl_train.train import stages as train_stages
     from internvl_train.train.checkpoints import writing
     from internvl_train.train.engines import gradient_sums
@@ -99,9 +102,26 @@ def little_memory(faults):
     def room(footprint):
         return footprint.activations.kept(PackSize(tokens, 1, 0), Recomputed())
 
-    # DDP then also sends the tiny model's gradients one by one, as it does a large model's.
-    with patch.object(Footprint, "room", property(room)), patch.object(gradient_sums, "_LARGE", 1000):
+    # The tiny model's weights then also count as large: DDP sends their gradients one by one, and they suit FP8.
+    with (
+        patch.object(Footprint, "room", property(room)),
+        patch.object(gradient_sums, "_LARGE", 1000),
+        patch.object(fp8, "_SMALLEST_WEIGHT", 0),
+    ):
         yield
+
+
+def tracing_once():
+    """Many runs trace the same model's memory, which takes as long as their steps."""
+    trace, known = train_stage.trace_activations, {}
+
+    def remembered(model, config, *others):
+        key = repr([model, Trained.of(config), config.train.lora_dropout, config.engine.precision, *others])
+        if key not in known:
+            known[key] = trace(model, config, *others)
+        return known[key]
+
+    return patch.object(train_stage, "trace_activations", remembered)
 
 
 def fault(do, step, slot=0, **where):
@@ -112,5 +132,5 @@ if __name__ == "__main__":
     orders = json.loads(Path(sys.argv[-1]).read_text())
     stages = [stage for config, *overrides in orders["runs"] for stage in load_stages(Path(config), overrides)]
     sys.argv = ["internvl-train", "train", "unused"]
-    with planted(orders["faults"]), patch.object(commands, "load_stages", lambda *_: stages):
+    with planted(orders["faults"]), tracing_once(), patch.object(commands, "load_stages", lambda *_: stages):
         main()

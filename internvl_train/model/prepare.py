@@ -48,6 +48,8 @@ def prepare_model(
     # A frozen part stays in evaluation mode, without dropout or drop path.
     for part, module in {"vision": vision, "projector": projector, "llm": decoder}.items():
         module.train(trained.touches(part))
+    # Or it would keep alive each parameter that an engine replaces with a shard.
+    del vlm.model, vlm.lm_head
     return PackedModel(vision, projector, embeddings, decoder, head, weights, choose_recomputed)
 
 

@@ -27,17 +27,14 @@ def tensor_named(model: nn.Module, name: str) -> Tensor:
     return tensor
 
 
-def _without_memory(shape: Sequence[int], like: Tensor) -> Tensor:
-    return like.new_zeros(()).expand(*shape)
-
-
 def join_rows(tensors: Sequence[nn.Parameter], row_multiple: int = 1) -> nn.Parameter:
     """Return a parameter for these, one below the other. It has its values once `WeightMap.load` gives them."""
     first = tensors[0]
     rows = math.ceil(sum(map(len, tensors)) / row_multiple) * row_multiple
     if rows == len(first):
         return first
-    joined = nn.Parameter(_without_memory((rows, *first.shape[1:]), first), first.requires_grad)
+    without_memory = first.new_zeros(()).expand(rows, *first.shape[1:])
+    joined = nn.Parameter(without_memory, first.requires_grad)
     vars(joined)["joined_from"] = tensors
     return joined
 
@@ -77,12 +74,8 @@ class WeightMap:
                     self._holders[piece.name] = name, piece
                     start = piece.stop
         assert self.shapes.keys() <= self._holders.keys(), f"No block holds {self.shapes.keys() - self._holders.keys()}"
-        # An engine replaces a parameter's data before it loads it, so the files' tensors need a holder of their own.
-        self._files = {name: tensor.data for name, tensor in self._sources.items()}
-        for name, parameter in model.named_parameters():
-            for piece in self.pieces[name]:
-                if (source := self._sources[piece.name]) is not parameter:
-                    source.data = _without_memory(source.shape, source)
+        # Only the data is kept: an engine replaces a parameter's, or the whole parameter, before it loads it.
+        self._sources = {name: tensor.data for name, tensor in self._sources.items()}
 
     def part_of(self, name: str) -> str:
         return part_of(self.pieces[name][0].name)
@@ -94,7 +87,7 @@ class WeightMap:
         """
         stop = start + len(into)
         for piece in self.pieces[name]:
-            source = self._files.pop(piece.name).flatten()
+            source = self._sources.pop(piece.name).flatten()
             low, high = max(start, piece.start), min(stop, piece.stop)
             if low < high:
                 into[low - start : high - start].copy_(source[low - piece.start : high - piece.start].to(dtype))

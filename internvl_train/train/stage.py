@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 
+import torch
+
 from internvl_train.config import Stage
 from internvl_train.config.recipe import Optimization, Trained
 from internvl_train.data.fitted import FittedSource
@@ -149,7 +151,9 @@ class StageTrainer:
         stalls.note(lambda: "compiling and checking the fast path.", patient=True)
         with advising("while checking the fast path", config, layout, started=False):
             check = FastPathCheck(self.blueprint.config, config, layout, full_pass(footprint), world.device)
-            return check.choose(wanted, world)
+            kernels = check.choose(wanted, world)
+        torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
+        return kernels
 
     def _start_engine(
         self, objective: Objective, footprint: Footprint, form: PackFormat, start: Checkpoint | None, stalls: StallWatch

@@ -1,13 +1,17 @@
 """Every engine, on any number of ranks, trains the model that one process trains."""
 
+import gc
 import json
+import weakref
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from internvl_train.data.plan import Plan
+from internvl_train.train import stage as stage_module
 from tests.builders import (
     READABLE_GRADIENT,
     REFERENCE,
@@ -270,3 +274,19 @@ def test_bf16_on_a_gpu(tmp_path, whole_model, stage, variant):
         bf16_config(tmp_path, whole_model, stage), *VARIANTS[variant], "engine.precision=auto", "engine.compile=false"
     )
     assert_bf16_step(folder, whole_model)
+
+
+def test_fsdp_keeps_no_whole_weight_beside_its_shards(tmp_path):
+    """On a CPU, the blank weights that it shards take no memory. On a GPU they would be a whole fp32 model."""
+    build, alive = stage_module.build_engine, []
+
+    def watch(layout, objective, *others):
+        before = [weakref.ref(parameter) for parameter in objective.parameters()]
+        engine = build(layout, objective, *others)
+        gc.collect()
+        alive.append(sum(parameter() is not None for parameter in before))
+        return engine
+
+    with patch.object(stage_module, "build_engine", watch):
+        run(write_config(tmp_path, train={"llm_lora_rank": 2}), "engine.backend=fsdp")
+    assert alive == [0]

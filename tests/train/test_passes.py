@@ -22,7 +22,7 @@ from tests.builders import (
 from tests.faulty import fault, planted
 from tests.launching import ENGINES, launch_runs, on_each
 from tests.oracle import assert_same_gradients, first_gradients
-from tests.train.test_golden_curves import CASES, MODELS, assert_golden, golden_config
+from tests.train.test_golden_curves import CASES, MODELS, assert_golden, curves, golden_config
 
 LITTLE_MEMORY = [fault("little memory", 0, tokens=330)]
 NO_RECOMPUTING = "engine.activation_checkpointing=false"
@@ -76,6 +76,7 @@ def on_two_ranks(tmp_path_factory):
         config = golden_config(folder / case, MODELS[0], case)
         # With `auto`, the sharded engines recompute rather than gather again.
         runs += on_each(config, folder / case, ENGINES, *[NO_RECOMPUTING] * (case == "lora"))
+    runs += on_each(config, folder / "fp8", ENGINES, NO_RECOMPUTING, "engine.precision=fp8", "train.max_steps=2")
     launch_runs("torchrun", runs, LITTLE_MEMORY)
     return folder
 
@@ -84,6 +85,14 @@ def on_two_ranks(tmp_path_factory):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_split_packs_give_the_golden_curves_on_two_ranks(on_two_ranks, engine, case):
     assert_golden(on_two_ranks / case / engine, MODELS[0], case)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_fp8_with_lora_on_two_ranks(on_two_ranks, engine):
+    """Some engines quantize a frozen weight once, and others whenever they gather it."""
+    folder, golden = on_two_ranks / "fp8" / engine, curves(on_two_ranks / "lora" / engine)
+    assert_close_metrics(folder, on_two_ranks / "fp8" / "ddp", 2e-2)
+    assert 1e-4 < abs(curves(folder)["loss"][0] / golden["loss"][0] - 1) < 1e-2
 
 
 def test_blank_passes_and_empty_branches_keep_the_ranks_in_step(on_two_ranks):

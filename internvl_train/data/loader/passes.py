@@ -50,8 +50,9 @@ def _deal(sizes: Table, count: int) -> Groups:
     """Give each sample, the largest first, to the pass that holds the least."""
     groups: Groups = [[] for _ in range(count)]
     totals = [0.0] * count
-    for sample in np.argsort(-sizes, kind="stable").tolist():
+    order = np.argsort(-sizes, kind="stable")
+    for sample, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
         lightest = totals.index(min(totals))
         groups[lightest].append(sample)
-        totals[lightest] += sizes[sample]
+        totals[lightest] += size
     return [sorted(group) for group in groups]

@@ -5,9 +5,11 @@ torch's DistributedDataParallel would sum and reduce the gradients of bf16 weigh
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from internvl_train.model.weight_map import tensor_named
@@ -37,6 +39,9 @@ class DdpEngine:
         self._model.quantize_frozen()
 
         self._trained = trained_parameters(self._model)
+        if world.size > 1:  # New weights are seeded, but unlike CPUs may round them differently.
+            for parameter in self._trained.values():
+                dist.broadcast(parameter.data, src=0)
         self._gradients = GradientSums(list(self._trained.values()))
         # In fp32 a master is the weight itself.
         self._masters = {name: parameter.detach().float() for name, parameter in self._trained.items()}
@@ -81,7 +86,8 @@ class DdpEngine:
             torch._foreach_copy_(list(self._trained.values()), list(self._masters.values()))
 
     def whole(self, name: str) -> Tensor:
-        return self._model.weights.stored_tensor(name, lambda holder: tensor_named(self._model, holder))
+        tensor = self._model.weights.stored_tensor(name, partial(tensor_named, self._model))
+        return tensor.to(self._world.device)  # Under FP8, a frozen weight waits on the host.
 
     def close(self) -> None:
         self._gradients.close()

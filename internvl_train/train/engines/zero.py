@@ -162,7 +162,8 @@ class ZeroEngine:
     def _gather(self, name: str) -> Tensor:
         tensor = tensor_named(self._model, name)
         with self._deepspeed.zero.GatheredParameters(tensor, enabled=self._splits_weights):
-            return tensor.detach().clone()
+            # Under FP8, a frozen weight waits on the host.
+            return tensor.detach().to(self._world.device, copy=True)
 
     def close(self) -> None:
         self._engine.destroy()

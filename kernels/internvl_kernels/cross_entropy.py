@@ -14,21 +14,21 @@ def cross_entropy_kernel(
     targets: tl.tensor,
     weights: tl.tensor,
     token_losses: tl.tensor,
-    vocabulary: tl.tensor,
-    row_length: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    ROW_LENGTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     position = tl.program_id(0)
-    row = logits + position.to(tl.int64) * row_length
+    row = logits + position.to(tl.int64) * ROW_LENGTH
     target = tl.load(targets + position)
     weight = tl.load(weights + position)
 
     top, total, picked = -float("inf"), 0.0, 0.0
-    for start in range(0, row_length, BLOCK):
+    for start in range(0, ROW_LENGTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         # Masked by the padded length, which is aligned, the load is a wide one.
-        values = tl.load(row + columns, columns < row_length, other=0.0).to(tl.float32)
-        values = tl.where(columns < vocabulary, values, -float("inf"))
+        values = tl.load(row + columns, columns < ROW_LENGTH, other=0.0).to(tl.float32)
+        values = tl.where(columns < VOCABULARY, values, -float("inf"))
         new_top = tl.maximum(top, tl.max(values))
         total = total * tl.exp(top - new_top) + tl.sum(tl.exp(values - new_top))
         top = new_top
@@ -36,12 +36,12 @@ def cross_entropy_kernel(
         picked += tl.sum(tl.where(columns == target, values, 0.0))
     tl.store(token_losses + position, weight * (tl.log(total) + (top - picked)))
 
-    for start in range(0, row_length, BLOCK):
+    for start in range(0, ROW_LENGTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values = tl.load(row + columns, columns < row_length, other=0.0).to(tl.float32)
-        values = tl.where(columns < vocabulary, values, -float("inf"))
+        values = tl.load(row + columns, columns < ROW_LENGTH, other=0.0).to(tl.float32)
+        values = tl.where(columns < VOCABULARY, values, -float("inf"))
         gradient = weight * (tl.exp(values - top) / total - tl.where(columns == target, 1.0, 0.0))
-        tl.store(row + columns, gradient.to(logits.dtype.element_ty), columns < row_length)
+        tl.store(row + columns, gradient.to(logits.dtype.element_ty), columns < ROW_LENGTH)
 
 
 def triton_cross_entropy(logits: Tensor, targets: Tensor, weights: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,8 @@ def move_rows(rows: Tensor, sources: Tensor, destinations: Tensor) -> Tensor:
 
 def _rows_or_zeros(rows: Tensor, index: Tensor) -> Tensor:
     is_missing = (index < 0).view(-1, *[1] * (rows.ndim - 1))
-    return rows.index_select(0, index.clamp(min=0)).masked_fill_(is_missing, 0)
+    # Not in place: torch 2.11 would compile a function that ends so into one whose gradient is zero.
+    return rows.index_select(0, index.clamp(min=0)).masked_fill(is_missing, 0)
 
 
 class _MoveRows(torch.autograd.Function):

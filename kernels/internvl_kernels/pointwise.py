@@ -1,4 +1,4 @@
-"""The work between a block's matrix products: RMSNorm, SwiGLU, the rotary embedding and the residual stream.
+"""The work between a block's matrix products: norms, SwiGLU, the rotary embedding and the residual stream.
 
 Uncompiled, they keep for the backward pass only what compiled code keeps, so one memory estimate holds for both.
 """
@@ -37,6 +37,31 @@ class _RmsNorm(torch.autograd.Function):
         along_input = products.mul_(weight).mean(dim=-1, keepdim=True)
         hidden_gradient = normed.mul_(-along_input).addcmul_(gradient, weight).mul_(inverse_rms)
         return hidden_gradient.to(hidden.dtype), weight_gradient, None
+
+
+def layer_norm(hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    if hidden.is_cuda or hidden.dtype == torch.float32 or torch.compiler.is_compiling():
+        return F.layer_norm(hidden, weight.shape, weight, bias, eps)
+    normed: Tensor = _LayerNorm.apply(hidden, weight, bias, eps)
+    return normed
+
+
+class _LayerNorm(torch.autograd.Function):
+    """On a CPU, torch sums the weight's and the bias's gradients in bf16. Over 6,000 rows that is a third off."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        normed, mean, inverse_std = torch.native_layer_norm(hidden, weight.shape, weight.float(), bias.float(), eps)
+        ctx.save_for_backward(hidden, weight, bias, mean, inverse_std)
+        return normed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, mean, inverse_std = (tensor.float() for tensor in ctx.saved_tensors)
+        gradients = torch.ops.aten.native_layer_norm_backward(
+            gradient.float(), hidden, weight.shape, mean, inverse_std, weight, bias, ctx.needs_input_grad[:3]
+        )
+        return *gradients, None  # Autograd casts each to its input's precision.
 
 
 def swiglu(gate_up: Tensor) -> Tensor:  # [rows, 2 * width] to [rows, width]

@@ -67,9 +67,8 @@ def test_the_kernel_compiles_for_the_h100(dtype, tmp_path, monkeypatch):
     from triton.compiler import ASTSource
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants = {"BLOCK": BLOCK}
+    constants = {"VOCABULARY": 151_674, "ROW_LENGTH": 151_680, "BLOCK": BLOCK}
     signature = {"logits": f"*{dtype}", "targets": "*i64", "weights": "*fp32", "token_losses": "*fp32"}
-    signature |= {"vocabulary": "i32", "row_length": "i32"}
     source = ASTSource(cross_entropy_kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
     kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": WARPS})
     assert ".target sm_90" in kernel.asm["ptx"]

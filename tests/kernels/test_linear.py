@@ -58,7 +58,8 @@ def test_the_weights_gradient_is_added_to_its_sum(device, shape, dtype, toleranc
 
 def test_a_frozen_weight_keeps_no_input():
     (rows, weight, bias, _), _ = inputs()
-    assert linear(rows, weight.detach(), bias.detach()).grad_fn.saved_tensors[0] is None
+    output = linear(rows, weight.detach(), bias.detach())
+    assert output.grad_fn.saved_tensors[0] is None
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from internvl_kernels.gather import embed, move_rows, share_rows
-from internvl_kernels.pointwise import rms_norm, swiglu
+from internvl_kernels.pointwise import layer_norm, rms_norm, swiglu
 
 SOURCES, DESTINATIONS, SHARED = torch.tensor([3, -1, 0]), torch.tensor([2, -1, -1, 0, -1]), torch.tensor([4, 0, 0, 1])
 CASES = {
@@ -33,6 +33,18 @@ def test_it_equals_the_formula(name):
             [output, *torch.autograd.grad(output, leaves, torch.randn(output.shape), materialize_grads=True)]
         )
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("norm", [layer_norm, lambda rows, weight, bias, eps: rms_norm(rows, weight, eps) + bias])
+def test_a_norms_gradients_are_summed_in_fp32(norm):
+    torch.manual_seed(0)
+    *inputs, upstream = ((torch.randn(shape) + 0.2).bfloat16() for shape in [(6000, 64), 64, 64, (6000, 64)])
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        leaves = [tensor.to(dtype).requires_grad_() for tensor in map(torch.clone, inputs)]
+        results.append(torch.autograd.grad(norm(*leaves, 1e-6), leaves, upstream.to(dtype)))
+    for found, expected in zip(*results, strict=True):
+        assert (found - expected).norm() < 1e-2 * expected.norm()
 
 
 def test_a_shared_rows_gradient_is_summed_in_fp32():

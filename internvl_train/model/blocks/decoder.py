@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from internvl_kernels.pointwise import pass_through, rotate, swiglu
 from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
-from internvl_train.model.blocks.linear import Linear, RmsNorm, norm_like
+from internvl_train.model.blocks.linear import Linear
+from internvl_train.model.blocks.norms import RmsNorm, norm_like
 from internvl_train.model.blocks.samples import SampleLayout
 
 

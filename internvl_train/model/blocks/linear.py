@@ -1,4 +1,4 @@
-"""The linear layers and norms that all blocks are made of."""
+"""The linear layer that all blocks are made of."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from internvl_kernels.fp8 import Quantized, frozen_fp8_linear, quantize_rows, suits_fp8
 from internvl_kernels.linear import linear
-from internvl_kernels.pointwise import rms_norm
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.weight_map import join_rows
 
@@ -70,20 +69,3 @@ class _Adapter(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         change: Tensor = self.up(self.down(self.dropout(rows)) * self.scaling)
         return change
-
-
-class RmsNorm(nn.Module):
-    def __init__(self, norm: Any) -> None:
-        super().__init__()
-        self.weight = norm.weight
-        self.eps = norm.variance_epsilon
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
-
-
-def norm_like(norm: nn.Module | None) -> nn.Module:
-    """Return our module for one of transformers' norms, or for the lack of one."""
-    if norm is None:
-        return nn.Identity()
-    return norm if isinstance(norm, nn.LayerNorm | nn.Identity) else RmsNorm(norm)

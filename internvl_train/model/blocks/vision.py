@@ -13,7 +13,8 @@ from internvl_kernels.pointwise import pass_through
 from internvl_train.data.loader.pack import Origin
 from internvl_train.model.blocks.drop_path import KeptTiles, add_branch, draw_kept_tiles, take_kept
 from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
-from internvl_train.model.blocks.linear import Linear, norm_like
+from internvl_train.model.blocks.linear import Linear
+from internvl_train.model.blocks.norms import norm_like
 from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.pixels import Normalize
 
@@ -111,7 +112,7 @@ class VisionEncoder(nn.Module):
         self.drop_path = drop_path
         self.embedding = PatchEmbedding(tower.embeddings, preprocessing, kernels)
         self.blocks = nn.ModuleList(VisionBlock(layer, kernels, fp8) for layer in tower.encoder.layer)
-        self.norm = tower.layernorm
+        self.norm = norm_like(tower.layernorm)
 
     def forward(self, tiles: Tensor, origin: Origin, recomputed_blocks: int = 0) -> Tensor:
         kept: Sequence[KeptTiles | None] = [None] * (2 * len(self.blocks))
@@ -131,7 +132,7 @@ class Projector(nn.Module):
         super().__init__()
         self.kernels = kernels
         self.square = round(1 / downsample_ratio)
-        self.norm = projector.layer_norm
+        self.norm = norm_like(projector.layer_norm)
         self.fc1 = Linear([projector.linear_1], kernels)
         self.activation = projector.act
         self.fc2 = Linear([projector.linear_2], kernels)

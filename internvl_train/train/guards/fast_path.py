@@ -27,7 +27,7 @@ from internvl_train.train.world import World
 from internvl_train.wording import shortened
 
 PLAIN = Kernels()
-# The relative error that any one weight's gradient may have. Rounding gives a quarter of it or less, and the loss
+# The relative error that any one weight's gradient may have. Rounding gives half of it or less, and the loss
 # must be ten times as close.
 TOLERANCES = {"fp32": 1e-3, "bf16": 0.08, "fp8": 0.3}
 # Enough for the loss kernel to loop over a row. The real one would take gigabytes on every rank.
@@ -134,8 +134,7 @@ class FastPathCheck:
             # Of our code it runs only the attention and the head, and rounding could send a token to another expert.
             shallow = with_dense_llm(shallow)
         llm = shallow.text_config
-        # With the real one's padding, so that Triton compiles the same kernel.
-        llm.vocab_size = min(llm.vocab_size, _VOCABULARY + llm.vocab_size % ROW_MULTIPLE)
+        llm.vocab_size = min(llm.vocab_size, _VOCABULARY + llm.vocab_size % ROW_MULTIPLE)  # With the same padding.
         llm.pad_token_id = None
         return shallow
 

@@ -28,15 +28,16 @@ bench: install
 GPU_PYTHON := PYTHONPATH=kernels:$$PYTHONPATH $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 GPU_TESTS := tests/kernels $(addprefix tests/train/,test_engines.py test_fast_path.py test_speed.py)
 
-# The tests are not timed, so the table's blocks compile beside them. The table runs even if a test fails.
+# The tests are not timed, so the table's blocks compile beside them. Block sizes that were tuned on so busy a GPU are
+# then thrown away. The table runs even if a test fails.
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA GPU here.")'
-	@started=$$(date +%s); status=0; \
+	@started=$$(date +%s); status=0; export TORCHINDUCTOR_CACHE_DIR=$$(mktemp -d); \
 	timeout 150 env $(GPU_PYTHON) -m benchmarks.gpu --compile-only & \
 	timeout 150 env $(GPU_PYTHON) -m pytest -m gpu -k "not offload and not untied" $(GPU_TESTS) || status=1; \
-	wait; \
+	wait; find $$TORCHINDUCTOR_CACHE_DIR -name '*.best_config' -delete; \
 	$(GPU_PYTHON) -m benchmarks.gpu --seconds $$((started + 450 - $$(date +%s))) || status=1; \
-	exit $$status
+	rm -r $$TORCHINDUCTOR_CACHE_DIR; exit $$status
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -29,7 +28,7 @@ from internvl_train.train.guards.fast_path import has_native_kernels
 from internvl_train.train.peak_rate import peak_rate
 
 PRECISIONS = ("bf16", "fp8")
-PACKS_PER_STEP, TIMED_STEPS = 3, 3
+PACKS_PER_STEP, TIMED_STEPS = 3, 2
 # No row starts with less time left than this.
 _SECONDS_FOR_A_ROW = 25
 
@@ -94,14 +93,9 @@ def _compile(task: Task, precision: str) -> None:
 
 
 def fill_compile_cache(tasks: list[Task], precisions: tuple[str, ...]) -> None:
-    from torch._inductor.runtime.runtime_utils import cache_dir
-
     with ProcessPoolExecutor(len(tasks) * len(precisions), get_context("spawn")) as processes:
         for job in [processes.submit(_compile, task, precision) for task in tasks for precision in precisions]:
             job.result()
-    # These choices were timed on a GPU that others were using.
-    for choice in Path(cache_dir()).glob("*/*.best_config"):
-        choice.unlink()
 
 
 def print_table(tasks: list[Task], precisions: tuple[str, ...], deadline: float, with_profile: bool) -> bool:
@@ -164,9 +158,10 @@ def main() -> None:
         return
 
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}")
-    is_whole = print_table(tasks, precisions, deadline, options.profile)
-    # The smallest model has the shortest step, and so asks the most of the loader.
-    is_whole &= whole_command.compare(tasks[0], deadline)
+    # The smallest model has the shortest step, and so asks the most of the loader. The table keeps half of the time.
+    is_whole = whole_command.compare(tasks[0], deadline - options.seconds / 2)
+    _free_the_gpu()
+    is_whole &= print_table(tasks, precisions, deadline, options.profile)
     if not is_whole:
         raise SystemExit("The table is not whole.")
 

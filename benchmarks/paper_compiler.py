@@ -1,7 +1,7 @@
 """Runs torch.compile's own code generator for an H100 that is not there.
 
 It gives the Triton kernels that a GPU would run, and the bytes that they move. It reaches into Inductor's internals,
-and is known to work with torch 2.14.
+and is known to work with torch 2.11 and 2.14.
 """
 
 import copy

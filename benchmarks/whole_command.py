@@ -77,14 +77,15 @@ def time_steps(config: Path, output_dir: Path, steps: int, deadline: float) -> l
 
 def time_bare_steps(task: Task, plan: Plan) -> float:
     """Return the seconds that the timed steps take on packs of the same sizes, which are in memory already."""
-    timed = range(UNTIMED_STEPS + 1, UNTIMED_STEPS + TIMED_STEPS + 1)
-    entries = [plan.pack_entries(step, slot) for step in timed for slot in range(PACKS_PER_STEP)]
+    numbers = range(1, UNTIMED_STEPS + TIMED_STEPS + 1)
+    entries = [plan.pack_entries(step, slot) for step in numbers for slot in range(PACKS_PER_STEP)]
     ours = Ours(replace(task, entries=entries))
     with using(ours.kernels):
         engine = ours.engine()
         steps = [ours.stepper(engine, first, PACKS_PER_STEP) for first in range(0, len(entries), PACKS_PER_STEP)]
-        steps[0]()
-        seconds = median_seconds({"steps": lambda: [step() for step in steps]}, rounds=1)["steps"]
+        for step in steps[:UNTIMED_STEPS]:  # As in the command: cuDNN takes its time over each new count of tiles.
+            step()
+        seconds = median_seconds({"steps": lambda: [step() for step in steps[UNTIMED_STEPS:]]}, rounds=1)["steps"]
     engine.close()
     return seconds
 

@@ -10,7 +10,7 @@ from internvl_train.data.loader.pack import Pack
 from internvl_train.data.plan import PackSize
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.linear import Linear
-from internvl_train.model.blocks.samples import SampleLayout
+from internvl_train.model.blocks.samples import PackedSamples
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
 from internvl_train.model.blocks.vision import Projector, VisionEncoder
 from internvl_train.model.blocks.vocabulary import Head
@@ -62,10 +62,10 @@ class PackedModel(nn.Module):
             features = features[:0]
         embeddings = self.embeddings(pack.input_ids).index_put((pack.image_positions,), features)
 
-        layout = SampleLayout.of(pack)
-        rows = layout.to_rows(embeddings)
-        read_rows = layout.rows_of(pack.predicting_positions)
-        hidden: Tensor = self.decoder(rows, layout.to_rows(pack.position_ids), layout, read_rows, recomputed.llm)
+        samples = PackedSamples.of(pack)
+        rows = samples.to_rows(embeddings)
+        read_rows = samples.rows_of(pack.predicting_positions)
+        hidden: Tensor = self.decoder(rows, samples.to_rows(pack.position_ids), samples, read_rows, recomputed.llm)
         return hidden
 
     def sharding_units(self) -> list[nn.Module]:

@@ -66,10 +66,10 @@ class Loop:
         for step in self.run.steps_after(self.updated, plan.steps):
             started = time.perf_counter()
             rate_at, settings = partial(learning_rate_at, step, plan.steps), Optimization.of(train)
-            own = {
+            part_rates = {
                 part: rate_at(replace(settings, learning_rate=peak)) for part, peak in train.own_learning_rates.items()
             }
-            set_learning_rate(self.engine.optimizer, learning_rate := rate_at(settings), **own)
+            set_learning_rate(self.engine.optimizer, learning_rate := rate_at(settings), **part_rates)
             sums, grad_norm = train_step(step, self.objective, self.engine, self.loader, self.cost, self.world)
             seconds = time.perf_counter() - started
 

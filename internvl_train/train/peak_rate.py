@@ -5,6 +5,8 @@ from functools import cache
 
 import torch
 
+from internvl_kernels.products import product
+
 # Dense bf16, from the makers' data sheets. The first name that the device's contains wins.
 _TERAFLOPS = {
     "H100 PCIe": 756,
@@ -33,6 +35,6 @@ def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
     matrix = torch.randn(side, side, device=device, dtype=dtype if device.type == "cuda" else torch.float32)
     while len(times) < 3 or sum(times) < _SECONDS:
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * side**3 / min(times)

@@ -66,8 +66,9 @@ class StageTrainer:
         run, plan, world = self.run, self._plan, self.world
         guards = Guards(stops, StallWatch(run.config.train.stall_limit, world.rank, failures))
         with guards.stalls.watching(), ExitStack() as stack:
-            start = own = newest_checkpoint(run.folder, world)
-            if not own and run.config.branch.checkpoint:
+            start = newest_checkpoint(run.folder, world)
+            resumes = start is not None
+            if not resumes and run.config.branch.checkpoint:
                 start = open_origin(run.config.branch, run.identity, plan, world)
             done, updates = (start.manifest.step, start.manifest.updates) if start else (0, 0)
             footprint = self._footprint()
@@ -89,23 +90,35 @@ class StageTrainer:
             objective = SupervisedObjective(model, run.config.train.loss_average)
 
             if start:
-                world.say(f"  Resuming after step {done:,}." if own else f"  Branching from {start.folder}.")
-            saved = done if own else 0
+                world.say(f"  Resuming after step {done:,}." if resumes else f"  Branching from {start.folder}.")
+            saved = done if resumes else 0
             unusable = (skip for source in chain(self.sources, self.held_out) for skip in source.skipped())
             world.on_main(partial(start_logs, run.folder, saved, unusable))
             validation = Validation(run.config, self.held_out, self.blueprint, world) if self.held_out else None
             engine = self._start_engine(objective, footprint, reader.form, start, guards.stalls)
 
             writer = stack.enter_context(CheckpointWriter(run, model.weights.shapes, engine, layout.offload, world))
-            skip_log = SkipLog(run.folder, self.sources, plan)
             stack.enter_context(stops.listening([run.folder, self.stage.run_dir]))
-            cost = cost_of(run.config, self.blueprint, run.config.train.drop_path or 0)
-            rate = sum(world.gather(peak_rate(world.device, layout.dtype)))
-            parts = run, objective, engine, loader, validation, writer, skip_log, guards, world
+            loop = Loop(
+                run=run,
+                objective=objective,
+                engine=engine,
+                loader=loader,
+                validation=validation,
+                checkpoints=writer,
+                skip_log=SkipLog(run.folder, self.sources, plan),
+                guards=guards,
+                world=world,
+                cost=cost_of(run.config, self.blueprint, run.config.train.drop_path or 0),
+                peak_rate=sum(world.gather(peak_rate(world.device, layout.dtype))),
+                updated=done,
+                updates=updates,
+                saved=saved,
+            )
             if world.device.type == "cpu" and layout.backend == "ddp":
                 stack.enter_context(reusing_freed_memory())
             with advising("while training", run.config, layout, started=True):
-                self._loop(Loop(*parts, cost, rate, done, updates, saved))
+                self._loop(loop)
             guards.stalls.note(lambda: "saving the model.", patient=True)
             Result(run.config, self.blueprint, plan, vlm, model.weights, engine, layout.dtype, world).save(plain_shapes)
             world.say(f"{self.stage.name}: saved {run.folder / 'model'}")
@@ -139,6 +152,8 @@ class StageTrainer:
         if run.config.engine.precision == "fp8":
             emulated = "" if world.device.type == "cuda" else ", which a CPU emulates, more slowly than bf16"
             lines.append(f"The large products run in FP8{emulated}.")
+            if layout.shards_weights and parameters > trained:
+                lines.append("Frozen weights are sharded in bf16, so they are quantized each time they are gathered.")
         if skipped := sum(source.counts["skipped"] for source in chain(self.sources, self.held_out)):
             lines.append(f"Unusable rows: {skipped:,}, listed in {run.folder / SKIPPED}")
         world.say("\n  ".join(lines + remarks(self.stage.config, self.blueprint, plan, world.size)))

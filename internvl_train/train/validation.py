@@ -26,10 +26,10 @@ class Validation:
     """Planned anew at every start, so its sources may change in the middle of a run."""
 
     def __init__(self, config: Config, sources: list[FittedSource], blueprint: Blueprint, world: World) -> None:
-        own, folder = validation_config(config), config.output_dir / "plan" / "validation"
-        self._cost = cost_of(own, blueprint)
-        world.on_main(partial(_write_plan, folder, sources, own, self._cost))
-        self._reader, self._world = pack_reader(Plan(folder), sources, own, blueprint), world
+        validation, folder = validation_config(config), config.output_dir / "plan" / "validation"
+        self._cost = cost_of(validation, blueprint)
+        world.on_main(partial(_write_plan, folder, sources, validation, self._cost))
+        self._reader, self._world = pack_reader(Plan(folder), sources, validation, blueprint), world
         self._skip_log = SkipLog(config.output_dir, sources, self._reader.plan)
 
     def measure(self, model: nn.Module, engine: Engine, guards: Guards, step: int) -> dict[str, float]:

@@ -36,6 +36,9 @@ def varlen_attention(
     head_size = query.shape[-1]
     if not (native and head_size == value.shape[-1] <= 256 and head_size % 8 == 0):
         return _sample_by_sample(query, key, value, boundaries.lengths, scale, window)
+    reach = {"window_size_left": -1 if window is None else window - 1, "window_size_right": 0}
+    if window is None and torch_attention.current_flash_attention_impl() == "FA4":
+        reach = {}  # On torch 2.11, its backward pass refuses even a window without limits.
     # `varlen_attn` calls this operator too, but on torch 2.11 it has no way to ask for grouped heads.
     outputs = torch.ops.aten._flash_attention_forward(
         query,
@@ -49,8 +52,7 @@ def varlen_attention(
         is_causal=window is None,
         return_debug_mask=False,
         scale=scale,
-        window_size_left=-1 if window is None else window - 1,
-        window_size_right=0,
+        **reach,
     )
     attended: Tensor = outputs[0]
     return attended
@@ -59,6 +61,9 @@ def varlen_attention(
 def _sample_by_sample(
     query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float | None, window: int | None
 ) -> Tensor:
+    if query.is_cuda and query.dtype == torch.float32:
+        # The one fp32 kernel that keeps no scores takes no grouped heads.
+        key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     outputs = []
     # One split has one backward node; slices would each build a gradient the size of the pack.
     for sample in zip(*(tensor.split(list(lengths)) for tensor in (query, key, value)), strict=True):

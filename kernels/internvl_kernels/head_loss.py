@@ -9,8 +9,10 @@ from torch.autograd.function import once_differentiable
 
 from internvl_kernels.products import add_product, product
 
-# In bf16 that is 1,769 positions of a 152k vocabulary, enough to keep a GPU's matrix units busy.
+# In bf16 that is 1,728 positions of a 152k vocabulary, enough to keep a GPU's matrix units busy.
 LOGIT_BYTES_PER_CHUNK = 2**29
+# Chunks then start at aligned addresses, so Triton compiles its kernel once.
+_CHUNK_MULTIPLE = 64
 
 CrossEntropy = Callable[[Tensor, Tensor, Tensor, int], tuple[Tensor, Tensor]]
 
@@ -49,7 +51,8 @@ def weighted_head_loss(
     Rows of the head past `vocabulary` are padding, and take no part. The head's gradient goes straight into
     `gradient_sum`, if there is one, and autograd gets none.
     """
-    chunk_size = chunk_size or max(1, LOGIT_BYTES_PER_CHUNK // (len(head) * head.itemsize))
+    if chunk_size is None:
+        chunk_size = _CHUNK_MULTIPLE * max(1, LOGIT_BYTES_PER_CHUNK // (_CHUNK_MULTIPLE * len(head) * head.itemsize))
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about `no_grad`.
         hidden = hidden.detach()
         head = head.detach()

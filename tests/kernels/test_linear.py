@@ -82,6 +82,13 @@ def test_a_weight_that_was_quantized_ahead_gives_the_same(device):
     assert torch.equal(*(torch.autograd.grad(output, rows, upstream)[0] for output in (ahead, each_time)))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="needs torch's own FP8 product on a CPU")
+def test_the_emulation_equals_torchs_fp8_product():
+    (rows, weight, bias, _), _ = inputs(dtype=torch.bfloat16)
+    with torch.no_grad():
+        assert error(*(linear(rows, weight, bias, fp8=True, native=native) for native in (True, False))) < 5e-3
+
+
 def test_each_row_has_its_own_scale():
     matrix = torch.randn(4, 64, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1e-12], [1], [1e12], [0]])
     values, scales = quantize_rows(matrix.bfloat16())

@@ -25,7 +25,7 @@ from internvl_train.errors import UserError
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.drop_path import draw_kept_tiles
 from internvl_train.model.blocks.kernels import Kernels
-from internvl_train.model.blocks.samples import SampleLayout
+from internvl_train.model.blocks.samples import PackedSamples
 from internvl_train.model.blocks.transformers_decoder import check_isolation
 from internvl_train.model.blueprint import describe
 from internvl_train.model.loading import load_model
@@ -64,7 +64,7 @@ def loss_of(model, pack):
 
 
 def decode(model, pack, embeddings):
-    return model.decoder(embeddings, pack.position_ids, SampleLayout.of(pack), torch.arange(len(embeddings)))
+    return model.decoder(embeddings, pack.position_ids, PackedSamples.of(pack), torch.arange(len(embeddings)))
 
 
 @pytest.mark.parametrize(

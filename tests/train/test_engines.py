@@ -3,7 +3,7 @@
 import gc
 import json
 import weakref
-from functools import cache
+from functools import cache, partial
 from unittest.mock import patch
 
 import pytest
@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from internvl_train.data.plan import Plan
 from internvl_train.train import stage as stage_module
+from internvl_train.train.engines.fixed_order import FixedOrder
 from tests.builders import (
     READABLE_GRADIENT,
     REFERENCE,
@@ -290,3 +291,13 @@ def test_fsdp_keeps_no_whole_weight_beside_its_shards(tmp_path):
     with patch.object(stage_module, "build_engine", watch):
         run(write_config(tmp_path, train={"llm_lora_rank": 2}), "engine.backend=fsdp")
     assert alive == [0]
+
+
+def test_work_is_done_in_one_order_however_it_arrives():
+    order, done = FixedOrder(range(5)), []
+    for arrivals in ([0, 3, 4, 1], [4, 1, 3, 0]):  # Parameter 2 is never used.
+        for number in arrivals:
+            order.arrive(number, partial(done.append, number))
+        assert done[-2:] == [4, 3]
+        order.finish(if_missing=done.append)
+    assert done == [4, 3, 2, 1, 0] * 2

@@ -28,9 +28,11 @@ from tests.builders import (
     weights,
     write_config,
 )
-from tests.faulty import fault, planted
-from tests.launching import ENGINES, launch_runs, on_each
+from tests.faulty import planted
+from tests.launching import ENGINES, HAS_DEEPSPEED, launch_runs, on_each
+from tests.oracle import assert_same_gradients, first_gradients
 from tests.train.test_golden_curves import GOLDEN, MODELS, assert_golden, curves, golden_config
+from tests.train.test_passes import LITTLE_MEMORY, NO_RECOMPUTING, awkward_config
 
 COMPILE = "engine.compile=true"
 FALLBACK = "The fast path"
@@ -47,7 +49,7 @@ def test_blocks_compile_once_and_give_the_golden_curve(tmp_path, capsys):
     read, graphs = PackReader.__getitem__, []
     counters.clear()
     with (
-        planted([fault("little memory", 0, tokens=330)]),
+        planted(LITTLE_MEMORY),
         patch.object(
             PackReader, "__getitem__", lambda *at: graphs.append(counters["stats"]["unique_graphs"]) or read(*at)
         ),
@@ -68,12 +70,17 @@ def test_compiled_blocks_with_lora_and_its_dropout_follow_plain_ones(tmp_path, c
 
 
 def test_compiled_blocks_on_every_engine(tmp_path):
-    config = golden_config(tmp_path, MODELS[0], "stage 2")
-    output = launch_runs("torchrun", on_each(config, tmp_path, ENGINES, COMPILE)).stdout
+    """A rank runs its blank and text-only passes uncompiled, and so gets its gradients in another order."""
+    config = awkward_config(tmp_path)
+    (tmp_path / "overlap.json").write_text(json.dumps({"zero_optimization": {"stage": 1, "overlap_comm": True}}))
+    engines = ENGINES | ({"overlap": [f"engine.deepspeed_config={tmp_path}/overlap.json"]} if HAS_DEEPSPEED else {})
+    output = launch_runs("torchrun", on_each(config, tmp_path, engines, COMPILE, NO_RECOMPUTING), LITTLE_MEMORY).stdout
     assert FALLBACK not in output
-    assert output.count("Compiling the blocks") == len(ENGINES.keys() - {"zero3"})
-    for engine in ENGINES:
-        assert_golden(tmp_path / engine, MODELS[0], "stage 2")
+    assert output.count("Compiling the blocks") == len(engines.keys() - {"zero3"})
+    alone = run(config)
+    for engine in engines:
+        assert_same_gradients(first_gradients(tmp_path / engine), first_gradients(alone))
+        assert_close_metrics(tmp_path / engine, alone, 1e-5)
 
 
 def test_blocks_that_cannot_compile_run_plain_after_one_line(tmp_path, capsys):
@@ -102,11 +109,20 @@ def test_the_check_finds_one_wrong_gradient_beside_a_right_loss(capsys, dtype, f
     assert ("disagrees with the plain one (in the gradient of decoder" in capsys.readouterr().out) == (factor != 1)
 
 
-def test_a_gpu_that_cannot_compile_keeps_its_own_kernels(capsys):
+@pytest.mark.parametrize(
+    ("broken", "expected", "words"),
+    [
+        ("compiled", Kernels(native=True), "runs uncompiled"),
+        ("flash_version", Kernels(True, True, True), "runs without flash-attn"),
+    ],
+)
+def test_a_gpu_keeps_the_kernels_that_work(capsys, broken, expected, words):
     check = Ours(Task.of("toy", 2, 512, 1, torch.device("cpu"), torch.float32)).check
-    with patch.object(fast_path.FastPathCheck, "problem_with", lambda _, kernels, __: kernels.compiled and "fails"):
-        assert check.choose(Kernels(True, True, True), World(torch.device("cpu"))) == Kernels(native=True)
-    assert capsys.readouterr().out.count("runs uncompiled") == 1
+    with patch.object(
+        fast_path.FastPathCheck, "problem_with", lambda _, kernels, __: getattr(kernels, broken) and "fails"
+    ):
+        assert check.choose(Kernels(True, True, True, "FA3"), World(torch.device("cpu"))) == expected
+    assert capsys.readouterr().out.count(words) == 1
 
 
 def test_a_gpu_gets_the_fast_path_with_no_setting(monkeypatch):

@@ -111,7 +111,7 @@ def test_the_gpu_benchmark_runs_at_toy_size(monkeypatch, capsys):
     assert "beside the bare step's" in output
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.14"), reason="reaches into this release's compiler")
+@pytest.mark.skipif(torch.__version__ >= "2.15", reason="reaches into the internals of torch.compile")
 def test_the_generated_kernels_compile_for_the_h100_and_move_fewer_bytes_than_upstream(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["roofline", "--models", "toy", "--sm90"])
     with patch.object(roofline, "row", wraps=roofline.row) as row:

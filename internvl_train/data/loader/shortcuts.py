@@ -31,11 +31,12 @@ def find_shortcuts(
             if position in unshared:
                 break
             before = starts.setdefault((before, tokens[position]), len(run))
-            run += [position] * (before == len(run))
+            if before == len(run):
+                run.append(position)
             shared_prefix_index.append(before)
-        own = range(len(shared_prefix_index), needed)
-        shared_prefix_index += range(len(run), len(run) + len(own))
-        run += own
+        unshared_rest = range(len(shared_prefix_index), needed)
+        shared_prefix_index += range(len(run), len(run) + len(unshared_rest))
+        run += unshared_rest
         shared_prefix_index += shared_prefix_index[-1:] * (
             sample.stop - needed
         )  # Any will do, as no needed token attends to these.

@@ -8,7 +8,7 @@ from internvl_kernels.pointwise import pass_through, rotate, swiglu
 from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
 from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.norms import RmsNorm, norm_like
-from internvl_train.model.blocks.samples import SampleLayout
+from internvl_train.model.blocks.samples import PackedSamples
 
 
 class DecoderBlock(nn.Module):
@@ -35,17 +35,19 @@ class DecoderBlock(nn.Module):
         hidden: Tensor,  # [rows, width]
         cos: Tensor,  # [rows, 1, head size / 2]
         sin: Tensor,
-        layout: SampleLayout,
+        samples: PackedSamples,
         read_rows: Tensor | None = None,
         recompute: bool = False,
     ) -> Tensor:
         """With `read_rows`, only those rows are returned. The others give their keys and values, and go no further."""
-        return recomputed_if(recompute, self._run)(hidden, cos, sin, layout, read_rows)
+        return recomputed_if(recompute, self._run)(hidden, cos, sin, samples, read_rows)
 
-    def _run(self, hidden: Tensor, cos: Tensor, sin: Tensor, layout: SampleLayout, read_rows: Tensor | None) -> Tensor:
+    def _run(
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, samples: PackedSamples, read_rows: Tensor | None
+    ) -> Tensor:
         hidden, query, key, value = self._before_attention(hidden, cos, sin)
         # Attention is not compiled: it depends on the samples' lengths, and is one kernel anyway.
-        attended = layout.attend(query, key, value, None, self.window, self.kernels.native).flatten(1)
+        attended = samples.attend(query, key, value, None, self.window, self.kernels.native).flatten(1)
         if read_rows is not None:
             hidden = hidden.index_select(0, read_rows)
             attended = attended.index_select(0, read_rows)
@@ -78,7 +80,7 @@ class Decoder(nn.Module):
         self,
         hidden: Tensor,  # [rows, width]
         position_ids: Tensor,  # [rows]
-        layout: SampleLayout,
+        samples: PackedSamples,
         read_rows: Tensor,
         recomputed_blocks: int = 0,
     ) -> Tensor:  # [read rows, width]
@@ -87,7 +89,7 @@ class Decoder(nn.Module):
         cos, sin = (table[0, :, None].chunk(2, dim=-1)[0].contiguous() for table in angles)
         for number, block in enumerate(self.blocks):
             is_last = number == len(self.blocks) - 1
-            hidden = block(hidden, cos, sin, layout, read_rows if is_last else None, number < recomputed_blocks)
+            hidden = block(hidden, cos, sin, samples, read_rows if is_last else None, number < recomputed_blocks)
         normed: Tensor = self.norm(hidden)
         return normed
 

@@ -37,10 +37,12 @@ class Kernels:
 @contextmanager
 def using(kernels: Kernels) -> Iterator[None]:
     """Wrap a stage in it, for the kernels that are chosen for the whole process."""
-    with flash_attention(kernels.flash_version):
-        yield
-    if kernels.compiled:
-        torch.compiler.reset()  # Each stage's variants would count against one limit.
+    try:
+        with flash_attention(kernels.flash_version):
+            yield
+    finally:
+        if kernels.compiled:
+            torch.compiler.reset()  # Each stage's variants would count against one limit.
 
 
 def fused(method: Function) -> Function:

@@ -11,7 +11,7 @@ from internvl_train.data.loader.pack import Pack
 
 
 @dataclass(frozen=True)
-class SampleLayout:
+class PackedSamples:
     """How the rows that the LLM runs make up whole samples: one row for each token, unless the pack has shortcuts."""
 
     boundaries: Boundaries

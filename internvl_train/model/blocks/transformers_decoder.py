@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from internvl_kernels.attention import Boundaries
 from internvl_train.errors import UserError
 from internvl_train.model.blocks.kernels import Kernels, recomputed_if
-from internvl_train.model.blocks.samples import SampleLayout
+from internvl_train.model.blocks.samples import PackedSamples
 from internvl_train.model.layers import one_layer_of_each_kind
 
 _ATTENTION = "internvl_packed"
@@ -23,7 +23,7 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    layout: SampleLayout | None = None,
+    samples: PackedSamples | None = None,
     native: bool = False,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -38,10 +38,10 @@ def _packed_attention(
     }
     for need in filter(needs.get, needs):
         raise UserError(f"The LLM's {type(module).__name__} needs {need}, which packed attention does not have.")
-    if layout is None:
+    if samples is None:
         raise UserError(f"The LLM does not tell its {type(module).__name__} where samples end. Use another LLM.")
     query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    return layout.attend(query, key, value, scaling, sliding_window, native)[None], None
+    return samples.attend(query, key, value, scaling, sliding_window, native)[None], None
 
 
 # With no mask function registered under this name, transformers builds no mask.
@@ -84,13 +84,18 @@ class TransformersDecoder(nn.Module):
                     self.blocks.append(stack[place])
 
     def forward(
-        self, hidden: Tensor, position_ids: Tensor, layout: SampleLayout, read_rows: Tensor, recomputed_blocks: int = 0
+        self,
+        hidden: Tensor,
+        position_ids: Tensor,
+        samples: PackedSamples,
+        read_rows: Tensor,
+        recomputed_blocks: int = 0,
     ) -> Tensor:
         output = self.llm(
             inputs_embeds=hidden[None],
             position_ids=position_ids[None],
             use_cache=False,
-            layout=layout,
+            samples=samples,
             native=self.native,
             recomputed_blocks=recomputed_blocks,
         )
@@ -107,7 +112,7 @@ def check_isolation(llm: Any) -> None:
         "inputs_embeds": embeddings[None],
         "position_ids": torch.arange(4).repeat(2)[None],
         "use_cache": False,
-        "layout": SampleLayout(Boundaries((4, 4), torch.tensor([0, 4, 8], dtype=torch.int32))),
+        "samples": PackedSamples(Boundaries((4, 4), torch.tensor([0, 4, 8], dtype=torch.int32))),
     }
     with one_layer_of_each_kind(llm):
         # A checkpoint may store its tensors in several precisions.

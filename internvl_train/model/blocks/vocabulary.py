@@ -33,6 +33,8 @@ class Head(nn.Module):
         super().__init__()
         self.kernels = kernels
         self.vocabulary = len(weight)
+        # How many positions' logits exist at one time. By default, the vocabulary's size decides.
+        self.chunk_size: int | None = None
         self.weight = join_rows([weight], ROW_MULTIPLE)
 
     def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,6 +48,7 @@ class Head(nn.Module):
             targets,
             weights,
             vocabulary=self.vocabulary,
+            chunk_size=self.chunk_size,
             cross_entropy=cross_entropy,
             gradient_sum=gradient_sum_of(self.weight),
             native=self.kernels.native,

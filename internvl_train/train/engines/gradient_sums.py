@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
+from internvl_train.train.engines.fixed_order import FixedOrder
+
 # A sum of this many elements is sent by itself, while the backward pass goes on. Smaller ones go together at its end.
 _LARGE = 2**20
 
@@ -28,9 +30,8 @@ class GradientSums:
         for number, parameter in enumerate(parameters):
             vars(parameter)["main_grad"] = self.sums[number]
             self._hooks.append(self._nodes[number].register_hook(partial(self._take_gradient, number)))
-        # While a reduction is under way: the large sums to send, the next one last, and those that are complete.
-        self._unsent: list[int] = []
-        self._complete: set[int] = set()
+        self._is_reducing = False
+        self._order = FixedOrder(number for number, total in enumerate(self.sums) if total.numel() >= _LARGE)
         self._sending: list[Any] = []
 
     def _take_gradient(self, number: int, *_: Any) -> None:
@@ -38,23 +39,20 @@ class GradientSums:
         if parameter.grad is not None:
             self.sums[number].add_(parameter.grad)
             parameter.grad = None
-        self._complete.add(number)
-        # All ranks must send in one order, whatever the order of their gradients.
-        while self._unsent and self._unsent[-1] in self._complete:
-            self._send_next()
+        if self._is_reducing and parameter.numel() >= _LARGE:
+            self._order.arrive(number, partial(self._send, number))
 
-    def _send_next(self) -> None:
-        self._sending.append(dist.all_reduce(self.sums[self._unsent.pop()], async_op=True))
+    def _send(self, number: int) -> None:
+        self._sending.append(dist.all_reduce(self.sums[number], async_op=True))
 
     def start_reducing(self) -> None:
         """Call it before the step's last backward pass, and `finish_reducing` after that."""
-        self._unsent = [number for number, total in enumerate(self.sums) if total.numel() >= _LARGE]
-        self._complete.clear()
+        self._is_reducing = True
 
     def finish_reducing(self) -> None:
         """Every sum then covers all ranks."""
-        while self._unsent:
-            self._send_next()
+        self._is_reducing = False
+        self._order.finish(if_missing=self._send)
         if small := [total.view(-1) for total in self.sums if total.numel() < _LARGE]:
             joined = torch.cat(small)
             dist.all_reduce(joined)

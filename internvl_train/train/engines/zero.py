@@ -7,6 +7,7 @@ import sysconfig
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from internvl_train.errors import UserError
 from internvl_train.model.weight_map import tensor_named
 from internvl_train.train.engines import Layout, Objective, Shard, stored_shards
+from internvl_train.train.engines.fixed_order import FixedOrder
 from internvl_train.train.engines.zero_config import zero_config
 from internvl_train.train.optimizer import build_optimizer, create_state, state_of, trained_parameters
 from internvl_train.train.world import World, ensure_process_group
@@ -64,11 +66,29 @@ class ZeroEngine:
         self.module: Callable[..., Any] = self._engine
         if not self._splits_weights:
             model.quantize_frozen()
+            self._reduce_in_fixed_order()
         self.optimizer.register_step_pre_hook(self._rescale_gradients)
         # This rank's flat fp32 slices of the weights, which DeepSpeed puts in the optimizer.
         self._masters = self._zero.fp32_partitioned_groups_flat if self._splits_weights else self._being_updated()
         create_state(self.optimizer, self._masters)
         self._check_tables()
+
+    def _reduce_in_fixed_order(self) -> None:
+        """ZeRO-1 and 2 fill their buckets as gradients arrive, and would add up different weights' gradients."""
+        numbers = {parameter: number for number, parameter in enumerate(self._trained.values())}
+        order = FixedOrder(numbers.values())
+        process_gradient = self._zero.process_gradients
+        end_reduction = self._engine.allreduce_gradients
+
+        def process_in_turn(parameter: nn.Parameter, group: int) -> None:
+            order.arrive(numbers[parameter], partial(process_gradient, parameter, group))
+
+        def end_with_the_rest() -> None:
+            order.finish()
+            end_reduction()
+
+        self._zero.process_gradients = process_in_turn
+        self._engine.allreduce_gradients = end_with_the_rest
 
     def _check_tables(self) -> None:
         """Under some of DeepSpeed's options they point at the wrong weights, which would scramble every checkpoint."""

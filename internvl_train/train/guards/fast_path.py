@@ -1,7 +1,7 @@
 """Chooses a stage's kernels, and checks them against the plain ones on this very hardware before anything trains."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,12 @@ def wanted_kernels(engine: EngineConfig, layout: Layout, device: torch.device) -
     )
 
 
+def _lacking(kernels: Kernels, wanted: Kernels) -> str:
+    if kernels == PLAIN:
+        return "on the plain path"
+    return "without flash-attn" if kernels == replace(wanted, flash_version=None) else "uncompiled"
+
+
 class _Outcome(NamedTuple):
     loss: float
     gradients: dict[str, Tensor]
@@ -70,19 +76,24 @@ class FastPathCheck:
 
     def choose(self, wanted: Kernels, world: World) -> Kernels:
         """Return the fastest kernels that work on every rank. If those are not the wanted ones, say why."""
-        if wanted == PLAIN:
+        if all(world.gather(wanted == PLAIN)):
             return PLAIN
         expected = self.run(PLAIN)
+        problems: dict[Kernels, str | None] = {PLAIN: None}
         first_problem = None
-        # In between lie torch's own GPU kernels, which need no compiler.
-        for kernels in dict.fromkeys([wanted, Kernels(native=wanted.native), PLAIN]):
-            problems = [] if kernels == PLAIN else world.gather(self.problem_with(kernels, expected))
-            if not any(problems):
+        # The third is torch's own GPU kernels, which need no compiler.
+        for kernels in (wanted, replace(wanted, flash_version=None), Kernels(native=wanted.native), PLAIN):
+            if kernels not in problems:
+                problems[kernels] = self.problem_with(kernels, expected)
+            problem = next(filter(None, world.gather(problems[kernels])), None)
+            if problem is None:
                 break
-            first_problem = first_problem or next(filter(None, problems))
+            first_problem = first_problem or problem
+            torch.compiler.reset()
         if first_problem:
-            instead = "uncompiled" if kernels.native else "on the plain path"
-            world.say(f"  The fast path {first_problem}, so this stage runs {instead}, which is slower.")
+            world.say(
+                f"  The fast path {first_problem}, so this stage runs {_lacking(kernels, wanted)}, which is slower."
+            )
         return kernels
 
     def problem_with(self, kernels: Kernels, expected: _Outcome) -> str | None:
@@ -115,11 +126,14 @@ class FastPathCheck:
                 parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
             if not self.layout.shards_weights:
                 model.quantize_frozen()
+            pack = self._pack(shallow)
+            # With so few words, all positions would fit in one chunk.
+            model.head.chunk_size = math.ceil(len(pack.targets) / 2)
             trained = trained_parameters(model)
             sums = GradientSums(list(trained.values())) if self.layout.backend == "ddp" and kernels != PLAIN else None
             try:
                 with flash_attention(kernels.flash_version):
-                    loss = SupervisedObjective(model, "square")(self._pack(shallow)).loss_sum
+                    loss = SupervisedObjective(model, "square")(pack).loss_sum
                     loss.backward()
             finally:
                 if sums:

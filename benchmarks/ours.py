@@ -39,6 +39,8 @@ class Ours:
     hardware: Hardware | None = None
     # Whether to estimate memory with a GPU's kernels, although the task's device is none.
     native: bool = False
+    # The baselines have none.
+    drop_path: float = 0
 
     @cached_property
     def config(self) -> Config:
@@ -46,7 +48,7 @@ class Ours:
             output_dir=Path("unused"),
             model=ModelConfig(path="random"),
             data=DataConfig(sources={}),
-            train=TrainConfig(stage=self.task.stage, drop_path=0),
+            train=TrainConfig(stage=self.task.stage, drop_path=self.drop_path),
             engine=EngineConfig(**self.settings),
         )
 

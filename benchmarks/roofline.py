@@ -1,6 +1,6 @@
 """An H100's time for a pack, on paper: from a trace on fake tensors, beside stock transformers as upstream runs it.
 
-python -m benchmarks.roofline [--models 1B 2B 8B] [--fp8] [--sm90]
+python -m benchmarks.roofline [--models 1B 2B 8B] [--drop-path 0.1] [--fp8] [--sm90]
 
 Matrix products cost their FLOPs at 700 TFLOP/s, attention its FLOPs at 300, and all else its bytes at 2.8 TB/s. The
 update, launch gaps and misaligned products are left out on both sides. Nothing here needs a GPU, or measures one.
@@ -15,6 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers.models.internvl.modeling_internvl import InternVLModel
 
 from benchmarks import stock
@@ -23,6 +24,8 @@ from benchmarks.paper_clock import PaperClock
 from benchmarks.paper_compiler import PaperCompiler
 from benchmarks.task import H100_RUNS, Task
 from internvl_kernels import cross_entropy
+from internvl_train.model.blocks import vision
+from internvl_train.model.blocks.drop_path import KeptTiles, draw_kept_tiles
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.activation_memory import give_empty_weights
 from internvl_train.train.engines.choice import Hardware
@@ -66,6 +69,11 @@ def time_ours(ours: Ours, compiler: PaperCompiler) -> PaperClock:
         clock.move(3 * logits.numel() * logits.itemsize)
         return logits.new_empty(len(logits), dtype=torch.float32), logits
 
+    def draw_real_masks(*arguments: Any) -> list[KeptTiles]:
+        with _disable_current_modes():
+            drawn = draw_kept_tiles(*arguments)
+        return [KeptTiles(*map(mode.from_tensor, kept)) for kept in drawn]
+
     clock = compiler.clock = PaperClock()
     model = ours.prepare(ours.task.new_model(_META), FAST)
     objective = SupervisedObjective(model, "square")
@@ -74,7 +82,13 @@ def time_ours(ours: Ours, compiler: PaperCompiler) -> PaperClock:
         model.quantize_frozen()
         sums = GradientSums(list(trained_parameters(model).values()))
         passes = [pack._with_tensors(mode.from_tensor) for pack in passes]
-    with compiler.compiling(), patch.object(cross_entropy, "triton_cross_entropy", loss_kernel), mode, clock:
+    with (
+        compiler.compiling(),
+        patch.object(cross_entropy, "triton_cross_entropy", loss_kernel),
+        patch.object(vision, "draw_kept_tiles", draw_real_masks),
+        mode,
+        clock,
+    ):
         for pack in passes:
             clock.lengths = pack.lengths
             objective(pack).loss_sum.backward()
@@ -95,6 +109,7 @@ def main() -> None:
     stages = dict([*H100_RUNS, ("toy", 2)])
     parser.add_argument("--models", nargs="+", choices=stages, default=[model for model, _ in H100_RUNS])
     parser.add_argument("--packs", type=int, default=2)
+    parser.add_argument("--drop-path", type=float, default=0, help="Ours only. The baseline has none.")
     parser.add_argument("--fp8", action="store_true", help="Add FP8, whose products are taken to be twice as fast.")
     parser.add_argument("--sm90", action="store_true", help="Also build the generated Triton kernels for the H100.")
     options = parser.parse_args()
@@ -107,7 +122,7 @@ def main() -> None:
         baseline = time_upstream(task)
         print(row(task, "upstream's method", baseline, baseline, "in one pass, recomputing every layer"), flush=True)
         for precision in ("bf16", "fp8") if options.fp8 else ("bf16",):
-            ours = Ours(task, {"precision": precision}, H100, native=True)
+            ours = Ours(task, {"precision": precision}, H100, native=True, drop_path=options.drop_path)
             print(
                 row(task, f"ours, {precision}", time_ours(ours, compiler), baseline, ours.footprint.summary()),
                 flush=True,

@@ -75,6 +75,10 @@ class ZeroEngine:
 
     def _reduce_in_fixed_order(self) -> None:
         """ZeRO-1 and 2 fill their buckets as gradients arrive, and would add up different weights' gradients."""
+        from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+
+        if isinstance(self._zero, BF16_Optimizer):  # ZeRO-1 in bf16 reduces whole buffers, each weight in its place.
+            return
         numbers = {parameter: number for number, parameter in enumerate(self._trained.values())}
         order = FixedOrder(numbers.values())
         process_gradient = self._zero.process_gradients

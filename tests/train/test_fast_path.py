@@ -13,6 +13,7 @@ from benchmarks.task import Task
 from internvl_kernels import fp8, linear
 from internvl_train.config import EngineConfig
 from internvl_train.data.loader.reader import PackReader
+from internvl_train.data.plan import PackSize
 from internvl_train.devices import resolve_precision
 from internvl_train.errors import UserError
 from internvl_train.model.blocks import linear as linear_module
@@ -123,6 +124,15 @@ def test_a_gpu_keeps_the_kernels_that_work(capsys, broken, expected, words):
     ):
         assert check.choose(Kernels(True, True, True, "FA3"), World(torch.device("cpu"))) == expected
     assert capsys.readouterr().out.count(words) == 1
+
+
+@pytest.mark.parametrize("size", [PackSize(0, 0, 0), PackSize(10, 2, 1)])
+def test_the_check_reaches_every_compiled_region_however_small_the_passes(size):
+    check = replace(Ours(Task.of("toy", 2, 512, 1, torch.device("cpu"), torch.float32)).check, size=size)
+    with patch("internvl_train.model.blocks.kernels.compiled", side_effect=lambda method: method) as compiled:
+        check.run(Kernels(compiled=True))
+    # The patch embedding, the projector, and both halves of two blocks of each kind.
+    assert compiled.call_count == 2 + 2 * 2 * 2
 
 
 def test_a_gpu_gets_the_fast_path_with_no_setting(monkeypatch):

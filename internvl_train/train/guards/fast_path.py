@@ -154,7 +154,12 @@ class FastPathCheck:
 
     def _pack(self, shallow: InternVLConfig) -> Pack:
         whole = PackSize(*map(min, self.size, _LARGEST_PACK))
-        samples = [PackSize(*(math.ceil(part / divisor) for part in whole)) for divisor in (2, 3, 6)]
+        samples = []
+        for divisor in (2, 3, 6):
+            tokens, tiles, supervised = (math.ceil(part / divisor) for part in whole)
+            # Even the smallest pass must have several tiles here, or the ViT would run uncompiled, and so unchecked.
+            tiles = max(1, tiles)
+            samples.append(PackSize(max(tokens, tiles * shallow.image_seq_length + 2), tiles, supervised))
         return made_up_pack(samples, made_up_format(shallow), shallow.text_config.vocab_size).to(self.device)
 
 

@@ -1,10 +1,9 @@
 """A part is one span of one file: the unit of work, the same for any number of workers and machines."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +19,8 @@ from internvl_train.urls import shown
 # A blank line has the digest 0.
 PLACE = np.dtype([("digest", "<u8"), ("offset", "<i8"), ("size", "<i8")])
 
-
-@cache
-def own_code() -> str:
-    """Part of every part's key: a release that changes a rule must not reuse the old one's verdicts."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+# Part of the key of all stored work. Raise it when rows are read, numbered or written out differently.
+WORK_VERSION = 1
 
 
 @dataclass(frozen=True)

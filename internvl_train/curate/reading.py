@@ -15,7 +15,7 @@ import numpy as np
 
 from internvl_train.config import Source
 from internvl_train.curate.crew import Crew
-from internvl_train.curate.parts import PLACE, Part, own_code
+from internvl_train.curate.parts import PLACE, WORK_VERSION, Part
 from internvl_train.data.containers import Row
 from internvl_train.data.containers.record import stand_in
 from internvl_train.data.files import cache_key, list_files
@@ -53,7 +53,7 @@ def read_parts(sources: dict[str, Source], work: Path, cache: Path, crew: Crew, 
                 for span in layout.spans:
                     settings = (source.root, source.caption_prompt, source.system_prompt, source.category, is_test)
                     # The same file may be listed twice, and two workers must not share a folder.
-                    key = cache_key(own_code(), name, visits[file.url], file.url, file.folder.name, span, settings)
+                    key = cache_key(WORK_VERSION, name, visits[file.url], file.url, file.folder.name, span, settings)
                     yield Part(name, source, file, layout.kind, span, work / "parts" / key[:2] / key, cache, is_test)
 
     parts = crew.team.on_main(lambda: list(unread()))

@@ -18,7 +18,7 @@ from internvl_train.curate.output.folder import WORK, claim
 from internvl_train.curate.output.writing import write_output
 from internvl_train.curate.parts import Part
 from internvl_train.curate.reading import read_parts
-from internvl_train.curate.settings import Curation
+from internvl_train.curate.settings import STEPS, Curation
 from internvl_train.curate.step import Step
 from internvl_train.data.files import cache_folder, cache_key
 from internvl_train.data.indexing import require_shared
@@ -84,9 +84,19 @@ class _Passes:
 
 
 def _check_of(step: Step, sources: frozenset[str]) -> Check:
-    kind = type(step)
-    code = hashlib.sha256(Path(inspect.getfile(kind)).read_bytes()).hexdigest()
-    found_by = step.as_json(step.NOT_EXAMINED)
-    key = cache_key(code, kind.__qualname__, found_by, step.inputs())
-    decide = None if kind.decide is Step.decide else step.decide
+    step_class = type(step)
+    key = cache_key(_version_of(step_class), step.as_json(step.NOT_EXAMINED), step.inputs())
+    decide = None if step_class.decide is Step.decide else step.decide
     return Check(str(step.name), key, sources, step.examine_all, decide, step.batch())
+
+
+def _version_of(step_class: type[Step]) -> list[object]:
+    """Return what identifies a step's code. Ours declare a version, so that editing their files discards nothing.
+
+    A user's step counts by the bytes of its file, together with the version of any step of ours that it extends.
+    """
+    version: list[object] = [(word, ours.VERSION) for word, ours in STEPS.items() if issubclass(step_class, ours)]
+    if step_class not in STEPS.values():
+        code = Path(inspect.getfile(step_class)).read_bytes()
+        version += [step_class.__qualname__, hashlib.sha256(code).hexdigest()]
+    return version

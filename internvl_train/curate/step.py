@@ -63,6 +63,8 @@ class Step(Section):
     exempt: Names = ()
     only: Names = ()
 
+    # Stored verdicts are reused until this or a setting changes. Raise it when the step would judge differently.
+    VERSION: ClassVar[int] = 1
     # Settings that do not change what `examine` finds, so that changing them repeats no work.
     NOT_EXAMINED: ClassVar[set[str]] = {"name", "exempt", "only"}
 

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
@@ -124,6 +126,22 @@ def test_a_rerun_repeats_only_what_has_changed(tmp_path):
     assert rejected(run(config)) == {3: "loops"}
     saved(tmp_path, "1.png", photo(1, (2, 2)))
     assert rejected(run(config)) == {2: "tiny", 3: "loops"}
+
+
+def test_verdicts_outlive_an_edit_to_our_code_but_not_a_new_version(tmp_path):
+    package = shutil.copytree(ROOT / "internvl_train", tmp_path / "copy" / "internvl_train")
+    config = write_curation(tmp_path, [row("?", "x"), row("?", LOOP)], ["loops"])
+
+    def curate_with_the_copy():
+        subprocess.run([sys.executable, "-m", "internvl_train", "curate", config], cwd=package.parent, check=True)
+        return rejected(tmp_path / "out")
+
+    assert curate_with_the_copy() == {2: "loops"}
+    rule = package / "curate" / "rules" / "loops.py"
+    rule.write_text(rule.read_text() + "Loops.examine = lambda self, item: keep()\n")
+    assert curate_with_the_copy() == {2: "loops"}
+    rule.write_text(rule.read_text() + "Loops.VERSION += 1\n")
+    assert curate_with_the_copy() == {}
 
 
 def test_a_new_file_repeats_no_other_and_a_changed_frame_counts(tmp_path):

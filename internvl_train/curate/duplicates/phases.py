@@ -30,7 +30,9 @@ def leak_check(step: Duplicates, whole: Check, test_parts: Sequence[Part], work:
 def print_check(step: Duplicates, whole: Check, parts: Sequence[Part]) -> Check:
     """Of exempt sources too, since others may hold copies of their samples."""
     sources = frozenset(part.source_name for part in parts)
-    return replace(whole, key=cache_key("prints", step.near), sources=sources, examine=partial(_prints, step.near))
+    return replace(
+        whole, key=cache_key("prints", step.VERSION, step.near), sources=sources, examine=partial(_prints, step.near)
+    )
 
 
 def _prints(near: bool, items: list[Item]) -> list[Verdict]:

@@ -24,11 +24,8 @@ def find_suspects(
     # Of two copies the earlier stays, so the sources that cannot lose any come first.
     ordered = sorted(parts, key=lambda part: part.source_name in sources)
     exports = crew.map(f"{step.name}: gathering", partial(_export, ledger, str(step.name)), ordered)
-    folder = (
-        work
-        / "suspects"
-        / cache_key(list(map(str, exports)), [part.key for part in ordered], step.near, step.text_similarity)
-    )
+    settings = [step.VERSION, step.near, step.text_similarity]
+    folder = work / "suspects" / cache_key(list(map(str, exports)), [part.key for part in ordered], settings)
     crew.team.on_main(lambda: build_once(folder, partial(_write_suspects, step, ordered, exports)))
     return folder
 

@@ -26,7 +26,7 @@ from internvl_train.train.identity import PRECISION, Identity, identity_of, refu
 from internvl_train.train.logs import METRICS, NON_FINITE
 from internvl_train.train.planning import chat_format, cost_of, refuse_overlong, resolve
 
-# Covers run.json and plan/. Format 1 lacks `id`, `heaviest_pack` and the precision, and has older checkpoints.
+# Covers run.json and plan/.
 RUN_FORMAT = 2
 _ORIGIN = "branch.checkpoint"
 
@@ -78,15 +78,13 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], pr
     identity = identity_of(config, sources, weights, chat_format(blueprint).fingerprint, precision) | {_ORIGIN: origin}
     if started:
         # A finished stage is the same on any hardware.
-        refuse_change(
-            folder, before | {PRECISION: precision if finished else before.get(PRECISION, precision)}, identity
-        )
-        refuse_other_pictures(folder, record.get("pictures", {}), sources)
+        refuse_change(folder, before | {PRECISION: precision} if finished else before, identity)
+        refuse_other_pictures(folder, record["pictures"], sources)
     if finished:
         return None
 
-    if "id" not in record:
-        pictures = record.get("pictures") or {source.name: picture_checksums(source.index) for source in sources}
+    if not started:
+        pictures = {source.name: picture_checksums(source.index) for source in sources}
         heaviest = heaviest_pack(plan, blueprint, Trained.of(config).touches("vision"))
         record = {"id": uuid.uuid4().hex, "heaviest_pack": heaviest, "identity": identity, "pictures": pictures}
         _write_record(folder, record)
@@ -111,9 +109,9 @@ def _read_record(folder: Path) -> dict[str, Any]:
         raise UserError(
             f"{file}: damaged. Restore it from a copy, or go on in another output_dir with branch.checkpoint."
         ) from None
-    if record.get("format") not in range(1, RUN_FORMAT + 1):
+    if record.get("format") != RUN_FORMAT:
         raise UserError(
-            f"{file}: has format {record.get('format')}, and this version reads up to {RUN_FORMAT}. "
+            f"{file}: has format {record.get('format')}, and this version reads format {RUN_FORMAT}. "
             "Upgrade internvl-train, or set another output_dir."
         )
     return record

@@ -17,6 +17,7 @@ from internvl_train.train.checkpoints.stored import (
     file_checksum,
     read_manifest,
     saved_steps,
+    shard_file,
 )
 from internvl_train.train.engines import Engine
 from internvl_train.train.optimizer import set_update_count
@@ -100,8 +101,8 @@ def load_checkpoint(checkpoint: Checkpoint, shapes: Shapes, engine: Engine) -> N
             for number, start, stop in manifest.tensors[name]["pieces"]:
                 low, high = max(start, shard.start), min(stop, shard.start + len(own))
                 if low < high:
-                    file, key = manifest.place_of(kind, name, number)
-                    piece = opened(file).get_tensor(key).flatten()  # Mapped, so only the slice is read.
+                    # The file is mapped, so only the slice is read.
+                    piece = opened(shard_file(number)).get_tensor(f"{kind}/{name}").flatten()
                     own[low - shard.start : high - shard.start].copy_(piece[low - start : high - start])
                     filled += high - low
             assert filled == len(own), name

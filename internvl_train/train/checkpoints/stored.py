@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from internvl_train.errors import DamagedFile, UserError
 
 CHECKPOINTS = "checkpoints"
@@ -27,12 +25,6 @@ class Manifest:
     # For each trained parameter: its `shape`, and the `pieces` of it when flat, as [file number, start, stop].
     tensors: dict[str, dict[str, Any]]
     format: int = CHECKPOINT_FORMAT
-
-    def place_of(self, kind: str, name: str, file_number: int) -> tuple[str, str]:
-        """The file and the key of a piece."""
-        if self.format == 1:
-            return f"{kind}.safetensors", name
-        return shard_file(file_number), f"{kind}/{name}"
 
 
 def shard_file(rank: int) -> str:
@@ -63,8 +55,6 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if not (folder / MANIFEST).exists() and (folder / "weights.safetensors").exists():
-        return _format_1(folder)
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
     except FileNotFoundError:
@@ -79,18 +69,3 @@ def read_manifest(folder: Path) -> Manifest:
     if not isinstance(fields, dict) or fields.pop("checksum", None) != content_checksum(fields):
         raise DamagedFile(f"{MANIFEST} does not match its checksum")
     return Manifest(**fields)
-
-
-def _format_1(folder: Path) -> Manifest:
-    """A file of whole tensors for each kind, without checksums. No step was ever skipped."""
-    record, number = folder.resolve().parent.parent / "run.json", folder.resolve().name.removeprefix("step-")
-    if not (record.is_file() and number.isdecimal()):
-        raise UserError(f"{folder}: a checkpoint of format 1 is read only under its own name, in its run's folder.")
-    for kind in ("weights", "exp_avg", "exp_avg_sq"):
-        try:
-            with safe_open(folder / f"{kind}.safetensors", "pt") as file:
-                mapped = {name: file.get_tensor(name) for name in file.offset_keys()}
-        except (FileNotFoundError, SafetensorError) as error:
-            raise DamagedFile(f"{kind}.safetensors cannot be read ({error})") from None
-    tensors = {name: {"shape": list(one.shape), "pieces": [[0, 0, one.numel()]]} for name, one in mapped.items()}
-    return Manifest(int(number), int(number), json.loads(record.read_bytes())["identity"], {}, tensors, format=1)

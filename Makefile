@@ -26,7 +26,7 @@ bench: install
 
 # GPU machines often have no network, so this installs nothing: without .venv it takes $(PYTHON) as it is.
 GPU_PYTHON := PYTHONPATH=kernels:$$PYTHONPATH $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
-GPU_TESTS := tests/kernels $(addprefix tests/train/,test_engines.py test_fast_path.py test_speed.py)
+GPU_TESTS := tests/kernels $(addprefix tests/train/,engines/test_engines.py guards/test_fast_path.py test_speed.py)
 
 # The tests are not timed, so the table's blocks compile beside them. Block sizes that were tuned on so busy a GPU are
 # then thrown away. The table runs even if a test fails.

@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.made_up import COST
 from benchmarks.real_shapes import MIXES, model_config, sample_sizes
-from internvl_train.config.recipe import Trained
-from internvl_train.data.entries import ENTRY
-from internvl_train.data.packer import busy_share, fewest_packs, pack_costs, plan_packs
+from internvl_train.config.recipe import TrainedParts
+from internvl_train.data.index.entries import ENTRY
+from internvl_train.data.plan.packer import busy_share, fewest_packs, pack_costs, plan_packs
 from internvl_train.data.tables import Table
 from internvl_train.model.estimates.flops import training_cost
 from internvl_train.model.estimates.sizes import Sizes
@@ -45,7 +45,7 @@ def main() -> None:
         "--model", choices=("1B", "2B", "8B"), help="Its stage 2 costs. Default: the 8B's forward pass."
     )
     options = parser.parse_args()
-    cost = training_cost(Sizes.of(model_config(options.model)), Trained.in_stage(2)) if options.model else COST
+    cost = training_cost(Sizes.of(model_config(options.model)), TrainedParts.in_stage(2)) if options.model else COST
     mixes = {mix: sample_sizes(mix, 50_000) for mix in MIXES} | {path.stem: read_shapes(path) for path in options.files}
     print("| Mix | No budget: busy at 64 / 512 | Packs / fewest | Budget: busy | Packs / fewest | Furthest move |")
     print("|---|---|---|---|---|---|")

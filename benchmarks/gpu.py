@@ -22,8 +22,8 @@ from benchmarks import stock, whole_command
 from benchmarks.ours import Ours
 from benchmarks.task import H100_RUNS, Step, Task
 from benchmarks.timing import median_seconds, profile_of
-from internvl_train.devices import local_device
-from internvl_train.model.blocks.kernels import using
+from internvl_train.distributed.devices import local_device
+from internvl_train.model.blocks.kernels import using_kernels
 from internvl_train.train.guards.fast_path import has_native_kernels
 from internvl_train.train.peak_rate import peak_rate
 
@@ -71,10 +71,10 @@ def measure_stock(task: Task, way: str, with_profile: bool) -> Result:
 
 def measure_ours(task: Task, precision: str, with_profile: bool) -> Result:
     ours = Ours(task, {"precision": precision})
-    note = f"estimated {ours.footprint.total / 2**30:.1f} GiB; runs {ours.footprint.summary()}"
+    note = f"estimated {ours.memory_plan.total / 2**30:.1f} GiB; runs {ours.memory_plan.summary()}"
     if ours.kernels != ours.wanted_kernels:
         note += "; NOT on the fast path"
-    with using(ours.kernels):
+    with using_kernels(ours.kernels):
         engine = ours.engine()
         try:
             return measure(task, ours.stepper(engine), with_profile, note)

@@ -18,11 +18,11 @@ from torchvision.transforms.functional import normalize, to_tensor
 
 from benchmarks.made_up import jpeg
 from benchmarks.timing import median_seconds
-from internvl_train.data.images import read_image
-from internvl_train.data.sample import File
-from internvl_train.data.tiles import JPEG_QUALITIES, cut_tiles, recompress
-from internvl_train.data.tiling import tile_grid
-from internvl_train.model.layouts import Preprocessing
+from internvl_train.data.media.images import read_image
+from internvl_train.data.media.tile_grids import tile_grid
+from internvl_train.data.media.tiles import JPEG_QUALITIES, cut_tiles, recompress
+from internvl_train.data.sources.sample import File
+from internvl_train.model.formats.layouts import Preprocessing
 
 SIZES = [(640, 480), (1700, 2200), (4032, 3024)]
 SIDE, MAX_TILES = 448, 12

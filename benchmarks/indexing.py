@@ -17,8 +17,8 @@ from pathlib import Path
 
 from benchmarks.made_up import TOKENIZER, chat_format, chat_row, jpeg, words, write_jsonl
 from internvl_train.config import Source
-from internvl_train.data.chat import ChatFormat
-from internvl_train.data.indexing import index_sources
+from internvl_train.data.index.indexing import index_sources
+from internvl_train.data.index.tokenizing import ChatFormat
 
 SHARDS = 16
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from internvl_train.data.chat import ChatFormat
-from internvl_train.data.cost import Cost
+from internvl_train.data.index.tokenizing import ChatFormat
+from internvl_train.data.plan.flop_cost import FlopCost
 
 # The forward FLOPs of InternVL 2.5 8B, by which upstream's packer was measured.
-COST = Cost(per_tile=7.26e11, per_token=1.4e10, per_target=0, per_pair={math.inf: 2 * 262_144})
+COST = FlopCost(per_tile=7.26e11, per_token=1.4e10, per_target=0, per_pair={math.inf: 2 * 262_144})
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PROSE = """the a of and in on with is are two red small large old wooden street table window person dog train chart
 value total between which shows standing photograph background 2019 37.5% approximately colourful behind"""
@@ -26,7 +26,7 @@ def chat_format(name: str) -> ChatFormat:
     # Not at the top, where every worker process would import torch with it.
     from transformers import AutoTokenizer
 
-    from internvl_train.model.tokenizer import with_image_tokens
+    from internvl_train.model.formats.tokenizer import with_image_tokens
 
     return ChatFormat.of(with_image_tokens(AutoTokenizer.from_pretrained(name))[0], "You are a helpful assistant.")
 

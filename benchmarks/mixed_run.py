@@ -21,8 +21,8 @@ import webdataset
 from benchmarks.made_up import TOKENIZER, chat_row, jpeg, words, write_jsonl
 from internvl_train.config import load_stages, read_meta
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.rendering import Rendered
-from internvl_train.train.preview import preview
+from internvl_train.data.loader.rendering import Rendered
+from internvl_train.report.plan_summary import preview
 from internvl_train.train.stages import train
 
 KEYS = ("samples", "tokens", "tiles", "supervised")

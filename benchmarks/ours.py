@@ -12,22 +12,22 @@ import torch
 from benchmarks.task import LEARNING_RATE, Step, Task
 from internvl_train.config import Config, DataConfig, EngineConfig, ModelConfig, TrainConfig
 from internvl_train.data.loader.pack import Pack, build_passes
-from internvl_train.data.plan import PackSize
+from internvl_train.data.plan.plan import PackSize
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.activation_memory import trace_activations
-from internvl_train.model.layouts import Preprocessing
+from internvl_train.model.formats.layouts import Preprocessing
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.prepare import prepare_model
-from internvl_train.model.shallow import made_up_format
-from internvl_train.train.engines import Engine, Layout, build_engine
-from internvl_train.train.engines.choice import Hardware, survey
-from internvl_train.train.footprint import Footprint
+from internvl_train.model.shallow import random_pack_format
+from internvl_train.train.engines import Engine, EngineLayout, build_engine
+from internvl_train.train.engines.choice import Hardware, detect_hardware
 from internvl_train.train.guards.fast_path import FastPathCheck, has_native_kernels, wanted_kernels
 from internvl_train.train.guards.memory import full_pass
+from internvl_train.train.memory_plan import MemoryPlan
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.optimizer import set_learning_rate
 from internvl_train.train.step import accumulate_gradient
-from internvl_train.train.world import World
 
 
 @dataclass
@@ -53,23 +53,23 @@ class Ours:
         )
 
     @cached_property
-    def footprint(self) -> Footprint:
+    def memory_plan(self) -> MemoryPlan:
         task = self.task
         pack = PackSize(*(max(int(entries[key].sum()) for entries in task.entries) for key in PackSize._fields))
         sample = PackSize(*(int(np.concatenate(task.entries)[key].max()) for key in PackSize._fields))
         native = self.native or has_native_kernels(task.device, task.dtype)
         activations = trace_activations(task.config, self.config, pack, task.dtype, native)
-        hardware = self.hardware or survey(World(task.device))
-        return Footprint(self.config, task.sizes, activations, pack, sample, Layout("ddp", task.dtype), hardware)
+        hardware = self.hardware or detect_hardware(DistributedContext(task.device))
+        return MemoryPlan(self.config, task.sizes, activations, pack, sample, EngineLayout("ddp", task.dtype), hardware)
 
     @cached_property
     def passes_by_pack(self) -> list[list[Pack]]:
-        splitter = self.footprint.splitter
-        form = made_up_format(self.task.config)
+        splitter = self.memory_plan.splitter
+        pack_format = random_pack_format(self.task.config)
         passes = []
         for samples, entries in zip(self.task.packs, self.task.entries, strict=True):
             groups = splitter.split(entries) if splitter else [list(range(len(samples)))]
-            passes.append(build_passes(dict(enumerate(samples)), groups, form, seed=0))
+            passes.append(build_passes(dict(enumerate(samples)), groups, pack_format, seed=0))
         return passes
 
     @property
@@ -78,26 +78,28 @@ class Ours:
 
     @property
     def check(self) -> FastPathCheck:
-        footprint = self.footprint
-        return FastPathCheck(self.task.config, self.config, footprint.layout, full_pass(footprint), self.task.device)
+        memory_plan = self.memory_plan
+        return FastPathCheck(
+            self.task.config, self.config, memory_plan.layout, full_pass(memory_plan), self.task.device
+        )
 
     @cached_property
     def kernels(self) -> Kernels:
         """Return the kernels that `train` would choose, after its check."""
-        return self.check.choose(self.wanted_kernels, World(self.task.device))
+        return self.check.choose(self.wanted_kernels, DistributedContext(self.task.device))
 
     @property
     def wanted_kernels(self) -> Kernels:
-        return wanted_kernels(self.config.engine, self.footprint.layout, self.task.device)
+        return wanted_kernels(self.config.engine, self.memory_plan.layout, self.task.device)
 
     def prepare(self, vlm: Any, kernels: Kernels) -> PackedModel:
-        return prepare_model(vlm, Preprocessing(), self.config, kernels, self.footprint.recomputed_for)
+        return prepare_model(vlm, Preprocessing(), self.config, kernels, self.memory_plan.recomputed_for)
 
     def engine(self) -> Engine:
         kernels = self.kernels
         objective = SupervisedObjective(self.prepare(self.task.new_model(), kernels), "square")
-        world = World(self.task.device)
-        return build_engine(self.footprint.layout, objective, world, weight_decay=0.01, max_grad_norm=1)
+        distributed = DistributedContext(self.task.device)
+        return build_engine(self.memory_plan.layout, objective, distributed, weight_decay=0.01, max_grad_norm=1)
 
     def stepper(self, engine: Engine, first: int = 0, packs: int | None = None) -> Step:
         """Return a step on so many of the task's packs, or on all of them."""

@@ -25,9 +25,9 @@ import torch
 
 from benchmarks.made_up import TOKENIZER
 from internvl_train.config import ModelConfig, read_meta
-from internvl_train.model.blueprint import describe
-from internvl_train.model.loading import load_model
-from internvl_train.model.saving import save_model
+from internvl_train.model.blueprint import read_blueprint
+from internvl_train.model.formats.loading import load_model
+from internvl_train.model.formats.saving import save_model
 from internvl_train.model.weight_map import stored_shapes
 
 SAMPLES_PER_STEP = 8
@@ -85,7 +85,7 @@ class Trial:
 
 
 def write_model(folder: Path, max_tiles: int) -> None:
-    blueprint = describe(ModelConfig(vision="facebook/dinov2-small", llm=TOKENIZER, tile_size=112))
+    blueprint = read_blueprint(ModelConfig(vision="facebook/dinov2-small", llm=TOKENIZER, tile_size=112))
     model = load_model(blueprint, torch.float32)
     shapes, tensors = stored_shapes(model), model.state_dict()
     save_model(model, shapes, (tensors[name] for name in shapes), torch.float32, blueprint, max_tiles, folder)

@@ -26,13 +26,13 @@ import numpy as np
 
 from benchmarks.made_up import COST, TOKENIZER, chat_format, chat_row, jpeg, words, write_jsonl
 from internvl_train.config import Config, DataConfig, ModelConfig, Source
-from internvl_train.data.chat import ChatFormat
-from internvl_train.data.fitted import fit_source
-from internvl_train.data.index import Index
-from internvl_train.data.indexing import index_sources
-from internvl_train.data.plan import Plan
-from internvl_train.data.planner import write_plan
-from internvl_train.data.tiling import TileShape
+from internvl_train.data.index.entry_table import build_entry_table
+from internvl_train.data.index.indexing import index_sources
+from internvl_train.data.index.source_index import SourceIndex
+from internvl_train.data.index.tokenizing import ChatFormat
+from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.plan.plan import Plan
+from internvl_train.data.plan.planner import write_plan
 
 TILE = TileShape(448, 256)
 SOURCES, ROWS_PER_SOURCE = 8, 1000
@@ -63,7 +63,7 @@ def write_sources(folder: Path) -> dict[str, Source]:
     return {file.stem: Source(annotation=[str(file)]) for file in files}
 
 
-def repeated(index: Index, times: int) -> Index:
+def repeated(index: SourceIndex, times: int) -> SourceIndex:
     folder = shutil.copytree(index.folder, index.folder.with_name(f"{index.name}-{times}"))
     with (folder / "samples.bin").open("ab") as samples, (folder / "totals.bin").open("ab") as totals:
         copy = np.array(index.samples)
@@ -74,7 +74,7 @@ def repeated(index: Index, times: int) -> Index:
             samples.write(copy.tobytes())
             totals.write(index.totals.tobytes())
     (folder / "images.bin").write_bytes(index.images.tobytes() * times)
-    return Index(folder, index.name, index.source)
+    return SourceIndex(folder, index.name, index.source)
 
 
 def family(process: int) -> list[int]:
@@ -105,11 +105,11 @@ def peak_memory() -> Iterator[dict[str, float]]:
     stop.set()
 
 
-def measure(indexes: list[Index], config: Config, chat: ChatFormat, folder: Path) -> str:
+def measure(indexes: list[SourceIndex], config: Config, chat: ChatFormat, folder: Path) -> str:
     folder.mkdir()
     started = time.perf_counter()
     with peak_memory() as peaks, redirect_stdout(StringIO()):
-        write_plan(folder, [fit_source(index, config.data, chat, TILE) for index in indexes], config, COST)
+        write_plan(folder, [build_entry_table(index, config.data, chat, TILE) for index in indexes], config, COST)
     seconds, plan = time.perf_counter() - started, Plan(folder)
 
     from internvl_train.data.loader.reader import PackReader

@@ -18,8 +18,8 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from benchmarks.curations import Row, curated, rows_of
-from internvl_train.data.images import read_image
-from internvl_train.data.sample import File
+from internvl_train.data.media.images import read_image
+from internvl_train.data.sources.sample import File
 
 OF_EACH_KIND = 60
 

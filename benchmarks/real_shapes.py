@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers import AutoConfig, InternVLConfig, InternVLVisionConfig
 
-from internvl_train.data.entries import ENTRY
+from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.tables import Table
 
 

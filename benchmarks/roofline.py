@@ -124,7 +124,7 @@ def main() -> None:
         for precision in ("bf16", "fp8") if options.fp8 else ("bf16",):
             ours = Ours(task, {"precision": precision}, H100, native=True, drop_path=options.drop_path)
             print(
-                row(task, f"ours, {precision}", time_ours(ours, compiler), baseline, ours.footprint.summary()),
+                row(task, f"ours, {precision}", time_ours(ours, compiler), baseline, ours.memory_plan.summary()),
                 flush=True,
             )
     if options.sm90:

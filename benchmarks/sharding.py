@@ -19,8 +19,8 @@ from transformers import InternVLForConditionalGeneration
 
 from benchmarks.jobs import REFERENCE, finish, start, write_config
 from internvl_train.config import ModelConfig
-from internvl_train.model.blueprint import describe
-from internvl_train.model.saving import save_model
+from internvl_train.model.blueprint import read_blueprint
+from internvl_train.model.formats.saving import save_model
 from internvl_train.model.weight_map import stored_shapes
 
 ENGINES = {
@@ -38,7 +38,7 @@ def write_model(folder: Path, layers: int) -> Path:
     settings["llm_config"] |= shape | {"num_hidden_layers": layers, "max_window_layers": layers}
     shutil.copytree(REFERENCE / "model", folder / "shapes")
     (folder / "shapes" / "config.json").write_text(json.dumps(settings))
-    blueprint = describe(ModelConfig(path=str(folder / "shapes")))
+    blueprint = read_blueprint(ModelConfig(path=str(folder / "shapes")))
     with torch.device("meta"):
         model = InternVLForConditionalGeneration(blueprint.config)
     shapes = stored_shapes(model)

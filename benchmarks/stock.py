@@ -19,12 +19,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from benchmarks.task import LEARNING_RATE, Task
-from internvl_kernels.attention import Boundaries, varlen_attention
-from internvl_train.config.recipe import Trained
-from internvl_train.data.chat import UNSUPERVISED
+from internvl_kernels.attention import SampleBoundaries, varlen_attention
+from internvl_train.config.recipe import TrainedParts
+from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.pack import LoadedSample
+from internvl_train.model.formats.layouts import Preprocessing
 from internvl_train.model.layers import layers_of
-from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.prepare import freeze_the_rest
 
 # Packed, with the varlen attention kernel, full logits, and every layer checkpointed.
@@ -80,7 +80,7 @@ def batches(task: Task, way: str) -> Iterator[Batch]:
 
 
 def _varlen(
-    _: Any, *inputs: Any, boundaries: Boundaries, scaling: float, native: bool, **__: Any
+    _: Any, *inputs: Any, boundaries: SampleBoundaries, scaling: float, native: bool, **__: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (tensor[0].transpose(0, 1) for tensor in inputs[:3])
     return varlen_attention(query, key, value, boundaries, scaling, native=native)[None], None
@@ -93,7 +93,7 @@ class Stock:
         self.task = task
         self.model = model
         self.liger = liger
-        freeze_the_rest(model, Trained.in_stage(task.stage))
+        freeze_the_rest(model, TrainedParts.in_stage(task.stage))
         llm = model.model.language_model
         # Those that gradients pass through. The LLM's come first, as they free the most memory for their FLOPs.
         self.layers = layers_of(llm) + (layers_of(model.model.vision_tower) if task.stage > 1 else [])
@@ -123,7 +123,7 @@ class Stock:
             weights = weights[inputs["logits_to_keep"]]
             targets = targets[inputs["logits_to_keep"]]
         if "cu_seqlens" in inputs:
-            inputs["boundaries"] = Boundaries(batch.lengths, inputs.pop("cu_seqlens"))
+            inputs["boundaries"] = SampleBoundaries(batch.lengths, inputs.pop("cu_seqlens"))
             inputs["native"] = self.native
         with self._rotary_kernel():
             losses = self._cross_entropy(self.model(**inputs, use_cache=False).logits.flatten(0, 1), targets)

@@ -10,16 +10,16 @@ import torch
 from transformers import InternVLConfig
 
 from benchmarks.real_shapes import model_config, sample_sizes
-from internvl_train.config.recipe import Trained
+from internvl_train.config.recipe import TrainedParts
 from internvl_train.data import plan_packs
-from internvl_train.data.loader.made_up import made_up_samples
 from internvl_train.data.loader.pack import LoadedSample
-from internvl_train.data.plan import sizes_of
+from internvl_train.data.loader.random_packs import random_samples
+from internvl_train.data.plan.loss_weights import total_weight
+from internvl_train.data.plan.plan import sizes_of
 from internvl_train.data.tables import Table
-from internvl_train.data.weights import total_weight
 from internvl_train.model.estimates.flops import training_cost
 from internvl_train.model.estimates.sizes import Sizes
-from internvl_train.model.shallow import made_up_format, random_model
+from internvl_train.model.shallow import random_model, random_pack_format
 
 # Takes one training step, and returns its loss.
 Step = Callable[[], float]
@@ -44,7 +44,7 @@ class Task:
         """Pack the `sft` mix at 48 tiles a pack. Below 16,384 tokens a pack, its texts shrink in proportion."""
         config = model_config(model)
         entries = sample_sizes("sft", 2000, config.image_seq_length, pack_tokens / 16384)
-        cost = training_cost(Sizes.of(config), Trained.in_stage(stage)).of(entries)
+        cost = training_cost(Sizes.of(config), TrainedParts.in_stage(stage)).of(entries)
         planned = plan_packs(entries["tokens"], entries["tiles"], max_tokens=pack_tokens, max_tiles=48, cost=cost)
         return cls(model, stage, [entries[pack] for pack in planned][50 : 50 + packs], device, dtype)
 
@@ -54,9 +54,9 @@ class Task:
 
     @cached_property
     def packs(self) -> list[list[LoadedSample]]:
-        form = made_up_format(self.config)
+        pack_format = random_pack_format(self.config)
         vocabulary = self.config.text_config.vocab_size
-        return [made_up_samples(sizes_of(pack), form, vocabulary, seed) for seed, pack in enumerate(self.entries)]
+        return [random_samples(sizes_of(pack), pack_format, vocabulary, seed) for seed, pack in enumerate(self.entries)]
 
     @property
     def config(self) -> InternVLConfig:
@@ -76,7 +76,9 @@ class Task:
 
     @property
     def flops(self) -> float:
-        return float(training_cost(self.sizes, Trained.in_stage(self.stage)).of(np.concatenate(self.entries)).sum())
+        return float(
+            training_cost(self.sizes, TrainedParts.in_stage(self.stage)).of(np.concatenate(self.entries)).sum()
+        )
 
     @cached_property
     def denominator(self) -> float:

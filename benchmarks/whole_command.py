@@ -19,8 +19,8 @@ from benchmarks.made_up import chat_row, jpeg, words, write_jsonl
 from benchmarks.ours import Ours
 from benchmarks.task import Task
 from benchmarks.timing import median_seconds
-from internvl_train.data.plan import Plan
-from internvl_train.model.blocks.kernels import using
+from internvl_train.data.plan.plan import Plan
+from internvl_train.model.blocks.kernels import using_kernels
 
 PACKS_PER_STEP = 2
 # The loader starts ahead, with two packs for each of its four workers. The first steps use those up.
@@ -80,7 +80,7 @@ def time_bare_steps(task: Task, plan: Plan) -> float:
     numbers = range(1, UNTIMED_STEPS + TIMED_STEPS + 1)
     entries = [plan.pack_entries(step, slot) for step in numbers for slot in range(PACKS_PER_STEP)]
     ours = Ours(replace(task, entries=entries))
-    with using(ours.kernels):
+    with using_kernels(ours.kernels):
         engine = ours.engine()
         steps = [ours.stepper(engine, first, PACKS_PER_STEP) for first in range(0, len(entries), PACKS_PER_STEP)]
         for step in steps[:UNTIMED_STEPS]:  # As in the command: cuDNN takes its time over each new count of tiles.

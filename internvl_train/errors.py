@@ -47,7 +47,7 @@ def explain(error: BaseException) -> str | None:
     return None
 
 
-def leave(status: int) -> NoReturn:
+def exit_immediately(status: int) -> NoReturn:
     """Without Python's cleanup, which would wait for ranks, threads and workers that may never answer."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):

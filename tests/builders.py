@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModelForCausalLM, Dinov2Config, Dinov2Model, PreTrainedTokenizerFast
 
 from internvl_train.config import ModelConfig, load_stages
-from internvl_train.model.blueprint import describe
-from internvl_train.model.loading import load_model
-from internvl_train.model.saving import save_model
+from internvl_train.model.blueprint import read_blueprint
+from internvl_train.model.formats.loading import load_model
+from internvl_train.model.formats.saving import save_model
 from internvl_train.model.weight_map import stored_shapes
 from internvl_train.train.stages import train
 
@@ -89,7 +89,7 @@ def save_dinov2(folder):
 
 def save_whole(settings, folder):
     """In the transformers layout."""
-    blueprint = describe(ModelConfig(**settings))
+    blueprint = read_blueprint(ModelConfig(**settings))
     model = load_model(blueprint, torch.float32)
     shapes = stored_shapes(model)
     save_model(model, shapes, map(model.state_dict().get, shapes), torch.float32, blueprint, 6, folder)

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from internvl_train.data import files
+from internvl_train.data.sources import files
 from tests import builders, faulty
 
 torch.set_num_threads(1)

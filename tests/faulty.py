@@ -17,22 +17,22 @@ from unittest.mock import patch
 from internvl_train.cli import commands, main
 from internvl_train.cli.options import importing
 from internvl_train.config import load_stages
-from internvl_train.config.recipe import Trained
+from internvl_train.config.recipe import TrainedParts
 
 with importing():
     from torch.distributed.distributed_c10d import _set_pg_timeout
 
     from internvl_kernels import fp8
-    from internvl_train.data import fitted
+    from internvl_train.data.index import entry_table
     from internvl_train.data.loader.reader import PackReader
-    from internvl_train.data.plan import PackSize
-    from internvl_train.folders import build_once
+    from internvl_train.data.plan.plan import PackSize
+    from internvl_train.io.atomic import build_once
     from internvl_train.model.packed import Recomputed
     from internvl_train.train import stage as train_stage
     from internvl_train.train import stages as train_stages
     from internvl_train.train.checkpoints import writing
     from internvl_train.train.engines import gradient_sums
-    from internvl_train.train.footprint import Footprint
+    from internvl_train.train.memory_plan import MemoryPlan
 
 
 def act(action, pack, folder):
@@ -77,7 +77,7 @@ def planted(faults):
         if not any(fault["do"] == "slow index" for fault in faults):
             return measure(*arguments)
         _set_pg_timeout(timedelta(seconds=1))
-        with patch.object(fitted, "build_once", lambda *given: (time.sleep(3), build_once(*given))):
+        with patch.object(entry_table, "build_once", lambda *given: (time.sleep(3), build_once(*given))):
             sources = measure(*arguments)
         _set_pg_timeout(timedelta(minutes=5))
         return sources
@@ -99,12 +99,12 @@ def little_memory(faults):
         yield
         return
 
-    def room(footprint):
-        return footprint.activations.kept(PackSize(tokens, 1, 0), Recomputed())
+    def room(memory_plan):
+        return memory_plan.activations.kept(PackSize(tokens, 1, 0), Recomputed())
 
     # The tiny model's weights then also count as large: DDP sends their gradients one by one, and they suit FP8.
     with (
-        patch.object(Footprint, "room", property(room)),
+        patch.object(MemoryPlan, "room", property(room)),
         patch.object(gradient_sums, "_LARGE", 1000),
         patch.object(fp8, "_SMALLEST_WEIGHT", 0),
     ):
@@ -116,7 +116,7 @@ def tracing_once():
     trace, known = train_stage.trace_activations, {}
 
     def remembered(model, config, *others):
-        key = repr([model, Trained.of(config), config.train.lora_dropout, config.engine.precision, *others])
+        key = repr([model, TrainedParts.of(config), config.train.lora_dropout, config.engine.precision, *others])
         if key not in known:
             known[key] = trace(model, config, *others)
         return known[key]

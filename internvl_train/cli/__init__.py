@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from internvl_train.cli.commands import app
-from internvl_train.errors import Stopped, UserError, explain, leave
+from internvl_train.errors import Stopped, UserError, exit_immediately, explain
 
 
 def main() -> None:
@@ -19,14 +19,14 @@ def main() -> None:
     succeeded = False
     # Registered first, so it runs last. While Python shuts down, a process group's thread that frees a tensor aborts
     # the process, and a launcher would report a finished job as failed.
-    atexit.register(lambda: succeeded and "WORLD_SIZE" in os.environ and leave(0))
+    atexit.register(lambda: succeeded and "WORLD_SIZE" in os.environ and exit_immediately(0))
     try:
         app(prog_name="internvl-train")
     except SystemExit as end:
         succeeded = not end.code
         raise
     except Stopped as request:
-        leave(request.status)
+        exit_immediately(request.status)
     except (UserError, OSError) as error:
         if not (message := explain(error)):
             raise

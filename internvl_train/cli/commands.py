@@ -10,11 +10,11 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from internvl_train.cli import asking
+from internvl_train.cli import inference
 from internvl_train.cli.options import AsJson, CacheDir, hide_library_bars, importing, whole_model
 from internvl_train.config import Stage, load_stages, read_meta
 from internvl_train.config.shipped import shipped_configs, summary_of
-from internvl_train.errors import UserError, leave
+from internvl_train.errors import UserError, exit_immediately
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -51,7 +51,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
         train(stages)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from the index and the newest checkpoint.", file=sys.stderr)
-        leave(130)  # Python would wait for a checkpoint that is being written.
+        exit_immediately(130)  # Python would wait for a checkpoint that is being written.
 
 
 @app.command()
@@ -67,8 +67,8 @@ def plan(
     """Index the data and show what training would do. Loads no weights."""
     stages = _chosen(load_stages(config, overrides or []), stage)
     with importing():
-        from internvl_train.cli.tables import print_plan, print_step
-        from internvl_train.train.preview import preview, preview_step
+        from internvl_train.report.plan_summary import preview, preview_step
+        from internvl_train.report.plan_tables import print_plan, print_step
 
     hide_library_bars()
     with redirect_stdout(sys.stderr):
@@ -108,7 +108,7 @@ def shard(
 ) -> None:
     """Write sources as WebDataset shards, with a meta file that trains as it is."""
     sources = read_meta(meta)
-    from internvl_train.data.sharding import write_shards
+    from internvl_train.data.webdataset_writer import write_shards
 
     write_shards(sources, output, samples_per_shard, cache_dir)
 
@@ -128,13 +128,13 @@ def curate(
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             curate(curation)
             return
-        from internvl_train.train.world import join_world
+        from internvl_train.distributed.context import join_ranks
 
-        with join_world() as world:
-            curate(curation, world)
+        with join_ranks() as distributed:
+            curate(curation, distributed)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", file=sys.stderr)
-        leave(130)
+        exit_immediately(130)
 
 
 @app.command()
@@ -153,7 +153,7 @@ def export(
         raise UserError(f"{output}: exists, and an export replaces nothing. Name a new folder.")
     if code_from and layout != "original":
         raise UserError("--code-from: only the original layout has code. Add --layout original.")
-    from internvl_train.export.run import export
+    from internvl_train.model.formats.export.run import export
 
     hide_library_bars()
     export(model, output.resolve(), layout, part, precision, base, code_from)
@@ -172,8 +172,8 @@ def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
         raise UserError(f"{name}: is not a shipped config. They are {', '.join(shipped)}.")
 
 
-app.command(name="eval")(asking.evaluate)
-app.command()(asking.chat)
+app.command(name="eval")(inference.evaluate)
+app.command()(inference.chat)
 
 
 def _chosen(stages: list[Stage], name: str | None) -> list[Stage]:

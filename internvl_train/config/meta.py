@@ -9,7 +9,7 @@ from internvl_train.config.documents import read_mapping
 from internvl_train.config.problems import nearest, refusal
 from internvl_train.config.schema import Source
 from internvl_train.errors import UserError
-from internvl_train.urls import absolute, expand_braces, is_remote, local_matches
+from internvl_train.io.urls import absolute, expand_braces, is_remote, local_matches
 
 EXAMPLE = '{"NAME": {"root": "IMAGE_FOLDER", "annotation": "ROWS.jsonl"}}'
 # For meta files that we write: a folder of the same name in the working directory must not be read instead.

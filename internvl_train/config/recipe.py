@@ -14,18 +14,18 @@ MIN_STEPS_PER_EPOCH = 50
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
-class Trained(NamedTuple):
+class TrainedParts(NamedTuple):
     """The parts whose own weights train, and the LoRA rank of those that train by adapters."""
 
     whole: tuple[str, ...]
     ranks: Mapping[str, int] = MappingProxyType({})
 
     @classmethod
-    def in_stage(cls, stage: float) -> "Trained":
+    def in_stage(cls, stage: float) -> "TrainedParts":
         return cls(tuple(part for part in PARTS if part in _TRAINED_PARTS[stage]))
 
     @classmethod
-    def of(cls, config: Config) -> "Trained":
+    def of(cls, config: Config) -> "TrainedParts":
         train, ranks = config.train, config.train.lora_ranks
         frozen, unfrozen = set(train.freeze or ()), set(train.unfreeze or ())
         parts = _TRAINED_PARTS[train.stage] - _with_embeddings(set(ranks))

@@ -151,7 +151,7 @@ class Phase(Section):
     weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]]
 
 
-class Framing(NamedTuple):
+class FrameLimits(NamedTuple):
     """How one source's videos are sampled."""
 
     fewest: int
@@ -207,12 +207,12 @@ class DataConfig(RunSection):
     def _null_is_off(cls, value: Any, info: ValidationInfo) -> Any:
         return cls.model_fields[str(info.field_name)].default if value is None else value
 
-    def framing_of(self, name: str) -> Framing:
+    def frame_limits_of(self, name: str) -> FrameLimits:
         """`max_frames` wins over a larger `min_frames`."""
         source = self.sources[name]
         most = source.max_frames or self.max_frames
         timestamps = self.frame_timestamps if source.frame_timestamps is None else source.frame_timestamps
-        return Framing(min(most, source.min_frames or self.min_frames), most, timestamps)
+        return FrameLimits(min(most, source.min_frames or self.min_frames), most, timestamps)
 
     def weight_of(self, name: str, phase: Phase) -> float:
         return phase.weights.get(name, phase.weights.get(self.sources[name].category or "", 1.0))

@@ -13,7 +13,7 @@ from internvl_train.config.deepspeed import read_deepspeed_config
 from internvl_train.config.documents import parse_yaml, read_mapping
 from internvl_train.config.meta import OTHER_NAMES, parse_sources, read_meta
 from internvl_train.config.problems import Key, nearest, refusal
-from internvl_train.config.recipe import Trained
+from internvl_train.config.recipe import TrainedParts
 from internvl_train.config.schema import BranchConfig, Config, DataConfig, ModelConfig, Source
 from internvl_train.config.shipped import find_config
 from internvl_train.errors import UserError
@@ -261,7 +261,7 @@ def _validate(settings: list[_Setting], path: Path) -> Config:
         raise refusal(error, origin) from None
     data = config.data.model_copy(update={key[1]: _sources(key, settings, path) for key in (SOURCES, VALIDATION)})
     _check_curriculum(data, f"{origin(('data', 'curriculum'))}: data.curriculum")
-    if not any(Trained.of(config)):
+    if not any(TrainedParts.of(config)):
         raise UserError(f"{origin(('train', 'freeze'))}: train.freeze: leaves nothing to train. Remove a part from it.")
     read_deepspeed_config(config)  # Now, so that a mistake in it does not wait for the data to be indexed.
     return config.model_copy(update={"data": data})

@@ -8,14 +8,14 @@ from typing import Any
 
 from PIL import Image
 
-from internvl_train.curate.glances import Glance, glance_at
-from internvl_train.curate.parts import Part
-from internvl_train.data.containers import Row
-from internvl_train.data.images import read_image
-from internvl_train.data.rows import parse_row
-from internvl_train.data.rows.chats import merged
-from internvl_train.data.sample import TAGS, File, Sample, Turn
-from internvl_train.data.video import open_video
+from internvl_train.curate.image_statistics import Glance, glance_at
+from internvl_train.curate.runner.parts import Part
+from internvl_train.data.media.images import read_image
+from internvl_train.data.media.video import open_video
+from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.rows import parse_row
+from internvl_train.data.sources.rows.chats import merged
+from internvl_train.data.sources.sample import TAGS, File, Sample, Turn
 from internvl_train.errors import BadSample
 
 FRAMES_OF_A_VIDEO = 8

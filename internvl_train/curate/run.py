@@ -8,60 +8,62 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from internvl_train.curate.crew import Crew
 from internvl_train.curate.duplicates.phases import confirming_check, leak_check, print_check
 from internvl_train.curate.duplicates.step import Duplicates
-from internvl_train.curate.examining import examine_part
-from internvl_train.curate.ledger import Check, Ledger
 from internvl_train.curate.models.loading import release_models
 from internvl_train.curate.output.folder import WORK, claim
 from internvl_train.curate.output.writing import write_output
-from internvl_train.curate.parts import Part
-from internvl_train.curate.reading import read_parts
+from internvl_train.curate.runner.examining import examine_part
+from internvl_train.curate.runner.ledger import Check, Ledger
+from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.reading import read_parts
+from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.settings import STEPS, Curation
 from internvl_train.curate.step import Step
-from internvl_train.data.files import cache_folder, cache_key
-from internvl_train.data.indexing import require_shared
-from internvl_train.data.parallel import ALONE, Team
-from internvl_train.lock import sole_job_in
+from internvl_train.data.index.indexing import require_shared
+from internvl_train.data.sources.files import cache_folder, cache_key
+from internvl_train.distributed.workers import SINGLE_RANK, RankGroup
+from internvl_train.io.locks import lock_folder
 
 
-def curate(curation: Curation, team: Team = ALONE) -> None:
+def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> None:
     settings = curation.settings
-    output, cache_dir, crew = (
+    output, cache_dir, workers = (
         settings.output_dir.absolute(),
         cache_folder(settings.cache_dir),
-        Crew(team, settings.workers),
+        PartWorkers(distributed, settings.workers),
     )
     work = output / WORK
     with ExitStack() as lock:
-        team.on_main(partial(claim, output, curation))
-        team.on_main(lambda: lock.enter_context(sole_job_in(output, "another job is curating there. Wait for it")))
-        require_shared(work, "output_dir", team)
-        require_shared(cache_dir, "cache_dir", team)
-        parts = read_parts(curation.sources, work, cache_dir, crew)
+        distributed.on_main(partial(claim, output, curation))
+        distributed.on_main(
+            lambda: lock.enter_context(lock_folder(output, "another job is curating there. Wait for it"))
+        )
+        require_shared(work, "output_dir", distributed)
+        require_shared(cache_dir, "cache_dir", distributed)
+        parts = read_parts(curation.sources, work, cache_dir, workers)
         tests = {
-            name: read_parts(sources, work, cache_dir, crew, is_test=True)
+            name: read_parts(sources, work, cache_dir, workers, is_test=True)
             for name, sources in curation.test_sets.items()
         }
-        passes = _Passes(Ledger(curation.decisions), parts, crew)
+        passes = _Passes(Ledger(curation.decisions), parts, workers)
         for step in curation.steps:
-            check = team.on_main(partial(_check_of, step, curation.sources_of(step)))
+            check = distributed.on_main(partial(_check_of, step, curation.sources_of(step)))
             if isinstance(step, Duplicates):
                 if step.name in tests:
-                    passes.add(leak_check(step, check, tests[step.name], work, crew))
+                    passes.add(leak_check(step, check, tests[step.name], work, workers))
                 passes.add(print_check(step, check, parts))
-                passes.add(confirming_check(step, check, passes.finish(), parts, work, crew))
+                passes.add(confirming_check(step, check, passes.finish(), parts, work, workers))
             else:
                 passes.add(check)
-        write_output(curation, passes.finish(), parts, [part for own in tests.values() for part in own], crew)
+        write_output(curation, passes.finish(), parts, [part for own in tests.values() for part in own], workers)
 
 
 class _Passes:
     """Neighbouring rules wait for one another, to share one reading of the source and one decoding of its pictures."""
 
-    def __init__(self, ledger: Ledger, parts: Sequence[Part], crew: Crew) -> None:
-        self._ledger, self._parts, self._crew = ledger, parts, crew
+    def __init__(self, ledger: Ledger, parts: Sequence[Part], workers: PartWorkers) -> None:
+        self._ledger, self._parts, self._workers = ledger, parts, workers
         self._waiting: list[Check] = []
 
     def add(self, check: Check) -> None:
@@ -74,9 +76,9 @@ class _Passes:
     def finish(self) -> Ledger:
         if checks := tuple(self._waiting):
             first, last = checks[0], checks[-1]
-            crew = replace(self._crew, workers=1) if first.batch else self._crew
+            workers = replace(self._workers, workers=1) if first.batch else self._workers
             title = first.name if first is last else f"{first.name} to {last.name}"
-            crew.map(title, partial(examine_part, self._ledger, checks), self._parts)
+            workers.map(title, partial(examine_part, self._ledger, checks), self._parts)
             if first.batch:
                 release_models()
             self._ledger, self._waiting = self._ledger.after(checks), []

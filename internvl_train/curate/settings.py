@@ -15,17 +15,17 @@ from internvl_train.config.documents import parse_yaml, read_mapping
 from internvl_train.config.meta import parse_sources
 from internvl_train.config.problems import nearest, refusal, unknown_among
 from internvl_train.config.schema import Folder, PositiveCount, Section, as_list
-from internvl_train.curate.decisions import DECISIONS, Decisions, read_decisions
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.models.judges import Quality, Repetition
-from internvl_train.curate.models.recaption import Recaption
 from internvl_train.curate.models.scorers import Classifier, Perplexity, Similarity
 from internvl_train.curate.rules.images import Blank, Blurred, Tiny
 from internvl_train.curate.rules.loops import Loops
 from internvl_train.curate.rules.markup import Boxes, Latex
 from internvl_train.curate.rules.refusals import Refusals
 from internvl_train.curate.rules.text import Encoding, Length, SpecialCharacters, Zeros
+from internvl_train.curate.runner.decisions import DECISIONS, Decisions, read_decisions
 from internvl_train.curate.step import READ, REVIEW, Step
+from internvl_train.curate.synthesis.recaption import Recaption
 from internvl_train.errors import UserError
 
 # In the order that they run.

@@ -12,10 +12,10 @@ from string import Template
 from internvl_train.config import ModelConfig, Source, load_stages, read_meta
 from internvl_train.demo.task import write_split
 from internvl_train.errors import UserError
-from internvl_train.folders import atomic_folder
-from internvl_train.infer.answering import Answerer
 from internvl_train.infer.evaluation import Evaluation, Method, evaluate
-from internvl_train.model.blueprint import describe
+from internvl_train.infer.generation import AnswerGenerator
+from internvl_train.io.atomic import atomic_folder
+from internvl_train.model.blueprint import read_blueprint
 from internvl_train.train.checkpoints.stored import CHECKPOINTS
 from internvl_train.train.stages import train
 
@@ -74,4 +74,4 @@ def _write_inputs(folder: Path, config: Path) -> None:
 
 
 def _score(model: ModelConfig, seed: int, sources: dict[str, Source]) -> Evaluation:
-    return evaluate(Answerer(describe(model), seed), sources, Method(batch_size=32))
+    return evaluate(AnswerGenerator(read_blueprint(model), seed), sources, Method(batch_size=32))

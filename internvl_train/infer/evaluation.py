@@ -10,13 +10,13 @@ from statistics import fmean
 from typing import NamedTuple
 
 from internvl_train.config import DataConfig, Source
-from internvl_train.data.files import cache_folder
-from internvl_train.data.reading import Read, read_source
-from internvl_train.data.sample import Sample
-from internvl_train.data.skipped import Skipped, refuse_if_nothing_left, refuse_if_too_many
-from internvl_train.data.video import survey
+from internvl_train.data.media.video import measure_videos
+from internvl_train.data.sources.files import cache_folder
+from internvl_train.data.sources.reading import ParsedRow, read_source
+from internvl_train.data.sources.sample import Sample
+from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.errors import BadSample
-from internvl_train.infer.answering import Answerer, Prompt
+from internvl_train.infer.generation import AnswerGenerator, Prompt
 from internvl_train.infer.metrics import METRICS, Truth, chosen_letter
 from internvl_train.infer.reasoning import INSTRUCTION, final_answer, loops, majority
 from internvl_train.infer.vqa import normalised
@@ -59,7 +59,7 @@ class Prediction:
 @dataclass
 class Evaluation:
     predictions: list[Prediction] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
+    skipped: list[SkippedRow] = field(default_factory=list)
 
     def scores(self, source: str | None = None) -> dict[str, float]:
         scores = [prediction.scores for prediction in self.predictions if source in (None, prediction.source)]
@@ -69,7 +69,7 @@ class Evaluation:
     def joined(cls, shares: list["Evaluation"], sources: list[str]) -> "Evaluation":
         """Every rank has met the rows that cannot be parsed, and only its own share of the other bad ones."""
 
-        def place(one: Prediction | Skipped) -> tuple[int, str, int]:
+        def place(one: Prediction | SkippedRow) -> tuple[int, str, int]:
             return sources.index(one.source), one.file, one.row
 
         predictions = sorted((one for share in shares for one in share.predictions), key=place)
@@ -92,7 +92,7 @@ class _Question(NamedTuple):
 
 
 def evaluate(
-    answerer: Answerer,
+    generator: AnswerGenerator,
     sources: dict[str, Source],
     method: Method,
     cache_dir: Path | None = None,
@@ -102,9 +102,9 @@ def evaluate(
     """This rank's share of the rows."""
     evaluation, data = Evaluation(), DataConfig(sources=sources)
 
-    def own_question(name: str, read: Read) -> _Question | None:
+    def own_question(name: str, read: ParsedRow) -> _Question | None:
         is_own = (zlib.crc32(read.file.encode(errors="replace")) + read.row) % ranks == rank
-        return _question(answerer, method, data, name, read) if is_own else None
+        return _question(generator, method, data, name, read) if is_own else None
 
     for name, source in sources.items():
         rows = read_source(
@@ -112,29 +112,29 @@ def evaluate(
         )
         questions = filter(None, rows)
         while batch := list(islice(questions, method.batch_size)):
-            for question, generated in zip(batch, _generate(answerer, method, batch), strict=True):
+            for question, generated in zip(batch, _generate(generator, method, batch), strict=True):
                 evaluation.predictions.append(_scored(question.unanswered, generated, method))
     return evaluation
 
 
-def _question(answerer: Answerer, method: Method, data: DataConfig, name: str, read: Read) -> _Question:
+def _question(generator: AnswerGenerator, method: Method, data: DataConfig, name: str, read: ParsedRow) -> _Question:
     *asked, answer = read.sample.turns
-    question, framing = read.sample.first_turns(len(asked)), data.framing_of(name)
+    question, frame_limits = read.sample.first_turns(len(asked)), data.frame_limits_of(name)
     if read.sample.is_document or not asked or question.media != read.sample.media:
         raise BadSample("it is not a question with an answer in text")
     truth = Truth(asked[-1].text, _accepted(read.fields.get("answers")) or [answer.text])
     for metric in method.metrics:
         METRICS[metric]("", truth)  # Before the work of answering a row that it cannot score.
 
-    available, is_timed = survey(question.videos)
-    prompt = answerer.prompt(
+    available, is_timed = measure_videos(question.videos)
+    prompt = generator.prompt(
         _with_instruction(question) if method.chain_of_thought else question,
         data.sources[name].max_dynamic_patch,
-        min(available, framing.most),
-        framing.timestamps and is_timed,
+        min(available, frame_limits.most),
+        frame_limits.timestamps and is_timed,
     )
     unanswered = Prediction(name, read.file, read.row, read.fields.get("id"), truth.question, list(truth.answers))
-    limit = method.token_limit(max(map(answerer.count_tokens, truth.answers)))
+    limit = method.token_limit(max(map(generator.count_tokens, truth.answers)))
     return _Question(
         unanswered, prompt, limit, zlib.crc32(ascii((method.seed, name, read.row, truth.question)).encode())
     )
@@ -159,13 +159,13 @@ def _with_instruction(question: Sample) -> Sample:
     return replace(question, turns=(*earlier, replace(last, parts=(*last.parts, INSTRUCTION))))
 
 
-def _generate(answerer: Answerer, method: Method, batch: list[_Question]) -> Iterator[list[str]]:
+def _generate(generator: AnswerGenerator, method: Method, batch: list[_Question]) -> Iterator[list[str]]:
     if method.votes > 1:
         # One question at a time under its own seed, so that neither batches nor ranks change the draws.
         return (
-            answerer.sample(one.prompt, one.token_limit, method.votes, method.temperature, one.seed) for one in batch
+            generator.sample(one.prompt, one.token_limit, method.votes, method.temperature, one.seed) for one in batch
         )
-    return ([text] for text in answerer.answer([one.prompt for one in batch], [one.token_limit for one in batch]))
+    return ([text] for text in generator.answer([one.prompt for one in batch], [one.token_limit for one in batch]))
 
 
 def _scored(unanswered: Prediction, generated: list[str], method: Method) -> Prediction:

@@ -13,10 +13,10 @@ from transformers import (
 
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
-from internvl_train.model import internlm2, layouts, original
 from internvl_train.model.estimates.sizes import Sizes
-from internvl_train.model.pretrained import Pretrained
-from internvl_train.model.tokenizer import load_tokenizer, own_system_prompt, with_image_tokens
+from internvl_train.model.formats import internlm2, layouts, original
+from internvl_train.model.formats.pretrained import PretrainedFiles
+from internvl_train.model.formats.tokenizer import load_tokenizer, own_system_prompt, with_image_tokens
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, TURN_END, TURN_START
 
 
@@ -27,9 +27,9 @@ class Blueprint:
     system_prompt: str
     preprocessing: layouts.Preprocessing
     # The whole model, or the one that gives the ViT.
-    base: Pretrained
+    base: PretrainedFiles
     # Set when the model is assembled.
-    llm: Pretrained | None
+    llm: PretrainedFiles | None
     new_token_ids: list[int]
 
     @property
@@ -48,9 +48,9 @@ class Blueprint:
         return "+".join(part.fingerprint() for part in (self.base, self.llm) if part)
 
 
-def describe(settings: ModelConfig) -> Blueprint:
-    base = Pretrained(settings.path or str(settings.vision))
-    llm = Pretrained(settings.llm) if settings.llm else None
+def read_blueprint(settings: ModelConfig) -> Blueprint:
+    base = PretrainedFiles(settings.path or str(settings.vision))
+    llm = PretrainedFiles(settings.llm) if settings.llm else None
     config = _assembled_config(base, llm) if llm else layouts.whole_config(base)
     _refuse_unpackable(config.text_config, llm or base)
     _set_tile_size(config, settings.tile_size)
@@ -77,7 +77,7 @@ def describe(settings: ModelConfig) -> Blueprint:
     return Blueprint(config, tokenizer, system_prompt, layouts.preprocessing(base), base, llm, new_token_ids)
 
 
-def _assembled_config(vision: Pretrained, llm: Pretrained) -> InternVLConfig:
+def _assembled_config(vision: PretrainedFiles, llm: PretrainedFiles) -> InternVLConfig:
     vision_config = layouts.vision_config(vision)
     try:
         if llm.model_type == internlm2.MODEL_TYPE:
@@ -97,7 +97,7 @@ def _assembled_config(vision: Pretrained, llm: Pretrained) -> InternVLConfig:
     )
 
 
-def _refuse_unpackable(text_config: PreTrainedConfig, model: Pretrained) -> None:
+def _refuse_unpackable(text_config: PreTrainedConfig, model: PretrainedFiles) -> None:
     layer_types = set(getattr(text_config, "layer_types", None) or ())
     if others := layer_types - {"full_attention", "sliding_attention"}:
         raise UserError(

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from internvl_train.config import ModelConfig, TrainConfig
 from internvl_train.config.documents import read_mapping
-from internvl_train.config.recipe import Trained
+from internvl_train.config.recipe import TrainedParts
 from internvl_train.errors import UserError
-from internvl_train.folders import atomic_folder
+from internvl_train.io.atomic import atomic_folder
+from internvl_train.model.formats.pretrained import read_tensors
+from internvl_train.model.formats.renaming import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
+from internvl_train.model.formats.weight_files import write_file
 from internvl_train.model.layers import layers_of
-from internvl_train.model.pretrained import read_tensors
-from internvl_train.model.renaming import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
-from internvl_train.model.weight_files import write_file
 from internvl_train.model.weight_map import WeightMap
 
 # Covers the record, which names the model that an adapter belongs to. The other two files are peft's.
@@ -105,7 +105,7 @@ def save_adapter(
     weights: WeightMap,
     tensors: Iterator[Tensor],
     record: dict[str, Any],
-    trained: Trained,
+    trained: TrainedParts,
     folder: Path,
 ) -> None:
     """`tensors` follows `adapter_names`. Parts that trained whole are saved with the adapters."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.plan import PackSize
+from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.samples import PackedSamples

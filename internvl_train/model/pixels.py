@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from internvl_train.model.layouts import Preprocessing
+from internvl_train.model.formats.layouts import Preprocessing
 
 
 class Normalize(nn.Module):

@@ -5,17 +5,17 @@ from typing import Any
 from transformers import InternVLForConditionalGeneration
 
 from internvl_train.config import Config
-from internvl_train.config.recipe import Trained
+from internvl_train.config.recipe import TrainedParts
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
 from internvl_train.model.blocks.vision import Projector, VisionEncoder
 from internvl_train.model.blocks.vocabulary import Head, TokenEmbedding
+from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.renaming import part_of
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
-from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.lora import add_adapters, is_adapter
 from internvl_train.model.packed import ChooseRecomputed, PackedModel, Recomputed
-from internvl_train.model.renaming import part_of
 from internvl_train.model.weight_map import WeightMap
 
 
@@ -27,7 +27,7 @@ def prepare_model(
     choose_recomputed: ChooseRecomputed = lambda _: Recomputed(),
 ) -> PackedModel:
     """Take `vlm` apart, reading none of its weights. Afterwards only its settings are of use, for saving."""
-    trained = Trained.of(config)
+    trained = TrainedParts.of(config)
     if trained.ranks:
         add_adapters(vlm, config.train, config.seed)
     freeze_the_rest(vlm, trained)
@@ -53,7 +53,7 @@ def prepare_model(
     return PackedModel(vision, projector, embeddings, decoder, head, weights, choose_recomputed)
 
 
-def freeze_the_rest(vlm: InternVLForConditionalGeneration, trained: Trained) -> None:
+def freeze_the_rest(vlm: InternVLForConditionalGeneration, trained: TrainedParts) -> None:
     """A frozen ViT then builds no graph, as nothing before it trains."""
     for name, parameter in vlm.named_parameters():
         parameter.requires_grad_(is_adapter(name) or part_of(name) in trained.whole)

@@ -8,7 +8,7 @@ from transformers import InternVLConfig, InternVLForConditionalGeneration, Mistr
 
 from internvl_train.config import LossAverage
 from internvl_train.data.loader.pack import PackFormat
-from internvl_train.data.tiling import TileShape
+from internvl_train.data.media.tile_grids import TileShape
 
 # The LLM's last layer does less than the others, so it takes two to have one of each.
 _LAYERS = 2
@@ -48,6 +48,6 @@ def random_model(config: InternVLConfig, device: torch.device, dtype: torch.dtyp
         return InternVLForConditionalGeneration._from_config(config, dtype=dtype, attn_implementation="sdpa")
 
 
-def made_up_format(config: InternVLConfig, loss_average: LossAverage = "square") -> PackFormat:
+def random_pack_format(config: InternVLConfig, loss_average: LossAverage = "square") -> PackFormat:
     """Return the format of packs for a model that has no tokenizer. Token 0 stands for an image."""
     return PackFormat(TileShape(config.vision_config.image_size[0], config.image_seq_length), 0, 1, loss_average)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
-from internvl_train.data.plan import Plan
+from internvl_train.data.plan.plan import Plan
 
 _STRETCHES = 60
 _SAMPLES_PER_STRETCH = 50_000

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from internvl_train.data.chat import UNSUPERVISED
+from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.rendering import Picture, Rendered
+from internvl_train.data.loader.rendering import Picture, Rendered
 from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample
 from internvl_train.report.charts import data_url

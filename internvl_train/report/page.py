@@ -8,14 +8,14 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from internvl_train.config import Stage
-from internvl_train.data.plan import Plan
-from internvl_train.data.skipped import SKIPPED
-from internvl_train.folders import atomic_file
+from internvl_train.data.plan.plan import Plan
+from internvl_train.data.sources.skipped import SKIPPED
+from internvl_train.io.atomic import atomic_file
 from internvl_train.report.charts import colour_of, curves, mix_over_the_run
 from internvl_train.report.examples import some_packs, some_samples
+from internvl_train.report.plan_summary import planned, summarise
 from internvl_train.train.logs import METRICS, logged_steps
 from internvl_train.train.planning import pack_reader
-from internvl_train.train.preview import planned, summarise
 
 SKIPPED_ROWS_PER_SOURCE = 20
 

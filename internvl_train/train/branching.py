@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from internvl_train.config import BranchConfig, steps_in
-from internvl_train.data.plan import Plan
+from internvl_train.data.plan.plan import Plan
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import DamagedFile, UserError
 from internvl_train.train.checkpoints.reading import Checkpoint, open_checkpoint
 from internvl_train.train.checkpoints.stored import content_checksum, read_manifest
 from internvl_train.train.identity import Identity, refuse_unrelated_branch
-from internvl_train.train.world import World
 
 
 def origin_of(branch: BranchConfig, recorded: str | None) -> str | None:
@@ -39,10 +39,10 @@ def _unusable(checkpoint: Path, damage: DamagedFile) -> UserError:
     )
 
 
-def open_origin(branch: BranchConfig, identity: Identity, plan: Plan, world: World) -> Checkpoint:
+def open_origin(branch: BranchConfig, identity: Identity, plan: Plan, distributed: DistributedContext) -> Checkpoint:
     assert branch.checkpoint
     try:
-        checkpoint = open_checkpoint(branch.checkpoint, world)
+        checkpoint = open_checkpoint(branch.checkpoint, distributed)
     except DamagedFile as damage:
         raise _unusable(branch.checkpoint, damage) from None
     refuse_unrelated_branch(branch.checkpoint, checkpoint.manifest.identity, identity)
@@ -58,8 +58,8 @@ def open_origin(branch: BranchConfig, identity: Identity, plan: Plan, world: Wor
                 f"branch.skip_steps: {span} is not within steps {step + 1} to {plan.steps}, which this branch runs. "
                 "Correct it, or branch from an earlier checkpoint."
             )
-    if world.is_main and not _has_same_past(checkpoint.folder.resolve().parent.parent / "plan", plan, step):
-        world.say(
+    if distributed.is_main and not _has_same_past(checkpoint.folder.resolve().parent.parent / "plan", plan, step):
+        distributed.print_on_main(
             f"  This plan's first {step:,} steps are not those that the checkpoint was trained on, so the branch "
             "may repeat or miss some samples."
         )

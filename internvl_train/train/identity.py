@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from internvl_train.config import Config, Source
 from internvl_train.config.effects import Effect, deciding_values, effect_of
-from internvl_train.data.fitted import FittedSource
-from internvl_train.data.pictures import picture_checksums
+from internvl_train.data.index.entry_table import EntryTable
+from internvl_train.data.index.media_checksums import media_checksums
 from internvl_train.errors import UserError
 from internvl_train.train.checkpoints.stored import checkpoint_path, saved_steps
 
@@ -25,12 +25,12 @@ def _sections(config: Config) -> dict[str, BaseModel]:
     return {"": config} | {f"{name}.": value for name, value in config if isinstance(value, BaseModel)}
 
 
-def identity_of(config: Config, sources: list[FittedSource], weights: str, chat: str, precision: str) -> Identity:
+def identity_of(config: Config, sources: list[EntryTable], weights: str, chat: str, precision: str) -> Identity:
     """Collect all that decides the result. Data and models count by content, so that a run survives a move."""
     settings = {prefix: deciding_values(section) for prefix, section in _sections(config).items()}
     for source in sources:
         entry = deciding_values(config.data.sources[source.name])
-        entry |= dict(zip(("min_frames", "max_frames", "frame_timestamps"), source.framing, strict=True))
+        entry |= dict(zip(("min_frames", "max_frames", "frame_timestamps"), source.frame_limits, strict=True))
         entry["curriculum"] = [
             [phase.start, config.data.weight_of(source.name, phase)] for phase in config.data.curriculum
         ]
@@ -95,11 +95,11 @@ def refuse_unrelated_branch(checkpoint: Path, theirs: Identity, ours: Identity) 
         )
 
 
-def refuse_other_pictures(folder: Path, before: dict[str, dict[str, int]], sources: list[FittedSource]) -> None:
+def refuse_other_pictures(folder: Path, before: dict[str, dict[str, int]], sources: list[EntryTable]) -> None:
     """A file that is gone is left to the loader, which skips its row as it would have without the stop."""
     for source in sources:
         known = before.get(source.name, {})
-        for row, checksum in picture_checksums(source.index, map(int, known)).items():
+        for row, checksum in media_checksums(source.index, map(int, known)).items():
             if checksum != known[row]:
                 file, own_row = source.index.locate(int(row))
                 raise UserError(

@@ -12,12 +12,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from internvl_train.data.fitted import FittedSource
-from internvl_train.data.plan import Plan
-from internvl_train.data.skipped import SKIPPED, Skipped, refuse_if_most, refuse_if_too_many
+from internvl_train.data.index.entry_table import EntryTable
+from internvl_train.data.plan.plan import Plan
+from internvl_train.data.sources.skipped import SKIPPED, SkippedRow, refuse_if_most, refuse_if_too_many
 from internvl_train.data.tables import Table
-from internvl_train.folders import append_lines
-from internvl_train.progress import say
+from internvl_train.io.atomic import append_lines
+from internvl_train.io.progress import print_line
 
 METRICS = "metrics.jsonl"
 NON_FINITE = "non_finite.jsonl"
@@ -35,7 +35,7 @@ def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
             yield from (json.loads(line) for line in lines if b'"step": ' in line and line.endswith(b"\n"))
 
 
-def start_logs(folder: Path, steps_done: int, skipped: Iterable[Skipped]) -> None:
+def start_logs(folder: Path, steps_done: int, skipped: Iterable[SkippedRow]) -> None:
     """Drops the lines of steps that are about to run again."""
     (folder / METRICS).touch()
     for name in (METRICS, NON_FINITE):
@@ -79,28 +79,28 @@ def extend_last_metrics(folder: Path, step: int, values: dict[str, Any]) -> None
 class SkipLog:
     """Lists each row that fails to load once, and stops the run when a source loses too many."""
 
-    def __init__(self, folder: Path, sources: Sequence[FittedSource], plan: Plan) -> None:
+    def __init__(self, folder: Path, sources: Sequence[EntryTable], plan: Plan) -> None:
         self._plan = plan
         self._path, self._sources = folder / SKIPPED, {source.name: source for source in sources}
 
     @cached_property
-    def _failed(self) -> dict[str, dict[tuple[str, int], Skipped]]:
+    def _failed(self) -> dict[str, dict[tuple[str, int], SkippedRow]]:
         """Read on first use, and so only by the rank that writes."""
-        failed: dict[str, dict[tuple[str, int], Skipped]] = {name: {} for name in self._sources}
+        failed: dict[str, dict[tuple[str, int], SkippedRow]] = {name: {} for name in self._sources}
         for record in logged_steps(self._path):
-            skip = Skipped(**{key: record[key] for key in record if key != "step"})
+            skip = SkippedRow(**{key: record[key] for key in record if key != "step"})
             if skip.source in failed:  # Training and validation share the file.
                 failed[skip.source][skip.file, skip.row] = skip
         return failed
 
-    def add(self, skipped: Iterable[Skipped], step: int, tried: Table) -> None:
-        of_step: dict[str, list[Skipped]] = {}
+    def add(self, skipped: Iterable[SkippedRow], step: int, tried: Table) -> None:
+        of_step: dict[str, list[SkippedRow]] = {}
         for skip in dict.fromkeys(skipped):
             of_step.setdefault(skip.source, []).append(skip)
             if (skip.file, skip.row) not in self._failed[skip.source]:
                 self._failed[skip.source][skip.file, skip.row] = skip
                 append_lines(self._path, [asdict(skip) | {"step": step}])
-                say(str(skip))
+                print_line(str(skip))
         for name, own in of_step.items():
             source, failed, number = self._sources[name], self._failed[name].values(), self._plan.sources.index(name)
             refuse_if_too_many(source.counts["skipped"] + len(failed), source.index.rows, failed)

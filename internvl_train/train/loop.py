@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from internvl_train.config.recipe import Optimization
-from internvl_train.data.cost import Cost
+from internvl_train.data.plan.flop_cost import FlopCost
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import Stopped
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine
@@ -21,7 +22,6 @@ from internvl_train.train.reporting import Recorder
 from internvl_train.train.run_folder import Run
 from internvl_train.train.step import train_step
 from internvl_train.train.validation import Validation
-from internvl_train.train.world import World
 
 
 @dataclass
@@ -34,8 +34,8 @@ class Loop:
     checkpoints: CheckpointWriter
     skip_log: SkipLog
     guards: Guards
-    world: World
-    cost: Cost
+    distributed: DistributedContext
+    cost: FlopCost
     # In FLOP/s, of all ranks together.
     peak_rate: float
     # The last step that changed the weights, how many have, and the last one that has a checkpoint here.
@@ -56,13 +56,13 @@ class Loop:
     def _catch_up(self, recorder: Recorder | None) -> None:
         if self.saved < self.updated:  # A branch should not depend on the other run's pruning.
             self._save(in_background=True)
-        line = self.world.on_main(partial(metrics_of, self.run.folder, self.updated))
+        line = self.distributed.on_main(partial(metrics_of, self.run.folder, self.updated))
         if line and "validation_loss" not in line:  # A stop may have cut it short.
             self._validate_if_due(self.updated, recorder)
 
     def _take_steps(self, recorder: Recorder | None) -> None:
         plan, train = self.loader.reader.plan, self.run.config.train
-        non_finite = NonFiniteSteps(self.run.folder, self.loader.reader, self.world)
+        non_finite = NonFiniteSteps(self.run.folder, self.loader.reader, self.distributed)
         for step in self.run.steps_after(self.updated, plan.steps):
             started = time.perf_counter()
             rate_at, settings = partial(learning_rate_at, step, plan.steps), Optimization.of(train)
@@ -70,11 +70,11 @@ class Loop:
                 part: rate_at(replace(settings, learning_rate=peak)) for part, peak in train.own_learning_rates.items()
             }
             set_learning_rate(self.engine.optimizer, learning_rate := rate_at(settings), **part_rates)
-            sums, grad_norm = train_step(step, self.objective, self.engine, self.loader, self.cost, self.world)
+            sums, grad_norm = train_step(step, self.objective, self.engine, self.loader, self.cost, self.distributed)
             seconds = time.perf_counter() - started
 
             if sums.skipped:
-                self.world.on_main(partial(self.skip_log.add, sums.skipped, step, plan.step_entries(step)))
+                self.distributed.on_main(partial(self.skip_log.add, sums.skipped, step, plan.step_entries(step)))
             if math.isfinite(grad_norm):
                 self.updated, self.updates, non_finite.streak = step, self.updates + 1, []
             else:

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from internvl_train.config import LossAverage
-from internvl_train.data.cost import Cost
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.skipped import Skipped
+from internvl_train.data.plan.flop_cost import FlopCost
+from internvl_train.data.plan.loss_weights import sample_weights
+from internvl_train.data.sources.skipped import SkippedRow
 from internvl_train.data.tables import Table
-from internvl_train.data.weights import sample_weights
-from internvl_train.train.world import World
+from internvl_train.distributed.context import DistributedContext
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class StepMetrics:
     tokens: int
     tiles: int
     flops: float
-    skipped: list[Skipped]
+    skipped: list[SkippedRow]
     # Of the rank that waited longest for its packs.
     seconds_waited: float
     # This rank's samples, and the mean loss of each one's tokens.
@@ -54,10 +54,10 @@ class MetricSums:
 
     sources: int
     loss_average: LossAverage
-    cost: Cost
+    cost: FlopCost
     _entries: list[Table] = field(default_factory=list)
     _token_losses: list[Tensor] = field(default_factory=list)
-    _skipped: list[Skipped] = field(default_factory=list)
+    _skipped: list[SkippedRow] = field(default_factory=list)
     _tokens: int = 0
     _tokens_not_run: int = 0
 
@@ -68,12 +68,12 @@ class MetricSums:
         self._tokens += pack.size.tokens
         self._tokens_not_run += pack.tokens_not_run
 
-    def all_reduce(self, world: World, seconds_waited: float) -> StepMetrics:
+    def all_reduce(self, distributed: DistributedContext, seconds_waited: float) -> StepMetrics:
         entries = np.concatenate(self._entries)
         sample_of_token = np.arange(len(entries)).repeat(entries["supervised"])
         losses = np.bincount(sample_of_token, torch.cat(self._token_losses).cpu().numpy(), len(entries))
         weights = sample_weights(entries, self.loss_average)
-        sums = world.sum_by_name(
+        sums = distributed.sum_by_name(
             losses=np.bincount(entries["source"], losses, self.sources),
             weights=np.bincount(entries["source"], weights, self.sources),
             samples=len(entries),
@@ -82,9 +82,9 @@ class MetricSums:
             flops=self.cost.of(entries).sum() - self.cost.per_token * self._tokens_not_run,
             skipped=len(self._skipped),
             # Each rank fills in its own place, so that the sum lists them all.
-            seconds_waited=seconds_waited * (np.arange(world.size) == world.rank),
+            seconds_waited=seconds_waited * (np.arange(distributed.world_size) == distributed.rank),
         )
-        skipped_by_rank = world.gather(self._skipped) if sums["skipped"] else []
+        skipped_by_rank = distributed.gather(self._skipped) if sums["skipped"] else []
         return StepMetrics(
             source_losses=sums["losses"],
             source_weights=sums["weights"],

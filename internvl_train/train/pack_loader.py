@@ -8,9 +8,9 @@ from functools import partial
 from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.loader.workers import load_packs, slots_of
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.guards.stopping import StopRequests
-from internvl_train.train.world import World
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,19 @@ class Guards:
 class PackLoader:
     """`passes_of` must be called for the same steps, in the same order."""
 
-    def __init__(self, reader: PackReader, steps: Iterable[int], world: World, guards: Guards, label: str) -> None:
-        self.reader, self._world, self._guards, self._label = reader, world, guards, label
-        self._packs = load_packs(reader, steps, world.rank, world.size, pin_memory=world.device.type == "cuda")
+    def __init__(
+        self, reader: PackReader, steps: Iterable[int], distributed: DistributedContext, guards: Guards, label: str
+    ) -> None:
+        self.reader, self._distributed, self._guards, self._label = reader, distributed, guards, label
+        self._packs = load_packs(
+            reader, steps, distributed.rank, distributed.world_size, pin_memory=distributed.device.type == "cuda"
+        )
         # For the packs of the latest step.
         self.seconds_waited = 0.0
 
     def passes_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
         """Yield each pass of each of this rank's packs, with whether it is the step's last."""
-        slots = slots_of(self.reader.plan, step, self._world.rank, self._world.size)
+        slots = slots_of(self.reader.plan, step, self._distributed.rank, self._distributed.world_size)
         self.seconds_waited = 0.0
         for slot in slots:
             self._guards.stops.check()

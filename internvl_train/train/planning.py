@@ -4,14 +4,14 @@ from dataclasses import asdict
 from itertools import pairwise
 
 from internvl_train.config import Config, TrainConfig
-from internvl_train.config.recipe import Trained, optimization, recipe_packs_per_step
-from internvl_train.data.chat import ChatFormat
-from internvl_train.data.cost import Cost
-from internvl_train.data.fitted import FittedSource, fit_sources
+from internvl_train.config.recipe import TrainedParts, optimization, recipe_packs_per_step
+from internvl_train.data.index.entry_table import EntryTable, build_entry_tables
+from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.parallel import ALONE, Team
-from internvl_train.data.plan import Plan
-from internvl_train.data.tiling import TileShape
+from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.plan.flop_cost import FlopCost
+from internvl_train.data.plan.plan import Plan
+from internvl_train.distributed.workers import SINGLE_RANK, RankGroup
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost
@@ -29,12 +29,12 @@ def tile_shape(blueprint: Blueprint) -> TileShape:
     return TileShape(blueprint.tile_size, blueprint.tokens_per_tile)
 
 
-def cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> Cost:
-    return training_cost(blueprint.sizes, Trained.of(config), drop_path)
+def cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> FlopCost:
+    return training_cost(blueprint.sizes, TrainedParts.of(config), drop_path)
 
 
-def measure_sources(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
-    return fit_sources(config.data, chat_format(blueprint), tile_shape(blueprint), team)
+def measure_sources(config: Config, blueprint: Blueprint, distributed: RankGroup = SINGLE_RANK) -> list[EntryTable]:
+    return build_entry_tables(config.data, chat_format(blueprint), tile_shape(blueprint), distributed)
 
 
 def validation_config(config: Config) -> Config:
@@ -48,11 +48,11 @@ def validation_config(config: Config) -> Config:
     return config.model_copy(update={"seed": 0, "data": data, "train": train})
 
 
-def measure_validation(config: Config, blueprint: Blueprint, team: Team = ALONE) -> list[FittedSource]:
-    return measure_sources(validation_config(config), blueprint, team) if config.data.validation else []
+def measure_validation(config: Config, blueprint: Blueprint, distributed: RankGroup = SINGLE_RANK) -> list[EntryTable]:
+    return measure_sources(validation_config(config), blueprint, distributed) if config.data.validation else []
 
 
-def pack_reader(plan: Plan, sources: list[FittedSource], config: Config, blueprint: Blueprint) -> PackReader:
+def pack_reader(plan: Plan, sources: list[EntryTable], config: Config, blueprint: Blueprint) -> PackReader:
     indexes = {source.name: source.index for source in sources}
     return PackReader(plan, indexes, config, chat_format(blueprint), tile_shape(blueprint))
 
@@ -94,7 +94,7 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, world_size: int) -
             f"{idle} of {world_size} ranks wait for the others in every step. "
             f"Set train.packs_per_step to a multiple of {world_size}."
         )
-    if config.model.new_tokens and "embeddings" not in Trained.of(config).whole:
+    if config.model.new_tokens and "embeddings" not in TrainedParts.of(config).whole:
         found.append(
             "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."
         )

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from internvl_train.folders import append_lines
-from internvl_train.progress import Report, progress, say
+from internvl_train.distributed.context import DistributedContext
+from internvl_train.io.atomic import append_lines
+from internvl_train.io.progress import ProgressCallback, print_line, progress
 from internvl_train.train.logs import METRICS, extend_last_metrics, finite_or_none
 from internvl_train.train.run_folder import Run
 from internvl_train.train.trackers import Track, tracking
-from internvl_train.train.world import World
 
 _WAIT_WORTH_SHOWING = 0.05
 
@@ -24,7 +24,7 @@ class Recorder:
     title: str
     first_and_last: tuple[int, int]
     track: Track
-    report: Report
+    report: ProgressCallback
 
     def add_step(self, line: dict[str, Any]) -> None:
         step, stored = line["step"], _storable(line)
@@ -39,7 +39,7 @@ class Recorder:
         """To the line of the step that was added last."""
         extend_last_metrics(self.folder, step, _storable(losses))
         self.track({"step": step} | _storable(losses))
-        say(f"{self.title}: validation loss {losses['validation_loss']:.4f} after step {step:,}")
+        print_line(f"{self.title}: validation loss {losses['validation_loss']:.4f} after step {step:,}")
 
 
 def _storable(values: dict[str, float]) -> dict[str, Any]:
@@ -47,8 +47,10 @@ def _storable(values: dict[str, float]) -> dict[str, Any]:
 
 
 @contextmanager
-def recording(run: Run, title: str, steps_done: int, steps: int, world: World) -> Iterator[Recorder | None]:
-    if not world.is_main:
+def recording(
+    run: Run, title: str, steps_done: int, steps: int, distributed: DistributedContext
+) -> Iterator[Recorder | None]:
+    if not distributed.is_main:
         yield None
         return
     with (

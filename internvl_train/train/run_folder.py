@@ -10,14 +10,14 @@ from typing import Any
 import yaml
 
 from internvl_train.config import Config, Stage, steps_in
-from internvl_train.config.recipe import Trained
-from internvl_train.data.fitted import FittedSource
-from internvl_train.data.pictures import picture_checksums
-from internvl_train.data.plan import Plan
-from internvl_train.data.planner import write_plan
-from internvl_train.data.skipped import SKIPPED
+from internvl_train.config.recipe import TrainedParts
+from internvl_train.data.index.entry_table import EntryTable
+from internvl_train.data.index.media_checksums import media_checksums
+from internvl_train.data.plan.plan import Plan
+from internvl_train.data.plan.planner import write_plan
+from internvl_train.data.sources.skipped import SKIPPED
 from internvl_train.errors import UserError
-from internvl_train.folders import atomic_file, atomic_folder, remove_drafts, remove_folder
+from internvl_train.io.atomic import atomic_file, atomic_folder, remove_drafts, remove_folder
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.branching import origin_of
 from internvl_train.train.checkpoints.stored import CHECKPOINTS, saved_steps
@@ -57,7 +57,7 @@ def is_finished(folder: Path) -> bool:
     return (folder / "model").exists()
 
 
-def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], precision: str) -> Run | None:
+def open_run(stage: Stage, blueprint: Blueprint, sources: list[EntryTable], precision: str) -> Run | None:
     """None for a finished run. Starts afresh only where there is no checkpoint and no model to lose."""
     folder = stage.config.output_dir
     record, finished = _read_record(folder), is_finished(folder)
@@ -84,8 +84,8 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[FittedSource], pr
         return None
 
     if not started:
-        pictures = {source.name: picture_checksums(source.index) for source in sources}
-        heaviest = heaviest_pack(plan, blueprint, Trained.of(config).touches("vision"))
+        pictures = {source.name: media_checksums(source.index) for source in sources}
+        heaviest = heaviest_pack(plan, blueprint, TrainedParts.of(config).touches("vision"))
         record = {"id": uuid.uuid4().hex, "heaviest_pack": heaviest, "identity": identity, "pictures": pictures}
         _write_record(folder, record)
     for parent in (folder, folder / CHECKPOINTS, folder / "plan"):

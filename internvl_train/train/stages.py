@@ -7,17 +7,17 @@ from contextlib import ExitStack
 from functools import partial
 
 from internvl_train.config import ModelConfig, Stage
-from internvl_train.devices import resolve_precision
+from internvl_train.distributed.context import DistributedContext, join_ranks
+from internvl_train.distributed.devices import resolve_precision
 from internvl_train.errors import UserError
-from internvl_train.lock import sole_job_in
-from internvl_train.model.blueprint import Blueprint, describe
+from internvl_train.io.locks import lock_folder
+from internvl_train.model.blueprint import Blueprint, read_blueprint
 from internvl_train.train.guards.failures import Failures
 from internvl_train.train.guards.stopping import StopRequests
 from internvl_train.train.planning import measure_sources, measure_validation
 from internvl_train.train.run_folder import is_finished, open_run
 from internvl_train.train.stage import StageTrainer
 from internvl_train.train.trackers import prepare_trackers
-from internvl_train.train.world import World, join_world
 
 
 def train(stages: Sequence[Stage]) -> None:
@@ -25,40 +25,42 @@ def train(stages: Sequence[Stage]) -> None:
     # `accelerate launch` may set it, and transformers would then give all ranks but one blank weights.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     prepare_trackers(stages)
-    with join_world() as world, (failures := Failures(world)).shared():
-        stops = StopRequests(world)
+    with join_ranks() as distributed, (failures := Failures(distributed)).shared():
+        stops = StopRequests(distributed)
         # A fault in the last stage's data should not wait for the first stage to finish.
         for stage in stages[1:]:
-            blueprint = _describe(stage.stand_in, world)
-            measure_sources(stage.config, blueprint, world)
-            measure_validation(stage.config, blueprint, world)
+            blueprint = _describe(stage.stand_in, distributed)
+            measure_sources(stage.config, blueprint, distributed)
+            measure_validation(stage.config, blueprint, distributed)
         for stage in stages:
-            _train_stage(stage, world, stops, failures, is_last=stage is stages[-1])
+            _train_stage(stage, distributed, stops, failures, is_last=stage is stages[-1])
             # Engines and hooks form cycles, which would keep this stage's model on the GPU beside the next one's.
             gc.collect()
 
 
-def _describe(model: ModelConfig, world: World) -> Blueprint:
+def _describe(model: ModelConfig, distributed: DistributedContext) -> Blueprint:
     """Rank 0 goes first, so that one rank downloads, and a refusal comes once."""
-    if world.size > 1:
-        world.on_main(lambda: describe(model).tile_size)
-    return describe(model)
+    if distributed.world_size > 1:
+        distributed.on_main(lambda: read_blueprint(model).tile_size)
+    return read_blueprint(model)
 
 
-def _train_stage(stage: Stage, world: World, stops: StopRequests, failures: Failures, is_last: bool) -> None:
-    folder, blueprint = stage.config.output_dir, _describe(stage.config.model, world)
-    sources = measure_sources(stage.config, blueprint, world)
-    held_out = measure_validation(stage.config, blueprint, world)
-    precision = resolve_precision(stage.config.engine.precision, world.device)
+def _train_stage(
+    stage: Stage, distributed: DistributedContext, stops: StopRequests, failures: Failures, is_last: bool
+) -> None:
+    folder, blueprint = stage.config.output_dir, _describe(stage.config.model, distributed)
+    sources = measure_sources(stage.config, blueprint, distributed)
+    held_out = measure_validation(stage.config, blueprint, distributed)
+    precision = resolve_precision(stage.config.engine.precision, distributed.device)
     with ExitStack() as lock:
         taken = f"another job is training there. Wait for it, stop it by creating {folder / 'STOP'}"
-        world.on_main(lambda: is_finished(folder) or lock.enter_context(sole_job_in(folder, taken)))
-        run = world.on_main(partial(open_run, stage, blueprint, sources, precision))
+        distributed.on_main(lambda: is_finished(folder) or lock.enter_context(lock_folder(folder, taken)))
+        run = distributed.on_main(partial(open_run, stage, blueprint, sources, precision))
         if run is None:
-            world.say(f"{stage.name}: already finished. The model is in {folder / 'model'}")
+            distributed.print_on_main(f"{stage.name}: already finished. The model is in {folder / 'model'}")
             return
-        if not all(world.gather((folder / "plan").is_dir())):
+        if not all(distributed.gather((folder / "plan").is_dir())):
             raise UserError(f"output_dir: not every node sees {folder}. Use a folder that all of them share.")
-        if len(set(world.gather(blueprint.weights_fingerprint()))) > 1:  # Each rank reads its own share of them.
+        if len(set(distributed.gather(blueprint.weights_fingerprint()))) > 1:  # Each rank reads its own share of them.
             raise UserError("model: the nodes have different weights under that name. Copy the same files to all.")
-        StageTrainer(stage, run, blueprint, sources, held_out, world).train(stops, failures, is_last)
+        StageTrainer(stage, run, blueprint, sources, held_out, distributed).train(stops, failures, is_last)

@@ -13,7 +13,7 @@ from torch.nn import attention as torch_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
-class Boundaries(NamedTuple):
+class SampleBoundaries(NamedTuple):
     """Where a pack's samples lie. The lengths stay on the host, so that no layer waits for the device."""
 
     lengths: tuple[int, ...]
@@ -24,7 +24,7 @@ def varlen_attention(
     query: Tensor,  # [tokens, heads, head size]
     key: Tensor,  # [tokens, key heads, head size]
     value: Tensor,  # [tokens, key heads, head size]
-    boundaries: Boundaries,
+    boundaries: SampleBoundaries,
     scale: float | None = None,
     window: int | None = None,
     native: bool = False,

@@ -7,15 +7,15 @@ from pathlib import Path
 import torch
 
 from internvl_train.config import Source, load_stages
-from internvl_train.data.containers import Row
-from internvl_train.data.plan import Plan
-from internvl_train.data.planner import write_plan
-from internvl_train.data.rows import parse_row
-from internvl_train.model.blueprint import describe
+from internvl_train.data.plan.plan import Plan
+from internvl_train.data.plan.planner import write_plan
+from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.rows import parse_row
+from internvl_train.model.blueprint import read_blueprint
 from internvl_train.train.planning import cost_of, measure_sources, pack_reader
 from tests.builders import EXPECTED, write_config
 
-_describe = cache(describe)
+_describe = cache(read_blueprint)
 
 
 def parse(fields, members=None, root="/root", **settings):

@@ -12,12 +12,12 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from internvl_train.config import ModelConfig
-from internvl_train.data.rows.chats import question
-from internvl_train.data.sample import File, Video
+from internvl_train.data.sources.rows.chats import question
+from internvl_train.data.sources.sample import File, Video
 from internvl_train.errors import UserError
-from internvl_train.infer.answering import Answerer
+from internvl_train.infer.generation import AnswerGenerator
 from internvl_train.infer.reasoning import INSTRUCTION
-from internvl_train.model.blueprint import describe
+from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.pixels import Normalize
 from tests.builders import REFERENCE, read_lines, row, run, save_llm, write_config, write_source
 from tests.data.writers import write_tar, write_video
@@ -61,9 +61,9 @@ def test_stock_transformers_gives_the_answers_and_stops(trained):
 
 @pytest.mark.parametrize("image", ["a.png", "b.png", "c.png"])
 def test_the_stock_processor_gives_our_ids_and_pixels(trained, image):
-    blueprint = describe(ModelConfig(path=str(trained / "run" / "model")))
+    blueprint = read_blueprint(ModelConfig(path=str(trained / "run" / "model")))
     assert blueprint.system_prompt == SYSTEM_PROMPT
-    ours = Answerer(blueprint).prompt(question("What is this?", [File(str(IMAGES / image))]))
+    ours = AnswerGenerator(blueprint).prompt(question("What is this?", [File(str(IMAGES / image))]))
     content = [{"type": "image", "path": str(IMAGES / image)}, {"type": "text", "text": "What is this?"}]
     stock = AutoProcessor.from_pretrained(trained / "run" / "model").apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
@@ -170,7 +170,9 @@ def test_chat_holds_a_conversation(trained):
 
 
 def test_chat_takes_a_video_and_several_images(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(Answerer, "answer", lambda _, prompts, __: [str([len(tiles) for tiles in prompts[0].tiles])])
+    monkeypatch.setattr(
+        AnswerGenerator, "answer", lambda _, prompts, __: [str([len(tiles) for tiles in prompts[0].tiles])]
+    )
     media = ["--video", write_video(tmp_path / "a.mp4", 9), "--image", IMAGES / "a.png", "--image", IMAGES / "b.png"]
     assert command("chat", trained / "run" / "model", *media, "--frames", 3, "?") == f"{[1] * 5}\n"
 
@@ -178,7 +180,7 @@ def test_chat_takes_a_video_and_several_images(trained, tmp_path, monkeypatch):
 def test_the_stock_processor_on_several_images_and_on_video(trained):
     """As the manual says: with the divided limit, and with frames as labelled images. Its own video form differs."""
     folder = trained / "run" / "model"
-    blueprint, processor = describe(ModelConfig(path=str(folder))), AutoProcessor.from_pretrained(folder)
+    blueprint, processor = read_blueprint(ModelConfig(path=str(folder))), AutoProcessor.from_pretrained(folder)
     files = [File(str(IMAGES / name)) for name in ("a.png", "b.png", "c.png")]
     images = [Image.open(file.name) for file in files]
 
@@ -192,12 +194,12 @@ def test_the_stock_processor_on_several_images_and_on_video(trained):
         )
 
     ask = partial(processor, return_tensors="pt")
-    several = Answerer(blueprint).prompt(question("Compare.", files), max_tiles=6)
+    several = AnswerGenerator(blueprint).prompt(question("Compare.", files), max_tiles=6)
     listed = text([*[{"type": "image"}] * 3, {"type": "text", "text": "Compare."}])
     assert same(several, ask(text=listed, images=images, max_patches=6 // 3))
     assert not same(several, ask(text=listed, images=images, max_patches=6))
 
-    video = Answerer(blueprint).prompt(question("What happens?", [Video(tuple(files))]), frames=3)
+    video = AnswerGenerator(blueprint).prompt(question("What happens?", [Video(tuple(files))]), frames=3)
     frames = "".join(f"Frame-{number}: <IMG_CONTEXT>\n" for number in (1, 2, 3))
     assert same(video, ask(text=text(frames + "What happens?"), images=images, crop_to_patches=False))
     native = ask(

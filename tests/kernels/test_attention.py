@@ -4,7 +4,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from internvl_kernels.attention import (
-    Boundaries,
+    SampleBoundaries,
     flash_attention,
     installed_flash_attention,
     tile_attention,
@@ -25,7 +25,7 @@ def dense_attention(query, key, value, scale, window):
 
 
 def boundaries(device):
-    return Boundaries(tuple(LENGTHS), torch.tensor([0, 5, 6, 76, 94], dtype=torch.int32, device=device))
+    return SampleBoundaries(tuple(LENGTHS), torch.tensor([0, 5, 6, 76, 94], dtype=torch.int32, device=device))
 
 
 def compare(device, dtype, key_heads, window, tolerance):

@@ -15,23 +15,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel
 
 from internvl_train.config import Config, ModelConfig
-from internvl_train.data.chat import UNSUPERVISED
-from internvl_train.data.entries import ENTRY
-from internvl_train.data.loader.made_up import made_up_pack
-from internvl_train.data.loader.pack import LoadedSample, Origin, build_pack
-from internvl_train.data.loader.shortcuts import find_shortcuts
-from internvl_train.data.plan import PackSize
+from internvl_train.data.index.entries import ENTRY
+from internvl_train.data.index.tokenizing import UNSUPERVISED
+from internvl_train.data.loader.pack import LoadedSample, PassOrigin, build_pack
+from internvl_train.data.loader.random_packs import random_pack
+from internvl_train.data.loader.shared_prefixes import find_shortcuts
+from internvl_train.data.plan.plan import PackSize
 from internvl_train.errors import UserError
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.drop_path import draw_kept_tiles
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.samples import PackedSamples
 from internvl_train.model.blocks.transformers_decoder import check_isolation
-from internvl_train.model.blueprint import describe
-from internvl_train.model.loading import load_model
+from internvl_train.model.blueprint import read_blueprint
+from internvl_train.model.formats.loading import load_model
 from internvl_train.model.packed import Recomputed
 from internvl_train.model.prepare import prepare_model
-from internvl_train.model.shallow import made_up_format
+from internvl_train.model.shallow import random_pack_format
 from internvl_train.model.weight_map import tensor_named
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from tests.builders import save_llm
@@ -44,18 +44,18 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "original_max_p
 
 
 def stock_model(settings):
-    return load_model(describe(ModelConfig(**settings)), torch.float32)
+    return load_model(read_blueprint(ModelConfig(**settings)), torch.float32)
 
 
 def build(settings, recomputed=(0, 0), **train):
     """Return the model, and a pack for it."""
-    blueprint = describe(ModelConfig(**settings))
+    blueprint = read_blueprint(ModelConfig(**settings))
     config = Config(output_dir=Path("unused"), model=settings, data={"sources": {}}, train=train)
     model = prepare_model(
         stock_model(settings), blueprint.preprocessing, config, Kernels(), lambda _: Recomputed(*recomputed)
     )
     model.load_whole(CPU, torch.float32)
-    pack = made_up_pack(SIZES, made_up_format(blueprint.config), 300)
+    pack = random_pack(SIZES, random_pack_format(blueprint.config), 300)
     return model, replace(pack, run_positions=None, shared_prefix_index=None)
 
 
@@ -124,7 +124,7 @@ def test_shortcuts_change_no_loss_and_no_gradient(tmp_path, parts, seed):
         entry = np.zeros(1, ENTRY)[0]
         entry["tokens"], entry["tiles"], entry["supervised"] = len(ids), tiles, len(targets)
         samples.append(LoadedSample(entry, ids, labels, [torch.randint(256, (tiles, 3, 56, 56), dtype=torch.uint8)]))
-    pack = build_pack(samples, made_up_format(describe(ModelConfig(**settings)).config))
+    pack = build_pack(samples, random_pack_format(read_blueprint(ModelConfig(**settings)).config))
     assert len(pack.shared_prefix_index[pack.position_ids < 3].unique()) < 3 * 12
     assert len(pack.input_ids) - 1 not in pack.run_positions
     results = []
@@ -190,7 +190,7 @@ def test_a_frozen_vit_has_no_graph_and_a_frozen_llm_is_still_recomputed(tmp_path
 def test_drop_path_leaves_out_whole_branches_of_single_tiles_at_a_rising_rate(parts):
     model, rows = build(parts)[0], []
     hidden = torch.randn(2000, 3, 24, generator=torch.Generator().manual_seed(0))
-    kept = draw_kept_tiles(Origin(0, 0, 2000, tuple(range(2000))), 0.5, 3, CPU)
+    kept = draw_kept_tiles(PassOrigin(0, 0, 2000, tuple(range(2000))), 0.5, 3, CPU)
     layers = zip(model.vision.blocks, stock_model(parts).model.vision_tower.encoder.layer, strict=True)
     for number, (block, stock) in enumerate(layers):
         rate = [0, 0.25, 0.5][number]
@@ -211,7 +211,7 @@ def test_drop_path_leaves_out_whole_branches_of_single_tiles_at_a_rising_rate(pa
 
 def test_a_branch_that_drop_path_empties_runs_one_tile_of_no_weight(parts):
     block, hidden = build(parts)[0].vision.blocks[0], torch.randn(2, 3, 24)
-    kept = draw_kept_tiles(Origin(0, 0, 2, (0, 1)), 0.999, 2, CPU)[2:]
+    kept = draw_kept_tiles(PassOrigin(0, 0, 2, (0, 1)), 0.999, 2, CPU)[2:]
     assert [one.tiles.tolist() for one in kept] == [[-1], [-1]]
     output = block(hidden, *kept)
     assert torch.equal(output, hidden)

@@ -6,7 +6,7 @@ import pytest
 from torch._subclasses.fake_tensor import is_fake
 
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.plan import PackSize
+from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.packed import PackedModel
 from tests.builders import (
     READABLE_GRADIENT,

@@ -10,7 +10,7 @@ from PIL import Image
 
 from internvl_train.config import load_stages
 from internvl_train.errors import UserError
-from internvl_train.train.preview import preview
+from internvl_train.report.plan_summary import preview
 from tests.builders import (
     REFERENCE,
     REFERENCE_SOURCE,

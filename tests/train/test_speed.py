@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import gpu, roofline
 from benchmarks.ours import Ours
 from benchmarks.task import Task
-from internvl_train.data.cost import Cost
 from internvl_train.data.loader.reader import PackReader
+from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.train.step import accumulate_gradient
 from tests.builders import random_config, read_lines, run
 
@@ -84,7 +84,7 @@ def test_metrics_have_the_mfu_and_the_wait_for_data(tmp_path, capsys):
         patch("internvl_train.train.stage.peak_rate", return_value=1e6),
         patch(
             "internvl_train.train.stage.cost_of",
-            return_value=Cost(per_tile=1e5, per_token=1e4, per_target=0, per_pair={}),
+            return_value=FlopCost(per_tile=1e5, per_token=1e4, per_target=0, per_pair={}),
         ),
     ):
         lines = read_lines(

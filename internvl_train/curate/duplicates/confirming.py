@@ -7,7 +7,7 @@ from internvl_train.curate.duplicates.pictures import is_same_picture
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.duplicates.texts import Wording, similarity
 from internvl_train.curate.item import Item
-from internvl_train.curate.parts import Part
+from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.step import KEEP, Verdict, drop
 
 

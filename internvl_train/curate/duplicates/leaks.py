@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from internvl_train.curate.crew import Crew
 from internvl_train.curate.duplicates.pictures import MOST_DIFFERING_BITS, is_same_picture
 from internvl_train.curate.duplicates.texts import shingles
-from internvl_train.curate.glances import BLANK_CONTRAST, Glance
+from internvl_train.curate.image_statistics import BLANK_CONTRAST, Glance
 from internvl_train.curate.item import Item
-from internvl_train.curate.parts import Part
+from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.step import KEEP, Verdict, drop
 from internvl_train.curate.words import word_count, words_of
-from internvl_train.data.containers import Row
+from internvl_train.data.sources.containers import Row
 from internvl_train.errors import BadSample, UserError
-from internvl_train.folders import build_once
+from internvl_train.io.atomic import build_once
 
 _RUN_WORDS = 8
 # A shorter question, such as "Which of the following statements is not true?", is anyone's.
@@ -59,10 +59,10 @@ def _bands(glance: Glance) -> Keys:
     return np.arange(32, dtype=np.uint64) << np.uint64(16) | sketch << np.uint64(8) | np.roll(sketch, 1)
 
 
-def build_index(parts: Sequence[Part], folder: Path, crew: Crew) -> None:
-    if not crew.team.on_main(folder.exists):
-        found = crew.map("Reading test sets", _targets_of, parts)
-        crew.team.on_main(partial(build_once, folder, partial(_write_index, found)))
+def build_index(parts: Sequence[Part], folder: Path, workers: PartWorkers) -> None:
+    if not workers.distributed.on_main(folder.exists):
+        found = workers.map("Reading test sets", _targets_of, parts)
+        workers.distributed.on_main(partial(build_once, folder, partial(_write_index, found)))
 
 
 def _targets_of(part: Part) -> list[tuple[tuple[Any, ...], Keys]]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from internvl_train.curate.duplicates.pictures import MOST_DIFFERING_BITS
 from internvl_train.curate.duplicates.texts import SKETCH_BYTES, Wording
 from internvl_train.curate.item import Item
-from internvl_train.data.tables import Numbers
+from internvl_train.data.tables import IntArray
 
 PRINT = np.dtype([("exact", "S16"), ("wording", "u1", 4), ("text", "u1", SKETCH_BYTES), ("look", "u1", SKETCH_BYTES)])
 SUSPECTS = 3
@@ -37,13 +37,13 @@ def print_of(item: Item, near: bool) -> bytes:
     return exact.digest()[:16] + wording.digest()[:4] + wording.sketch() + look
 
 
-def first_copies(prints: NDArray[Any]) -> Numbers:
+def first_copies(prints: NDArray[Any]) -> IntArray:
     """For each sample, the first one that is exactly the same, which may be itself."""
     _, first, group = np.unique(prints["exact"], return_index=True, return_inverse=True)
     return first[group]
 
 
-def near_pairs(prints: NDArray[Any], text_similarity: float) -> tuple[Numbers, Numbers]:
+def near_pairs(prints: NDArray[Any], text_similarity: float) -> tuple[IntArray, IntArray]:
     """The later and the earlier sample of each pair, sorted by the later and then by likeness."""
     most_text_bytes = SKETCH_BYTES / 2 * (1 - text_similarity + _SKETCH_ERROR)
     texts, looks = np.ascontiguousarray(prints["text"]), np.ascontiguousarray(prints["look"]).view(np.uint64)
@@ -74,7 +74,7 @@ def _sort_keys(prints: NDArray[Any]) -> Iterator[NDArray[np.uint64]]:
         yield key(prints["text"][:, columns], prints["look"][:, columns])
 
 
-def _nearest(pairs: Numbers) -> Numbers:
+def _nearest(pairs: IntArray) -> IntArray:
     """Of columns of (later, distance, earlier), the few nearest of each later sample, once each."""
     pairs = pairs[:, np.lexsort(pairs[::-1])]
     is_new = np.ones(pairs.shape[1], bool)

@@ -8,25 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
-from internvl_train.curate.crew import Crew
 from internvl_train.curate.duplicates.neighbours import PRINT, first_copies, near_pairs
 from internvl_train.curate.duplicates.step import Duplicates
-from internvl_train.curate.ledger import Ledger
-from internvl_train.curate.parts import Part
-from internvl_train.data.files import cache_key
-from internvl_train.folders import build_once
+from internvl_train.curate.runner.ledger import Ledger
+from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.workers import PartWorkers
+from internvl_train.data.sources.files import cache_key
+from internvl_train.io.atomic import build_once
 
 
 def find_suspects(
-    step: Duplicates, sources: frozenset[str], ledger: Ledger, parts: Sequence[Part], work: Path, crew: Crew
+    step: Duplicates, sources: frozenset[str], ledger: Ledger, parts: Sequence[Part], work: Path, workers: PartWorkers
 ) -> Path:
     """The folder holds, for each part, [place, [[other part, other place, is exact, its rewritten texts], ...]]."""
     # Of two copies the earlier stays, so the sources that cannot lose any come first.
     ordered = sorted(parts, key=lambda part: part.source_name in sources)
-    exports = crew.map(f"{step.name}: gathering", partial(_export, ledger, str(step.name)), ordered)
+    exports = workers.map(f"{step.name}: gathering", partial(_export, ledger, str(step.name)), ordered)
     settings = [step.VERSION, step.near, step.text_similarity]
     folder = work / "suspects" / cache_key(list(map(str, exports)), [part.key for part in ordered], settings)
-    crew.team.on_main(lambda: build_once(folder, partial(_write_suspects, step, ordered, exports)))
+    workers.distributed.on_main(lambda: build_once(folder, partial(_write_suspects, step, ordered, exports)))
     return folder
 
 

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from internvl_train.curate.models.asking import Asker, Reply, Request
 from internvl_train.curate.models.loading import load_model, load_processor
+from internvl_train.curate.models.prompted_step import Asker, Reply, Request
 from internvl_train.errors import UserError
 
 

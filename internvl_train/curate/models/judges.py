@@ -7,7 +7,7 @@ from pydantic import Field
 
 from internvl_train.config.schema import Name, PositiveCount
 from internvl_train.curate.item import Item
-from internvl_train.curate.models.asking import Asker, Reply, Request
+from internvl_train.curate.models.prompted_step import Asker, Reply, Request
 from internvl_train.curate.models.scorers import on_those
 from internvl_train.curate.step import Verdict, keep, review
 from internvl_train.wording import shortened

@@ -19,7 +19,7 @@ def version_of_model(name: str) -> Any:
 @cache
 def load_model(kind: str, name: str) -> Any:
     """`kind` names one of transformers' auto classes."""
-    from internvl_train.devices import compute_dtype, local_device
+    from internvl_train.distributed.devices import compute_dtype, local_device
 
     device = local_device()
     options = {"use_safetensors": True, "dtype": compute_dtype("auto", device), "output_loading_info": True}

@@ -12,7 +12,7 @@ from internvl_train.curate.item import Item
 from internvl_train.curate.models.captions import Samples, is_captioned
 from internvl_train.curate.models.loading import version_of_model
 from internvl_train.curate.step import SKIP, Names, Step, Verdict, drop, keep
-from internvl_train.data.parallel import in_threads
+from internvl_train.distributed.workers import map_in_threads
 
 SIGLIP = "google/siglip-base-patch16-224"
 # Loses 1% of true captions: see docs/results.md.
@@ -81,7 +81,7 @@ class Similarity(Scorer):
     def _score(self, items: list[Item]) -> list[Verdict]:
         from internvl_train.curate.models.encoders import caption_similarities
 
-        pictures = in_threads(lambda item: next(item.pictures()), items)
+        pictures = map_in_threads(lambda item: next(item.pictures()), items)
         return list(map(keep, caption_similarities(self.model, pictures, [item.answers[0] for item in items])))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import openai
 from PIL import Image
 
-from internvl_train.curate.models.asking import Asker, Reply, Request
+from internvl_train.curate.models.prompted_step import Asker, Reply, Request
 from internvl_train.errors import UserError
 
 # These are about one request, such as a prompt that is too long. Any other failure would meet the next one too.

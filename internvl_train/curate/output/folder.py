@@ -8,10 +8,10 @@ from typing import Any
 
 from internvl_train.config.documents import read_mapping
 from internvl_train.curate.settings import Curation
-from internvl_train.data.storage import find_files
 from internvl_train.errors import UserError
-from internvl_train.folders import atomic_file, flush_to_disk, remove_drafts, remove_folder
-from internvl_train.urls import is_remote
+from internvl_train.io.atomic import atomic_file, flush_to_disk, remove_drafts, remove_folder
+from internvl_train.io.storage import find_files
+from internvl_train.io.urls import is_remote
 
 FORMAT = 1
 WORK, KEPT = ".work", "kept"

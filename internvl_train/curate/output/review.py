@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from internvl_train.curate.decisions import DECISIONS, DECISIONS_FORMAT, Decision
 from internvl_train.curate.item import Item
-from internvl_train.curate.ledger import Entry
 from internvl_train.curate.output.tally import Tally
-from internvl_train.curate.parts import Part
+from internvl_train.curate.runner.decisions import DECISIONS, DECISIONS_FORMAT, Decision
+from internvl_train.curate.runner.ledger import Entry
+from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.settings import Curation
 from internvl_train.curate.step import READ, REVIEW
-from internvl_train.data.rows.writing import to_json
+from internvl_train.data.sources.rows.writing import to_json
 from internvl_train.errors import BadSample
 from internvl_train.wording import shortened
 

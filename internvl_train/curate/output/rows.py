@@ -11,17 +11,17 @@ from io import BytesIO
 from typing import Any
 
 from internvl_train.curate.item import Item
-from internvl_train.curate.ledger import Entry
-from internvl_train.curate.parts import Part
-from internvl_train.data.containers import Row
-from internvl_train.data.reading import Read
-from internvl_train.data.rows import parse_row
-from internvl_train.data.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
-from internvl_train.data.rows.writing import as_text, to_json, to_row
-from internvl_train.data.sample import File, Sample, Video
-from internvl_train.data.sharding import members_of
+from internvl_train.curate.runner.ledger import Entry
+from internvl_train.curate.runner.parts import Part
+from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.reading import ParsedRow
+from internvl_train.data.sources.rows import parse_row
+from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
+from internvl_train.data.sources.rows.writing import as_text, to_json, to_row
+from internvl_train.data.sources.sample import File, Sample, Video
+from internvl_train.data.webdataset_writer import members_of
 from internvl_train.errors import BadSample
-from internvl_train.urls import is_remote, relative
+from internvl_train.io.urls import is_remote, relative
 
 HISTORY = "curation"
 # For rows that leave their root, so that a path which still needs it does not pass for right.
@@ -65,7 +65,7 @@ def add_to_tar(archive: tarfile.TarFile, item: Item, entry: Entry) -> None:
     by_suffix = {name[len(key) + 1 :].lower(): name for name in members}
     row = json.loads(members.pop(by_suffix["json"]).removeprefix(codecs.BOM_UTF8)) if "json" in by_suffix else {}
     if entry.texts or not item.stored.members or any(file.name not in members for file in item.sample.files):
-        files = members_of(Read(item.part.file.url, item.row, item.fields, item.sample))
+        files = members_of(ParsedRow(item.part.file.url, item.row, item.fields, item.sample))
         fields, media = json.loads(files.pop("json")), {f"{key}.{suffix}": own for suffix, own in files.items()}
         # A picture that is left beside a row may become its image.
         read = {by_suffix.get("txt"), *(file.name for file in Item(item.part, item.place, item.stored).sample.files)}

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from internvl_train.curate.ledger import Ledger
 from internvl_train.curate.output.folder import FORMAT, META, REJECTED, REVIEW_PAGE, UNDECIDED
 from internvl_train.curate.output.tally import Tally
+from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.settings import Curation
 from internvl_train.curate.step import READ, REVIEW
 from internvl_train.errors import UserError

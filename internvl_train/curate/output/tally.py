@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from internvl_train.curate.decisions import Decision
-from internvl_train.curate.ledger import Ledger
-from internvl_train.curate.parts import Part
+from internvl_train.curate.runner.decisions import Decision
+from internvl_train.curate.runner.ledger import Ledger
+from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.words import encodable
 
 # Whether it is already out (as opposed to waiting for review), its digest, its part's key, its place.

@@ -13,22 +13,22 @@ from pathlib import Path
 from typing import Any
 
 from internvl_train.config.meta import BESIDE_META
-from internvl_train.curate.crew import Crew
 from internvl_train.curate.item import Item
-from internvl_train.curate.ledger import Ledger, with_rows
 from internvl_train.curate.output import folder
 from internvl_train.curate.output.folder import KEPT, META, REJECTED, REVIEW_PAGE, SUMMARY, UNDECIDED, WORK, write_json
 from internvl_train.curate.output.review import card_of, review_page
 from internvl_train.curate.output.rows import Form, add_to_tar, form_of, json_line
 from internvl_train.curate.output.summary import print_summary, summary_of
 from internvl_train.curate.output.tally import Tally, tally_part
-from internvl_train.curate.parts import Part
+from internvl_train.curate.runner.ledger import Ledger, with_rows
+from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.settings import Curation
-from internvl_train.data.files import cache_key
-from internvl_train.data.rows.writing import to_json
+from internvl_train.data.sources.files import cache_key
+from internvl_train.data.sources.rows.writing import to_json
 from internvl_train.errors import BadSample, UserError
-from internvl_train.folders import atomic_file
-from internvl_train.urls import shown
+from internvl_train.io.atomic import atomic_file
+from internvl_train.io.urls import redacted
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,15 @@ class _Draft:
 
 
 def write_output(
-    curation: Curation, ledger: Ledger, parts: Sequence[Part], test_parts: Sequence[Part], crew: Crew
+    curation: Curation, ledger: Ledger, parts: Sequence[Part], test_parts: Sequence[Part], workers: PartWorkers
 ) -> None:
     output, limit = curation.settings.output_dir.absolute(), curation.settings.review_samples
     count = partial(tally_part, ledger, limit)
     tally = Tally.sum(
-        crew.team.on_each(lambda *place: Tally.sum(crew.share("Counting", count, parts, *place), limit)), limit
+        workers.distributed.on_each(lambda *place: Tally.sum(workers.share("Counting", count, parts, *place), limit)),
+        limit,
     )
-    summary = crew.team.on_main(partial(summary_of, curation, ledger, tally))
+    summary = workers.distributed.on_main(partial(summary_of, curation, ledger, tally))
     key = cache_key(
         summary,
         limit,
@@ -68,21 +69,21 @@ def write_output(
         [decision.model_dump() for decision in curation.decisions.all],
     )
     path = output / WORK / "drafts" / key
-    if not crew.team.on_main(partial(folder.holds_result, output, key)):
-        if not crew.team.on_main(partial(_start_draft, path)):
+    if not workers.distributed.on_main(partial(folder.holds_result, output, key)):
+        if not workers.distributed.on_main(partial(_start_draft, path)):
             by_source = {name: list(own) for name, own in groupby(parts, lambda part: part.source_name)}
             draft, meta = _lay_out(path, curation, ledger, by_source, test_parts, tally)
-            crew.map("Writing", partial(_write_part, draft), parts)
+            workers.map("Writing", partial(_write_part, draft), parts)
             joined = [
                 (path / meta[name]["annotation"], by_source[name])
                 for name in meta
                 if draft.forms[name] is not Form.TARS
             ]
-            crew.team.on_each(lambda rank, ranks: _join_sources(draft, joined[rank::ranks]))
-            crew.team.on_main(partial(_finish, draft, parts, meta, summary | {"key": key}, tally, curation))
-        crew.team.on_main(partial(folder.publish, path, output))
-        crew.team.on_main(partial(shutil.rmtree, path.parent))
-    crew.team.on_main(partial(print_summary, summary, output))
+            workers.distributed.on_each(lambda rank, ranks: _join_sources(draft, joined[rank::ranks]))
+            workers.distributed.on_main(partial(_finish, draft, parts, meta, summary | {"key": key}, tally, curation))
+        workers.distributed.on_main(partial(folder.publish, path, output))
+        workers.distributed.on_main(partial(shutil.rmtree, path.parent))
+    workers.distributed.on_main(partial(print_summary, summary, output))
 
 
 def _start_draft(path: Path) -> bool:
@@ -144,7 +145,7 @@ def _write_part(draft: _Draft, part: Part) -> None:
             item = row and Item(part, entry.place, row, entry.texts)
             if step := entry.stopped_by:
                 verdict, fields = entry.verdicts[step], row.fields if row and isinstance(row.fields, dict) else {}
-                line = {"source": part.source_name, "file": shown(part.file.url), "row": part.row(entry.place)}
+                line = {"source": part.source_name, "file": redacted(part.file.url), "row": part.row(entry.place)}
                 line |= {"id": fields.get("id"), "step": step, "reason": verdict.reason, "score": verdict.score}
                 left_out[verdict.action].write(to_json(line) + b"\n")
                 if entry.place in draft.reviewed.get(part.key, ()):

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from internvl_train.config.schema import Count, NonNegative
-from internvl_train.curate.glances import BLANK_CONTRAST
+from internvl_train.curate.image_statistics import BLANK_CONTRAST
 from internvl_train.curate.item import Item
 from internvl_train.curate.step import SKIP, Step, Verdict, drop, keep
 

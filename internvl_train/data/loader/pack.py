@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from internvl_train.config import LossAverage
-from internvl_train.data.chat import UNSUPERVISED
-from internvl_train.data.entries import ENTRY
-from internvl_train.data.loader.shortcuts import find_shortcuts
-from internvl_train.data.plan import PackSize
-from internvl_train.data.skipped import Skipped
+from internvl_train.data.index.entries import ENTRY
+from internvl_train.data.index.tokenizing import UNSUPERVISED
+from internvl_train.data.loader.shared_prefixes import find_shortcuts
+from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.media.tiles import join_tiles
+from internvl_train.data.plan.loss_weights import token_weights
+from internvl_train.data.plan.plan import PackSize
+from internvl_train.data.sources.skipped import SkippedRow
 from internvl_train.data.tables import Table
-from internvl_train.data.tiles import join_tiles
-from internvl_train.data.tiling import TileShape
-from internvl_train.data.weights import token_weights
 
 
 class PackFormat(NamedTuple):
@@ -38,7 +38,7 @@ class LoadedSample(NamedTuple):
     tiles: list[Tensor]  # each [tiles, 3, size, size], uint8
 
 
-class Origin(NamedTuple):
+class PassOrigin(NamedTuple):
     """Where a pass lies in the pack that was planned, so that splitting a pack changes none of its random choices."""
 
     seed: int
@@ -66,8 +66,8 @@ class Pack:
     lengths: tuple[int, ...]
     # The samples that were loaded. A blank pack, which only keeps a rank in step, has none.
     entries: Table
-    origin: Origin
-    skipped: Sequence[Skipped] = ()
+    origin: PassOrigin
+    skipped: Sequence[SkippedRow] = ()
 
     @property
     def samples(self) -> int:
@@ -114,20 +114,20 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def build_pack(samples: Sequence[LoadedSample], form: PackFormat, origin: Origin | None = None) -> Pack:
+def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin: PassOrigin | None = None) -> Pack:
     """Lay the samples end to end. Without an `origin` they are a whole pack, with a seed of 0."""
     entries = np.array([sample.entry for sample in samples], ENTRY)
     # Every rank must run the model equally often, so a blank pack is one unsupervised token.
-    ids_by_sample = [sample.ids for sample in samples] or [torch.tensor([form.filler_token_id])]
+    ids_by_sample = [sample.ids for sample in samples] or [torch.tensor([pack_format.filler_token_id])]
     lengths = tuple(map(len, ids_by_sample))
     ids = torch.cat(ids_by_sample)
     labels = torch.cat([sample.labels for sample in samples] or [torch.tensor([UNSUPERVISED])])
-    no_tiles = torch.empty(0, 3, form.tile.size, form.tile.size, dtype=torch.uint8)
+    no_tiles = torch.empty(0, 3, pack_format.tile.size, pack_format.tile.size, dtype=torch.uint8)
     tiles = join_tiles([no_tiles, *(group for sample in samples for group in sample.tiles)])
-    image_positions = (ids == form.image_token_id).nonzero()[:, 0]
+    image_positions = (ids == pack_format.image_token_id).nonzero()[:, 0]
     # A sample's first token is never supervised, so the position before a target is in the same sample.
     target_positions = (labels != UNSUPERVISED).nonzero()[:, 0]
-    weights = token_weights(entries, form.loss_average).repeat(entries["supervised"])
+    weights = token_weights(entries, pack_format.loss_average).repeat(entries["supervised"])
     run_positions, shared_prefix_index = find_shortcuts(lengths, ids, image_positions, target_positions - 1)
     return Pack(
         input_ids=ids,
@@ -142,12 +142,12 @@ def build_pack(samples: Sequence[LoadedSample], form: PackFormat, origin: Origin
         shared_prefix_index=shared_prefix_index,
         lengths=lengths,
         entries=entries,
-        origin=origin or Origin(0, 0, len(tiles), tuple(range(len(tiles)))),
+        origin=origin or PassOrigin(0, 0, len(tiles), tuple(range(len(tiles)))),
     )
 
 
 def build_passes(
-    samples: Mapping[int, LoadedSample], groups: Sequence[Sequence[int]], form: PackFormat, seed: int
+    samples: Mapping[int, LoadedSample], groups: Sequence[Sequence[int]], pack_format: PackFormat, seed: int
 ) -> list[Pack]:
     """Build a pack for each group of sample numbers. A number that `samples` lacks failed to load, and is left out."""
     tile_places = {}
@@ -159,6 +159,6 @@ def build_passes(
     for pass_number, group in enumerate(groups):
         loaded = [number for number in group if number in samples]
         places = tuple(place for number in loaded for place in tile_places[number])
-        origin = Origin(seed, pass_number, whole_tiles, places)
-        passes.append(build_pack([samples[number] for number in loaded], form, origin))
+        origin = PassOrigin(seed, pass_number, whole_tiles, places)
+        passes.append(build_pack([samples[number] for number in loaded], pack_format, origin))
     return passes

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 
 from internvl_train.config import Config
-from internvl_train.data.chat import ChatFormat
-from internvl_train.data.index import Index
+from internvl_train.data.index.source_index import SourceIndex
+from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_passes
 from internvl_train.data.loader.passes import Groups, PackSplitter
-from internvl_train.data.plan import Plan
-from internvl_train.data.rendering import Rendered, Rendering, render
-from internvl_train.data.tiling import TileShape
+from internvl_train.data.loader.rendering import Rendered, Rendering, render
+from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.plan.plan import Plan
 from internvl_train.errors import BadSample
 
 
 @dataclass
 class PackReader:
     plan: Plan
-    indexes: dict[str, Index]
+    indexes: dict[str, SourceIndex]
     config: Config
     chat: ChatFormat
     tile: TileShape
@@ -28,7 +28,7 @@ class PackReader:
     world_size: int = 1
 
     @property
-    def form(self) -> PackFormat:
+    def pack_format(self) -> PackFormat:
         return PackFormat(self.tile, self.chat.image_context_id, self.chat.turn_end_id, self.config.train.loss_average)
 
     def __getitem__(self, place: tuple[int, int]) -> list[Pack]:
@@ -46,7 +46,7 @@ class PackReader:
                 continue
             ids, labels = torch.tensor(rendered.text.ids), torch.tensor(rendered.text.labels)
             samples[number] = LoadedSample(entry, ids, labels, [picture.tiles for picture in rendered.pictures])
-        first, *others = build_passes(samples, self._groups(step, slot), self.form, seed)
+        first, *others = build_passes(samples, self._groups(step, slot), self.pack_format, seed)
         return [replace(first, skipped=skipped), *others]
 
     def _groups(self, step: int, slot: int) -> Groups:
@@ -59,7 +59,7 @@ class PackReader:
         side_by_side = [self.plan.pack_entries(step, first_slot + rank) for rank in range(self.world_size)]
         return self.splitter.split(entries, side_by_side)
 
-    def index_of(self, entry: np.void) -> Index:
+    def index_of(self, entry: np.void) -> SourceIndex:
         return self.indexes[self.plan.sources[entry["source"]]]
 
     def load(self, entry: np.void, random: np.random.Generator) -> Rendered:

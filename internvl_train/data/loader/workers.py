@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.parallel import cores
-from internvl_train.data.plan import Plan
+from internvl_train.data.plan.plan import Plan
+from internvl_train.distributed.workers import available_cores
 from internvl_train.errors import STOP_SIGNALS, UserError
 
 
@@ -42,7 +42,7 @@ def load_packs(
 ) -> Generator[list[Pack], None, None]:
     """Yield this rank's packs, each as its passes. The workers start at once, and end when the result is closed."""
     places = ((step, slot) for step in steps for slot in slots_of(reader.plan, step, rank, world_size))
-    workers = min(reader.config.data.workers, cores())
+    workers = min(reader.config.data.workers, available_cores())
     loader = DataLoader(
         _Refusals(reader),
         batch_size=None,

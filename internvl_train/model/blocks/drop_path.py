@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from internvl_kernels.gather import move_rows
-from internvl_train.data.loader.pack import Origin
+from internvl_train.data.loader.pack import PassOrigin
 
 
 class KeptTiles(NamedTuple):
@@ -31,7 +31,7 @@ def add_branch(hidden: Tensor, branch: Tensor, kept: KeptTiles | None) -> Tensor
     return hidden + move_rows(branch, kept.places, kept.tiles) / kept.survival_rate
 
 
-def draw_kept_tiles(origin: Origin, last_rate: float, blocks: int, device: torch.device) -> list[KeptTiles]:
+def draw_kept_tiles(origin: PassOrigin, last_rate: float, blocks: int, device: torch.device) -> list[KeptTiles]:
     """Return the tiles of each block's two branches. The rate rises from 0 in the first block to `last_rate`.
 
     The masks are drawn for the whole pack, on the host. So they are the same on any device and with any split.

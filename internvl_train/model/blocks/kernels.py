@@ -35,7 +35,7 @@ class Kernels:
 
 
 @contextmanager
-def using(kernels: Kernels) -> Iterator[None]:
+def using_kernels(kernels: Kernels) -> Iterator[None]:
     """Wrap a stage in it, for the kernels that are chosen for the whole process."""
     try:
         with flash_attention(kernels.flash_version):

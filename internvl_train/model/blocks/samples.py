@@ -5,7 +5,7 @@ from typing import Self
 
 from torch import Tensor
 
-from internvl_kernels.attention import Boundaries, varlen_attention
+from internvl_kernels.attention import SampleBoundaries, varlen_attention
 from internvl_kernels.gather import share_rows
 from internvl_train.data.loader.pack import Pack
 
@@ -14,13 +14,13 @@ from internvl_train.data.loader.pack import Pack
 class PackedSamples:
     """How the rows that the LLM runs make up whole samples: one row for each token, unless the pack has shortcuts."""
 
-    boundaries: Boundaries
+    boundaries: SampleBoundaries
     run_positions: Tensor | None = None  # [rows]
     shared_prefix_index: Tensor | None = None  # [tokens]
 
     @classmethod
     def of(cls, pack: Pack) -> Self:
-        return cls(Boundaries(pack.lengths, pack.cu_seqlens), pack.run_positions, pack.shared_prefix_index)
+        return cls(SampleBoundaries(pack.lengths, pack.cu_seqlens), pack.run_positions, pack.shared_prefix_index)
 
     def to_rows(self, by_token: Tensor) -> Tensor:
         return by_token if self.run_positions is None else by_token.index_select(0, self.run_positions)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from internvl_kernels.attention import Boundaries
+from internvl_kernels.attention import SampleBoundaries
 from internvl_train.errors import UserError
 from internvl_train.model.blocks.kernels import Kernels, recomputed_if
 from internvl_train.model.blocks.samples import PackedSamples
@@ -112,7 +112,7 @@ def check_isolation(llm: Any) -> None:
         "inputs_embeds": embeddings[None],
         "position_ids": torch.arange(4).repeat(2)[None],
         "use_cache": False,
-        "samples": PackedSamples(Boundaries((4, 4), torch.tensor([0, 4, 8], dtype=torch.int32))),
+        "samples": PackedSamples(SampleBoundaries((4, 4), torch.tensor([0, 4, 8], dtype=torch.int32))),
     }
     with one_layer_of_each_kind(llm):
         # A checkpoint may store its tensors in several precisions.

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from internvl_kernels.attention import tile_attention
 from internvl_kernels.pointwise import pass_through
-from internvl_train.data.loader.pack import Origin
+from internvl_train.data.loader.pack import PassOrigin
 from internvl_train.model.blocks.drop_path import KeptTiles, add_branch, draw_kept_tiles, take_kept
 from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
 from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.norms import norm_like
-from internvl_train.model.layouts import Preprocessing
+from internvl_train.model.formats.layouts import Preprocessing
 from internvl_train.model.pixels import Normalize
 
 # cuBLAS keeps its fastest kernels for rows whose length is a multiple of this.
@@ -114,7 +114,7 @@ class VisionEncoder(nn.Module):
         self.blocks = nn.ModuleList(VisionBlock(layer, kernels, fp8) for layer in tower.encoder.layer)
         self.norm = norm_like(tower.layernorm)
 
-    def forward(self, tiles: Tensor, origin: Origin, recomputed_blocks: int = 0) -> Tensor:
+    def forward(self, tiles: Tensor, origin: PassOrigin, recomputed_blocks: int = 0) -> Tensor:
         kept: Sequence[KeptTiles | None] = [None] * (2 * len(self.blocks))
         if self.training and self.drop_path:
             kept = draw_kept_tiles(origin, self.drop_path, len(self.blocks), tiles.device)

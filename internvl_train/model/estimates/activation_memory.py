@@ -9,16 +9,16 @@ from torch._subclasses import FakeTensorMode
 from transformers import InternVLConfig
 
 from internvl_train.config import Config
-from internvl_train.data.loader.made_up import made_up_pack
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.plan import PackSize
+from internvl_train.data.loader.random_packs import random_pack
+from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.live_bytes import LiveBytes
+from internvl_train.model.formats.layouts import Preprocessing
 from internvl_train.model.layers import has_our_blocks
-from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.packed import PackedModel, Recomputed
 from internvl_train.model.prepare import prepare_model
-from internvl_train.model.shallow import made_up_format, random_model, shallow_config, with_dense_llm
+from internvl_train.model.shallow import random_model, random_pack_format, shallow_config, with_dense_llm
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def trace_activations(
 ) -> ActivationMemory:
     """Trace a pack of the `largest` size through two blocks of each stack, and count the others as their like."""
     shallow = shallow_config(model_config)
-    pack = made_up_pack([largest], made_up_format(shallow), shallow.text_config.vocab_size)
+    pack = random_pack([largest], random_pack_format(shallow), shallow.text_config.vocab_size)
     # Without drop path and shortcuts, every tile and token runs.
     config = config.model_copy(update={"train": config.train.model_copy(update={"drop_path": 0})})
     pack = replace(pack, run_positions=None, shared_prefix_index=None)

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from internvl_train.config.recipe import Trained
-from internvl_train.data.cost import Cost
+from internvl_train.config.recipe import TrainedParts
+from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.model.estimates.sizes import Sizes
 
 
@@ -13,7 +13,7 @@ def vision_layer_flops(sizes: Sizes) -> float:
     return positions * (2 * vision.multiplied + 4 * positions * vision.query_width)
 
 
-def training_cost(sizes: Sizes, trained: Trained, drop_path: float = 0) -> Cost:
+def training_cost(sizes: Sizes, trained: TrainedParts, drop_path: float = 0) -> FlopCost:
     """A product's backward pass is one product for its input's gradient, and one for its weight's if that trains."""
     vision, llm, positions, in_vision = sizes.vision, sizes.llm, sizes.positions_per_tile, trained.touches("vision")
     passes = {part: 2 + (part in trained.whole) for part in ("vision", "projector", "llm", "embeddings")}
@@ -33,7 +33,7 @@ def training_cost(sizes: Sizes, trained: Trained, drop_path: float = 0) -> Cost:
     if in_vision:
         layers *= 1 - drop_path / 2  # On average, as the rate rises from 0 in the first layer.
     projector = passes["projector"] if in_vision or trained.touches("projector") else 1
-    return Cost(
+    return FlopCost(
         per_tile=2.0 * (patches + layers + projector * sizes.per_image_token * sizes.tokens_per_tile),
         per_token=2.0 * (passes["llm"] * (llm.layers * llm.multiplied - sizes.skipped_in_last_layer) + adapters["llm"]),
         per_target=2.0

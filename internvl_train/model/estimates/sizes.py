@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from transformers import InternVLConfig, InternVLForConditionalGeneration
 
-from internvl_train.config.recipe import Trained
+from internvl_train.config.recipe import TrainedParts
+from internvl_train.model.formats.renaming import part_of
 from internvl_train.model.layers import has_our_blocks, layers_of
 from internvl_train.model.lora import adaptable
-from internvl_train.model.renaming import part_of
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Sizes:
     def count(self) -> int:
         return sum(self.parameters.values())
 
-    def count_trained(self, trained: Trained) -> int:
+    def count_trained(self, trained: TrainedParts) -> int:
         adapters = sum(rank * getattr(self, part).adapter_parameters for part, rank in trained.ranks.items())
         return int(adapters + sum(self.parameters[part] for part in trained.whole))
 

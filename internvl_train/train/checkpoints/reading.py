@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from safetensors import safe_open
 
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import DamagedFile, UserError
 from internvl_train.model.weight_map import Shapes
 from internvl_train.train.checkpoints.stored import (
@@ -21,7 +22,6 @@ from internvl_train.train.checkpoints.stored import (
 )
 from internvl_train.train.engines import Engine
 from internvl_train.train.optimizer import set_update_count
-from internvl_train.train.world import World
 
 
 class Checkpoint(NamedTuple):
@@ -29,7 +29,7 @@ class Checkpoint(NamedTuple):
     manifest: Manifest
 
 
-def open_checkpoint(folder: Path, world: World) -> Checkpoint:
+def open_checkpoint(folder: Path, distributed: DistributedContext) -> Checkpoint:
     """The ranks share the work of checking its files. All raise `DamagedFile` if one finds damage."""
     manifest = None
 
@@ -49,22 +49,22 @@ def open_checkpoint(folder: Path, world: World) -> Checkpoint:
                 return f"{name} cannot be read ({error.strerror})"
         return None
 
-    for damage in filter(None, world.on_each(damage_in_share)):
+    for damage in filter(None, distributed.on_each(damage_in_share)):
         raise DamagedFile(damage)
     assert manifest
     return Checkpoint(folder, manifest)
 
 
-def newest_checkpoint(run_folder: Path, world: World) -> Checkpoint | None:
+def newest_checkpoint(run_folder: Path, distributed: DistributedContext) -> Checkpoint | None:
     """Damaged ones after it are set aside. If all are damaged, nothing is touched."""
     damaged: dict[Path, DamagedFile] = {}
-    for step in reversed(world.on_main(partial(saved_steps, run_folder))):
+    for step in reversed(distributed.on_main(partial(saved_steps, run_folder))):
         try:
-            checkpoint = open_checkpoint(checkpoint_path(run_folder, step), world)
+            checkpoint = open_checkpoint(checkpoint_path(run_folder, step), distributed)
         except DamagedFile as damage:
             damaged[checkpoint_path(run_folder, step)] = damage
             continue
-        world.on_main(partial(_set_aside, damaged))
+        distributed.on_main(partial(_set_aside, damaged))
         return checkpoint
     if damaged:
         lines = "".join(f"\n  {folder}: {damage}" for folder, damage in damaged.items())

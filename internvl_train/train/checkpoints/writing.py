@@ -12,9 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from internvl_train.data.tables import Numbers
+from internvl_train.data.tables import IntArray
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
-from internvl_train.folders import atomic_folder, flush_to_disk, remove_folder
+from internvl_train.io.atomic import atomic_folder, flush_to_disk, remove_folder
 from internvl_train.model.weight_map import Shapes
 from internvl_train.train.checkpoints.stored import (
     Manifest,
@@ -27,7 +28,6 @@ from internvl_train.train.checkpoints.stored import (
 from internvl_train.train.engines import Engine
 from internvl_train.train.logs import METRICS
 from internvl_train.train.run_folder import Run
-from internvl_train.train.world import World
 
 # How long a failing rank lets a checkpoint finish. It may be waiting for ranks that will never write theirs.
 _SECONDS_TO_FINISH = 60
@@ -36,9 +36,16 @@ _SECONDS_TO_FINISH = 60
 class CheckpointWriter:
     """All ranks make the same calls of `save`. Only one checkpoint is under way at a time."""
 
-    def __init__(self, run: Run, shapes: Shapes, engine: Engine, offloaded: bool, world: World) -> None:
+    def __init__(
+        self, run: Run, shapes: Shapes, engine: Engine, offloaded: bool, distributed: DistributedContext
+    ) -> None:
         self._run_folder, self._identity, self._keep = run.folder, run.identity, run.config.train.keep_checkpoints
-        self._shapes, self._engine, self._offloaded, self._world = shapes, engine, offloaded, world.in_background()
+        self._shapes, self._engine, self._offloaded, self._distributed = (
+            shapes,
+            engine,
+            offloaded,
+            distributed.in_background(),
+        )
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
@@ -77,14 +84,14 @@ class CheckpointWriter:
         self._thread.shutdown(wait=False)
 
     def _write(self, step: int, updates: int, pieces: dict[str, Tensor], spans: dict[str, tuple[int, int]]) -> None:
-        world, path = self._world, checkpoint_path(self._run_folder, step)
+        distributed, path = self._distributed, checkpoint_path(self._run_folder, step)
         with ExitStack() as on_main_only:
 
             def start() -> Path:
                 with _explaining(path):
                     return on_main_only.enter_context(atomic_folder(path))
 
-            def write_own(rank: int, _: int) -> tuple[str, Numbers]:
+            def write_own(rank: int, _: int) -> tuple[str, IntArray]:
                 if bad := next((key for key, piece in pieces.items() if not _is_finite(piece)), None):
                     raise UserError(
                         f"{path}: not written, as {bad} is not finite. Branch from an earlier checkpoint with a lower "
@@ -107,11 +114,11 @@ class CheckpointWriter:
                     for old in saved_steps(self._run_folder)[: -self._keep]:
                         remove_folder(checkpoint_path(self._run_folder, old))
 
-            draft = world.on_main(start)
-            written = world.on_each(write_own)
-            world.on_main(commit)
+            draft = distributed.on_main(start)
+            written = distributed.on_each(write_own)
+            distributed.on_main(commit)
 
-    def _manifest(self, step: int, updates: int, names: list[str], written: list[tuple[str, Numbers]]) -> Manifest:
+    def _manifest(self, step: int, updates: int, names: list[str], written: list[tuple[str, IntArray]]) -> Manifest:
         tensors = {}
         for name, spans in zip(names, np.stack([spans for _, spans in written], axis=1).tolist(), strict=True):
             pieces = [[rank, start, stop] for rank, (start, stop) in enumerate(spans) if start < stop]

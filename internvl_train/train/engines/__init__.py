@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from internvl_train.devices import return_freed_memory
+from internvl_train.distributed.context import DistributedContext
+from internvl_train.distributed.devices import return_freed_memory
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.weight_map import WeightMap
-from internvl_train.train.world import World
 
 
 class Shard(NamedTuple):
@@ -23,7 +23,7 @@ class Shard(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class EngineLayout:
     """An engine's settings, with nothing left to `auto`."""
 
     backend: Literal["ddp", "fsdp", "deepspeed"]
@@ -107,19 +107,23 @@ def stored_shards(shards: dict[str, Shard], weights: WeightMap) -> dict[str, Sha
 
 
 def build_engine(
-    layout: Layout, objective: Objective, world: World, weight_decay: float, max_grad_norm: float
+    layout: EngineLayout,
+    objective: Objective,
+    distributed: DistributedContext,
+    weight_decay: float,
+    max_grad_norm: float,
 ) -> Engine:
     """The model's weights are still in their files. An engine reads only what this rank will hold."""
-    if world.device.type == "cpu" and (layout.shard_group_size > 1 or layout.zero_stage == 3):
+    if distributed.device.type == "cpu" and (layout.shard_group_size > 1 or layout.zero_stage == 3):
         return_freed_memory()
     if layout.backend == "deepspeed":
         from internvl_train.train.engines.zero import ZeroEngine
 
-        return ZeroEngine(layout, objective, world, weight_decay, max_grad_norm)
+        return ZeroEngine(layout, objective, distributed, weight_decay, max_grad_norm)
     if layout.backend == "fsdp":
         from internvl_train.train.engines.fsdp import FsdpEngine
 
-        return FsdpEngine(layout, objective, world, weight_decay, max_grad_norm)
+        return FsdpEngine(layout, objective, distributed, weight_decay, max_grad_norm)
     from internvl_train.train.engines.ddp import DdpEngine
 
-    return DdpEngine(layout, objective, world, weight_decay, max_grad_norm)
+    return DdpEngine(layout, objective, distributed, weight_decay, max_grad_norm)

@@ -9,10 +9,10 @@ import torch
 
 from internvl_train.config import Config, EngineConfig
 from internvl_train.config.deepspeed import ZERO, read_deepspeed_config
-from internvl_train.data.parallel import ranks_on_this_node
+from internvl_train.distributed.context import DistributedContext
+from internvl_train.distributed.workers import ranks_on_this_node
 from internvl_train.errors import UserError
-from internvl_train.train.engines import Layout
-from internvl_train.train.world import World
+from internvl_train.train.engines import EngineLayout
 
 # Of a device's memory. The rest is for activations.
 SHARE_FOR_STATE = 0.5
@@ -24,16 +24,18 @@ class Hardware(NamedTuple):
     bytes_per_rank: int
 
 
-def survey(world: World) -> Hardware:
+def detect_hardware(distributed: DistributedContext) -> Hardware:
     """The least over the ranks, so that all choose alike."""
-    if world.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(world.device).total_memory
+    if distributed.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(distributed.device).total_memory
     else:
         memory = psutil.virtual_memory().total // ranks_on_this_node()
-    return Hardware(world.size, min(world.gather(ranks_on_this_node())), min(world.gather(memory)))
+    return Hardware(
+        distributed.world_size, min(distributed.gather(ranks_on_this_node())), min(distributed.gather(memory))
+    )
 
 
-def state_bytes(layout: Layout, parameters: int, trained: int, ranks: int) -> float:
+def state_bytes(layout: EngineLayout, parameters: int, trained: int, ranks: int) -> float:
     """Of weights, gradients and Adam's state on one rank, without offloading."""
     width = layout.dtype.itemsize
     if layout.backend == "ddp":  # In fp32 the weights are their own masters.
@@ -44,8 +46,10 @@ def state_bytes(layout: Layout, parameters: int, trained: int, ranks: int) -> fl
     return whole + (width * parameters + 16 * trained - whole) / ranks
 
 
-def choose_layout(config: Config, dtype: torch.dtype, parameters: int, trained: int, hardware: Hardware) -> Layout:
-    def fits(layout: Layout) -> bool:
+def choose_layout(
+    config: Config, dtype: torch.dtype, parameters: int, trained: int, hardware: Hardware
+) -> EngineLayout:
+    def fits(layout: EngineLayout) -> bool:
         return state_bytes(layout, parameters, trained, hardware.ranks) <= SHARE_FOR_STATE * hardware.bytes_per_rank
 
     candidates = _candidates(config.engine, read_deepspeed_config(config), dtype, hardware)
@@ -60,7 +64,9 @@ def _launchers_backend() -> str:
     return "fsdp" if os.environ.get("ACCELERATE_USE_FSDP") == "true" else "auto"
 
 
-def _candidates(engine: EngineConfig, json: dict[str, Any], dtype: torch.dtype, hardware: Hardware) -> list[Layout]:
+def _candidates(
+    engine: EngineConfig, json: dict[str, Any], dtype: torch.dtype, hardware: Hardware
+) -> list[EngineLayout]:
     """From the fastest to the smallest."""
     backend = _launchers_backend() if engine.implied_backend == "auto" else engine.implied_backend
     if backend == "deepspeed":
@@ -68,14 +74,14 @@ def _candidates(engine: EngineConfig, json: dict[str, Any], dtype: torch.dtype, 
         launchers = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "")
         asked = [engine.zero_stage, json.get(ZERO + "stage"), int(launchers) if launchers.isdecimal() else None]
         stages = [stage for stage in asked if stage in (1, 2, 3)][:1] or [1, 2, 3]
-        return [Layout("deepspeed", dtype, stage, offload=offload, deepspeed=json) for stage in stages]
+        return [EngineLayout("deepspeed", dtype, stage, offload=offload, deepspeed=json) for stage in stages]
 
-    ranks, ddp = hardware.ranks, Layout("ddp", dtype)
+    ranks, ddp = hardware.ranks, EngineLayout("ddp", dtype)
     # A run that resumes on fewer ranks than one group had is one group.
     group = min(engine.shard_group_size or ranks, ranks)
     if ranks % group:
         raise UserError(f"engine.shard_group_size: {group} does not divide the {ranks} ranks. Set it to a divisor.")
-    fsdp = Layout("fsdp", dtype, shard_group_size=group, offload=engine.offload)
+    fsdp = EngineLayout("fsdp", dtype, shard_group_size=group, offload=engine.offload)
     if backend == "fsdp" or engine.offload:
         return [fsdp]
     # Gathering within a few nodes is much faster than across all of them.

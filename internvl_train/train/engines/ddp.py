@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.weight_map import tensor_named
-from internvl_train.train.engines import Layout, Objective, Shard, stored_shards
+from internvl_train.train.engines import EngineLayout, Objective, Shard, stored_shards
 from internvl_train.train.engines.gradient_sums import GradientSums
 from internvl_train.train.optimizer import (
     build_optimizer,
@@ -23,23 +24,27 @@ from internvl_train.train.optimizer import (
     state_of,
     trained_parameters,
 )
-from internvl_train.train.world import World
 
 
 class DdpEngine:
     def __init__(
-        self, layout: Layout, objective: Objective, world: World, weight_decay: float, max_grad_norm: float
+        self,
+        layout: EngineLayout,
+        objective: Objective,
+        distributed: DistributedContext,
+        weight_decay: float,
+        max_grad_norm: float,
     ) -> None:
         self.module: Callable[..., Any] = objective
-        self.replica = (world.rank, world.size)
+        self.replica = (distributed.rank, distributed.world_size)
         self._model = objective.model
-        self._world = world
+        self._distributed = distributed
         self._max_grad_norm = max_grad_norm
-        self._model.load_whole(world.device, layout.dtype)
+        self._model.load_whole(distributed.device, layout.dtype)
         self._model.quantize_frozen()
 
         self._trained = trained_parameters(self._model)
-        if world.size > 1:  # New weights are seeded, but unlike CPUs may round them differently.
+        if distributed.world_size > 1:  # New weights are seeded, but unlike CPUs may round them differently.
             for parameter in self._trained.values():
                 dist.broadcast(parameter.data, src=0)
         self._gradients = GradientSums(list(self._trained.values()))
@@ -53,7 +58,7 @@ class DdpEngine:
 
     @contextmanager
     def accumulate(self, sync: bool) -> Iterator[None]:
-        reduces = sync and self._world.size > 1
+        reduces = sync and self._distributed.world_size > 1
         if reduces:
             self._gradients.start_reducing()
         yield
@@ -87,7 +92,7 @@ class DdpEngine:
 
     def whole(self, name: str) -> Tensor:
         tensor = self._model.weights.stored_tensor(name, partial(tensor_named, self._model))
-        return tensor.to(self._world.device)  # Under FP8, a frozen weight waits on the host.
+        return tensor.to(self._distributed.device)  # Under FP8, a frozen weight waits on the host.
 
     def close(self) -> None:
         self._gradients.close()

@@ -12,8 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from internvl_train.distributed.context import DistributedContext, ensure_process_group
 from internvl_train.model.weight_map import tensor_named
-from internvl_train.train.engines import Layout, Objective, Shard, stored_shards
+from internvl_train.train.engines import EngineLayout, Objective, Shard, stored_shards
 from internvl_train.train.optimizer import (
     build_optimizer,
     clip_and_update,
@@ -22,7 +23,6 @@ from internvl_train.train.optimizer import (
     state_of,
     trained_parameters,
 )
-from internvl_train.train.world import World, ensure_process_group
 
 
 def _local(tensor: Tensor) -> Tensor:
@@ -35,16 +35,21 @@ class FsdpEngine:
     """Trained shards are fp32, and are gathered in the layout's precision. Frozen shards stay in that."""
 
     def __init__(
-        self, layout: Layout, objective: Objective, world: World, weight_decay: float, max_grad_norm: float
+        self,
+        layout: EngineLayout,
+        objective: Objective,
+        distributed: DistributedContext,
+        weight_decay: float,
+        max_grad_norm: float,
     ) -> None:
-        ensure_process_group(world)
+        ensure_process_group(distributed)
         # That would matter if the view were changed in place, and the packed forward pass only reads it.
         warnings.filterwarnings("ignore", ".*Projector. returned a view tensor")
         self._model = objective.model
-        self._world = world
+        self._distributed = distributed
         self._max_grad_norm = max_grad_norm
         self._group_size = layout.shard_group_size
-        self.replica = (world.rank // self._group_size, world.size // self._group_size)
+        self.replica = (distributed.rank // self._group_size, distributed.world_size // self._group_size)
         self._shard_empty(objective, layout)
         for name, parameter in self._model.named_parameters():
             self._model.weights.load(name, self._start_of(parameter), _local(parameter), layout.dtype)
@@ -55,9 +60,9 @@ class FsdpEngine:
         self.optimizer: torch.optim.Optimizer = build_optimizer(self._trained, self._model.weights, weight_decay)
         create_state(self.optimizer, self._trained.values())
 
-    def _shard_empty(self, objective: Objective, layout: Layout) -> None:
+    def _shard_empty(self, objective: Objective, layout: EngineLayout) -> None:
         """`fully_shard` would read a unit whole to keep a part of it, so it gets blank weights."""
-        device, groups = self._world.device, self.replica[1]
+        device, groups = self._distributed.device, self.replica[1]
         mesh = init_device_mesh(device.type, (groups, self._group_size), mesh_dim_names=("replicate", "shard"))
         offload = CPUOffloadPolicy(pin_memory=device.type == "cuda") if layout.offload else OffloadPolicy()
         # Activations have the layout's precision already. Rotary angles and loss weights must stay fp32.
@@ -72,7 +77,7 @@ class FsdpEngine:
     def _start_of(self, parameter: Tensor) -> int:
         """Rows are dealt out as `torch.chunk` does."""
         rows = len(parameter)
-        first_row = min(rows, math.ceil(rows / self._group_size) * (self._world.rank % self._group_size))
+        first_row = min(rows, math.ceil(rows / self._group_size) * (self._distributed.rank % self._group_size))
         return first_row * parameter.numel() // rows
 
     @contextmanager
@@ -81,7 +86,7 @@ class FsdpEngine:
         yield
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self._world.size).backward()  # FSDP averages over ranks.
+        (loss * self._distributed.world_size).backward()  # FSDP averages over ranks.
 
     @contextmanager
     def no_grad(self) -> Iterator[None]:
@@ -91,7 +96,7 @@ class FsdpEngine:
 
     def step(self, rescale: float) -> float:
         gradients = [_local(parameter.grad) for parameter in self._trained.values() if parameter.grad is not None]
-        squares = self._world.sum(gradient_norm(gradients).to(self._world.device).square())
+        squares = self._distributed.sum(gradient_norm(gradients).to(self._distributed.device).square())
         norm = math.sqrt(squares.item() / self.replica[1])
         norm = clip_and_update(self.optimizer, norm, rescale, self._max_grad_norm)
         self.optimizer.zero_grad()
@@ -114,7 +119,7 @@ class FsdpEngine:
         return self._model.weights.stored_tensor(name, self._gather)
 
     def _gather(self, name: str) -> Tensor:
-        tensor = tensor_named(self._model, name).detach().to(self._world.device)
+        tensor = tensor_named(self._model, name).detach().to(self._distributed.device)
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def close(self) -> None:

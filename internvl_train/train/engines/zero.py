@@ -14,24 +14,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from internvl_train.distributed.context import DistributedContext, ensure_process_group
 from internvl_train.errors import UserError
 from internvl_train.model.weight_map import tensor_named
-from internvl_train.train.engines import Layout, Objective, Shard, stored_shards
+from internvl_train.train.engines import EngineLayout, Objective, Shard, stored_shards
 from internvl_train.train.engines.fixed_order import FixedOrder
 from internvl_train.train.engines.zero_config import zero_config
 from internvl_train.train.optimizer import build_optimizer, create_state, state_of, trained_parameters
-from internvl_train.train.world import World, ensure_process_group
 
 
-def _import_deepspeed(world: World) -> Any:
+def _import_deepspeed(distributed: DistributedContext) -> Any:
     if find_spec("deepspeed") is None:
         raise UserError("engine.backend: deepspeed is not installed here; it needs Linux. Set engine.backend=ddp.")
-    if world.device.type == "cpu":
+    if distributed.device.type == "cpu":
         if not shutil.which(os.environ.get("CXX", "c++")):
             raise UserError("engine.backend: DeepSpeed on a CPU needs a C++ compiler. Install g++, or use ddp.")
         # DeepSpeed compiles with ninja, which pip puts beside Python: off the PATH unless the environment is active.
         os.environ["PATH"] += os.pathsep + sysconfig.get_path("scripts")
-    ensure_process_group(world)
+    ensure_process_group(distributed)
     # Raised by a call inside DeepSpeed, which our users cannot change.
     warnings.filterwarnings("ignore", ".*(all_gather_into|reduce_scatter)_tensor.* is deprecated", FutureWarning)
     import deepspeed
@@ -41,11 +41,16 @@ def _import_deepspeed(world: World) -> Any:
 
 class ZeroEngine:
     def __init__(
-        self, layout: Layout, objective: Objective, world: World, weight_decay: float, max_grad_norm: float
+        self,
+        layout: EngineLayout,
+        objective: Objective,
+        distributed: DistributedContext,
+        weight_decay: float,
+        max_grad_norm: float,
     ) -> None:
-        self._deepspeed = _import_deepspeed(world)
+        self._deepspeed = _import_deepspeed(distributed)
         self._model = model = objective.model
-        self._world = world
+        self._distributed = distributed
         self._splits_weights = layout.shards_weights
         self._max_grad_norm = max_grad_norm
         self._rescale = 1.0
@@ -58,8 +63,8 @@ class ZeroEngine:
         if self._splits_weights:
             self._partition(layout.dtype, settings)
         else:
-            model.load_whole(world.device, layout.dtype)
-        model.to(world.device)
+            model.load_whole(distributed.device, layout.dtype)
+        model.to(distributed.device)
         self._engine, self._zero, *_ = self._deepspeed.initialize(
             model=objective, optimizer=self.optimizer, config=settings
         )
@@ -110,7 +115,7 @@ class ZeroEngine:
         """DeepSpeed would read a weight whole to keep a part of it, so it gets blank ones, one at a time."""
         first = None
         for name, parameter in self._model.named_parameters():
-            parameter.data = torch.empty(parameter.shape, dtype=dtype, device=self._world.device)
+            parameter.data = torch.empty(parameter.shape, dtype=dtype, device=self._distributed.device)
             if first is None:
                 first = parameter
                 self._deepspeed.zero.Init(module=nn.ParameterList([first]), config_dict_or_path=settings, dtype=dtype)
@@ -122,7 +127,7 @@ class ZeroEngine:
     def _partition_of(self, parameter: Any) -> tuple[int, int]:
         """The start and size of this rank's part under ZeRO-3, without the padding that makes all parts equal."""
         padded = parameter.ds_tensor.ds_numel
-        start = min(parameter.ds_numel, padded * self._world.rank)
+        start = min(parameter.ds_numel, padded * self._distributed.rank)
         return start, min(padded, parameter.ds_numel - start)
 
     def _being_updated(self) -> list[Tensor]:
@@ -140,7 +145,9 @@ class ZeroEngine:
         yield
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(loss * self._world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks.
+        self._engine.backward(
+            loss * self._distributed.world_size, scale_wrt_gas=False
+        )  # DeepSpeed averages over ranks.
 
     @contextmanager
     def no_grad(self) -> Iterator[None]:
@@ -187,7 +194,7 @@ class ZeroEngine:
         tensor = tensor_named(self._model, name)
         with self._deepspeed.zero.GatheredParameters(tensor, enabled=self._splits_weights):
             # Under FP8, a frozen weight waits on the host.
-            return tensor.detach().to(self._world.device, copy=True)
+            return tensor.detach().to(self._distributed.device, copy=True)
 
     def close(self) -> None:
         self._engine.destroy()

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from internvl_train.config.deepspeed import ZERO
-from internvl_train.train.engines import Layout
+from internvl_train.train.engines import EngineLayout
 
 
-def zero_config(layout: Layout, max_grad_norm: float, hidden_size: int) -> dict[str, Any]:
+def zero_config(layout: EngineLayout, max_grad_norm: float, hidden_size: int) -> dict[str, Any]:
     two_layers = min(10**9, 24 * hidden_size**2)
     sizes = {
         # By default ZeRO-3 keeps a billion parameters gathered, which is all of a small model.

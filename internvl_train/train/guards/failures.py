@@ -14,10 +14,10 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from internvl_train.data.parallel import ranks_on_this_node
-from internvl_train.errors import Stopped, explain, leave
-from internvl_train.progress import say
-from internvl_train.train.world import World
+from internvl_train.distributed.context import DistributedContext
+from internvl_train.distributed.workers import ranks_on_this_node
+from internvl_train.errors import Stopped, exit_immediately, explain
+from internvl_train.io.progress import print_line
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _GONE = (
@@ -30,17 +30,17 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited
 class Failures:
     """The cause goes through the launcher's store, which answers while a rank is stuck in a collective."""
 
-    def __init__(self, world: World) -> None:
-        self._world, self._done, self._leaving = world, threading.Event(), threading.Lock()
-        self._first_on_node = world.rank - int(os.environ.get("LOCAL_RANK", 0))
-        if world.size > 1:
+    def __init__(self, distributed: DistributedContext) -> None:
+        self._distributed, self._done, self._leaving = distributed, threading.Event(), threading.Lock()
+        self._first_on_node = distributed.rank - int(os.environ.get("LOCAL_RANK", 0))
+        if distributed.world_size > 1:
             # torchrun keeps its store over restarts.
-            self._key = world.on_main(lambda: f"failure-{uuid.uuid4().hex}")
+            self._key = distributed.on_main(lambda: f"failure-{uuid.uuid4().hex}")
             self._store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        if self._world.size == 1:
+        if self._distributed.world_size == 1:
             yield
             return
         watchers = [threading.Thread(target=watch, daemon=True) for watch in (self._watch_store, self._watch_next_rank)]
@@ -52,12 +52,12 @@ class Failures:
                 yield
             except Stopped as request:
                 stopped = request
-            self._world.wait_for_all()
+            self._distributed.wait_for_all()
             self._done.set()
-            self._world.say_goodbye()
+            self._distributed.say_goodbye()
             for watcher in watchers:
                 watcher.join()
-            self._world.wait_for_all()  # Rank 0 may hold the store, and a launcher ends all ranks when one leaves.
+            self._distributed.wait_for_all()  # Rank 0 may hold the store, and a launcher ends all ranks when one leaves.
         except KeyboardInterrupt:
             self.fail("interrupted. The same command goes on from the index and the newest checkpoint.", status=130)
         except Exception as error:
@@ -77,23 +77,23 @@ class Failures:
     def fail(self, cause: str, details: str = "", status: int = 1) -> NoReturn:
         """Ends the job, from any thread."""
         self._leaving.acquire()
-        if self._world.size == 1:
-            say(f"{details}Error: {cause}", sys.stderr)
-            leave(1)
-        own = first = f"Error on rank {self._world.rank} ({socket.gethostname()}): {cause}"
+        if self._distributed.world_size == 1:
+            print_line(f"{details}Error: {cause}", sys.stderr)
+            exit_immediately(1)
+        own = first = f"Error on rank {self._distributed.rank} ({socket.gethostname()}): {cause}"
         with suppress(dist.DistError):  # The store may have gone with another rank.
             first = self._store.compare_set(self._key, "", own.encode(errors="backslashreplace")).decode()  # type: ignore[arg-type]
-        if not first.startswith(f"Error on rank {self._world.rank} "):
+        if not first.startswith(f"Error on rank {self._distributed.rank} "):
             self._follow(first)
-        say(details + own, sys.stderr)
+        print_line(details + own, sys.stderr)
         time.sleep(2 * _SECONDS_BETWEEN_LOOKS)  # For the others to read it.
-        leave(status)
+        exit_immediately(status)
 
     def _watch_next_rank(self) -> None:
         try:
-            self._world.wait_for_goodbye()
+            self._distributed.wait_for_goodbye()
         except RuntimeError:
-            self.fail(f"rank {(self._world.rank + 1) % self._world.size} {_GONE}")
+            self.fail(f"rank {(self._distributed.rank + 1) % self._distributed.world_size} {_GONE}")
 
     def _watch_store(self) -> None:
         with suppress(dist.DistError):  # Without the store, a collective will fail or stall.
@@ -106,7 +106,7 @@ class Failures:
     def _follow(self, cause: str) -> NoReturn:
         culprit = int(cause.split()[3])
         on_this_node = 0 <= culprit - self._first_on_node < ranks_on_this_node()
-        if self._world.rank == self._first_on_node and not on_this_node:
-            say(cause, sys.stderr)  # Each node may have a log of its own.
+        if self._distributed.rank == self._first_on_node and not on_this_node:
+            print_line(cause, sys.stderr)  # Each node may have a log of its own.
         time.sleep(4 * _SECONDS_BETWEEN_LOOKS)  # A launcher blames the rank that leaves first.
-        leave(1)
+        exit_immediately(1)

@@ -10,20 +10,20 @@ from transformers import InternVLConfig
 
 from internvl_kernels.attention import flash_attention, installed_flash_attention
 from internvl_train.config import Config, EngineConfig
-from internvl_train.data.loader.made_up import made_up_pack
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.plan import PackSize
+from internvl_train.data.loader.random_packs import random_pack
+from internvl_train.data.plan.plan import PackSize
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.vocabulary import ROW_MULTIPLE
+from internvl_train.model.formats.layouts import Preprocessing
 from internvl_train.model.layers import has_our_blocks
-from internvl_train.model.layouts import Preprocessing
 from internvl_train.model.prepare import prepare_model
-from internvl_train.model.shallow import made_up_format, random_model, shallow_config, with_dense_llm
-from internvl_train.train.engines import Layout
+from internvl_train.model.shallow import random_model, random_pack_format, shallow_config, with_dense_llm
+from internvl_train.train.engines import EngineLayout
 from internvl_train.train.engines.gradient_sums import GradientSums
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.optimizer import trained_parameters
-from internvl_train.train.world import World
 from internvl_train.wording import shortened
 
 PLAIN = Kernels()
@@ -39,7 +39,7 @@ def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def wanted_kernels(engine: EngineConfig, layout: Layout, device: torch.device) -> Kernels:
+def wanted_kernels(engine: EngineConfig, layout: EngineLayout, device: torch.device) -> Kernels:
     on_gpu = device.type == "cuda"
     native = has_native_kernels(device, layout.dtype)
     compiled = on_gpu if engine.compile == "auto" else engine.compile
@@ -69,14 +69,14 @@ class FastPathCheck:
 
     model_config: InternVLConfig
     config: Config
-    layout: Layout
+    layout: EngineLayout
     # Compiled code is tuned to the first sizes that it sees, so these should be a full pass's.
     size: PackSize
     device: torch.device
 
-    def choose(self, wanted: Kernels, world: World) -> Kernels:
+    def choose(self, wanted: Kernels, distributed: DistributedContext) -> Kernels:
         """Return the fastest kernels that work on every rank. If those are not the wanted ones, say why."""
-        if all(world.gather(wanted == PLAIN)):
+        if all(distributed.gather(wanted == PLAIN)):
             return PLAIN
         expected = self.run(PLAIN)
         problems: dict[Kernels, str | None] = {PLAIN: None}
@@ -85,13 +85,13 @@ class FastPathCheck:
         for kernels in (wanted, replace(wanted, flash_version=None), Kernels(native=wanted.native), PLAIN):
             if kernels not in problems:
                 problems[kernels] = self.problem_with(kernels, expected)
-            problem = next(filter(None, world.gather(problems[kernels])), None)
+            problem = next(filter(None, distributed.gather(problems[kernels])), None)
             if problem is None:
                 break
             first_problem = first_problem or problem
             torch.compiler.reset()
         if first_problem:
-            world.say(
+            distributed.print_on_main(
                 f"  The fast path {first_problem}, so this stage runs {_lacking(kernels, wanted)}, which is slower."
             )
         return kernels
@@ -160,7 +160,7 @@ class FastPathCheck:
             # Even the smallest pass must have several tiles here, or the ViT would run uncompiled, and so unchecked.
             tiles = max(1, tiles)
             samples.append(PackSize(max(tokens, tiles * shallow.image_seq_length + 2), tiles, supervised))
-        return made_up_pack(samples, made_up_format(shallow), shallow.text_config.vocab_size).to(self.device)
+        return random_pack(samples, random_pack_format(shallow), shallow.text_config.vocab_size).to(self.device)
 
 
 def differences(found: _Outcome, expected: _Outcome) -> dict[str, float]:

@@ -8,12 +8,12 @@ import torch
 
 from internvl_train.config import Config
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.plan import PackSize, Plan, sizes_of
+from internvl_train.data.plan.plan import PackSize, Plan, sizes_of
 from internvl_train.data.tables import Table
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.train.engines import Engine, Layout
-from internvl_train.train.footprint import Footprint
+from internvl_train.train.engines import Engine, EngineLayout
+from internvl_train.train.memory_plan import MemoryPlan
 from internvl_train.train.optimizer import set_learning_rate, set_update_count
 from internvl_train.train.step import accumulate_gradient
 
@@ -26,20 +26,20 @@ def heaviest_pack(plan: Plan, blueprint: Blueprint, vit_trains: bool) -> int:
     return plan.costliest_pack(llm.hidden_size * llm.num_hidden_layers, per_tile)
 
 
-def full_pass(footprint: Footprint) -> PackSize:
+def full_pass(memory_plan: MemoryPlan) -> PackSize:
     """Return the largest pack's size, scaled down to what one pass may keep."""
-    kept = footprint.activations.kept(footprint.largest_pack, footprint.recomputed)
-    share = min(1, max(0, footprint.room) / kept)
-    return PackSize(*(math.floor(share * size) for size in footprint.largest_pack))
+    kept = memory_plan.activations.kept(memory_plan.largest_pack, memory_plan.recomputed)
+    share = min(1, max(0, memory_plan.room) / kept)
+    return PackSize(*(math.floor(share * size) for size in memory_plan.largest_pack))
 
 
-def trial_passes(entries: Table, footprint: Footprint) -> list[list[PackSize]]:
+def trial_passes(entries: Table, memory_plan: MemoryPlan) -> list[list[PackSize]]:
     """Return the sizes of the samples in each pass of the heaviest pack."""
-    if footprint.splitter is None:
+    if memory_plan.splitter is None:
         return [sizes_of(entries)]
-    passes = [sizes_of(entries[group]) for group in footprint.splitter.split(entries)]
+    passes = [sizes_of(entries[group]) for group in memory_plan.splitter.split(entries)]
     # A lighter pack, in fewer passes, may fill them further.
-    return [*passes, [full_pass(footprint)]]
+    return [*passes, [full_pass(memory_plan)]]
 
 
 def try_passes(engine: Engine, passes: list[Pack], blank: Pack | None) -> None:
@@ -59,7 +59,7 @@ def try_passes(engine: Engine, passes: list[Pack], blank: Pack | None) -> None:
 
 
 @contextmanager
-def advising(during: str, config: Config, layout: Layout, started: bool) -> Iterator[None]:
+def advising(during: str, config: Config, layout: EngineLayout, started: bool) -> Iterator[None]:
     """`started` says that there is a checkpoint, after which the packs cannot change."""
     try:
         yield

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from internvl_train.config import steps_in
 from internvl_train.data.loader.reader import PackReader
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
-from internvl_train.folders import append_lines
+from internvl_train.io.atomic import append_lines
 from internvl_train.train.checkpoints.stored import checkpoint_path, saved_steps
 from internvl_train.train.logs import NON_FINITE, finite_or_none
 from internvl_train.train.metrics import StepMetrics
-from internvl_train.train.world import World
 
 MAX_IN_A_ROW = 5
 _EXAMPLES = 3
 
 
 class NonFiniteSteps:
-    def __init__(self, folder: Path, reader: PackReader, world: World) -> None:
-        self._folder, self._reader, self._world = folder, reader, world
+    def __init__(self, folder: Path, reader: PackReader, distributed: DistributedContext) -> None:
+        self._folder, self._reader, self._distributed = folder, reader, distributed
         # Since the last update.
         self.streak: list[int] = []
 
@@ -29,15 +29,15 @@ class NonFiniteSteps:
         for entry, loss in zip(sums.local_entries, sums.local_losses.tolist(), strict=True):
             index = self._reader.index_of(entry)
             file, row = index.locate(int(entry["row"]))
-            place = {"step": step, "source": index.name, "file": file, "row": row, "rank": self._world.rank}
+            place = {"step": step, "source": index.name, "file": file, "row": row, "rank": self._distributed.rank}
             own.append(place | {"loss": finite_or_none(loss)})
-        samples = [sample for of_rank in self._world.gather(own) for sample in of_rank]
-        if self._world.is_main:
+        samples = [sample for of_rank in self._distributed.gather(own) for sample in of_rank]
+        if self._distributed.is_main:
             append_lines(self._folder / NON_FINITE, samples)
             suspects = [f"row {one['row']} of {one['file']}" for one in samples if one["loss"] is None]
             what = "its gradient is" if math.isfinite(sums.loss) else f"the loss of {len(suspects):,} of its samples is"
             examples = f" ({', '.join(suspects[:_EXAMPLES])})" if suspects else ""
-            self._world.say(
+            self._distributed.print_on_main(
                 f"Skipped step {step:,}: {what} not finite{examples}. Its samples are in {self._folder / NON_FINITE}"
             )
 

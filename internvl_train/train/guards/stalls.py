@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from internvl_train.config import seconds_in
-from internvl_train.progress import say
+from internvl_train.io.progress import print_line
 from internvl_train.train.guards.failures import Failures
 
 # After so many times the limit, the job is ended: GPUs that wait are still paid for.
@@ -54,7 +54,7 @@ class StallWatch:
             activity.ticks += 1
             if activity.ticks == ticks_in_limit:
                 stack = "".join(traceback.format_stack(sys._current_frames()[self._thread_id]))
-                say(
+                print_line(
                     f"Rank {self._rank} ({socket.gethostname()}) has made no progress for {self._limit}. "
                     f"It is {activity.describe()}\nIts stack:\n{stack}",
                     sys.stderr,

@@ -12,8 +12,8 @@ from types import FrameType
 import psutil
 
 from internvl_train.config import seconds_in
+from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import STOP_SIGNALS, Stopped
-from internvl_train.train.world import World
 
 STOP_FILE = "STOP"
 # With the exit status. A scheduler must not take a job that it ended for one that is done.
@@ -46,8 +46,8 @@ def _has_ended(process: psutil.Process) -> bool:
 
 
 class StopRequests:
-    def __init__(self, world: World) -> None:
-        self._world, self._launchers = world, _launchers()
+    def __init__(self, distributed: DistributedContext) -> None:
+        self._distributed, self._launchers = distributed, _launchers()
         # The time limit counts from the start of the process, as a scheduler's does.
         self._started = time.monotonic() - (time.time() - psutil.Process().create_time())
         self._signal: str | None = None
@@ -67,8 +67,8 @@ class StopRequests:
             yield
         except Stopped:
             # The launcher may still pass on a signal that this process has already obeyed.
-            before = before if self._world.size == 1 else {}
-            for file in self._files if self._world.is_main else ():
+            before = before if self._distributed.world_size == 1 else {}
+            for file in self._files if self._distributed.is_main else ():
                 file.unlink(missing_ok=True)
             raise
         finally:
@@ -83,7 +83,7 @@ class StopRequests:
         if number == signal.SIGINT:
             if time.monotonic() > self._interrupted_at + _SECONDS_FOR_AN_ECHO:
                 raise KeyboardInterrupt
-            if self._world.is_main and not self._signal:
+            if self._distributed.is_main and not self._signal:
                 with suppress(OSError):  # Not `print`, which this signal may have interrupted.
                     os.write(2, b"\nSaving before stopping. Ctrl-C again leaves without that.\n")
             self._interrupted_at = min(self._interrupted_at, time.monotonic())
@@ -94,16 +94,16 @@ class StopRequests:
             return self._signal
         if any(map(_has_ended, self._launchers)):
             return "the end of the launcher"
-        if self._world.is_main and any(file.exists() for file in self._files):
+        if self._distributed.is_main and any(file.exists() for file in self._files):
             return "the stop file"
-        return "the time limit" if self._world.is_main and time.monotonic() > self._deadline else None
+        return "the time limit" if self._distributed.is_main and time.monotonic() > self._deadline else None
 
     def check(self, at_once: bool = False) -> None:
         """Raises `Stopped` on all ranks or none. A vote counts at the next call, so that no rank waits for it."""
         reasons = [None, *_REASONS]
         earlier = self._earlier_vote()
-        self._earlier_vote = self._world.start_maximum(reasons.index(self._own_reason()))
-        if earlier or at_once or self._world.size == 1:
+        self._earlier_vote = self._distributed.start_maximum(reasons.index(self._own_reason()))
+        if earlier or at_once or self._distributed.world_size == 1:
             earlier, self._earlier_vote = max(earlier, self._earlier_vote()), lambda: 0
         if reason := reasons[earlier]:
             raise Stopped(reason, _REASONS[reason])

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from internvl_train.config import LossAverage
 from internvl_train.data.loader.pack import Pack
+from internvl_train.data.plan.loss_weights import total_weight
 from internvl_train.data.tables import Table
-from internvl_train.data.weights import total_weight
 from internvl_train.model.packed import PackedModel
 from internvl_train.train.engines import Objective
 

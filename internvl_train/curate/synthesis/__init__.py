@@ -1,0 +1,1 @@
+"""The steps in which a model writes new text."""

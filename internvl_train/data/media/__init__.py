@@ -1,0 +1,1 @@
+"""Decodes images and videos, and cuts them into tiles."""

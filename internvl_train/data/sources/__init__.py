@@ -1,0 +1,1 @@
+"""Reads the files that a user names: `containers` finds their rows, and `rows` parses each into a `Sample`."""

@@ -1,0 +1,110 @@
+"""Writes sources as WebDataset shards. Images and videos are copied as they are, not encoded again."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from internvl_train.config import Source
+from internvl_train.config.meta import BESIDE_META
+from internvl_train.data.media.images import image_suffix
+from internvl_train.data.media.video import measure_videos, still_frames
+from internvl_train.data.sources.containers.record import MAX_ROW_BYTES
+from internvl_train.data.sources.files import cache_folder
+from internvl_train.data.sources.reading import ParsedRow, read_source
+from internvl_train.data.sources.rows.attachments import VIDEO_SUFFIXES
+from internvl_train.data.sources.rows.writing import to_json, to_row
+from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.skipped import SKIPPED, SkippedRow
+from internvl_train.errors import BadSample, UserError
+from internvl_train.io.atomic import append_lines, atomic_folder, remove_drafts
+from internvl_train.io.storage import read_range, size_of
+from internvl_train.wording import counted
+
+SHARD_BYTES = 10**9
+# Leaves room for the tar's own headers.
+_MAX_MEDIA_BYTES = MAX_ROW_BYTES * 9 // 10
+
+
+def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: int, cache_dir: Path | None) -> None:
+    output = output.expanduser().absolute()
+    if output.exists() and (output.is_file() or any(output.iterdir())):
+        raise UserError(f"{output}: already exists, and would be overwritten. Name a new folder.")
+    remove_drafts(output.parent, output.name)
+    meta, skipped = {}, list[SkippedRow]()
+    with atomic_folder(output) as draft:
+        for name, source in sources.items():
+            folder = _folder_for(name, draft)
+            samples = read_source("Sharding", name, source, cache_folder(cache_dir), members_of, skipped)
+            written, shards = _write_source(samples, folder, samples_per_shard)
+            numbers = f"{{000000..{shards - 1:06}}}" if shards > 1 else "000000"
+            settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
+            meta[name] = {"annotation": f"{folder.name}/{numbers}.tar", BESIDE_META: True, **settings}
+            print(f"{name}: {counted(written, 'sample')} in {counted(shards, 'shard')}", flush=True)
+        (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        append_lines(draft / SKIPPED, map(asdict, skipped))
+    if skipped:
+        print(f"Unusable rows: {len(skipped):,}, listed in {output / SKIPPED}")
+    print(f"Train on them with data.sources={output / 'meta.json'}")
+
+
+def _folder_for(name: str, parent: Path) -> Path:
+    stem = re.sub(r"[^\w-]+", "_", name)[:60]
+    folder = next(path for number in count() if not (path := parent / f"{stem}{number or ''}").exists())
+    folder.mkdir()
+    return folder
+
+
+def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per_shard: int) -> tuple[int, int]:
+    import webdataset
+
+    pattern = str(folder).replace("%", "%%") + "/%06d.tar"
+    # With a fixed time, the same source gives the same bytes.
+    with webdataset.ShardWriter(
+        pattern,
+        samples_per_shard,
+        SHARD_BYTES,
+        verbose=0,
+        opener=lambda path: Path(path).open("wb"),
+        encoder=False,
+        mtime=0,
+    ) as writer:
+        for number, members in enumerate(samples):
+            writer.write({"__key__": f"{number:09}", **members})
+        return writer.total, writer.shard
+
+
+def members_of(read: ParsedRow) -> dict[str, bytes]:
+    """A sample's files by their extensions: `json`, and `jpg` or the like for one file, `0.jpg`, `1.png` for more."""
+    members: dict[str, bytes] = {}
+    measure_videos(read.sample.videos)  # Refuses what is not a video, so that a row cannot have just any file copied.
+    frames = {video: still_frames(video) for video in read.sample.videos}
+    is_single = len(read.sample.media) == 1 and not any(frames.values())
+    room = _MAX_MEDIA_BYTES
+
+    def add(file: File, suffix: str) -> str:
+        nonlocal room
+        name = suffix if is_single else f"{len(members)}.{suffix}"
+        members[name] = (
+            read_range(file.name, 0, min(size_of(file.name), room + 1)) if file.content is None else file.content
+        )
+        room -= len(members[name])
+        if room < 0:
+            raise BadSample(
+                f"the row's files are over {_MAX_MEDIA_BYTES >> 20} MiB, too much for one sample of a shard"
+            )
+        return name
+
+    def add_image(file: File) -> str:
+        return add(file, image_suffix(file))
+
+    def add_video(video: Video) -> Any:
+        suffix = PurePosixPath(video.files[0].name).suffix.lower()
+        known = suffix in (*VIDEO_SUFFIXES, ".gif")
+        return list(map(add_image, frames[video])) or add(video.files[0], suffix[1:] if known else "mp4")
+
+    row = to_row(read.sample, read.fields, add_image, add_video)
+    return members | {"json": to_json(row)}

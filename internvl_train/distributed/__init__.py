@@ -1,0 +1,1 @@
+"""The ranks of a job, their devices and collectives, and the worker processes of each rank."""

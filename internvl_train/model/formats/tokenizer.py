@@ -1,0 +1,109 @@
+"""A model's tokenizer, its own system prompt, and the chat template that serves what we trained."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import AddedToken
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from internvl_train.config.documents import read_mapping
+from internvl_train.errors import UserError
+from internvl_train.model.formats.internlm2_tokenizer import has_internlm2_tokenizer, internlm2_tokenizer
+from internvl_train.model.formats.pretrained import PretrainedFiles
+from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
+
+_CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -%}
+    {{- '<|im_start|>system\n' + default_system + '<|im_end|>\n' -}}
+{%- endif -%}
+{%- for message in messages -%}
+    {{- '<|im_start|>' + message['role'] + '\n' -}}
+    {%- if message['content'] is string -%}
+        {{- message['content'] -}}
+    {%- else -%}
+        {%- set line = namespace(open=false) -%}
+        {%- for part in message['content'] if part['type'] != 'text' or part['text'] -%}
+            {%- set media = '<video>' if part['type'].startswith('video') else '<IMG_CONTEXT>' -%}
+            {%- set text = part['text'] if part['type'] == 'text' else media -%}
+            {{- ('\n' if line.open and not text[0].isspace() else '') + text -}}
+            {%- set line.open = not text[-1].isspace() -%}
+        {%- endfor -%}
+    {%- endif -%}
+    {{- '<|im_end|>\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- '<|im_start|>assistant\n' -}}
+{%- endif -%}
+"""
+
+
+def chat_template(system_prompt: str) -> str:
+    # A JSON string is also a Jinja string, so the prompt stays text.
+    return f"{{%- set default_system = {json.dumps(system_prompt, ensure_ascii=False)} -%}}\n{_CHAT_TEMPLATE}"
+
+
+def load_tokenizer(model: PretrainedFiles) -> Any:
+    try:
+        if has_internlm2_tokenizer(model):
+            tokenizer = internlm2_tokenizer(model)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(
+            f"{model.name}: its tokenizer does not load without running its code, or is incomplete "
+            f"({str(error).strip().splitlines()[0]}). Put a tokenizer.json beside config.json."
+        ) from None
+    if not tokenizer.is_fast or not {TURN_START, TURN_END} <= tokenizer.get_added_vocab().keys():
+        raise UserError(
+            f"{model.name}: its tokenizer has no {TURN_START} and {TURN_END} tokens. "
+            "Use a ChatML model, such as Qwen2.5-Instruct or SmolLM2-Instruct."
+        )
+    return tokenizer
+
+
+def own_system_prompt(model: PretrainedFiles, tokenizer: Any) -> str:
+    """What the model's chat template puts before a user's first turn. Refuses a template that is not ChatML."""
+    processor_template = model.folder / "chat_template.json"
+    template = read_mapping(processor_template)["chat_template"] if processor_template.is_file() else None
+    if not (template or tokenizer.chat_template):
+        return ""
+    # Text models' templates take a string, and some multimodal ones only a list of parts.
+    for content in ("?", [{"type": "text", "text": "?"}]):
+        try:
+            messages = [{"role": "user", "content": content}]
+            text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
+        except (TemplateError, TypeError):
+            continue
+        if f"{TURN_START}user\n?{TURN_END}" in text:
+            prompt = re.search(r"<\|im_start\|>system\n(.*)<\|im_end\|>\s*<\|im_start\|>user\n", text, re.DOTALL)
+            return prompt[1] if prompt else ""
+    raise UserError(f"{model.name}: its chat template is not ChatML. Use a ChatML model.")
+
+
+def with_image_tokens(tokenizer: Any, users_tokens: Sequence[str] = ()) -> tuple[Any, list[int]]:
+    """A tokenizer that InternVL's processor accepts, and the ids that are new in it."""
+    backend, added = tokenizer.backend_tokenizer, tokenizer.get_added_vocab()
+    for token in (token for token in users_tokens if token not in added and backend.token_to_id(token) is not None):
+        raise UserError(f"model.new_tokens: `{token}` is in the vocabulary already, and would split words. Remove it.")
+    new = [token for token in (*ADDED_TOKENS, *users_tokens) if backend.token_to_id(token) is None]
+    missing = [token for token in ADDED_TOKENS if token not in added]
+    backend.add_special_tokens([AddedToken(token, normalized=False) for token in missing])
+    backend.add_tokens([AddedToken(token, normalized=False) for token in users_tokens if token not in added])
+    # The generic class reloads tokenizer.json as it is; a model's own class rebuilds parts of it.
+    extended = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=tokenizer.bos_token,
+        eos_token=TURN_END,
+        pad_token=tokenizer.pad_token or TURN_END,
+        model_max_length=tokenizer.model_max_length,
+        clean_up_tokenization_spaces=False,
+        extra_special_tokens={
+            "start_image_token": IMAGE_START,
+            "end_image_token": IMAGE_END,
+            "context_image_token": IMAGE_CONTEXT,
+            "video_token": VIDEO,
+        },
+    )
+    return extended, extended.convert_tokens_to_ids(new)

@@ -1,0 +1,254 @@
+"""Judges and re-captioning, behind a scripted OpenAI-compatible server on loopback."""
+
+import base64
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import BytesIO
+from unittest.mock import patch
+
+import pytest
+from PIL import Image
+
+from internvl_train.curate.models import encoders
+from internvl_train.curate.models.judges import score_in
+from internvl_train.curate.models.prompted_step import Reply
+from internvl_train.curate.synthesis.recaption import PROMPTS
+from internvl_train.errors import UserError
+from tests.builders import read_lines, row, snapshot, write_source
+from tests.curate.curating import LOOP, curated, kept, photo, rejected, saved, scores
+from tests.launching import free_port
+
+KEY = "sk-not-a-real-key-123"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request | {"authorization": self.headers["Authorization"]})
+        reply = self.server.answer(request["messages"][0]["content"])
+        if isinstance(reply, int):
+            status, body = reply, {"error": {"message": f"No, {self.headers['Authorization']}"}}
+        else:
+            choice = {"message": {"role": "assistant", "content": reply.removesuffix("…")}}
+            status, body = 200, {"choices": [choice | {"finish_reason": "length" if reply.endswith("…") else "stop"}]}
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("retry-after-ms", "1")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+
+@contextmanager
+def serving(answer):
+    """`answer` gives a prompt's reply, which `…` cuts off, or a status. Yields the server, with a step's `settings`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.answer, server.requests = answer, []
+        server.settings = {"model": "m", "url": f"http://127.0.0.1:{server.server_port}/v1"}
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+
+def said_in(prompt):
+    """The samples here spell out the reply to them."""
+    reply = re.search("Assistant: (.*)", prompt)[1] if "Assistant: " in prompt else "Hello."
+    return int(reply) if re.fullmatch(r"\d{3}", reply) else reply
+
+
+def test_a_score_is_read_only_where_there_is_no_doubt():
+    readable = {
+        "Score: 7": 7,
+        "**Score:** 10/10": 10,
+        "8": 8,
+        "0.": 0,
+        "6.5 out of 10": 6.5,
+        "评分：9分": 9,
+        '{"score": 3}': 3,
+    }
+    readable |= {"It has 3 errors. My score is 4.": 4, "<think>Score: 2?</think>Score: 9": 9, "Score: 5\nScore: 5": 5}
+    doubtful = [
+        "",
+        "Fine.",
+        "Score: N",
+        "Score: 11",
+        "Score: -1",
+        "Score: 4/5",
+        "Score: 85%",
+        "Score: 6-7",
+        "Score: 0 to 10",
+    ]
+    doubtful += ["Score: 2. No, score: 9", "It has 3 errors.", "<think>Score: 2", "1. The sample is", "Score: 7,5"]
+    assert {text: score_in(Reply(text)) for text in [*readable, *doubtful]} == readable | dict.fromkeys(doubtful)
+    assert [score_in(Reply(text, is_cut_off=True)) for text in ("Score: 1", "Score: 1\nBecause")] == [None, 1]
+
+
+def test_a_judge_keeps_drops_or_holds_back_and_pays_once(tmp_path):
+    rows = [row("Half: \ud83d", reply) for reply in ("Score: 3", "Score: 2", "Score: 0", "I like it.", "400")]
+    with serving(said_in) as server:
+        step = {
+            "step": "repetition",
+            "options": {"top_k": 5, "template": {"think": False}, "stop": ["10"]},
+            **server.settings,
+        }
+        output = curated(tmp_path, rows, [step])
+        assert scores(output, "repetition") == [3]
+        assert [(line["row"], line["score"]) for line in read_lines(output / "rejected.jsonl")] == [(2, 2), (3, 0)]
+        assert [(line["row"], line["score"]) for line in read_lines(output / "undecided.jsonl")] == [
+            (4, None),
+            (5, None),
+        ]
+        expected = {
+            "authorization": f"Bearer {KEY}",
+            "model": "m",
+            "temperature": 0,
+            "top_k": 5,
+            "stop": ["10"],
+            "template": {"think": False},
+        }
+        assert [expected.items() <= request.items() for request in server.requests] == [True] * 5
+        assert not [path for path, content in snapshot(tmp_path).items() if KEY.encode() in content]
+
+        server.answer, server.requests = lambda prompt: "Score: 9", []
+        output = curated(
+            tmp_path, [row("New?", "x"), *rows], [step | {"at_least": 1}], output_dir=str(tmp_path / "other")
+        )
+        assert scores(output, "repetition") == [9, 3, 2, 9]
+        assert len(server.requests) == 2
+
+
+def test_quality_has_a_prompt_for_each_domain_and_leaves_pictures_alone(tmp_path):
+    def answer(prompt):
+        words = ["arithmetic right", "code run", "facts and terms", "truthful"]
+        return said_in(prompt) if "Which domain" in prompt else str(7 + [word in prompt for word in words].index(True))
+
+    rows = [row("?", reply) for reply in ("Math.", "code", "**Subjects**", "Hmm.")]
+    sources = {
+        "s": write_source(
+            tmp_path / "a.jsonl", [*rows, row("?", "code", image=saved(tmp_path, "a.png", photo(0)))], tmp_path
+        ),
+        "known": write_source(tmp_path / "b.jsonl", [row("Other?", "code")], category="sums"),
+    }
+    with serving(answer) as server:
+        output = curated(
+            tmp_path, sources, [{"step": "quality", "domains": {"sums": "mathematics"}, **server.settings}]
+        )
+    assert scores(output, "quality") == [7, 8, 9, 10, None]
+    assert kept(output, "known")[0]["curation"] == [{"step": "quality", "score": 7, "note": "as mathematics"}]
+    assert len(server.requests) == 9
+
+
+def test_requests_overlap_up_to_the_limit_and_are_retried(tmp_path):
+    three, slots, failed = threading.Barrier(3, timeout=60), threading.Semaphore(3), set()
+
+    def answer(prompt):
+        if prompt not in failed:
+            failed.add(prompt)
+            return 429 if len(failed) % 2 else 503
+        if not slots.acquire(blocking=False):
+            return "Too many at once."
+        three.wait()
+        slots.release()
+        return "9"
+
+    with serving(answer) as server:
+        rows = [row(f"{number}?", "x") for number in range(3)] * 2
+        assert (
+            scores(curated(tmp_path, rows, [{"step": "repetition", "concurrency": 3, **server.settings}]), "repetition")
+            == [9] * 6
+        )
+        assert len(server.requests) == 6
+
+
+def test_no_more_requests_are_open_than_allowed(tmp_path):
+    five = threading.Barrier(5)
+
+    def answer(prompt):
+        try:
+            five.wait(0.5)
+        except threading.BrokenBarrierError:
+            return "9"
+        return "0"
+
+    with serving(answer) as server:
+        rows = [row(f"{number}?", "x") for number in range(10)]
+        assert rejected(curated(tmp_path, rows, [{"step": "repetition", "concurrency": 4, **server.settings}])) == {}
+
+
+def test_a_failing_server_stops_the_run_and_loses_no_reply(tmp_path):
+    rows = [row("?", reply) for reply in ("9", "8", "401", "7")]
+    with serving(said_in) as server:
+        step = {"step": "repetition", "concurrency": 1, "retries": 0, **server.settings}
+        with pytest.raises(UserError, match=r"step `repetition`: http.*401.*Bearer \*\*\*.*\$OPENAI_API_KEY"):
+            curated(tmp_path, rows, [step])
+        server.answer = lambda prompt: 400
+        with pytest.raises(UserError, match="it takes no request"):
+            curated(tmp_path, rows, [step])
+        server.answer = lambda prompt: "5"
+        assert scores(curated(tmp_path, rows, [step]), "repetition") == [9, 8, 5, 5]
+    with pytest.raises(UserError, match="Connection error"):
+        curated(tmp_path, rows, [step | {"url": f"http://127.0.0.1:{free_port()}/v1"}])
+
+
+def test_a_new_caption_is_taken_only_if_it_fits(tmp_path, monkeypatch):
+    """A picture's width says what the server replies, and a caption's first word how well it fits."""
+    monkeypatch.setenv("OPENAI_API_KEY", "Good")
+    replies = ["Good one.", "Poor one.", "Good start. And then…", "No end…", "I cannot view images.", f"Good. {LOOP}"]
+
+    def answer(content):
+        picture = Image.open(BytesIO(base64.b64decode(content[0]["image_url"]["url"].partition(",")[2])))
+        return replies[picture.width - 90]
+
+    images = [saved(tmp_path, f"{number}.png", photo(0, (90 + number, 64))) for number in range(6)]
+    rows = [row("Describe the picture.", "Old.", image=image) for image in images]
+    rows += [
+        row("How many?", "Two.", image=images[0]),
+        row("Describe the picture.", "Older.", "Again?", "Old.", image=images[0]),
+    ]
+    rows += [{"image": images[0], "caption": f"Old {number}."} for number in range(20)]
+
+    def similarities(name, pictures, captions):
+        return [0.5 if caption.startswith("Good") else -0.5 for caption in captions]
+
+    with serving(answer) as server, patch.object(encoders, "caption_similarities", similarities):
+        output = curated(tmp_path, rows, [{"step": "recaption", **server.settings}])
+        found = kept(output)
+        answers = [one["conversations"][1]["value"] for one in found[:7]]
+        assert answers == ["Good one.", "Old.", "Good start.", "Old.", "Old.", "Two.", "Older."]
+        assert rejected(output, "undecided.jsonl") == {4: "recaption"}
+        assert found[0]["curation"][0]["before"] == ["<image>\nDescribe the picture.", "Old."]
+        asked = {request["messages"][0]["content"][1]["text"] for request in server.requests}
+        assert {one["messages"][0]["content"].removeprefix("<image>\n") for one in found[7:]} == asked == set(PROMPTS)
+        assert {request["temperature"] for request in server.requests} == {0.7}
+
+        found = kept(
+            curated(
+                tmp_path,
+                rows,
+                [
+                    {
+                        "step": "recaption",
+                        "later_turns": "cut",
+                        "at_least": -1,
+                        "prompts": "<image>\nSay.",
+                        **server.settings,
+                    }
+                ],
+            )
+        )
+        assert [[turn["value"] for turn in found[at]["conversations"][1:]] for at in (1, 6)] == [
+            ["Poor one."],
+            ["Good one."],
+        ]

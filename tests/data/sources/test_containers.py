@@ -1,0 +1,354 @@
+"""The same samples give the same token ids and pixels, however they are stored."""
+
+import base64
+import gzip
+import json
+import random
+import re
+import shutil
+import tarfile
+import zipfile
+from datetime import datetime
+from io import BytesIO
+
+import pytest
+
+from internvl_train.data.loader.workers import load_packs
+from internvl_train.data.sources.containers import json_array, jsonl, parquet, tar
+from internvl_train.errors import UserError
+from internvl_train.io import storage
+from tests.builders import REFERENCE, REFERENCE_ROWS, REFERENCE_SOURCE, row, write_source
+from tests.data.preparing import assert_upstreams, contents, prepare
+from tests.data.writers import serving, write_parquet, write_tar
+
+IMAGES = REFERENCE / "images"
+ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
+
+
+def images_of(record):
+    return [record["image"]] if isinstance(record.get("image"), str) else record.get("image") or []
+
+
+def as_internvl(record):
+    return {"conversations": record["conversations"], "image": images_of(record)}
+
+
+def as_swift(record):
+    messages = [{"role": ROLES[turn["from"]].title(), "content": turn["value"]} for turn in record["conversations"]]
+    system = messages.pop(0)["content"] if messages[0]["role"] == "System" else None
+    return {"system": system, "messages": messages, "images": images_of(record)}
+
+
+def as_parts(record, image_part):
+    names, messages = iter(images_of(record)), []
+    lead = "" if "<image>" in str(record) else "<image>\n" * len(images_of(record))
+    for turn in record["conversations"]:
+        text, lead = (lead + turn["value"], "") if turn["from"] == "human" else (turn["value"], lead)
+        first, *others = ({"type": "text", "text": piece} for piece in text.split("<image>"))
+        parts = [first, *(part for other in others for part in (image_part(next(names)), other))]
+        messages.append({"role": ROLES[turn["from"]], "content": parts})
+    return {"messages": messages}
+
+
+def as_trl(record):
+    return as_parts(record, lambda name: {"type": "image"}) | {"images": images_of(record)}
+
+
+def as_openai(record):
+    def part(name):
+        url = "data:image/png;base64," + base64.b64encode((IMAGES / name).read_bytes()).decode()
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    return as_parts(record, part)
+
+
+def as_cauldron(record):
+    texts = [turn["value"] for turn in record["conversations"] if turn["from"] != "system"]
+    exchanges = [{"assistant": answer, "user": user} for user, answer in zip(texts[::2], texts[1::2], strict=True)]
+    images = [{"bytes": None, "path": name} for name in images_of(record)]
+    return {"system": as_swift(record)["system"], "texts": exchanges, "images": images or None}
+
+
+SHAPES = [as_internvl, as_swift, as_trl, as_openai, as_cauldron]
+
+
+def lines(rows):
+    return "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in rows).encode()
+
+
+def embedded(record):
+    """The row without its list of images, their key, and their contents."""
+    key = "image" if "image" in record else "images"
+    names = [one["path"] if isinstance(one, dict) else one for one in record.get(key) or []]
+    return {name: record[name] for name in record if name != key}, key, [(IMAGES / name).read_bytes() for name in names]
+
+
+def in_jsonl(folder, rows):
+    (folder / "rows.jsonl").write_bytes(lines(rows))
+    return "rows.jsonl"
+
+
+def in_jsonl_from_windows(folder, rows):
+    (folder / "行 [1].json").write_bytes(b"\xef\xbb\xbf" + lines(rows).strip().replace(b"\n", b"\r\n \r\n"))
+    return "行 [1].json"
+
+
+def in_json_array(folder, rows):
+    text = "\n" + json.dumps(rows, indent=2, ensure_ascii=False)
+    (folder / "rows.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    return "rows.json"
+
+
+def in_gzip(folder, rows):
+    (folder / "rows.jsonl.gz").write_bytes(gzip.compress(lines(rows)))
+    return "rows.jsonl.gz"
+
+
+def in_parquet(folder, rows):
+    rows = [
+        rest | {key: [{"bytes": content, "path": "old/name.png"} for content in images], "seen": datetime(2020, 1, 1)}
+        for rest, key, images in map(embedded, rows)
+    ]
+    write_parquet(folder / "train-2.parquet", rows[:3], row_group_size=2)
+    write_parquet(folder / "train-10.parquet", rows[3:])
+    return "train-*.parquet"
+
+
+def tar_members(rows):
+    members = {}
+    for number, (rest, _, images) in enumerate(map(embedded, rows)):
+        members |= {f"样本 {'x' * 120}/{number}.{at}.PNG": content for at, content in enumerate(images)}
+        members |= {f"样本 {'x' * 120}/._{number}.json": b"\0", f"样本 {'x' * 120}/{number}.json": rest}
+    return members
+
+
+def in_tars(folder, rows):
+    write_tar(folder / "09.tar", tar_members(rows[:2]))
+    write_tar(folder / "10.tar", tar_members(rows[2:]), tarfile.GNU_FORMAT)
+    return "{09..10}.tar"
+
+
+def in_compressed_tar(folder, rows):
+    write_tar(folder / "rows.tgz", tar_members(rows))
+    return "rows.tgz"
+
+
+CONTAINERS = [in_jsonl, in_jsonl_from_windows, in_json_array, in_gzip, in_parquet, in_tars, in_compressed_tar]
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    _, reader = prepare(tmp_path_factory.mktemp("expected"), REFERENCE_SOURCE)
+    assert_upstreams(reader)
+    return contents(reader)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(IMAGES, tmp_path / "我的 data")
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_every_shape_in_every_container(tmp_path, folder, expected, shape, container):
+    name = container(folder, list(map(shape, REFERENCE_ROWS)))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert contents(prepare(tmp_path, {"annotation": f"{folder}/{name}"})[1]) == expected
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_shapes_may_change_from_row_to_row_and_containers_from_file_to_file(tmp_path, folder, expected):
+    rows = [shape(record) for shape, record in zip(SHAPES, REFERENCE_ROWS, strict=True)]
+    names = [in_json_array(folder, rows[:2]), in_compressed_tar(folder, rows[2:3]), in_jsonl(folder, rows[3:])]
+    assert contents(prepare(tmp_path, {"annotation": [f"{folder}/{name}" for name in names]})[1]) == expected
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("container", [in_jsonl, in_json_array, in_gzip, in_parquet, in_tars])
+def test_every_container_over_http(tmp_path, folder, expected, container, has_ranges):
+    name = container(folder, list(map(as_internvl, REFERENCE_ROWS))).replace("*", "{2,10}")
+    with serving(tmp_path, has_ranges) as server:
+        _, reader = prepare(tmp_path, {"annotation": f"{server.url}/{folder.name}/{name}"}, "data.workers=1")
+        assert contents(reader) == expected
+        assert [pack.samples for (pack,) in load_packs(reader, [1], 0, 1, False)] == [5]
+
+
+def test_a_zip_and_a_file_url(tmp_path, folder, expected):
+    in_jsonl(folder, REFERENCE_ROWS)
+    with zipfile.ZipFile(tmp_path / "all.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in folder.iterdir():
+            archive.write(path, f"set/{path.name}")
+    for annotation in (f"zip://set/*.jsonl::{tmp_path}/all.zip", f"file://{folder}/rows.jsonl"):
+        assert contents(prepare(tmp_path, {"annotation": annotation})[1]) == expected
+
+
+def test_a_tar_is_read_by_range_and_not_cached(tmp_path, folder):
+    image = (IMAGES / "a.png").read_bytes()
+    write_tar(
+        folder / "0.tar",
+        {f"{n}.{kind}": image if kind == "png" else b"x" for n in range(60) for kind in ("png", "txt")},
+    )
+    with serving(folder) as server:
+        _, reader = prepare(tmp_path, {"annotation": f"{server.url}/0.tar"}, "data.pack_tiles=7")
+        server.sent.clear()
+        assert reader[1, 0][0].samples == len(server.sent) == 1
+    assert server.sent[0] < len(image) + 3000
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").rglob("*") if path.is_file()) < 30_000
+
+
+def test_a_failing_store_is_retried_and_then_stops_the_run_without_costing_rows(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0))
+    rows = write_source(tmp_path / "rows.jsonl", [*REFERENCE_ROWS, row("?", "x", image="gone #1.png")])
+    with serving(folder) as server:
+        source = rows | {"root": server.url.replace("//", "//me:secret@")}
+        server.failures = 1000
+        with pytest.raises(UserError, match="same command again") as refusal:
+            prepare(tmp_path, source)
+        server.failures = 2
+        fitted, reader = prepare(tmp_path, source, "data.workers=1")
+        assert [skip.reason for skip in fitted.skipped()] == [f"no image at {server.url}/gone%20%231.png"]
+        server.failures = 1000
+        with pytest.raises(UserError, match=r"^http://127\S+png: cannot be read"):
+            list(load_packs(reader, [1], 0, 1, False))
+    assert "secret" not in str(refusal.value)
+
+
+def test_the_cost_of_a_spill_comes_first(tmp_path, folder, capsys, monkeypatch):
+    source = {"annotation": f"{folder}/{in_parquet(folder, list(map(as_internvl, REFERENCE_ROWS)))}"}
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"about .* MB .* larger disk"):
+        usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+        patch.setattr(shutil, "disk_usage", lambda path: usage)
+        prepare(tmp_path, source)
+    assert not list(tmp_path.rglob("*.arrow"))
+    prepare(tmp_path, source)
+    assert "Parquet cannot be read row by row" in capsys.readouterr().out
+    prepare(tmp_path, source, "model.system_prompt=Another")
+    assert "Parquet" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("container", [in_jsonl_from_windows, in_json_array, in_parquet, in_tars])
+def test_spans_of_any_size_give_the_same_rows_and_fingerprint(tmp_path, folder, monkeypatch, container, seed):
+    draws = random.Random(seed)
+    texts = ["".join(draws.choices('a条"\\[]{},\n', k=draws.randint(1, 60))) for _ in range(30)]
+    rows = [row("?", text, image=[]) if number != 17 else row("?", image=[]) for number, text in enumerate(texts)]
+    source = {"annotation": f"{folder}/{container(folder, rows)}"}
+
+    def indexed(name):
+        index = prepare(tmp_path / name, source)[0].index
+        assert [index.read(row).turns[-1].text for row in index.samples["row"]] == texts[:17] + texts[18:]
+        return index.fingerprint, index.samples["row"].tolist(), list(index.skipped())
+
+    whole = indexed("whole")
+    step = draws.randint(20, 300)
+    for module in (jsonl, json_array, parquet):
+        monkeypatch.setattr(module, "span_bytes", lambda size: step)
+    monkeypatch.setattr(json_array, "_BLOCK_BYTES", 16)
+    monkeypatch.setattr(parquet, "ROWS_PER_PART", draws.randint(1, 9))
+    monkeypatch.setattr(tar, "SPLIT_FROM_BYTES", 0)
+    assert indexed("split") == whole
+    assert len(list((tmp_path / "split").rglob("*.npz"))) > len(list((tmp_path / "whole").rglob("*.npz")))
+
+
+def test_a_bad_row_is_named_by_its_own_file(tmp_path, folder):
+    for name in "ab":
+        write_source(folder / f"{name}.jsonl", [row("?", "x"), "", "{" if name == "b" else row("?", "y")])
+    (skip,) = prepare(tmp_path, {"annotation": f"{folder}/{{a,b}}.jsonl"})[0].skipped()
+    assert (skip.file, skip.row) == (f"{folder}/b.jsonl", 3)
+
+
+def test_a_row_over_the_size_limit_is_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(jsonl, "MAX_JSON_BYTES", 400)
+    monkeypatch.setattr(jsonl, "span_bytes", lambda size: 100)
+    fitted, reader = prepare(
+        tmp_path, write_source(tmp_path / "a", [row("?", "x"), row("?", "x" * 2000), row("?", "y")])
+    )
+    assert [(skip.row, skip.reason[:15]) for skip in fitted.skipped()] == [(2, "the row is over")]
+    assert sorted(reader.plan.entries["row"]) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("container", "damage", "message"),
+    [
+        (in_json_array, lambda content: content[:-30], "row 5, from byte .* is cut short"),
+        (in_json_array, lambda content: content.replace(b"},\r\n  {", b"}{", 1), "row 1, .*no `,`"),
+        (in_json_array, lambda content: content + b"[]", "more follows the array"),
+        (in_jsonl, lambda content: content.decode().encode("utf-16"), "not JSONL or a JSON array in UTF-8"),
+        (in_jsonl, lambda content: b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (in_gzip, lambda content: content[:-30], "cannot be unpacked"),
+        (in_parquet, lambda content: content[:-30], "cut short or damaged"),
+        (in_tars, lambda content: content[:3000], "cut short or damaged"),
+        (
+            in_tars,
+            lambda content: content.rstrip(b"\0").ljust(-(-len(content.rstrip(b"\0")) // 512) * 512, b"\0"),
+            "cut short",
+        ),
+        (in_tars, lambda content: content + content, "joining tars"),
+        (in_tars, lambda content: content[:3000] + bytes(len(content) - 3000), "cut short or damaged"),
+        (in_tars, lambda content: b"", "cut short or damaged"),
+    ],
+)
+def test_a_damaged_file_is_refused_by_name(tmp_path, container, damage, message):
+    (folder := tmp_path / "data").mkdir()
+    source = {
+        "annotation": f"{folder}/{container(folder, list(map(as_internvl, REFERENCE_ROWS)))}",
+        "root": str(IMAGES),
+    }
+    victim = max(folder.iterdir())
+    victim.write_bytes(damage(victim.read_bytes()))
+    with pytest.raises(UserError, match=f"{victim.name}: .*{message}"):
+        prepare(tmp_path, source)
+
+
+def test_a_missing_shard_is_refused_by_name(tmp_path, folder):
+    in_tars(folder, REFERENCE_ROWS[4:] * 3)
+    with pytest.raises(UserError, match=r"no file at .*11\.tar"):
+        prepare(tmp_path, {"annotation": f"{folder}/{{09..11}}.tar"})
+
+
+def test_no_row_of_a_tar_vanishes(tmp_path):
+    image, keys = (IMAGES / "a.png").read_bytes(), ["same", "same", "__8Qx3kLm0A", "./set/last"]
+    with tarfile.open(tmp_path / "0.tar", "w") as archive:
+        for number, key in enumerate(keys):
+            for kind, content in {"png": image, "txt": b"%d" % number}.items():
+                (header := tarfile.TarInfo(f"{key}.{kind}")).size = len(content)
+                archive.addfile(header, BytesIO(content))
+        (link := tarfile.TarInfo("linked.png")).type, link.linkname = tarfile.LNKTYPE, "same.png"
+        archive.addfile(link)
+        archive.addfile(tarfile.TarInfo("__meta__/about.txt"))
+    index = prepare(tmp_path, {"annotation": str(tmp_path / "0.tar")})[0].index
+    assert [index.read(number).turns[-1].text for number in index.samples["row"]] == ["0", "1", "2", "3"]
+    assert [(skip.row, "--hard-dereference" in skip.reason) for skip in index.skipped()] == [(5, True)]
+
+
+def test_a_time_inside_a_parquet_turn_is_harmless(tmp_path, expected):
+    rows = [as_swift(record) for record in REFERENCE_ROWS]
+    rows = [one | {"messages": [turn | {"at": datetime(2020, 1, 1)} for turn in one["messages"]]} for one in rows]
+    source = {"annotation": write_parquet(tmp_path / "0.parquet", rows), "root": str(IMAGES)}
+    assert contents(prepare(tmp_path, source)[1]) == expected
+
+
+def test_the_stated_cost_counts_an_image_for_each_row_that_repeats_it(tmp_path, capsys):
+    rows = [{"jpg": (IMAGES / "a.png").read_bytes() + bytes(10_000), "caption": "x"}] * 300
+    prepare(tmp_path, {"annotation": write_parquet(tmp_path / "0.parquet", rows)})
+    stated = float(re.search(r"about (\S+) MB", capsys.readouterr().out)[1])
+    assert stated == pytest.approx(sum(path.stat().st_size for path in tmp_path.rglob("*.arrow")) / 1e6, rel=0.1)
+
+
+def test_a_remote_file_without_a_version_is_known_by_its_bytes(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(storage, "_VERSION_KEYS", ())
+    with serving(folder) as server:
+        for answer in ("one", "two"):
+            in_gzip(folder, [row("?", answer)])
+            assert (
+                prepare(tmp_path, {"annotation": f"{server.url}/rows.jsonl.gz"})[0].index.read(1).turns[-1].text
+                == answer
+            )
+
+
+def test_an_empty_remote_image_is_a_bad_row(tmp_path, folder):
+    (folder / "empty.png").touch()
+    in_jsonl(folder, [*REFERENCE_ROWS, row("?", "x", image="empty.png")])
+    with serving(folder) as server:
+        (skip,) = prepare(tmp_path, {"annotation": f"{server.url}/rows.jsonl"})[0].skipped()
+    assert "empty.png is empty" in skip.reason

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from enum import StrEnum, auto
 from typing import NoReturn
 
 from internvl_train.wording import shortened
@@ -17,11 +18,34 @@ class UserError(Exception):
     """A mistake that the user can fix. The message names the file, row or key, and the fix."""
 
 
+class RowFault(StrEnum):
+    """The kind of a `BadSample`. When a source loses too many rows, the commonest kind chooses the advice."""
+
+    MISSING_FILE = auto()
+    FORBIDDEN_FILE = auto()
+    DAMAGED_FILE = auto()
+    NOT_DOWNLOADED = auto()
+    INVALID_JSON = auto()
+    UNKNOWN_FORMAT = auto()
+    # The whole file seems to be one object, with the rows in a list under its only key.
+    WRAPPED_ROWS = auto()
+    CAPTION_WITHOUT_IMAGE = auto()
+    UNPAIRED_TAR_MEMBER = auto()
+    TOO_LARGE_FOR_A_PACK = auto()
+    CHANGED = auto()
+    OTHER = auto()
+
+
 class BadSample(Exception):
     """One row cannot be used. The message is the reason that goes into `skipped.jsonl`."""
 
+    def __init__(self, reason: str, kind: RowFault = RowFault.OTHER) -> None:
+        super().__init__(reason, kind)
+        self.reason = shortened(reason, 600)
+        self.kind = kind
+
     def __str__(self) -> str:
-        return shortened(super().__str__(), 600)
+        return self.reason
 
 
 class DamagedFile(Exception):

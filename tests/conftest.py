@@ -5,7 +5,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from internvl_train.data.sources import files
+from internvl_train.io import cache
 from tests import builders, faulty
 
 torch.set_num_threads(1)
@@ -29,7 +29,7 @@ def visible_gpus(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def default_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(files, "user_cache_path", lambda name: tmp_path_factory.getbasetemp() / name)
+    monkeypatch.setattr(cache, "user_cache_path", lambda name: tmp_path_factory.getbasetemp() / name)
 
 
 @pytest.fixture(scope="session", autouse=True)

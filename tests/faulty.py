@@ -14,12 +14,13 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
-from internvl_train.cli import commands, main
-from internvl_train.cli.options import importing
+from internvl_train import api
+from internvl_train.cli import main
 from internvl_train.config import load_stages
 from internvl_train.config.recipe import TrainedParts
+from internvl_train.process_setup import importing_libraries
 
-with importing():
+with importing_libraries():
     from torch.distributed.distributed_c10d import _set_pg_timeout
 
     from internvl_kernels import fp8
@@ -132,5 +133,5 @@ if __name__ == "__main__":
     orders = json.loads(Path(sys.argv[-1]).read_text())
     stages = [stage for config, *overrides in orders["runs"] for stage in load_stages(Path(config), overrides)]
     sys.argv = ["internvl-train", "train", "unused"]
-    with planted(orders["faults"]), tracing_once(), patch.object(commands, "load_stages", lambda *_: stages):
+    with planted(orders["faults"]), tracing_once(), patch.object(api, "load_stages", lambda *_: stages):
         main()

@@ -4,16 +4,14 @@ import atexit
 import os
 import sys
 import time
-from contextlib import suppress
 
 from internvl_train.cli.commands import app
 from internvl_train.errors import Stopped, UserError, exit_immediately, explain
+from internvl_train.process_setup import allow_many_open_files
 
 
 def main() -> None:
-    # Our own checks report what transformers would warn about, in terms of the user's config.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    _allow_many_open_files()
+    allow_many_open_files()
     # A name that the terminal cannot show must not end a run.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     succeeded = False
@@ -34,14 +32,3 @@ def main() -> None:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(5)
         sys.exit(f"Error: {message}")
-
-
-def _allow_many_open_files() -> None:
-    """Each source keeps five mapped files open, and a mix of 200 sources is ordinary."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
-        with suppress(ValueError):  # macOS allows fewer than it says.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if 0 <= soft < wanted else soft, hard))

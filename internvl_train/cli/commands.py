@@ -1,7 +1,6 @@
 """The commands. Each checks its arguments before it imports anything heavy."""
 
 import json
-import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -10,11 +9,16 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from internvl_train import __version__, api
 from internvl_train.cli import inference
-from internvl_train.cli.options import AsJson, CacheDir, hide_library_bars, importing, whole_model
-from internvl_train.config import Stage, load_stages, read_meta
+from internvl_train.cli.options import AsJson, CacheDir
+from internvl_train.cli.summaries import print_curation
+from internvl_train.config import load_stages, read_meta
 from internvl_train.config.shipped import shipped_configs, summary_of
+from internvl_train.config.stages import select_stages
+from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import UserError, exit_immediately
+from internvl_train.process_setup import importing_libraries
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -24,8 +28,17 @@ WorldSize = Annotated[int, Option(min=1, help="The number of ranks that will tra
 OneStage = Annotated[str | None, Option(metavar="NAME", help="Only this one of the config's stages.")]
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"internvl-train {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def options(local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0) -> None:
+def options(
+    version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
+    local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0,
+) -> None:
     """Train InternVL-style vision-language models on packed data, from one config."""
     # DeepSpeed's launcher passes --local_rank, and also sets LOCAL_RANK, which is what we read.
 
@@ -33,22 +46,17 @@ def options(local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0)
 @app.command()
 def demo(output_dir: Annotated[Path, Option(help="Where the data, config and models go.")] = Path("runs/demo")) -> None:
     """Train a small real model through the three stages, and score it before and after."""
-    from internvl_train.demo.run import run_demo
+    with importing_libraries():
+        from internvl_train.demo.run import run_demo
 
-    hide_library_bars()
     run_demo(output_dir)
 
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train. The same command resumes, and runs under torchrun and deepspeed."""
-    stages = load_stages(config, overrides or [])
-    with importing():
-        from internvl_train.train.stages import train
-
-    hide_library_bars()
     try:
-        train(stages)
+        api.train(config, overrides, owns_process=True)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from the index and the newest checkpoint.", file=sys.stderr)
         exit_immediately(130)  # Python would wait for a checkpoint that is being written.
@@ -65,14 +73,17 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Index the data and show what training would do. Loads no weights."""
-    stages = _chosen(load_stages(config, overrides or []), stage)
-    with importing():
-        from internvl_train.report.plan_summary import preview, preview_step
-        from internvl_train.report.plan_tables import print_plan, print_step
-
-    hide_library_bars()
     with redirect_stdout(sys.stderr):
-        figures = preview_step(stages, step, world_size) if step else preview(stages, world_size, gpu_memory)
+        if step:
+            stages = select_stages(load_stages(config, overrides), stage)
+            with importing_libraries():
+                from internvl_train.report.plan_summary import preview_step
+
+            figures = preview_step(stages, step, world_size)
+        else:
+            figures = api.plan(config, overrides, world_size=world_size, gpu_memory=gpu_memory, stage=stage)
+    from internvl_train.report.plan_tables import print_plan, print_step
+
     if as_json:
         print(json.dumps(figures, indent=2))
     else:
@@ -88,13 +99,13 @@ def report(
     stage: OneStage = None,
 ) -> None:
     """Write one HTML file: the mix, some packs, samples as the model sees them, and the run's curves."""
-    stages = _chosen(load_stages(config, overrides or []), stage)
+    stages = select_stages(load_stages(config, overrides or []), stage)
     path = output or stages[0].run_dir / "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output: {path} would be replaced by a web page. Give a name that ends in .html.")
-    from internvl_train.report.page import write_report
+    with importing_libraries():
+        from internvl_train.report.page import write_report
 
-    hide_library_bars()
     write_report(stages, world_size, path)
     print(f"Wrote {path}")
 
@@ -119,22 +130,13 @@ def curate(
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as workers=8.")] = None,
 ) -> None:
     """Filter and rewrite data into a meta file that trains as it is. A rerun goes on where it stopped."""
-    from internvl_train.curate.settings import load_curation
-
-    curation = load_curation(config, overrides or [])
-    from internvl_train.curate.run import curate
-
     try:
-        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-            curate(curation)
-            return
-        from internvl_train.distributed.context import join_ranks
-
-        with join_ranks() as distributed:
-            curate(curation, distributed)
+        result = api.curate(config, overrides)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", file=sys.stderr)
         exit_immediately(130)
+    if launched_rank() == 0:
+        print_curation(result)
 
 
 @app.command()
@@ -148,15 +150,10 @@ def export(
     code_from: Annotated[str | None, Option(metavar="MODEL", help="A released model whose code is copied in.")] = None,
 ) -> None:
     """Convert a model to either layout, merge a LoRA adapter, or extract the ViT or the projector."""
-    whole_model(model)
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output}: exists, and an export replaces nothing. Name a new folder.")
-    if code_from and layout != "original":
-        raise UserError("--code-from: only the original layout has code. Add --layout original.")
-    from internvl_train.model.formats.export.run import export
-
-    hide_library_bars()
-    export(model, output.resolve(), layout, part, precision, base, code_from)
+    result = api.export(model, output, layout=layout, part=part, precision=precision, base=base, code_from=code_from)
+    print(f"Wrote {result.folder}")
+    if result.lacks_remote_code:
+        print("Its source had no code for the whole of it. For trust_remote_code, export with --code-from.")
 
 
 @app.command()
@@ -174,10 +171,3 @@ def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
 
 app.command(name="eval")(inference.evaluate)
 app.command()(inference.chat)
-
-
-def _chosen(stages: list[Stage], name: str | None) -> list[Stage]:
-    chosen = [stage for stage in stages if name in (None, stage.name, stage.name.removeprefix("stage").strip())]
-    if not chosen:
-        raise UserError(f"--stage: there is no `{name}`. The stages are {', '.join(stage.name for stage in stages)}.")
-    return chosen

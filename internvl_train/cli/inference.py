@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
-from dataclasses import asdict
 from enum import StrEnum
 from io import StringIO
 from pathlib import Path
@@ -14,12 +13,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from internvl_train.cli.options import AsJson, CacheDir, Model, hide_library_bars, importing, whole_model
-from internvl_train.config import read_meta
+from internvl_train import api
+from internvl_train.cli.options import AsJson, CacheDir, Model, whole_model
+from internvl_train.cli.summaries import print_scores
+from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import BadSample, UserError
 from internvl_train.infer.metrics import METRICS
-from internvl_train.io.atomic import atomic_file
-from internvl_train.wording import counted
+from internvl_train.process_setup import importing_libraries
 
 Metric = StrEnum("Metric", list(METRICS))  # type: ignore[misc]
 
@@ -39,56 +39,32 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Generate each sample's last answer, score it, and save it. Under torchrun the ranks share the rows."""
-    settings, sources = whole_model(model), read_meta(meta)
     path = output or Path("runs", "predictions", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
-    _refuse_unwritable(path)
-    with importing():
-        from internvl_train.distributed.context import join_ranks
-        from internvl_train.infer.evaluation import Evaluation, Method, evaluate
-        from internvl_train.infer.generation import AnswerGenerator
-        from internvl_train.model.blueprint import read_blueprint
-
-    hide_library_bars()
-    method = Method(tuple(map(str, metric or ())), cot, votes, temperature, seed, batch_size, max_new_tokens)
-    with join_ranks() as distributed, redirect_stdout(sys.stderr if distributed.is_main else StringIO()):
-        shares = distributed.on_each(
-            lambda *place: evaluate(AnswerGenerator(read_blueprint(settings)), sources, method, cache_dir, *place)
+    is_main = launched_rank() == 0
+    # Progress goes to standard error, so that standard output holds only the result.
+    with redirect_stdout(sys.stderr if is_main else StringIO()):
+        result = api.evaluate(
+            model,
+            meta,
+            metrics=metric or (),
+            cot=cot,
+            votes=votes,
+            temperature=temperature,
+            seed=seed,
+            batch_size=batch_size,
+            max_new_tokens=max_new_tokens,
+            output=path,
+            cache_dir=cache_dir,
         )
-    if not distributed.is_main:
+    if not is_main:
         return
-    result = Evaluation.joined(shares, list(sources))
-    with atomic_file(path) as file:
-        for prediction in result.predictions:
-            line = json.dumps(asdict(prediction), ensure_ascii=False, default=str)
-            file.write(line.encode(errors="backslashreplace") + b"\n")
     print(*result.skipped, f"The predictions are in {path}", sep="\n", file=sys.stderr)
-    counts, by_source = (
-        {"samples": len(result.predictions), "skipped": len(result.skipped)},
-        {name: result.scores(name) for name in sources},
-    )
     if as_json:
+        counts = {"samples": len(result.predictions), "skipped": len(result.skipped)}
+        by_source = {name: result.scores(name) for name in result.sources}
         print(json.dumps(result.scores() | counts | {"sources": by_source}, indent=2))
-        return
-    samples, skipped = counted(counts["samples"], "sample"), counted(counts["skipped"], "row")
-    print(f"{_listed(result.scores()).capitalize()} on {samples} ({skipped} skipped)")
-    for name in by_source if len(sources) > 1 else ():
-        print(f"  {name}: {_listed(by_source[name])}")
-
-
-def _listed(scores: dict[str, float]) -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {score:.1%}" for name, score in scores.items())
-
-
-def _refuse_unwritable(path: Path) -> None:
-    """Now, and not after hours of answering."""
-    if path.exists():
-        with path.open("rb") as file, suppress(ValueError, TypeError):
-            if {"generated", "scores"} <= set(json.loads(file.readline(2**24))):
-                return
-        raise UserError(f"--output: {path} holds something other than predictions. Name a new file.")
-    nearest = next(folder for folder in path.absolute().parents if folder.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UserError(f"--output: {path} cannot be written. Name a file in a folder that can.")
+    else:
+        print_scores(result)
 
 
 def chat(
@@ -103,12 +79,12 @@ def chat(
 ) -> None:
     """Answer one question, or hold a conversation."""
     settings = whole_model(model)
-    from internvl_train.data.sources.sample import File, Video
-    from internvl_train.infer.conversation import Conversation
-    from internvl_train.infer.generation import AnswerGenerator
-    from internvl_train.model.blueprint import read_blueprint
+    with importing_libraries():
+        from internvl_train.data.sources.sample import File, Video
+        from internvl_train.infer.conversation import Conversation
+        from internvl_train.infer.generation import AnswerGenerator
+        from internvl_train.model.blueprint import read_blueprint
 
-    hide_library_bars()
     media: list[Any] = [File(str(path.absolute())) for path in image or []]
     media += [Video(File(str(path.absolute()))) for path in video or []]
     conversation = Conversation(AnswerGenerator(read_blueprint(settings)), media, frames, max_new_tokens)

@@ -1,8 +1,5 @@
 """What several commands share."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -20,21 +17,3 @@ def whole_model(name: str) -> ModelConfig:
     if not name:
         raise UserError("MODEL is empty. Name a model's folder or its hub name.")
     return ModelConfig(path=name)
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """Searching torch's and transformers' objects for garbage takes a third of a start, and finds none."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def hide_library_bars() -> None:
-    """Those for loading and saving weights would fill a log, once for each rank."""
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()

@@ -1,14 +1,18 @@
 """Reads YAML and JSON settings files into plain mappings."""
 
 import json
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
 from internvl_train.errors import UserError
+
+ConfigInput = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_DOCUMENT_BYTES = 16 * 2**20
 
@@ -75,3 +79,41 @@ def read_mapping(path: Path, is_typed: bool = False) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise UserError(f"{path}: must hold a mapping of keys to values. If it holds rows, name it in a meta file.")
     return document
+
+
+def plain_copy(mapping: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Return a deep copy of a mapping from Python, as a JSON file would hold it: with lists, and paths as text."""
+
+    def as_json(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, Mapping):
+            return dict(value)
+        raise UserError(f"{origin}: {value!r:.80} cannot be a setting. Use text, numbers, paths, lists and dicts.")
+
+    copy: dict[str, Any] = json.loads(json.dumps(mapping, default=as_json))
+    return copy
+
+
+@dataclass(frozen=True)
+class Document:
+    """A config as the user gave it: a file, or a mapping in Python."""
+
+    file: Path | None
+    _mapping: Mapping[str, Any] | None = None
+
+    @classmethod
+    def of(cls, config: ConfigInput) -> Self:
+        return cls(None, config) if isinstance(config, Mapping) else cls(Path(config).expanduser())
+
+    def __str__(self) -> str:
+        return str(self.file or "config")
+
+    @property
+    def folder(self) -> Path:
+        """Return the folder in which the files that it names are also looked for."""
+        return self.file.parent if self.file else Path()
+
+    def read(self, is_typed: bool = False) -> dict[str, Any]:
+        """Return a new copy of its content."""
+        return read_mapping(self.file, is_typed) if self.file else plain_copy(self._mapping or {}, str(self))

@@ -1,11 +1,12 @@
 """InternVL meta files: the sources by name, with their paths made absolute."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from internvl_train.config.documents import read_mapping
+from internvl_train.config.documents import ConfigInput, plain_copy, read_mapping
 from internvl_train.config.problems import nearest, refusal
 from internvl_train.config.schema import Source
 from internvl_train.errors import UserError
@@ -25,6 +26,13 @@ OTHER_NAMES = {
     "prompt": "caption_prompt",
     "timestamps": "frame_timestamps",
 }
+
+
+def load_sources(sources: ConfigInput) -> dict[str, Source]:
+    """Return the sources of a meta file, or of a mapping that is like its content."""
+    if isinstance(sources, Mapping):
+        return parse_sources(plain_copy(sources, "sources"), "sources", Path())
+    return read_meta(Path(sources).expanduser())
 
 
 def read_meta(path: Path) -> dict[str, Source]:

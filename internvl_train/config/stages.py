@@ -1,7 +1,6 @@
 """Resolves a config file and its command-line overrides into the stages to run."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,15 +9,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from internvl_train.config.deepspeed import read_deepspeed_config
-from internvl_train.config.documents import parse_yaml, read_mapping
+from internvl_train.config.documents import ConfigInput, Document, read_mapping
 from internvl_train.config.meta import OTHER_NAMES, parse_sources, read_meta
+from internvl_train.config.overrides import Overrides, parse_overrides
 from internvl_train.config.problems import Key, nearest, refusal
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.config.schema import BranchConfig, Config, DataConfig, ModelConfig, Source
 from internvl_train.config.shipped import find_config
 from internvl_train.errors import UserError
 
-COMMAND_LINE = "command line"
 SOURCES, VALIDATION = ("data", "sources"), ("data", "validation")
 AFTER = ("after",)
 SECTIONS = ("model", "data", "train", "engine", "branch")
@@ -31,7 +30,8 @@ class Stage:
     config: Config
     # A model with this stage's tokenizer and shapes that exists before the earlier stages have run.
     stand_in: ModelConfig
-    config_file: Path
+    # None for a config that was given as a mapping.
+    config_file: Path | None
     # The config's own `output_dir`, which holds all of its stages.
     run_dir: Path
 
@@ -41,18 +41,20 @@ class _Setting:
     key: Key
     value: Any
     origin: str
-    # Of the file that it is in.
-    folder: Path = Path()
+    # Of the file that it is in. None for an override.
+    folder: Path | None = None
 
 
-def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
+def load_stages(config_input: ConfigInput, overrides: Overrides | None = None) -> list[Stage]:
     """The stages to run. A branch starts at its checkpoint's stage."""
-    path = find_config(path)
-    top_level, entries = _read(path)
+    document = Document.of(config_input)
+    if document.file:
+        document = Document(find_config(document.file))
+    top_level, entries = _read(document)
     for_all, for_stage = _parse_overrides(overrides, list(entries))
     if not entries:
-        config = _validate(top_level + for_all, path)
-        return [Stage(f"stage {config.train.stage:g}", config, config.model, path, config.output_dir)]
+        config = _validate(top_level + for_all, document)
+        return [Stage(f"stage {config.train.stage:g}", config, config.model, document.file, config.output_dir)]
 
     stages: list[Stage] = []
     for position, (name, entry) in enumerate(entries.items()):
@@ -67,28 +69,39 @@ def load_stages(path: Path, overrides: Sequence[str] = ()) -> list[Stage]:
         if previous:
             settings = [setting for setting in settings if not (setting in shared and setting.key in STARTING_MODEL)]
             settings += _continue_from(previous, own)
-        config = _validate(settings, path)
+        config = _validate(settings, document)
         # Two stages over the same data should not walk through it in the same order.
         seed = config.seed if any(setting.key == ("seed",) for setting in own) else config.seed + position
         run_dir = config.output_dir
         config = config.model_copy(update={"output_dir": run_dir / name, "seed": seed})
         stand_in = _stand_in(config.model, previous.stand_in) if previous else config.model
-        stages.append(Stage(name, config, stand_in, path, run_dir))
+        stages.append(Stage(name, config, stand_in, document.file, run_dir))
     return _from_branch(stages)
 
 
-def _read(path: Path, including: tuple[Path, ...] = ()) -> tuple[list[_Setting], dict[str, list[_Setting]]]:
+def select_stages(stages: list[Stage], name: str | None) -> list[Stage]:
+    """Return the stage of that name, where `2` stands for `stage2`. Without a name, return them all."""
+    chosen = [stage for stage in stages if name in (None, stage.name, stage.name.removeprefix("stage").strip())]
+    if not chosen:
+        raise UserError(f"--stage: there is no `{name}`. The stages are {', '.join(stage.name for stage in stages)}.")
+    return chosen
+
+
+def _read(
+    document: Document, including: tuple[Path | None, ...] = ()
+) -> tuple[list[_Setting], dict[str, list[_Setting]]]:
     """The top level and each stage's entry, after those of the file's `base`."""
-    document = read_mapping(path)
-    base, entries = document.pop("base", None), _stage_entries(document.pop("stages", None), path)
+    content = document.read()
+    resolved = document.file and document.file.resolve()
+    base, entries = content.pop("base", None), _stage_entries(content.pop("stages", None), document)
     if base is None:
-        return _flatten(document, str(path), path.parent), entries
-    if not isinstance(base, str) or path.resolve() in including:
-        raise UserError(f"{path}: base: must name one other config, which does not lead back to this one.")
-    top_level, inherited = _read(find_config(Path(base), path.parent), (*including, path.resolve()))
+        return _flatten(content, str(document), document.folder), entries
+    if not isinstance(base, str) or resolved in including:
+        raise UserError(f"{document}: base: must name one other config, which does not lead back to this one.")
+    top_level, inherited = _read(Document(find_config(Path(base), document.folder)), (*including, resolved))
     # Naming all of the base's stages sets their order. Otherwise new ones come after them.
     names = entries if entries.keys() >= inherited.keys() else inherited | entries
-    own = _flatten(document, str(path), path.parent)
+    own = _flatten(content, str(document), document.folder)
     if any(setting.key in STARTING_MODEL and setting.value for setting in own):
         kinds = {setting.key[1] == "path" for setting in own if setting.key in STARTING_MODEL and setting.value}
         # A whole model replaces the base's parts, and parts its whole model.
@@ -149,7 +162,7 @@ def _continue_from(previous: Stage, own: list[_Setting]) -> list[_Setting]:
             "another `llm`. Remove the key, or start a run of its own."
         )
     key = "vision" if named else "path"
-    return [_Setting(("model", key), str(previous.config.output_dir / "model"), str(previous.config_file))]
+    return [_Setting(("model", key), str(previous.config.output_dir / "model"), str(previous.config_file or "config"))]
 
 
 def _stand_in(model: ModelConfig, before: ModelConfig) -> ModelConfig:
@@ -161,30 +174,30 @@ def _stand_in(model: ModelConfig, before: ModelConfig) -> ModelConfig:
     return before.model_copy(update={"tile_size": tile_size, "system_prompt": prompt, "new_tokens": tokens})
 
 
-def _stage_entries(entries: Any, path: Path) -> dict[str, list[_Setting]]:
+def _stage_entries(entries: Any, document: Document) -> dict[str, list[_Setting]]:
     example = "like {name: warmup, train: {stage: 1}}"
     if not isinstance(entries, list | None):
-        raise UserError(f"{path}: stages: must be a list of entries {example}.")
+        raise UserError(f"{document}: stages: must be a list of entries {example}.")
     stages: dict[str, list[_Setting]] = {}
     for number, entry in enumerate(entries or [], 1):
         if not isinstance(entry, dict) or entry.get("name") is None:
-            raise UserError(f"{path}: stages, entry {number}: needs a `name`, {example}.")
+            raise UserError(f"{document}: stages, entry {number}: needs a `name`, {example}.")
         name = str(entry["name"])
         if not re.fullmatch(r"\w[\w .+-]*", name) or name.lower() in map(str.lower, stages):
             raise UserError(
-                f"{path}: stages, entry {number}: `{name}` names the stage's folder, so it must be unique "
+                f"{document}: stages, entry {number}: `{name}` names the stage's folder, so it must be unique "
                 "and made of letters, digits, spaces and `_.+-`."
             )
         stages[name] = _flatten(
-            {key: entry[key] for key in entry if key != "name"}, f"{path}, stage {name}", path.parent
+            {key: entry[key] for key in entry if key != "name"}, f"{document}, stage {name}", document.folder
         )
     return stages
 
 
-def _flatten(document: dict[str, Any], origin: str, folder: Path = Path()) -> list[_Setting]:
+def _flatten(content: dict[str, Any], origin: str, folder: Path | None = None) -> list[_Setting]:
     """A section is merged key by key. Anything deeper, such as the sources, is replaced whole."""
     settings = []
-    for name, value in document.items():
+    for name, value in content.items():
         if name in SECTIONS and isinstance(value, dict | None):
             settings += [_Setting((name, str(key)), item, origin, folder) for key, item in (value or {}).items()]
         else:
@@ -192,49 +205,35 @@ def _flatten(document: dict[str, Any], origin: str, folder: Path = Path()) -> li
     return settings
 
 
-def _parse_overrides(overrides: Sequence[str], names: list[str]) -> tuple[list[_Setting], dict[str, list[_Setting]]]:
+def _parse_overrides(overrides: Overrides | None, names: list[str]) -> tuple[list[_Setting], dict[str, list[_Setting]]]:
     for_all: list[_Setting] = []
     for_stage: dict[str, list[_Setting]] = {name: [] for name in names}
-    for override in overrides:
-        dotted, equals, text = override.partition("=")
-        if not equals or not dotted:
-            raise UserError(f"{COMMAND_LINE}: `{override}` is not an override. Write it like train.max_steps=10.")
+    for dotted, value, _, origin in parse_overrides(overrides, example="train.max_steps=10"):
         targets = [for_all]
         if dotted.split(".")[0] == "stages":
-            chosen, dotted = _stages_named(dotted, names)
+            chosen, dotted = _stages_named(dotted, names, origin)
             targets = [for_stage[name] for name in chosen]
-        is_yaml = text == "null" or (
-            text.startswith(("{", "[")) and not dotted.endswith("_prompt") and not _is_pattern(text)
-        )
-        value = parse_yaml(text, f"{COMMAND_LINE}: {dotted}") if is_yaml else text
         section, dot, rest = dotted.partition(".")
         for target in targets:
             target += (
-                [_Setting((section, *rest.split(".", 1)), value, COMMAND_LINE)]
-                if dot
-                else _flatten({section: value}, COMMAND_LINE)
+                [_Setting((section, *rest.split(".", 1)), value, origin)] if dot else _flatten({section: value}, origin)
             )
     return for_all, for_stage
 
 
-def _stages_named(dotted: str, names: list[str]) -> tuple[list[str], str]:
+def _stages_named(dotted: str, names: list[str], origin: str) -> tuple[list[str], str]:
     """By their name or a pattern with `*`, and the rest of the key. A name may hold dots, so the longest counts."""
     words = dotted.split(".")[1:]
     for count in reversed(range(1, len(words))):
         if chosen := [name for name in names if fnmatchcase(name, ".".join(words[:count]))]:
             return chosen, ".".join(words[count:])
     raise UserError(
-        f"{COMMAND_LINE}: {dotted}: names no setting of a stage in the file. "
+        f"{origin}: {dotted}: names no setting of a stage in the file. "
         f"Write it like stages.{nearest(dotted, names, cutoff=0) or 'NAME'}.train.max_steps=10."
     )
 
 
-def _is_pattern(text: str) -> bool:
-    """Such as `{000..099}.tar`, which opens like a YAML mapping."""
-    return text.startswith("{") and not text.rstrip().endswith("}")
-
-
-def _validate(settings: list[_Setting], path: Path) -> Config:
+def _validate(settings: list[_Setting], document: Document) -> Config:
     """Later settings win."""
     merged: dict[str, Any] = {section: {} for section in SECTIONS}
     for setting in settings:
@@ -252,14 +251,14 @@ def _validate(settings: list[_Setting], path: Path) -> Config:
     def origin(key: Key) -> str:
         return next(
             (setting.origin for setting in reversed(settings) if setting.key[: len(key)] == key[: len(setting.key)]),
-            str(path),
+            str(document),
         )
 
     try:
         config = Config.model_validate(merged)
     except ValidationError as error:
         raise refusal(error, origin) from None
-    data = config.data.model_copy(update={key[1]: _sources(key, settings, path) for key in (SOURCES, VALIDATION)})
+    data = config.data.model_copy(update={key[1]: _sources(key, settings, document) for key in (SOURCES, VALIDATION)})
     _check_curriculum(data, f"{origin(('data', 'curriculum'))}: data.curriculum")
     if not any(TrainedParts.of(config)):
         raise UserError(f"{origin(('train', 'freeze'))}: train.freeze: leaves nothing to train. Remove a part from it.")
@@ -280,12 +279,12 @@ def _check_curriculum(data: DataConfig, where: str) -> None:
             raise UserError(f"{where}: from {phase.start:g} on, every source has weight 0. Raise one.")
 
 
-def _sources(key: Key, settings: list[_Setting], path: Path) -> dict[str, Source] | None:
+def _sources(key: Key, settings: list[_Setting], document: Document) -> dict[str, Source] | None:
     """The last whole value of `data.sources` or `data.validation`, with the overrides of single sources applied."""
     dotted, settings = ".".join(key), [setting for setting in settings if setting.key[:2] == key]
     whole = next((setting for setting in reversed(settings) if setting.key == key), None)
     entries: dict[str, Any] = {}
-    folder = whole.folder if whole and whole.origin != COMMAND_LINE else path.parent
+    folder = whole.folder if whole and whole.folder else document.folder
     if whole and isinstance(whole.value, str):
         entries = {name: dict(source) for name, source in read_meta(Path(whole.value).expanduser()).items()}
     elif whole and (whole.value is not None or key == SOURCES):
@@ -301,4 +300,4 @@ def _sources(key: Key, settings: list[_Setting], path: Path) -> dict[str, Source
                     f"{setting.origin}: {'.'.join(setting.key)}: unknown key. Did you mean `{dotted}.{match}`?"
                 )
             entries[name][field] = setting.value
-    return parse_sources(entries, f"{COMMAND_LINE}: {dotted}", folder) if entries else None
+    return parse_sources(entries, f"{settings[-1].origin}: {dotted}", folder) if entries else None

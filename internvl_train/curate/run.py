@@ -13,6 +13,7 @@ from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.models.loading import release_models
 from internvl_train.curate.output.folder import WORK, claim
 from internvl_train.curate.output.writing import write_output
+from internvl_train.curate.result import CurationResult
 from internvl_train.curate.runner.examining import examine_part
 from internvl_train.curate.runner.ledger import Check, Ledger
 from internvl_train.curate.runner.parts import Part
@@ -20,13 +21,12 @@ from internvl_train.curate.runner.reading import read_parts
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.settings import STEPS, Curation
 from internvl_train.curate.step import Step
-from internvl_train.data.index.indexing import require_shared
-from internvl_train.data.sources.files import cache_folder, cache_key
-from internvl_train.distributed.workers import SINGLE_RANK, RankGroup
+from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup, require_shared
+from internvl_train.io.cache import cache_folder, cache_key
 from internvl_train.io.locks import lock_folder
 
 
-def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> None:
+def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> CurationResult:
     settings = curation.settings
     output, cache_dir, workers = (
         settings.output_dir.absolute(),
@@ -56,7 +56,10 @@ def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> None:
                 passes.add(confirming_check(step, check, passes.finish(), parts, work, workers))
             else:
                 passes.add(check)
-        write_output(curation, passes.finish(), parts, [part for own in tests.values() for part in own], workers)
+        summary = write_output(
+            curation, passes.finish(), parts, [part for own in tests.values() for part in own], workers
+        )
+    return CurationResult.of(summary, output)
 
 
 class _Passes:

@@ -1,7 +1,6 @@
 """Reads a curation's config: its sources, and its steps with their settings."""
 
 import sys
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import chain
@@ -11,8 +10,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationError
 
 from internvl_train.config import Source, read_meta
-from internvl_train.config.documents import parse_yaml, read_mapping
+from internvl_train.config.documents import ConfigInput, Document
 from internvl_train.config.meta import parse_sources
+from internvl_train.config.overrides import Overrides, parse_overrides
 from internvl_train.config.problems import nearest, refusal, unknown_among
 from internvl_train.config.schema import Folder, PositiveCount, Section, as_list
 from internvl_train.curate.duplicates.step import Duplicates
@@ -87,39 +87,35 @@ class Curation:
         )
 
 
-def load_curation(path: Path, overrides: Sequence[str] = ()) -> Curation:
-    document, for_steps = read_mapping(path), list[tuple[str, str, Any]]()
-    _type_options(document.get("steps"), read_mapping(path, is_typed=True).get("steps"))
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise UserError(f"command line: `{override}` is not an override. Write it like steps.loops.tolerance=2.")
-        value = text
-        if text == "null" or text.startswith(("{", "[")):
-            value, typed = (parse_yaml(text, f"command line: {key}", is_typed) for is_typed in (False, True))
-            _type_options(value, typed)
-            value = typed if key.endswith(".options") else value
-        if key.startswith("steps."):
-            name, _, setting = key.removeprefix("steps.").rpartition(".")
-            for_steps.append((name, setting, value))
+def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Curation:
+    document = Document.of(config)
+    content = document.read()
+    _type_options(content.get("steps"), document.read(is_typed=True).get("steps"))
+    for_steps = []
+    for override in parse_overrides(overrides, example="steps.loops.tolerance=2"):
+        _type_options(override.value, override.typed_value)
+        value = override.typed_value if override.key.endswith(".options") else override.value
+        if override.key.startswith("steps."):
+            name, _, setting = override.key.removeprefix("steps.").rpartition(".")
+            for_steps.append((override.origin, name, setting, value))
         else:
-            document[key] = value
+            content[override.key] = value
     try:
-        settings = Settings.model_validate(document)
+        settings = Settings.model_validate(content)
     except ValidationError as error:
-        raise refusal(error, lambda _: str(path), keys=list(Settings.model_fields)) from None
-    entries = _entries(settings.steps, path)
-    for name, key, value in for_steps:
+        raise refusal(error, lambda _: str(document), keys=list(Settings.model_fields)) from None
+    entries = _entries(settings.steps, document)
+    for origin, name, key, value in for_steps:
         if name not in entries:
-            raise UserError(f"command line: steps.{name}: is not one of the steps {', '.join(entries)}. Correct it.")
+            raise UserError(f"{origin}: steps.{name}: is not one of the steps {', '.join(entries)}. Correct it.")
         entries[name][key] = value
-    steps = [_step(name, entry, path) for name, entry in entries.items()]
-    read = [path]
-    sources = _sources(settings.sources, f"{path}: sources", path, read)
+    steps = [_step(name, entry, document) for name, entry in entries.items()]
+    read = [document.file] if document.file else []
+    sources = _sources(settings.sources, f"{document}: sources", document, read)
     for step in steps:
-        _check_source_names(step, sources, path)
+        _check_source_names(step, sources, document)
     test_sets = {
-        str(step.name): _sources(step.test_sets, f"{path}: steps.{step.name}.test_sets", path, read)
+        str(step.name): _sources(step.test_sets, f"{document}: steps.{step.name}.test_sets", document, read)
         for step in steps
         if isinstance(step, Duplicates) and step.test_sets is not None
     }
@@ -135,31 +131,33 @@ def _type_options(steps: Any, typed: Any) -> None:
             entry["options"] = other["options"]
 
 
-def _sources(value: Any, origin: str, path: Path, files: list[Path]) -> dict[str, Source]:
+def _sources(value: Any, origin: str, document: Document, files: list[Path]) -> dict[str, Source]:
     """A meta file is added to `files`."""
     if not isinstance(value, str | Path):
-        return parse_sources(value, origin, path.parent)
+        return parse_sources(value, origin, document.folder)
     meta = Path(value).expanduser()
-    files.append(path.parent / meta if not meta.exists() and (path.parent / meta).exists() else meta)
+    files.append(document.folder / meta if not meta.exists() and (document.folder / meta).exists() else meta)
     return read_meta(files[-1])
 
 
-def _entries(steps: Any, path: Path) -> dict[str, dict[str, Any]]:
+def _entries(steps: Any, document: Document) -> dict[str, dict[str, Any]]:
     """By name, with `defaults` spelled out."""
     if not isinstance(steps, list | str | None):
-        raise UserError(f"{path}: steps: must be a list of steps, each {_EXAMPLE}.")
+        raise UserError(f"{document}: steps: must be a list of steps, each {_EXAMPLE}.")
     listed = [
         {"step": entry} if isinstance(entry, str) else entry for entry in as_list(DEFAULTS if steps is None else steps)
     ]
     for number, entry in enumerate(listed, 1):
         if not isinstance(entry, dict) or not isinstance(entry.get("step"), str):
-            raise UserError(f"{path}: steps, entry {number}: must name its `step`, {_EXAMPLE}.")
+            raise UserError(f"{document}: steps, entry {number}: must name its `step`, {_EXAMPLE}.")
     names = [_name_of(entry) for entry in listed]
     entries: dict[str, dict[str, Any]] = {}
-    groups = [_defaults(entry, names, path) if entry["step"] == DEFAULTS else [entry] for entry in listed]
+    groups = [_defaults(entry, names, document) if entry["step"] == DEFAULTS else [entry] for entry in listed]
     for entry in chain(*groups):
         if (name := _name_of(entry)) in (*entries, READ, REVIEW) or "." in name:
-            raise UserError(f"{path}: steps: the name `{name}` is taken or has a dot. Give that step another `name`.")
+            raise UserError(
+                f"{document}: steps: the name `{name}` is taken or has a dot. Give that step another `name`."
+            )
         entries[name] = dict(entry)
     return entries
 
@@ -168,52 +166,58 @@ def _name_of(entry: dict[str, Any]) -> str:
     return str(entry.get("name") or entry["step"].rpartition(":")[2])
 
 
-def _defaults(entry: dict[str, Any], listed: list[str], path: Path) -> list[dict[str, Any]]:
+def _defaults(entry: dict[str, Any], listed: list[str], document: Document) -> list[dict[str, Any]]:
     """Without those that the config lists itself."""
     keys = ["step", "without", "exempt", "only"]
     for key in entry.keys() - keys:
-        raise UserError(f"{path}: steps.{DEFAULTS}.{key}: {unknown_among(str(key), keys)}")
+        raise UserError(f"{document}: steps.{DEFAULTS}.{key}: {unknown_among(str(key), keys)}")
     without = [str(name) for name in as_list(entry.get("without"))]
     for name in set(without) - DEFAULT_STEPS.keys():
         raise UserError(
-            f"{path}: steps.{DEFAULTS}.without: `{name}` is not one of {', '.join(DEFAULT_STEPS)}. Correct it."
+            f"{document}: steps.{DEFAULTS}.without: `{name}` is not one of {', '.join(DEFAULT_STEPS)}. Correct it."
         )
     shared: dict[str, Any] = {key: entry[key] for key in ("exempt", "only") if key in entry}
     return [{"step": name, **shared} for name in DEFAULT_STEPS if name not in (*without, *listed)]
 
 
-def _step(name: str, entry: dict[str, Any], path: Path) -> Step:
+def _step(name: str, entry: dict[str, Any], document: Document) -> Step:
     word = entry["step"]
     if word not in STEPS and ":" not in word:
         match = nearest(word, [*STEPS, DEFAULTS])
         hint = f"Did you mean `{match}`?" if match else f"They are {', '.join(STEPS)}; name your own like MODULE:CLASS."
-        raise UserError(f"{path}: steps: there is no step `{word}`. {hint}")
-    kind: type[Step] = STEPS[word] if word in STEPS else _imported(word, path)
+        raise UserError(f"{document}: steps: there is no step `{word}`. {hint}")
+    kind: type[Step] = STEPS[word] if word in STEPS else _imported(word, document)
     try:
         return kind.model_validate({key: value for key, value in entry.items() if key != "step"} | {"name": name})
     except ValidationError as error:
-        raise refusal(error, lambda _: str(path), ("steps", name), list(kind.model_fields)) from None
+        raise refusal(error, lambda _: str(document), ("steps", name), list(kind.model_fields)) from None
 
 
-def _imported(word: str, path: Path) -> type[Step]:
+def _imported(word: str, document: Document) -> type[Step]:
     module, _, name = word.partition(":")
+    if module == "__main__":
+        raise UserError(
+            f"{document}: steps: `{word}`: worker processes must import it. Move it into a module of its own."
+        )
     # Last, so that a file beside the config cannot stand in for a library. Workers inherit the list.
-    sys.path += [folder for folder in (str(path.parent.absolute()), str(Path.cwd())) if folder not in sys.path]
+    sys.path += [folder for folder in (str(document.folder.absolute()), str(Path.cwd())) if folder not in sys.path]
     try:
         kind = getattr(import_module(module), name, None)
     except (ModuleNotFoundError, ValueError, TypeError) as error:
-        raise UserError(f"{path}: steps: `{word}`: {error}. Install it, or put it beside the config.") from None
+        raise UserError(f"{document}: steps: `{word}`: {error}. Install it, or put it beside the config.") from None
     if not (isinstance(kind, type) and issubclass(kind, Step)):
-        raise UserError(f"{path}: steps: `{word}` must be a subclass of internvl_train.curate.Step. Correct the name.")
+        raise UserError(
+            f"{document}: steps: `{word}` must be a subclass of internvl_train.curate.Step. Correct the name."
+        )
     return kind
 
 
-def _check_source_names(step: Step, sources: dict[str, Source], path: Path) -> None:
+def _check_source_names(step: Step, sources: dict[str, Source], document: Document) -> None:
     known = [*sources, *filter(None, (source.category for source in sources.values()))]
     named = {"exempt": step.exempt, "only": step.only, "domains": step.domains if isinstance(step, Quality) else ()}
     for key, names in named.items():
         for name in set(names) - set(known):
             raise UserError(
-                f"{path}: steps.{step.name}.{key}: `{name}` is neither a source nor a category. "
+                f"{document}: steps.{step.name}.{key}: `{name}` is neither a source nor a category. "
                 f"Did you mean `{nearest(name, known, cutoff=0)}`?"
             )

@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+import tarfile
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from itertools import count
+from io import BytesIO
+from itertools import chain, count, islice
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,14 +15,15 @@ from internvl_train.config.meta import BESIDE_META
 from internvl_train.data.media.images import image_suffix
 from internvl_train.data.media.video import measure_videos, still_frames
 from internvl_train.data.sources.containers.record import MAX_ROW_BYTES
-from internvl_train.data.sources.files import cache_folder
-from internvl_train.data.sources.reading import ParsedRow, read_source
+from internvl_train.data.sources.reading import read_source
 from internvl_train.data.sources.rows.attachments import VIDEO_SUFFIXES
 from internvl_train.data.sources.rows.writing import to_json, to_row
 from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.scanning import ParsedRow
 from internvl_train.data.sources.skipped import SKIPPED, SkippedRow
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.atomic import append_lines, atomic_folder, remove_drafts
+from internvl_train.io.cache import cache_folder
 from internvl_train.io.storage import read_range, size_of
 from internvl_train.wording import counted
 
@@ -37,12 +40,13 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
     meta, skipped = {}, list[SkippedRow]()
     with atomic_folder(output) as draft:
         for name, source in sources.items():
-            folder = _folder_for(name, draft)
-            samples = read_source("Sharding", name, source, cache_folder(cache_dir), members_of, skipped)
+            folder = _new_folder_for(name, draft)
+            samples = read_source(
+                "Sharding", name, source, cache_folder(cache_dir), lambda _, row: members_of(row), skipped
+            )
             written, shards = _write_source(samples, folder, samples_per_shard)
-            numbers = f"{{000000..{shards - 1:06}}}" if shards > 1 else "000000"
             settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
-            meta[name] = {"annotation": f"{folder.name}/{numbers}.tar", BESIDE_META: True, **settings}
+            meta[name] = {"annotation": f"{folder.name}/{shard_pattern(shards)}", BESIDE_META: True, **settings}
             print(f"{name}: {counted(written, 'sample')} in {counted(shards, 'shard')}", flush=True)
         (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         append_lines(draft / SKIPPED, map(asdict, skipped))
@@ -51,30 +55,51 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
     print(f"Train on them with data.sources={output / 'meta.json'}")
 
 
-def _folder_for(name: str, parent: Path) -> Path:
-    stem = re.sub(r"[^\w-]+", "_", name)[:60]
-    folder = next(path for number in count() if not (path := parent / f"{stem}{number or ''}").exists())
+def file_stem_for(source_name: str) -> str:
+    """Return a name for a source's file or folder that every file system takes."""
+    return re.sub(r"[^\w-]+", "_", source_name)[:60] or "_"
+
+
+def shard_name(number: int) -> str:
+    return f"{number:06}.tar"
+
+
+def shard_pattern(shards: int) -> str:
+    """Return what a meta file's `annotation` calls that many shards."""
+    return f"{{000000..{shards - 1:06}}}.tar" if shards > 1 else shard_name(0)
+
+
+def add_members(archive: tarfile.TarFile, members: Mapping[str, bytes]) -> None:
+    """Append one sample's files, by name. They get no time or owner, so the same samples give the same bytes."""
+    for name, content in members.items():
+        header = tarfile.TarInfo(name)
+        header.size = len(content)
+        archive.addfile(header, BytesIO(content))
+
+
+def _new_folder_for(source_name: str, parent: Path) -> Path:
+    stem = file_stem_for(source_name)
+    candidates = (parent / f"{stem}{number or ''}" for number in count())
+    folder = next(path for path in candidates if not path.exists())
     folder.mkdir()
     return folder
 
 
 def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per_shard: int) -> tuple[int, int]:
-    import webdataset
-
-    pattern = str(folder).replace("%", "%%") + "/%06d.tar"
-    # With a fixed time, the same source gives the same bytes.
-    with webdataset.ShardWriter(
-        pattern,
-        samples_per_shard,
-        SHARD_BYTES,
-        verbose=0,
-        opener=lambda path: Path(path).open("wb"),
-        encoder=False,
-        mtime=0,
-    ) as writer:
-        for number, members in enumerate(samples):
-            writer.write({"__key__": f"{number:09}", **members})
-        return writer.total, writer.shard
+    """Return how many samples and how many shards were written."""
+    written = 0
+    shards = 0
+    for first_of_shard in samples:
+        with tarfile.open(folder / shard_name(shards), "w") as archive:
+            shard_bytes = 0
+            for members in chain([first_of_shard], islice(samples, samples_per_shard - 1)):
+                add_members(archive, {f"{written:09}.{suffix}": members[suffix] for suffix in sorted(members)})
+                written += 1
+                shard_bytes += sum(map(len, members.values()))
+                if shard_bytes >= SHARD_BYTES:
+                    break
+        shards += 1
+    return written, shards
 
 
 def members_of(read: ParsedRow) -> dict[str, bytes]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 
 from internvl_train.distributed.devices import local_device
+from internvl_train.distributed.ranks import launched_world_size
 from internvl_train.errors import UserError
 from internvl_train.io.progress import print_line
 
@@ -137,7 +138,7 @@ def ensure_process_group(distributed: DistributedContext) -> None:
 def join_ranks() -> Iterator[DistributedContext]:
     """Joins the ranks that a launcher started, if there are any."""
     device = local_device()
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if launched_world_size() == 1:
         distributed = DistributedContext(device)
     else:
         # The defaults, because DeepSpeed and device meshes make groups of their own and take no timeout for them.

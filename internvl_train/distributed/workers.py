@@ -1,15 +1,18 @@
-"""Spreads work over this process's share of the cores, and over a job's ranks."""
+"""Spreads work over this process's share of the cores, in threads or in processes."""
 
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
-from typing import Any, Protocol, TypeVar
+from types import ModuleType
+from typing import Any, TypeVar
 
 from internvl_train.errors import UserError
 
@@ -25,38 +28,23 @@ _work: Callable[[Any], Any]
 _between_tasks = threading.Lock()
 
 
-class RankGroup(Protocol):
-    """The ranks of a job. Both methods are called on all of them, and a refusal on one is raised on all."""
-
-    @property
-    def world_size(self) -> int: ...
-
-    def on_main(self, work: Callable[[], T]) -> T: ...
-
-    def on_each(self, work: Callable[[int, int], T]) -> list[T]:
-        """`work` gets the rank and the number of ranks."""
-
-
-class SingleRank:
-    world_size = 1
-
-    def on_main(self, work: Callable[[], T]) -> T:
-        return work()
-
-    def on_each(self, work: Callable[[int, int], T]) -> list[T]:
-        return [work(0, 1)]
-
-
-SINGLE_RANK = SingleRank()
-
-
 def available_cores(sharing_ranks: int = 1) -> int:
     available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, available // sharing_ranks)
 
 
-def ranks_on_this_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+@contextmanager
+def hidden_main_module() -> Iterator[None]:
+    """Keep the processes that are started inside it from running the user's script again.
+
+    A spawned process imports its parent's main module. Without a `__main__` guard, that would start the whole job anew.
+    """
+    main_module = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main_module
 
 
 def map_in_threads(work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
@@ -80,7 +68,8 @@ def map_in_processes(work: Callable[[Item], T], items: Sequence[Item], workers: 
     try:
         pending: deque[Future[T]] = deque()
         for item in items:
-            pending.append(pool.submit(_run, item))
+            with hidden_main_module():  # The pool starts its processes as work arrives.
+                pending.append(pool.submit(_run, item))
             if len(pending) >= workers * _TASKS_AHEAD_PER_WORKER:
                 yield pending.popleft().result()
         while pending:

@@ -1,7 +1,7 @@
 """The model gives each sample's last answer, having seen the turns before it, and the answers are scored."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -11,23 +11,24 @@ from typing import NamedTuple
 
 from internvl_train.config import DataConfig, Source
 from internvl_train.data.media.video import measure_videos
-from internvl_train.data.sources.files import cache_folder
-from internvl_train.data.sources.reading import ParsedRow, read_source
+from internvl_train.data.sources.reading import read_source
 from internvl_train.data.sources.sample import Sample
+from internvl_train.data.sources.scanning import ParsedRow
 from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.errors import BadSample
 from internvl_train.infer.generation import AnswerGenerator, Prompt
-from internvl_train.infer.metrics import METRICS, Truth, chosen_letter
+from internvl_train.infer.metrics import Metric, Truth, chosen_letter, exact_match
 from internvl_train.infer.reasoning import INSTRUCTION, final_answer, loops, majority
 from internvl_train.infer.vqa import normalised
+from internvl_train.io.cache import cache_folder
 
 _TOKENS_FOR_THOUGHT, _TOKENS_FOR_A_SENTENCE = 1024, 64
 
 
 @dataclass(frozen=True)
 class Method:
-    # Beside exact match.
-    metrics: tuple[str, ...] = ()
+    # Beside exact match, by name.
+    metrics: Mapping[str, Metric] = field(default_factory=dict)
     chain_of_thought: bool = False
     # With more than one, answers are sampled.
     votes: int = 1
@@ -60,6 +61,10 @@ class Prediction:
 class Evaluation:
     predictions: list[Prediction] = field(default_factory=list)
     skipped: list[SkippedRow] = field(default_factory=list)
+
+    @property
+    def sources(self) -> list[str]:
+        return list(dict.fromkeys(prediction.source for prediction in self.predictions))
 
     def scores(self, source: str | None = None) -> dict[str, float]:
         scores = [prediction.scores for prediction in self.predictions if source in (None, prediction.source)]
@@ -102,9 +107,9 @@ def evaluate(
     """This rank's share of the rows."""
     evaluation, data = Evaluation(), DataConfig(sources=sources)
 
-    def own_question(name: str, read: ParsedRow) -> _Question | None:
-        is_own = (zlib.crc32(read.file.encode(errors="replace")) + read.row) % ranks == rank
-        return _question(generator, method, data, name, read) if is_own else None
+    def own_question(name: str, file: str, read: ParsedRow) -> _Question | None:
+        is_own = (zlib.crc32(file.encode(errors="replace")) + read.number) % ranks == rank
+        return _question(generator, method, data, name, file, read) if is_own else None
 
     for name, source in sources.items():
         rows = read_source(
@@ -117,14 +122,16 @@ def evaluate(
     return evaluation
 
 
-def _question(generator: AnswerGenerator, method: Method, data: DataConfig, name: str, read: ParsedRow) -> _Question:
+def _question(
+    generator: AnswerGenerator, method: Method, data: DataConfig, name: str, file: str, read: ParsedRow
+) -> _Question:
     *asked, answer = read.sample.turns
     question, frame_limits = read.sample.first_turns(len(asked)), data.frame_limits_of(name)
     if read.sample.is_document or not asked or question.media != read.sample.media:
         raise BadSample("it is not a question with an answer in text")
     truth = Truth(asked[-1].text, _accepted(read.fields.get("answers")) or [answer.text])
-    for metric in method.metrics:
-        METRICS[metric]("", truth)  # Before the work of answering a row that it cannot score.
+    for metric in method.metrics.values():
+        metric("", truth)  # Before the work of answering a row that it cannot score.
 
     available, is_timed = measure_videos(question.videos)
     prompt = generator.prompt(
@@ -133,10 +140,10 @@ def _question(generator: AnswerGenerator, method: Method, data: DataConfig, name
         min(available, frame_limits.most),
         frame_limits.timestamps and is_timed,
     )
-    unanswered = Prediction(name, read.file, read.row, read.fields.get("id"), truth.question, list(truth.answers))
+    unanswered = Prediction(name, file, read.number, read.fields.get("id"), truth.question, list(truth.answers))
     limit = method.token_limit(max(map(generator.count_tokens, truth.answers)))
     return _Question(
-        unanswered, prompt, limit, zlib.crc32(ascii((method.seed, name, read.row, truth.question)).encode())
+        unanswered, prompt, limit, zlib.crc32(ascii((method.seed, name, read.number, truth.question)).encode())
     )
 
 
@@ -176,7 +183,9 @@ def _scored(unanswered: Prediction, generated: list[str], method: Method) -> Pre
 
     answer = majority(list(map(final_answer, generated)) if method.chain_of_thought else generated, meaning)
     truth = Truth(unanswered.question, unanswered.expected)
-    scores = {name: METRICS[name](answer, truth) for name in ("exact_match", *method.metrics)}
+    scores = {
+        name: float(metric(answer, truth)) for name, metric in {"exact_match": exact_match, **method.metrics}.items()
+    }
     return replace(
         unanswered, answer=answer, generated=generated, scores=scores | {"looping": fmean(map(loops, generated))}
     )

@@ -1,11 +1,11 @@
 """Scores of one answer, from 0 to 1, each by its benchmark's published definition."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, UserError
 from internvl_train.infer.vqa import normalised
 
 
@@ -13,6 +13,9 @@ class Truth(NamedTuple):
     question: str
     # Every answer that is accepted, or each annotator's.
     answers: Sequence[str]
+
+
+Metric = Callable[[str, Truth], float]
 
 
 def exact_match(answer: str, truth: Truth) -> float:
@@ -68,10 +71,28 @@ def box_accuracy(answer: str, truth: Truth) -> float:
     return float(box_iou(answer, truth) >= 0.5)
 
 
-METRICS: dict[str, Callable[[str, Truth], float]] = {
+METRICS: dict[str, Metric] = {
     metric.__name__: metric
     for metric in (exact_match, vqa_accuracy, anls, relaxed_accuracy, multiple_choice, box_iou, box_accuracy)
 }
+
+
+def metrics_by_name(metrics: Iterable[str | Metric]) -> dict[str, Metric]:
+    """Look up those that are names. A function is called by its own name."""
+    chosen: dict[str, Metric] = {}
+    for metric in metrics:
+        if callable(metric):
+            name = getattr(metric, "__name__", type(metric).__name__)
+            function = metric
+        elif metric in METRICS:
+            name = str(metric)
+            function = METRICS[metric]
+        else:
+            raise UserError(f"metrics: there is no `{metric}`. Give a function, or one of {', '.join(METRICS)}.")
+        if name == "looping" or (METRICS | chosen).get(name, function) is not function:
+            raise UserError(f"metrics: the name `{name}` is taken. Give that function another name.")
+        chosen[name] = function
+    return chosen
 
 
 def _plain(text: str) -> str:

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 
+from internvl_train.data.repeats import repetition_around
+
 INSTRUCTION = "\nThink step by step. Then end with a line of the form `Final answer: ANSWER`."
 
 _MARKS = (r"final answer(?:\s+is\b)?[\s*:：]*", r"answer(?:\s+is\b[\s:：]*|[\s*]*[:：])|答案[是为：:]+")
@@ -35,7 +37,7 @@ def loops(text: str) -> bool:
     """Whether it ends in one stretch repeated four times or more, over at least 24 characters."""
     text = text.rstrip("\ufffd")  # It may have been cut off inside a character.
     for period in range(1, len(text) // _LOOP_REPEATS + 1):
-        end = text[-max(_LOOP_CHARACTERS, _LOOP_REPEATS * period) :]
-        if len(end) >= _LOOP_CHARACTERS and end[period:] == end[:-period]:
+        repetition = repetition_around(text, len(text) - period, period)
+        if repetition.length >= max(_LOOP_CHARACTERS, _LOOP_REPEATS * period):
             return True
     return False

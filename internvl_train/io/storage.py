@@ -15,6 +15,7 @@ from fsspec.compression import compr
 from fsspec.core import url_to_fs
 
 from internvl_train.errors import UserError
+from internvl_train.extras import require_extra
 from internvl_train.io.urls import expand_braces, is_http, is_remote, local_matches, natural_order, redacted, with_path
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ T = TypeVar("T")
 RETRY_SECONDS = (1, 4, 15)
 # What the stores that fsspec reaches call a file's version.
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "CRC", "Last-Modified", "LastModified", "last_modified", "mtime")
+_EXTRA_BY_PROTOCOL = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 _COMPRESSIONS = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _DISK_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
@@ -31,6 +33,8 @@ def _locate(url: str) -> tuple[Any, str]:
     if url.startswith("zip://"):
         path, _, archive = url.removeprefix("zip://").partition("::")
         return _zip(archive, os.getpid()), path
+    if extra := _EXTRA_BY_PROTOCOL.get(url.rpartition("::")[2].partition("://")[0]):
+        require_extra(extra, redacted(url))
     system, path = url_to_fs(url)
     return system, path
 
@@ -46,6 +50,8 @@ def _remote(url: str, action: Callable[[Any, str], T]) -> T:
     for pause in (*RETRY_SECONDS, None):
         try:
             return action(*_locate(url))
+        except UserError:
+            raise
         except (ImportError, ValueError) as error:
             raise UserError(f"{redacted(url)}: {error}. Check the URL, and install what fsspec needs for it.") from None
         except Exception as error:  # Each store's client has errors of its own.

@@ -30,7 +30,8 @@ def write_report(stages: Sequence[Stage], world_size: int, path: Path) -> None:
     )
     environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "colour": colour_of}
     page = environment.get_template("page.html").render(
-        title=stages[0].config_file.name, stages=[_section(stage, world_size) for stage in stages]
+        title=(stages[0].config_file or stages[0].run_dir).name,
+        stages=[_section(stage, world_size) for stage in stages],
     )
     with atomic_file(path) as file:
         file.write(page.encode(errors="backslashreplace"))

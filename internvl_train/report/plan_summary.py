@@ -12,9 +12,9 @@ from internvl_train.config import Stage
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
-from internvl_train.data.sources.files import cache_folder
 from internvl_train.data.sources.skipped import EXAMPLES
 from internvl_train.errors import UserError
+from internvl_train.io.cache import cache_folder
 from internvl_train.model.blueprint import Blueprint, read_blueprint
 from internvl_train.report.memory_advice import memory_advice
 from internvl_train.train.planning import (

@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -67,6 +68,13 @@ def _last_line_until(path: Path, step: int) -> tuple[int, bytes]:
 def metrics_of(folder: Path, step: int) -> dict[str, Any] | None:
     line: dict[str, Any] = json.loads(_last_line_until(folder / METRICS, step)[1] or b'{"step": null}')
     return line if line["step"] == step else None
+
+
+def last_metrics(folder: Path) -> dict[str, Any]:
+    """Return the last line of a stage's metrics.jsonl, or nothing if the file is gone."""
+    _, line = _last_line_until(folder / METRICS, sys.maxsize)
+    metrics: dict[str, Any] = json.loads(line) if line else {}
+    return metrics
 
 
 def extend_last_metrics(folder: Path, step: int, values: dict[str, Any]) -> None:

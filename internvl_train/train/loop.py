@@ -89,6 +89,9 @@ class Loop:
             if self.updated // train.save_steps > self.saved // train.save_steps:
                 self._save(in_background=not self._is_last(step))
             self._validate_if_due(step, recorder)
+            if recorder:
+                self.guards.stalls.note(lambda: "in the caller's `on_step`.", patient=True)
+                recorder.end_step()
             self.guards.stops.enforce(train.time_limit)
 
     def _is_last(self, step: int) -> bool:

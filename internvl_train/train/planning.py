@@ -11,7 +11,7 @@ from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.plan import Plan
-from internvl_train.distributed.workers import SINGLE_RANK, RankGroup
+from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost

@@ -90,7 +90,7 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[EntryTable], prec
         _write_record(folder, record)
     for parent in (folder, folder / CHECKPOINTS, folder / "plan"):
         remove_drafts(parent)
-    if (folder / "config.yaml").resolve() != stage.config_file.resolve():
+    if not stage.config_file or (folder / "config.yaml").resolve() != stage.config_file.resolve():
         with atomic_file(folder / "config.yaml") as file:
             yaml.safe_dump(config.model_dump(mode="json"), file, sort_keys=False, allow_unicode=True, encoding="utf-8")
     return Run(config, identity, record["id"], record["heaviest_pack"])

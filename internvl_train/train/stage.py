@@ -43,7 +43,7 @@ from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.pack_loader import Guards, PackLoader
 from internvl_train.train.peak_rate import peak_rate
 from internvl_train.train.planning import cost_of, pack_reader, remarks
-from internvl_train.train.reporting import recording
+from internvl_train.train.reporting import OnStep, recording
 from internvl_train.train.run_folder import Run
 from internvl_train.train.validation import Validation
 from internvl_train.wording import counted
@@ -57,6 +57,7 @@ class StageTrainer:
     sources: list[EntryTable]
     held_out: list[EntryTable]
     distributed: DistributedContext
+    on_step: OnStep | None
 
     @cached_property
     def _plan(self) -> Plan:
@@ -213,7 +214,9 @@ class StageTrainer:
 
     def _loop(self, loop: Loop) -> None:
         try:
-            with recording(self.run, self.stage.name, loop.updated, self._plan.steps, self.distributed) as recorder:
+            with recording(
+                self.run, self.stage.name, loop.updated, self._plan.steps, self.distributed, self.on_step
+            ) as recorder:
                 loop.train(recorder)
         except Stopped as reason:
             saved = f"step {loop.saved:,} is saved" if loop.saved else "no step was done"

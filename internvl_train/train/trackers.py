@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 from internvl_train.config import Config, Stage
 from internvl_train.errors import UserError
+from internvl_train.extras import require_extra
 
 Track = Callable[[dict[str, Any]], None]
 
@@ -16,8 +16,7 @@ def prepare_trackers(stages: Sequence[Stage]) -> None:
     """Before the ranks meet, and before hours of indexing."""
     names = {name for stage in stages for name in stage.config.train.trackers}
     for name in sorted(names):
-        if find_spec(name) is None or find_spec(name).origin is None:  # type: ignore[union-attr]
-            raise UserError(f"train.trackers: {name} is not installed. Run `pip install {name}`, or remove it.")
+        require_extra(name, "train.trackers")
     if names:
         from accelerate import PartialState
         from accelerate.utils import clear_environment

@@ -8,8 +8,8 @@ import numpy as np
 import yaml
 from PIL import Image, ImageDraw, ImageFont
 
-from internvl_train.curate.run import curate
-from internvl_train.curate.settings import load_curation
+from internvl_train import api
+from internvl_train.cli.summaries import print_curation
 from tests.builders import read_lines, write_source
 
 SYLLABLES = [start + vowel for start in "bdfgklmnprstvz" for vowel in "aeiou"]
@@ -29,9 +29,9 @@ def write_curation(folder, sources, steps=None, **settings):
 
 
 def run(config, *overrides):
-    curation = load_curation(config, overrides)
-    curate(curation)
-    return curation.settings.output_dir
+    result = api.curate(config, overrides)
+    print_curation(result)
+    return result.review_page.parent
 
 
 def curated(folder, sources, steps=None, **settings):

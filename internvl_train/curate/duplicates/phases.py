@@ -15,7 +15,7 @@ from internvl_train.curate.runner.ledger import Check, Ledger
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.step import Verdict
-from internvl_train.data.sources.files import cache_key
+from internvl_train.io.cache import cache_key
 
 _BATCH_WITH_A_MODEL = 64
 

@@ -13,8 +13,8 @@ from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.workers import PartWorkers
-from internvl_train.data.sources.files import cache_key
 from internvl_train.io.atomic import build_once
+from internvl_train.io.cache import cache_key
 
 
 def find_suspects(

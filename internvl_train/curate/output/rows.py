@@ -7,19 +7,18 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
-from io import BytesIO
 from typing import Any
 
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.ledger import Entry
 from internvl_train.curate.runner.parts import Part
 from internvl_train.data.sources.containers import Row
-from internvl_train.data.sources.reading import ParsedRow
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
 from internvl_train.data.sources.rows.writing import as_text, to_json, to_row
 from internvl_train.data.sources.sample import File, Sample, Video
-from internvl_train.data.webdataset_writer import members_of
+from internvl_train.data.sources.scanning import ParsedRow
+from internvl_train.data.webdataset_writer import add_members, members_of
 from internvl_train.errors import BadSample
 from internvl_train.io.urls import is_remote, relative
 
@@ -65,7 +64,7 @@ def add_to_tar(archive: tarfile.TarFile, item: Item, entry: Entry) -> None:
     by_suffix = {name[len(key) + 1 :].lower(): name for name in members}
     row = json.loads(members.pop(by_suffix["json"]).removeprefix(codecs.BOM_UTF8)) if "json" in by_suffix else {}
     if entry.texts or not item.stored.members or any(file.name not in members for file in item.sample.files):
-        files = members_of(ParsedRow(item.part.file.url, item.row, item.fields, item.sample))
+        files = members_of(ParsedRow(item.row, item.fields, item.sample))
         fields, media = json.loads(files.pop("json")), {f"{key}.{suffix}": own for suffix, own in files.items()}
         # A picture that is left beside a row may become its image.
         read = {by_suffix.get("txt"), *(file.name for file in Item(item.part, item.place, item.stored).sample.files)}
@@ -76,10 +75,7 @@ def add_to_tar(archive: tarfile.TarFile, item: Item, entry: Entry) -> None:
             dict(standard.members),
         )
     # The JSON is first, so that a repeated name parts two neighbours that have one key.
-    for name, content in {f"{key}.json": to_json(row | _history(item, entry)), **members}.items():
-        header = tarfile.TarInfo(name)
-        header.size = len(content)
-        archive.addfile(header, BytesIO(content))
+    add_members(archive, {f"{key}.json": to_json(row | _history(item, entry)), **members})
 
 
 def _in_own_shape(item: Item, standard: Row, names: Mapping[File, str], root: str = _NO_ROOT) -> Any:

@@ -1,7 +1,6 @@
 """Writes each part's share of the result, and then joins them."""
 
 import json
-import re
 import shutil
 import tarfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,16 +17,17 @@ from internvl_train.curate.output import folder
 from internvl_train.curate.output.folder import KEPT, META, REJECTED, REVIEW_PAGE, SUMMARY, UNDECIDED, WORK, write_json
 from internvl_train.curate.output.review import card_of, review_page
 from internvl_train.curate.output.rows import Form, add_to_tar, form_of, json_line
-from internvl_train.curate.output.summary import print_summary, summary_of
+from internvl_train.curate.output.summary import summary_of
 from internvl_train.curate.output.tally import Tally, tally_part
 from internvl_train.curate.runner.ledger import Ledger, with_rows
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.settings import Curation
-from internvl_train.data.sources.files import cache_key
 from internvl_train.data.sources.rows.writing import to_json
+from internvl_train.data.webdataset_writer import file_stem_for, shard_name, shard_pattern
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.atomic import atomic_file
+from internvl_train.io.cache import cache_key
 from internvl_train.io.urls import redacted
 
 
@@ -51,7 +51,7 @@ class _Draft:
 
 def write_output(
     curation: Curation, ledger: Ledger, parts: Sequence[Part], test_parts: Sequence[Part], workers: PartWorkers
-) -> None:
+) -> dict[str, Any]:
     output, limit = curation.settings.output_dir.absolute(), curation.settings.review_samples
     count = partial(tally_part, ledger, limit)
     tally = Tally.sum(
@@ -83,7 +83,7 @@ def write_output(
             workers.distributed.on_main(partial(_finish, draft, parts, meta, summary | {"key": key}, tally, curation))
         workers.distributed.on_main(partial(folder.publish, path, output))
         workers.distributed.on_main(partial(shutil.rmtree, path.parent))
-    workers.distributed.on_main(partial(print_summary, summary, output))
+    return summary
 
 
 def _start_draft(path: Path) -> bool:
@@ -107,14 +107,12 @@ def _lay_out(
     forms, files, meta, stems = dict[str, Form](), dict[str, Path](), dict[str, Any](), set[str]()
     for name, parts in by_source.items():
         forms[name], filled = form_of(parts), [part for part in parts if tally.kept[part.key]]
-        stem = re.sub(r"[^\w-]+", "_", name)[:60] or "_"
+        stem = file_stem_for(name)
         stem += f".{len(stems)}" if stem.lower() in stems else ""
         stems.add(stem.lower())
         if forms[name] is Form.TARS:
-            files |= {part.key: path / KEPT / stem / f"{number:06}.tar" for number, part in enumerate(filled)}
-            place = {
-                "annotation": f"{KEPT}/{stem}/{f'{{000000..{len(filled) - 1:06}}}' if filled[1:] else '000000'}.tar"
-            }
+            files |= {part.key: path / KEPT / stem / shard_name(number) for number, part in enumerate(filled)}
+            place = {"annotation": f"{KEPT}/{stem}/{shard_pattern(len(filled))}"}
         else:
             root = next((part.root for part in parts if part.names_files), ".")
             place = {"annotation": f"{KEPT}/{stem}.jsonl", "root": root if forms[name] is Form.JSONL else "."}

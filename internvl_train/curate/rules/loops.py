@@ -7,18 +7,13 @@ import math
 import re
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator
-from typing import NamedTuple
-
-from rapidfuzz.distance import Postfix, Prefix
 
 from internvl_train.config.schema import Positive
 from internvl_train.curate.item import Item
 from internvl_train.curate.rules.code import fenced_spans, without_code
 from internvl_train.curate.step import Step, Verdict, drop, keep
 from internvl_train.curate.words import word_count
-
-_PROBE, _STRIDE, _TRIES, _LONGEST_UNIT = 12, 16, 3, 4000
+from internvl_train.data.repeats import find_repetitions
 
 _LETTER, _DIGIT = re.compile(r"[^\W\d_]"), re.compile(r"\d")
 _SYMBOL = re.compile(r"[<>{}\[\]=\\_$^|&\t]|\w\(")
@@ -34,17 +29,6 @@ _NOT_PROSE = re.compile(r"[|\t<>{}\[\]=\\_$^:：/\d]|\w\(|answer is|is (?:true|f
 _COUNTER = re.compile(r"\d+|\b(?:first|second|third|\w+(?<=[rfxnhl])th)\b|(?<=第)[一二三四五六七八九十百]+")
 _LIST_MARKS = "0123456789)）、-*• \r"
 _COUNTED_REPEATS = 15
-
-
-class _Run(NamedTuple):
-    start: int
-    stop: int
-    period: int
-
-    @property
-    def repeats(self) -> int:
-        """The last of them may lack the space or the line break that follows the others."""
-        return (self.stop - self.start + min(2, self.period // 3)) // self.period
 
 
 class Loops(Step):
@@ -65,7 +49,7 @@ def looping(text: str, tolerance: float = 1) -> tuple[float, str]:
     """The share of the text that its longest repetition takes, and what loops, if anything does."""
     share, fences = 0.0, [edge for span in fenced_spans(text) for edge in span] if "```" in text else []
     end = len(text.rstrip(" \n.。"))
-    for run in _runs(text):
+    for run in find_repetitions(text):
         unit, own = text[run.start : run.start + run.period], (run.stop - run.start) / len(text)
         is_code = bisect(fences, (run.start + run.stop) // 2) % 2 == 1
         if run.repeats >= tolerance * _too_many(unit, is_code, own, is_end=run.stop >= end):
@@ -114,33 +98,6 @@ def _too_many_symbols(unit: str, is_code: bool, is_end: bool) -> float:
     if len(set(_DIGIT.findall(unit)) - {"0"}) > 1:  # The same figures, and not a matrix of zeros and ones.
         return 20
     return max(100, (200 if is_end else 4000) / len(unit))
-
-
-def _runs(text: str) -> Iterator[_Run]:
-    """Looks for where short probes come again, which takes linear time and needs no words."""
-    covered, find = 0, text.find
-    for at in range(0, len(text) - _PROBE, _STRIDE):
-        if at < covered or (again := find(text[at : at + _PROBE], at + 1, at + _LONGEST_UNIT)) < 0:
-            continue
-        # The probe may also come within the stretch that repeats.
-        for _ in range(_TRIES):
-            if text.startswith(text[at:again], again):
-                if (run := _grown(text, at, again - at)).repeats >= 3:
-                    covered = run.stop - _PROBE + 1
-                    yield run
-                break
-            if (again := find(text[at : at + _PROBE], again + 1, at + _LONGEST_UNIT)) < 0:
-                break
-
-
-def _grown(text: str, start: int, period: int) -> _Run:
-    unit, stop = text[start : start + period], start
-    while text.startswith(unit, stop):
-        stop += period
-    while text.endswith(unit, 0, start):
-        start -= period
-    before = Postfix.similarity(text[max(0, start - period) : start], unit)
-    return _Run(start - before, stop + Prefix.similarity(text[stop : stop + period], unit), period)
 
 
 def _scattered(text: str, tolerance: float) -> tuple[float, str, int]:

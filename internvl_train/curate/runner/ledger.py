@@ -15,9 +15,9 @@ from internvl_train.curate.runner.decisions import Decision, Decisions
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.step import KEEP, READ, REVIEW, SKIP, Verdict
 from internvl_train.data.sources.containers import Row
-from internvl_train.data.sources.files import cache_key
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_file
+from internvl_train.io.cache import cache_key
 from internvl_train.io.urls import redacted
 
 # Most verdicts are one of these, and are stored as their number.
@@ -122,7 +122,7 @@ class Ledger:
                 continue
             entries.append(entry := Entry(place, digest, self.decisions.of(part, place, digest)))
             if place in bad:
-                entry.verdicts[READ], entry.stopped_by = Verdict("drop", bad[place]), READ
+                entry.verdicts[READ], entry.stopped_by = Verdict("drop", bad[place].reason), READ
             for one in entry.decisions:
                 if one.decision == "drop" and not entry.stopped_by:
                     entry.verdicts[REVIEW], entry.stopped_by = Verdict("drop", f"{one.step}: {one.reason}"), REVIEW

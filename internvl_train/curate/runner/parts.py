@@ -14,6 +14,7 @@ from internvl_train.config import Source
 from internvl_train.data.sources.containers import Record, Row, Span, container
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.rows import root_of
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import redacted
 
 # A blank line has the digest 0.
@@ -58,8 +59,9 @@ class Part:
     def places(self) -> NDArray[Any]:
         return np.load(self.folder / "places.npy", mmap_mode="r")
 
-    def bad_rows(self) -> dict[int, str]:
-        return dict(json.loads((self.folder / "bad.json").read_bytes()))
+    def bad_rows(self) -> dict[int, BadSample]:
+        stored = json.loads((self.folder / "bad.json").read_bytes())
+        return {place: BadSample(reason, RowFault(kind)) for place, reason, kind in stored}
 
     def fetch(self, place: int) -> Row:
         spill = self.file.spill(self.span.start)

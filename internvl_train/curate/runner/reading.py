@@ -21,11 +21,12 @@ from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.containers.record import stand_in
-from internvl_train.data.sources.files import cache_key, list_files
-from internvl_train.data.sources.rows import parse_row
+from internvl_train.data.sources.files import list_files
+from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.atomic import atomic_folder, remove_drafts, remove_folder
+from internvl_train.io.cache import cache_key
 from internvl_train.io.urls import is_remote, redacted
 
 
@@ -89,8 +90,8 @@ def _refuse_if_unusable(name: str, parts: list[tuple[Part, _Summary]], is_test: 
 
     def skipped() -> Iterable[SkippedRow]:
         for part, summary in parts:
-            for place, reason in part.bad_rows().items() if summary.bad else ():
-                yield SkippedRow(name, redacted(part.file.url), part.row(place), reason)
+            for place, error in part.bad_rows().items() if summary.bad else ():
+                yield SkippedRow(name, redacted(part.file.url), part.row(place), error.reason, error.kind)
 
     samples, bad = (sum(getattr(summary, count) for _, summary in parts) for count in ("samples", "bad"))
     refuse_if_nothing_left(name, samples, sum(summary.media for _, summary in parts), skipped())
@@ -106,23 +107,29 @@ def _read(part: Part) -> _Summary:
         if summary.stamp == _stamp(json.loads((part.folder / "files.json").read_bytes())):
             return summary
         remove_folder(part.folder)
-    places, bad, named = [], list[tuple[int, str]](), dict[str, None]()
+    places, bad, named = [], list[tuple[int, str, RowFault]](), dict[str, None]()
     samples = media = 0
     holds_media = names_files = False
-    for place, record in enumerate(part.scan()):
-        if record is None:
+    rows = scan_rows(
+        part.source,
+        part.file,
+        part.kind,
+        part.span,
+        _open_media,
+        first_number=0,
+        needs_answer=not part.is_test,
+        may_use_threads=True,
+    )
+    for row in rows:
+        if row is None:
             places.append((0, 0, 0))
             continue
+        record = row.record
         places.append((_digest(record.row) if isinstance(record.row, Row) else 1, record.offset, record.size))
-        try:
-            sample = parse_row(record.row, part.source, part.root, needs_answer=not part.is_test)
-            if files := sample.files:
-                named |= dict.fromkeys(file.name for file in files if file.content is None and not is_remote(file.name))
-                for image in sample.images:
-                    image_size(image)
-                measure_videos(sample.videos)
-        except BadSample as error:
-            bad.append((place, str(error)))
+        files = row.sample.files if row.sample else []
+        named |= dict.fromkeys(file.name for file in files if file.content is None and not is_remote(file.name))
+        if isinstance(row.result, BadSample):
+            bad.append((row.number, row.result.reason, row.result.kind))
             continue
         samples, media = samples + 1, media + len(files)
         holds_media = holds_media or any(file.content is not None for file in files)
@@ -134,6 +141,13 @@ def _read(part: Part) -> _Summary:
         for name, content in {"summary": summary, "bad": bad, "files": list(named)}.items():
             (draft / f"{name}.json").write_text(json.dumps(content))
     return summary
+
+
+def _open_media(row: ParsedRow) -> None:
+    """Raise `BadSample` unless the header of each image and video can be read."""
+    for image in row.sample.images:
+        image_size(image)
+    measure_videos(row.sample.videos)
 
 
 def _stamp(names: Iterable[str]) -> str:

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from internvl_train.curate.runner.parts import Part
 from internvl_train.data.index.indexing import PARALLEL_FROM_BYTES
-from internvl_train.distributed.workers import RankGroup, available_cores, map_in_processes, ranks_on_this_node
+from internvl_train.distributed.ranks import RankGroup, ranks_on_this_node
+from internvl_train.distributed.workers import available_cores, map_in_processes
 from internvl_train.io.progress import progress
 
 T = TypeVar("T")

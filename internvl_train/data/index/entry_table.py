@@ -15,13 +15,14 @@ from internvl_train.data.index.indexing import index_sources
 from internvl_train.data.index.pack_limits import Fitter
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
-from internvl_train.data.media.frames import added_tokens
+from internvl_train.data.index.video_tokens import added_tokens
 from internvl_train.data.media.tile_grids import TileShape
-from internvl_train.data.sources.files import cache_folder, cache_key
 from internvl_train.data.sources.skipped import SkippedRow, read_stored, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.data.tables import IntArray, Table, open_table
-from internvl_train.distributed.workers import SINGLE_RANK, RankGroup, available_cores, map_in_processes
+from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
+from internvl_train.distributed.workers import available_cores, map_in_processes
 from internvl_train.io.atomic import build_once
+from internvl_train.io.cache import cache_folder, cache_key
 from internvl_train.io.progress import progress
 
 SAMPLES_PER_BLOCK = 2**17

@@ -1,7 +1,6 @@
 """Brings the sources' indexes up to date, on all cores of all ranks. What a stopped attempt finished is kept."""
 
 import shutil
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -15,19 +14,14 @@ from internvl_train.config import Source
 from internvl_train.data.index.measuring import SpanTask, measure, measure_span, read_summary, settings_key, span_tasks
 from internvl_train.data.index.source_index import SourceIndex, write_index
 from internvl_train.data.index.tokenizing import ChatFormat
-from internvl_train.data.sources.files import SourceFile, announce_copies, announce_disk_cost, cache_key, list_files
+from internvl_train.data.sources.files import SourceFile, announce_copies, list_files
 from internvl_train.data.sources.skipped import SkippedRow, refuse_if_too_many
 from internvl_train.data.tables import evenly_spaced
-from internvl_train.distributed.workers import (
-    SINGLE_RANK,
-    RankGroup,
-    available_cores,
-    map_in_processes,
-    map_in_threads,
-    ranks_on_this_node,
-)
-from internvl_train.errors import BadSample, UserError
+from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup, ranks_on_this_node, require_shared
+from internvl_train.distributed.workers import available_cores, map_in_processes, map_in_threads
+from internvl_train.errors import BadSample
 from internvl_train.io.atomic import build_once
+from internvl_train.io.cache import announce_disk_cost, cache_key
 from internvl_train.io.progress import progress
 from internvl_train.io.urls import redacted
 
@@ -75,19 +69,6 @@ def _build(jobs: Sequence[_Job], chat: ChatFormat, cache: Path, distributed: Ran
     if tasks:
         distributed.on_each(partial(_measure, tasks, most_rows, chat))
     distributed.on_main(partial(_join, jobs, chat))
-
-
-def require_shared(folder: Path, key: str, distributed: RankGroup) -> None:
-    def leave_mark() -> Path:
-        (mark := folder / f".{uuid.uuid4().hex}").mkdir(parents=True)
-        return mark
-
-    if distributed.world_size > 1:
-        mark = distributed.on_main(leave_mark)
-        seen = distributed.on_each(lambda rank, ranks: mark.exists())
-        distributed.on_main(partial(shutil.rmtree, mark, ignore_errors=True))
-        if not all(seen):
-            raise UserError(f"{key}: not every node sees {folder}. Set it to a folder that all of them share.")
 
 
 def _job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _Job:
@@ -189,7 +170,7 @@ def _measure(tasks: Sequence[SpanTask], most_rows: Counter[str], chat: ChatForma
             # Only in a file's first span are row numbers known yet. They let a wrong `root` stop early.
             if task.is_first and summary.skipped and name not in examples:
                 examples[name] = [
-                    SkippedRow(name, redacted(task.file.url), skip[0], skip[3]) for skip in summary.skipped
+                    SkippedRow(name, redacted(task.file.url), skip[0], *skip[3:]) for skip in summary.skipped
                 ]
             if name in examples:
                 refuse_if_too_many(lost[name], most_rows[name], examples[name])

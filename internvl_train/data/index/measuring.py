@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,14 +13,14 @@ from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
-from internvl_train.data.sources.containers import Record, Span
-from internvl_train.data.sources.files import SourceFile, cache_key
-from internvl_train.data.sources.rows import parse_row, root_of
+from internvl_train.data.sources.containers import Span
+from internvl_train.data.sources.files import SourceFile
+from internvl_train.data.sources.rows import root_of
 from internvl_train.data.sources.sample import File, Sample, Video
-from internvl_train.distributed.workers import map_in_threads
-from internvl_train.errors import BadSample
+from internvl_train.data.sources.scanning import ParsedRow, scan_rows
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.atomic import atomic_file
-from internvl_train.io.urls import is_remote
+from internvl_train.io.cache import cache_key
 
 PLACE = [("row", "<i8"), ("offset", "<i8"), ("size", "<i4")]
 SAMPLE = np.dtype(
@@ -41,8 +40,6 @@ SAMPLE = np.dtype(
 # each of its images and to its end. The outline has no context tokens, and one frame for a video.
 TOTAL = np.dtype([("tokens", "<i4"), ("supervised", "<i4"), ("images", "<i2"), ("videos", "<i2")])
 IMAGE = np.dtype([("width", "<i4"), ("height", "<i4")])
-
-_REMOTE_ROWS_AT_ONCE = 256
 
 
 class Measures(NamedTuple):
@@ -116,8 +113,8 @@ class SpanSummary(NamedTuple):
     # Of the rows' checksums, and of each times its row number. They add up to the same for any split.
     checksum: int
     weighted_checksum: int
-    # Row, offset, size, and the reason.
-    skipped: list[tuple[int, int, int, str]]
+    # Row, offset, size, reason and kind.
+    skipped: list[tuple[int, int, int, str, RowFault]]
 
 
 def read_summary(task: SpanTask) -> SpanSummary:
@@ -126,41 +123,32 @@ def read_summary(task: SpanTask) -> SpanSummary:
 
 
 def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
-    root = root_of(task.source, task.file.url)
-
-    def outcome(record: Record | None) -> tuple[bool, Measures | BadSample | None]:
-        has_outside_files = False
-        if record is None:
-            return False, None
-        try:
-            sample = parse_row(record.row, task.source, root)
-            has_outside_files = any(file.content is None for file in sample.files)
-            return has_outside_files, measure(sample, chat)
-        except BadSample as error:
-            return has_outside_files, error
-
     samples, skipped = [], []
     totals: list[tuple[int, ...]] = []
     images: list[tuple[int, int]] = []
     row = outside = checksum = weighted_checksum = 0
-    records = task.file.scan(task.kind, task.span, may_spill=True)
-    waits_on_network = is_remote(root) and task.kind.startswith("json")
-    while batch := list(islice(records, _REMOTE_ROWS_AT_ONCE if waits_on_network else 1)):
-        outcomes = map_in_threads(outcome, batch) if waits_on_network else map(outcome, batch)
-        for record, (has_outside_files, measures) in zip(batch, outcomes, strict=True):
-            row += 1
-            if record is None or measures is None:
-                continue
-            outside += has_outside_files
-            checksum += record.checksum
-            weighted_checksum += record.checksum * row
-            place = (row, record.offset, record.size)
-            if isinstance(measures, BadSample):
-                skipped.append((*place, str(measures)))
-                continue
-            samples.append((*place, len(totals), len(measures.totals), len(images), *measures[2:]))
-            totals += measures.totals
-            images += measures.image_sizes
+
+    def measure_row(parsed: ParsedRow) -> Measures:
+        return measure(parsed.sample, chat)
+
+    for scanned in scan_rows(
+        task.source, task.file, task.kind, task.span, measure_row, may_spill=True, may_use_threads=True
+    ):
+        row += 1
+        if scanned is None:
+            continue
+        record, measures = scanned.record, scanned.result
+        if scanned.sample and any(file.content is None for file in scanned.sample.files):
+            outside += 1
+        checksum += record.checksum
+        weighted_checksum += record.checksum * row
+        place = (row, record.offset, record.size)
+        if isinstance(measures, BadSample):
+            skipped.append((*place, measures.reason, measures.kind))
+            continue
+        samples.append((*place, len(totals), len(measures.totals), len(images), *measures[2:]))
+        totals += measures.totals
+        images += measures.image_sizes
 
     summary = SpanSummary(row, outside, checksum, weighted_checksum, skipped)
     with atomic_file(task.result) as file:

@@ -12,6 +12,7 @@ from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.media.tile_grids import TileShape, tiles_per_image
 from internvl_train.data.sources.skipped import SkippedRow
 from internvl_train.data.tables import IntArray, Table, concatenated_ranges, segment_sums
+from internvl_train.errors import BadSample, RowFault
 
 # An image goes into the next piece of a document unless this much of the text after it can go with it.
 _TOKENS_WITH_AN_IMAGE = 64
@@ -142,8 +143,6 @@ class Fitter:
     def _too_large(self, sample: np.void, entry: np.void) -> SkippedRow:
         (tokens,), (tiles,) = self._least(self.index.totals_of(sample)[:1], np.array([entry["timestamps"]]))
         need = f"it needs {tokens} tokens and {tiles} tiles up to the end of its first answer"
-        return self.index.skip(
-            int(sample["row"]),
-            f"{'a pack has no room for an image of it' if sample['is_document'] else need}; "
-            f"raise data.pack_tokens ({self.pack_tokens}) or data.pack_tiles ({self.pack_tiles})",
-        )
+        problem = "a pack has no room for an image of it" if sample["is_document"] else need
+        fix = f"raise data.pack_tokens ({self.pack_tokens}) or data.pack_tiles ({self.pack_tiles})"
+        return self.index.skip(int(sample["row"]), BadSample(f"{problem}; {fix}", RowFault.TOO_LARGE_FOR_A_PACK))

@@ -22,7 +22,7 @@ from internvl_train.data.sources.rows import parse_row, root_of
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.skipped import SkippedRow, read_stored
 from internvl_train.data.tables import Table, open_table
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import redacted
 
 _TABLES = {"samples": SAMPLE, "totals": TOTAL, "images": IMAGE, "skipped_places": np.dtype(PLACE)}
@@ -63,14 +63,16 @@ class SourceIndex:
         span = self._span_of(row)
         return redacted(os.fsdecode(span["url"])), row - int(span["rows_before_file"])
 
-    def skip(self, row: int, reason: str) -> SkippedRow:
-        return SkippedRow(self.name, *self.locate(row), reason)
+    def skip(self, row: int, error: BadSample) -> SkippedRow:
+        return SkippedRow(self.name, *self.locate(row), error.reason, error.kind)
 
     def read(self, row: int) -> Sample:
         # numpy's own search would copy the whole column.
         number = bisect_left(self.samples["row"], row)
         if number == len(self.samples) or self.samples[number]["row"] != row:
-            raise BadSample("an image or video of the row has changed since the run was planned, or has gone")
+            raise BadSample(
+                "an image or video of the row has changed since the run was planned, or has gone", RowFault.CHANGED
+            )
         return self.read_at(self.samples[number])
 
     def read_at(self, place: np.void) -> Sample:
@@ -107,8 +109,10 @@ def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
             for table, records in tables.items():
                 files[table].write(records.tobytes())
                 counts[table] += len(records)
-            for row, _, _, reason in summary.skipped:
-                skipped.write(SkippedRow(name, redacted(file.url), rows - rows_before_file + row, reason).stored())
+            for row, _, _, reason, kind in summary.skipped:
+                skipped.write(
+                    SkippedRow(name, redacted(file.url), rows - rows_before_file + row, reason, kind).stored()
+                )
             location = (os.fsencode(file.url), file.folder.name, file.needs_copy, task.kind, task.span.start)
             spans.append((rows, rows_before_file, *location))
             checksum += summary.weighted_checksum + rows * summary.checksum

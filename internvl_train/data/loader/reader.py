@@ -13,7 +13,7 @@ from internvl_train.data.loader.passes import Groups, PackSplitter
 from internvl_train.data.loader.rendering import Rendered, Rendering, render
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.plan import Plan
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 
 
 @dataclass
@@ -42,7 +42,7 @@ class PackReader:
             try:
                 rendered = self.load(entry, random)
             except BadSample as error:
-                skipped.append(self.index_of(entry).skip(int(entry["row"]), str(error)))
+                skipped.append(self.index_of(entry).skip(int(entry["row"]), error))
                 continue
             ids, labels = torch.tensor(rendered.text.ids), torch.tensor(rendered.text.labels)
             samples[number] = LoadedSample(entry, ids, labels, [picture.tiles for picture in rendered.pictures])
@@ -74,5 +74,5 @@ class PackReader:
         tokens = entry["tokens"] if timestamps else len(rendered.text.ids)
         found = (tokens, sum(len(picture.tiles) for picture in rendered.pictures), rendered.text.supervised)
         if found != entry[["tokens", "tiles", "supervised"]].item():
-            raise BadSample("the row or its image has changed since it was indexed")
+            raise BadSample("the row or its image has changed since it was indexed", RowFault.CHANGED)
         return rendered

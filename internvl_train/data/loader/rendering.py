@@ -13,7 +13,7 @@ from internvl_train.data.media.tile_grids import TileShape, tile_grid
 from internvl_train.data.media.tiles import cut_tiles, recompress
 from internvl_train.data.media.video import open_video
 from internvl_train.data.sources.sample import File, Sample, Video
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 
 
 class Picture(NamedTuple):
@@ -59,7 +59,7 @@ def render(
         return Picture(recompress(tiles, random) if how.augment and random else tiles, columns)
 
     if sample.videos and not how.frames:
-        raise BadSample("the row has changed since it was indexed")
+        raise BadSample("the row has changed since it was indexed", RowFault.CHANGED)
     sample = sample.with_frame_labels(sample_frames)
     outline, media = chat.outline(sample), sample.media
     if piece := how.piece:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.plan.plan import Plan
-from internvl_train.distributed.workers import available_cores
+from internvl_train.distributed.workers import available_cores, hidden_main_module
 from internvl_train.errors import STOP_SIGNALS, UserError
 
 
@@ -52,7 +52,8 @@ def load_packs(
         pin_memory=pin_memory,
         worker_init_fn=_start_worker,
     )
-    return _raising_refusals(iter(loader))
+    with hidden_main_module():
+        return _raising_refusals(iter(loader))
 
 
 def _raising_refusals(packs: Iterator[list[Pack] | UserError]) -> Generator[list[Pack], None, None]:

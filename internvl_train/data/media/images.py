@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from internvl_train.data.sources.containers.record import MAX_ROW_BYTES
 from internvl_train.data.sources.sample import File
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import read_range, refuse_if_disk_fault
 from internvl_train.io.urls import is_remote, redacted
 
@@ -44,6 +44,11 @@ def refuse_if_huge(name: str, width: int, height: int) -> None:
         raise BadSample(f"{redacted(name)} has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
 
 
+def fault_of_unreadable(error: Exception) -> RowFault:
+    """Return the kind of fault that it is if opening or decoding a file raised this."""
+    return RowFault.FORBIDDEN_FILE if isinstance(error, PermissionError) else RowFault.DAMAGED_FILE
+
+
 @contextmanager
 def _opened(file: File) -> Iterator[tuple[Image.Image, int]]:
     """Yields the image, not yet decoded, and its EXIF orientation."""
@@ -57,14 +62,16 @@ def _opened(file: File) -> Iterator[tuple[Image.Image, int]]:
             exif = {} if image.format == "TIFF" else Image.Image.getexif(image)
             yield image, exif.get(ExifTags.Base.Orientation, 1)
     except (FileNotFoundError, NotADirectoryError):
-        raise BadSample(f"no image at {redacted(file.name)}") from None
+        raise BadSample(f"no image at {redacted(file.name)}", RowFault.MISSING_FILE) from None
     except UnidentifiedImageError:
-        raise BadSample(f"{redacted(file.name)} is empty, damaged or not one of {', '.join(FORMATS)}") from None
+        raise BadSample(
+            f"{redacted(file.name)} is empty, damaged or not one of {', '.join(FORMATS)}", RowFault.DAMAGED_FILE
+        ) from None
     except Image.DecompressionBombError:
         raise BadSample(f"{redacted(file.name)} has more pixels than the limit of {MAX_PIXELS:,}") from None
     except (OSError, ValueError, SyntaxError, RuntimeError, EOFError, struct.error) as error:
         refuse_if_disk_fault(error, file.name)
-        raise BadSample(f"{redacted(file.name)} cannot be read: {error}") from None
+        raise BadSample(f"{redacted(file.name)} cannot be read: {error}", fault_of_unreadable(error)) from None
 
 
 def image_size(file: File) -> tuple[int, int]:

@@ -8,10 +8,11 @@ from typing import Protocol
 
 import numpy as np
 
-from internvl_train.data.media.images import Pixels, read_image
+from internvl_train.data.media.images import Pixels, fault_of_unreadable, read_image
 from internvl_train.data.sources.rows.attachments import FRAME_SUFFIXES
 from internvl_train.data.sources.sample import File, Video
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
+from internvl_train.extras import require_extra
 from internvl_train.io.storage import list_folder, refuse_if_disk_fault
 from internvl_train.io.urls import natural_order, redacted
 
@@ -66,15 +67,16 @@ def open_video(video: Video) -> Iterator[Clip]:
             clock = ([0, len(stills)], [0, len(stills) / video.fps]) if video.fps else None
             yield _clip(_Stills(stills, len(stills), clock), video, name)
         else:
+            require_extra("video", f"{name}: a video file")
             from internvl_train.data.media.video_decoding import open_video_file
 
             with open_video_file(video.files[0]) as whole:
                 yield _clip(whole, video, name)
     except (FileNotFoundError, NotADirectoryError):
-        raise BadSample(f"no video at {name}") from None
+        raise BadSample(f"no video at {name}", RowFault.MISSING_FILE) from None
     except (OSError, ValueError) as error:
         refuse_if_disk_fault(error, name)
-        raise BadSample(f"{name} cannot be read: {error}") from None
+        raise BadSample(f"{name} cannot be read: {error}", fault_of_unreadable(error)) from None
 
 
 def measure_videos(videos: Sequence[Video]) -> tuple[int, bool]:

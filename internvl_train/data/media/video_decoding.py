@@ -13,7 +13,7 @@ from PIL import Image
 
 from internvl_train.data.media.images import Pixels, on_white, refuse_if_huge
 from internvl_train.data.sources.sample import File
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import open_file
 from internvl_train.io.urls import redacted
 
@@ -80,7 +80,10 @@ class VideoFile:
                 end = max(end, own) if packet.stream.index == container.streams.video[0].index else end
                 end_of_any_track = max(end_of_any_track, float(own * packet.time_base))
         if end_of_any_track < 0.9 * stated - _SLACK_SECONDS:
-            raise BadSample(f"{self._name} is cut short: it ends at {end_of_any_track:.1f} s of {stated:.1f} s")
+            raise BadSample(
+                f"{self._name} is cut short: it ends at {end_of_any_track:.1f} s of {stated:.1f} s",
+                RowFault.DAMAGED_FILE,
+            )
         return end
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]:
@@ -100,7 +103,8 @@ class VideoFile:
             longest_walk = max(longest_walk, current.time - keyframe)
             if upcoming is None and (target - current.end) * self._tick > _SLACK_SECONDS:
                 raise BadSample(
-                    f"{self._name} is cut short: it ends at {(current.end - self._start) * self._tick:.1f} s"
+                    f"{self._name} is cut short: it ends at {(current.end - self._start) * self._tick:.1f} s",
+                    RowFault.DAMAGED_FILE,
                 )
             yield _pixels(current.frame)
 
@@ -158,4 +162,6 @@ def open_video_file(file: File) -> Iterator[VideoFile]:
         try:
             yield VideoFile(reopen, name)
         except av.FFmpegError as error:
-            raise BadSample(f"{name} is empty, damaged or not a video: {error.strerror}") from None
+            raise BadSample(
+                f"{name} is empty, damaged or not a video: {error.strerror}", RowFault.DAMAGED_FILE
+            ) from None

@@ -1,36 +1,22 @@
 """A source's files: which they are, what kind each is, and the spans that it is read in."""
 
-import hashlib
 import json
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from platformdirs import user_cache_path
 
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import HEAD_BYTES, Record, Span, container, recognise
 from internvl_train.distributed.workers import map_in_threads
 from internvl_train.errors import DamagedFile, UserError
 from internvl_train.io.atomic import atomic_file
+from internvl_train.io.cache import announce_disk_cost, cache_key
 from internvl_train.io.storage import copy_unpacked, find_files, has_random_access, read_range, size_of, version_of
 from internvl_train.io.urls import redacted
 
-# Part of every cache key. Raise it when the cached tables, a container, a row shape or the chat format change.
-CACHE_VERSION = 4
 # A smaller local source is known by its bytes. A larger one would take too long to read at every start.
 READ_WHOLE_BYTES = 2**28
-
-
-def cache_folder(configured: Path | None) -> Path:
-    return (configured or user_cache_path("internvl-train")).expanduser().absolute()
-
-
-def cache_key(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps([CACHE_VERSION, *parts]).encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
@@ -106,15 +92,3 @@ def announce_copies(files: Sequence[SourceFile], cache: Path) -> None:
     copied = [file for file in files if file.needs_copy and not file.is_laid_out]
     what = f"Files that cannot be read by range ({len(copied):,}) are copied, unpacked,"
     announce_disk_cost(what, "at least", sum(file.size for file in copied), cache)
-
-
-def announce_disk_cost(what: str, bound: str, size: int, cache: Path) -> None:
-    if not size:
-        return
-    cache.mkdir(parents=True, exist_ok=True)
-    free = shutil.disk_usage(cache).free
-    megabytes = max(0.1, size / 1e6)
-    cost = f"{what} into the cache: {bound} {megabytes:,.1f} MB in {cache}, which has {free / 1e6:,.0f} MB free."
-    if size > free:
-        raise UserError(f"{cost} Set data.cache_dir to a larger disk.")
-    print(cost, flush=True)

@@ -1,34 +1,34 @@
 """Rows that were left out, and how many of them a source may lose."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from internvl_train.errors import UserError
+from internvl_train.errors import RowFault, UserError
 
 SKIPPED = "skipped.jsonl"
 HANDFUL = 10
 MAX_SKIPPED_SHARE = 0.01
 EXAMPLES = 3
 
-_MISSING = "no (image|video) at "
-# A pattern in a row's reason, and what to do when it is the commonest.
+# What to do when that kind of fault is a source's commonest.
 _FIXES = {
-    _MISSING: "Check the source's `root`, which relative paths start at.",
-    "Permission denied": "Make the files readable.",
-    "no image in its row": "Give each row an `image`. For plain text, write `texts` with a list of one text.",
-    "has the keys [^,]*$": "If the rows are a list under that key, save the list alone.",
-    "which is not fetched": "Download the images first, as img2dataset does, and name only its `*.tar` files.",
-    "raise data.pack_tokens": "The packs are too small for this data.",
-    "not valid JSON": "Save the file in UTF-8, as one JSON array or with one whole row on each line.",
-    "beside it": "A sample's files need one name up to the first dot, and must be neighbours (`tar --sort=name`).",
-    "no known shape": "Rename the keys to those of a known shape, such as `messages`, or `image` and `caption`.",
-    "has changed since": "Clear data.cache_dir, and start a new run.",
-    "damaged|truncated|cut short": "The files may be from a download that did not finish.",
-    "": "Correct or remove these rows.",
+    RowFault.MISSING_FILE: "Check the source's `root`, which relative paths start at.",
+    RowFault.FORBIDDEN_FILE: "Make the files readable.",
+    RowFault.DAMAGED_FILE: "The files may be from a download that did not finish.",
+    RowFault.NOT_DOWNLOADED: "Download the images first, as img2dataset does, and name only its `*.tar` files.",
+    RowFault.INVALID_JSON: "Save the file in UTF-8, as one JSON array or with one whole row on each line.",
+    RowFault.UNKNOWN_FORMAT: "Rename the keys to those of a known shape, such as `messages`, or `image` and `caption`.",
+    RowFault.WRAPPED_ROWS: "If the rows are a list under that key, save the list alone.",
+    RowFault.CAPTION_WITHOUT_IMAGE: "Give each row an `image`. For plain text, write `texts` with a list of one text.",
+    RowFault.UNPAIRED_TAR_MEMBER: (
+        "A sample's files need one name up to the first dot, and must be neighbours (`tar --sort=name`)."
+    ),
+    RowFault.TOO_LARGE_FOR_A_PACK: "The packs are too small for this data.",
+    RowFault.CHANGED: "Clear data.cache_dir, and start a new run.",
+    RowFault.OTHER: "Correct or remove these rows.",
 }
 
 
@@ -39,13 +39,14 @@ class SkippedRow:
     # From 1, in that file.
     row: int
     reason: str
+    kind: RowFault = RowFault.OTHER
 
     def __str__(self) -> str:
         return f"Skipped row {self.row} of {self.file} (source `{self.source}`): {self.reason}"
 
     def stored(self) -> str:
         """A line for the cache, where sources of different names share a list."""
-        return json.dumps([self.file, self.row, self.reason]) + "\n"
+        return json.dumps([self.file, self.row, self.reason, self.kind]) + "\n"
 
 
 def read_stored(path: Path, source: str) -> Iterator[SkippedRow]:
@@ -73,7 +74,7 @@ def refuse_if_nothing_left(source: str, samples: int, media: int, skipped: Itera
         if not (skipped := list(skipped)):
             raise UserError(f"source `{source}`: its `annotation` has no rows. Fill it, or remove the source.")
         raise _refusal(skipped, "none of its rows is usable")
-    if missing := [skip for skip in skipped if re.match(_MISSING, skip.reason)]:
+    if missing := [skip for skip in skipped if skip.kind == RowFault.MISSING_FILE]:
         raise _refusal(missing, "none of its images was found")
 
 
@@ -81,7 +82,7 @@ def _refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
     counts: Counter[str] = Counter()
     examples: dict[str, list[SkippedRow]] = {}
     for skip in skipped:
-        fix = next(fix for pattern, fix in _FIXES.items() if re.search(pattern, skip.reason))
+        fix = _FIXES[skip.kind]
         counts[fix] += 1
         if counts[fix] <= EXAMPLES:
             examples.setdefault(fix, []).append(skip)

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import InternVLVisionConfig
 
 from internvl_train.errors import UserError
+from internvl_train.extras import require_extra
 from internvl_train.model.formats.plain_vits import TILE_SIZE, with_layer_scales
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
 from internvl_train.model.formats.renaming import VISION, Names, in_thirds, rename, under
@@ -35,6 +36,7 @@ def is_timm(model: PretrainedFiles) -> bool:
 
 
 def _empty(model: PretrainedFiles) -> Any:
+    require_extra("timm", "A ViT from timm")
     import timm
 
     name, settings = str(model.config["architecture"]), model.config.get("model_args", {})

@@ -10,7 +10,7 @@ import torch
 from internvl_train.config import Config, EngineConfig
 from internvl_train.config.deepspeed import ZERO, read_deepspeed_config
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.distributed.workers import ranks_on_this_node
+from internvl_train.distributed.ranks import ranks_on_this_node
 from internvl_train.errors import UserError
 from internvl_train.train.engines import EngineLayout
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.distributed.workers import ranks_on_this_node
+from internvl_train.distributed.ranks import ranks_on_this_node
 from internvl_train.errors import Stopped, exit_immediately, explain
 from internvl_train.io.progress import print_line
 
@@ -30,17 +30,19 @@ _LOST_PEER = re.compile("Connection (closed|reset) by peer|remote process exited
 class Failures:
     """The cause goes through the launcher's store, which answers while a rank is stuck in a collective."""
 
-    def __init__(self, distributed: DistributedContext) -> None:
+    def __init__(self, distributed: DistributedContext, owns_process: bool) -> None:
+        """Unless the job `owns_process`, nothing here ends the process, and each rank raises its own error."""
+        self.owns_process = owns_process
         self._distributed, self._done, self._leaving = distributed, threading.Event(), threading.Lock()
         self._first_on_node = distributed.rank - int(os.environ.get("LOCAL_RANK", 0))
-        if distributed.world_size > 1:
+        if distributed.world_size > 1 and owns_process:
             # torchrun keeps its store over restarts.
             self._key = distributed.on_main(lambda: f"failure-{uuid.uuid4().hex}")
             self._store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), is_master=False)
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        if self._distributed.world_size == 1:
+        if self._distributed.world_size == 1 or not self.owns_process:
             yield
             return
         watchers = [threading.Thread(target=watch, daemon=True) for watch in (self._watch_store, self._watch_next_rank)]
@@ -57,7 +59,8 @@ class Failures:
             self._distributed.say_goodbye()
             for watcher in watchers:
                 watcher.join()
-            self._distributed.wait_for_all()  # Rank 0 may hold the store, and a launcher ends all ranks when one leaves.
+            # Rank 0 may hold the store, and a launcher ends all ranks when one leaves.
+            self._distributed.wait_for_all()
         except KeyboardInterrupt:
             self.fail("interrupted. The same command goes on from the index and the newest checkpoint.", status=130)
         except Exception as error:

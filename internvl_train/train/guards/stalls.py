@@ -59,7 +59,11 @@ class StallWatch:
                     f"It is {activity.describe()}\nIts stack:\n{stack}",
                     sys.stderr,
                 )
-            if activity.ticks == LIMITS_UNTIL_THE_END * ticks_in_limit and not activity.patient:
+            if (
+                activity.ticks == LIMITS_UNTIL_THE_END * ticks_in_limit
+                and not activity.patient
+                and self._failures.owns_process
+            ):
                 self._failures.fail(
                     f"the run has stalled for {LIMITS_UNTIL_THE_END} times {self._limit}. Each rank that still runs "
                     "has printed its stack and samples. If it is only slow, raise train.stall_limit. "

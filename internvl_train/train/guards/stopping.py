@@ -46,10 +46,11 @@ def _has_ended(process: psutil.Process) -> bool:
 
 
 class StopRequests:
-    def __init__(self, distributed: DistributedContext) -> None:
+    def __init__(self, distributed: DistributedContext, owns_process: bool) -> None:
         self._distributed, self._launchers = distributed, _launchers()
-        # The time limit counts from the start of the process, as a scheduler's does.
-        self._started = time.monotonic() - (time.time() - psutil.Process().create_time())
+        self._started = time.monotonic()
+        if owns_process:  # The time limit then counts from the start of the process, as a scheduler's does.
+            self._started -= time.time() - psutil.Process().create_time()
         self._signal: str | None = None
         self._interrupted_at = float("inf")
         self._files: list[Path] = []

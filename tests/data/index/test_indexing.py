@@ -117,7 +117,7 @@ def test_workers_give_the_same_index_and_pass_a_refusal_on(tmp_path, monkeypatch
     source = write_source(tmp_path / "rows.jsonl", [*numbered_rows(40, "a.png"), "{", *numbered_rows(40)])
     alone = prepare(tmp_path / "alone", source)[0].index
     monkeypatch.setattr(indexing, "PARALLEL_FROM_BYTES", 0)
-    monkeypatch.setattr(indexing, "cores", lambda ranks: 3)
+    monkeypatch.setattr(indexing, "available_cores", lambda ranks: 3)
     together = prepare(tmp_path / "together", source)[0].index
     assert all(
         np.array_equal(getattr(alone, table), getattr(together, table)) for table in ("samples", "totals", "images")

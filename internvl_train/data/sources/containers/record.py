@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 
 MAX_JSON_BYTES = 64 * 2**20
 # With the images and videos that are stored in it.
@@ -49,7 +49,7 @@ def parse_json(content: bytes | str) -> Any:
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise BadSample(f"not valid JSON in UTF-8: {error}") from None
+        raise BadSample(f"not valid JSON in UTF-8: {error}", RowFault.INVALID_JSON) from None
 
 
 def json_record(offset: int, size: int, content: bytes) -> Record:

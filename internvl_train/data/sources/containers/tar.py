@@ -21,7 +21,7 @@ from internvl_train.data.sources.containers.record import (
     parse_json,
     too_large,
 )
-from internvl_train.errors import BadSample, DamagedFile
+from internvl_train.errors import BadSample, DamagedFile, RowFault
 from internvl_train.io.storage import open_file, read_range
 from internvl_train.io.urls import is_remote
 
@@ -136,5 +136,5 @@ def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
     except DamagedFile:
         record = None
     if record is None or isinstance(record.row, BadSample):
-        raise BadSample("the tar has changed since it was indexed")
+        raise BadSample("the tar has changed since it was indexed", RowFault.CHANGED)
     return record.row

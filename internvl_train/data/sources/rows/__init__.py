@@ -8,7 +8,7 @@ from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS,
 from internvl_train.data.sources.rows.chats import Message, as_records, read_exchanges, read_messages, to_turns
 from internvl_train.data.sources.rows.documents import read_matched_sentences, read_parallel_lists
 from internvl_train.data.sources.sample import File, Sample, Turn, Video
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import parent
 
 MAX_CHARACTERS = 4_000_000
@@ -81,7 +81,9 @@ def _chat(row: Row, attachments: Attachments, caption_prompt: str) -> tuple[Turn
         if not listed:
             if isinstance(url := fields.get("url"), str):
                 raise needs_download(url)
-            raise BadSample(f"the caption has no image {'beside it' if row.members else 'in its row'}")
+            if row.members:
+                raise BadSample("the caption has no image beside it", RowFault.UNPAIRED_TAR_MEMBER)
+            raise BadSample("the caption has no image in its row", RowFault.CAPTION_WITHOUT_IMAGE)
     in_parts = (isinstance(part, File | Video) for message in messages for part in message.parts)
     if not listed and not any(in_parts):
         listed = attachments.implied()
@@ -94,9 +96,12 @@ def _caption(row: Row) -> str:
     if not captions and any(key in fields for key in (*_CHAT_KEYS, *_CAPTION_KEYS, "texts", "text_list")):
         raise BadSample("no answer to learn from: the row's text is empty")
     if not captions and row.members:
-        raise BadSample(f"{next(iter(row.members))} has no caption beside it")
+        raise BadSample(f"{next(iter(row.members))} has no caption beside it", RowFault.UNPAIRED_TAR_MEMBER)
     if not captions:
-        raise BadSample(f"no known shape: the row has the keys {', '.join(map(str, fields)):.200}")
+        raise BadSample(
+            f"no known shape: the row has the keys {', '.join(map(str, fields)):.200}",
+            RowFault.WRAPPED_ROWS if len(fields) == 1 else RowFault.UNKNOWN_FORMAT,
+        )
     if not isinstance(captions[0], str):
         raise BadSample(f"the caption is {captions[0]!r:.40}, not one text")
     if not captions[0].strip():

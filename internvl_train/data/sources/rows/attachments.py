@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.sample import File, Video
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import is_http, is_remote, join, natural_order, redacted
 
 IMAGE_KEYS = ("image", "images", "file_name", "jpg", "png", "webp")
@@ -25,7 +25,9 @@ VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".flv", ".wmv
 
 
 def needs_download(url: str) -> BadSample:
-    return BadSample(f"{redacted(url):.200} is a URL, which is not fetched; download it and give its path")
+    return BadSample(
+        f"{redacted(url):.200} is a URL, which is not fetched; download it and give its path", RowFault.NOT_DOWNLOADED
+    )
 
 
 def _is_number(value: Any) -> bool:

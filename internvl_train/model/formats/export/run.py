@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -26,9 +27,18 @@ _PREFIXES = {"all": "", "vision": VISION, "projector": PROJECTOR}
 _ORIGINAL = {"all": original.whole_tensors, "vision": original.vision_tensors, "projector": original.projector_tensors}
 
 
+@dataclass(frozen=True)
+class ExportResult:
+    """Where an export was written."""
+
+    folder: Path
+    # Whether it is in the original layout, but has no code for `trust_remote_code` to run.
+    lacks_remote_code: bool
+
+
 def export(
     model: str, output: Path, layout: str, part: str, precision: str | None, base: str | None, code_from: str | None
-) -> None:
+) -> ExportResult:
     source = Source.open(model, base, _DTYPES.get(precision or ""))
     dtype, is_original = source.dtype or commonest_dtype(source.stored), layout == "original"
     code = _code_folder(code_from, source, part) if code_from else None
@@ -48,9 +58,8 @@ def export(
             write_settings(source.vlm, dtype, source.blueprint, source.max_tiles, draft)
         elif part == "vision":
             _write_vit_settings(source, dtype, draft)
-    print(f"Wrote {output}")
-    if is_original and part != "projector" and "auto_map" not in read_mapping(output / "config.json"):
-        print("Its source had no code for the whole of it. For trust_remote_code, export with --code-from.")
+    needs_code = is_original and part != "projector"
+    return ExportResult(output, lacks_remote_code=needs_code and "auto_map" not in read_mapping(output / "config.json"))
 
 
 def _as_they_are(source: Source, read: TensorOf, prefix: str) -> original.Named:

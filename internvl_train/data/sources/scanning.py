@@ -1,0 +1,83 @@
+"""Walks through the rows of one span of a file, and parses each into a `Sample`.
+
+Indexing, curation, `eval` and `shard` all read this way, so they agree on each row's number and on which rows are bad.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from internvl_train.config import Source
+from internvl_train.data.sources.containers import Record, Span
+from internvl_train.data.sources.files import SourceFile
+from internvl_train.data.sources.rows import parse_row, root_of
+from internvl_train.data.sources.sample import Sample
+from internvl_train.distributed.workers import map_in_threads
+from internvl_train.errors import BadSample
+from internvl_train.io.urls import is_remote
+
+T = TypeVar("T")
+
+_REMOTE_ROWS_AT_ONCE = 256
+
+
+class ParsedRow(NamedTuple):
+    """A row that has become a sample."""
+
+    number: int
+    fields: dict[str, Any]
+    sample: Sample
+
+
+@dataclass(slots=True)
+class ScannedRow(Generic[T]):
+    """What became of one row."""
+
+    number: int
+    record: Record
+    # None if the row could not be parsed.
+    sample: Sample | None
+    # What the caller's function returned, or why the row cannot be used.
+    result: T | BadSample
+
+
+def scan_rows(
+    source: Source,
+    file: SourceFile,
+    container_kind: str,
+    span: Span,
+    process: Callable[[ParsedRow], T],
+    *,
+    first_number: int = 1,
+    needs_answer: bool = True,
+    may_spill: bool = False,
+    may_use_threads: bool = False,
+) -> Iterator[ScannedRow[T] | None]:
+    """Parse each row, and call `process` on it, which may raise `BadSample`. A blank line yields None.
+
+    With `may_use_threads`, rows whose images are on a server are processed many at a time.
+    """
+    root = root_of(source, file.url)
+
+    def scan_row(numbered: tuple[int, Record | None]) -> ScannedRow[T] | None:
+        number, record = numbered
+        if record is None:
+            return None
+        if isinstance(record.row, BadSample):
+            return ScannedRow(number, record, None, record.row)
+        sample = None
+        try:
+            sample = parse_row(record.row, source, root, needs_answer)
+            return ScannedRow(number, record, sample, process(ParsedRow(number, record.row.fields, sample)))
+        except BadSample as error:
+            return ScannedRow(number, record, sample, error)
+
+    records = enumerate(file.scan(container_kind, span, may_spill), first_number)
+    # Other containers hold their images, and a batch of their rows could fill the memory.
+    waits_on_network = is_remote(root) and container_kind.startswith("json")
+    if not (may_use_threads and waits_on_network):
+        yield from map(scan_row, records)
+        return
+    while batch := list(islice(records, _REMOTE_ROWS_AT_ONCE)):
+        yield from map_in_threads(scan_row, batch)

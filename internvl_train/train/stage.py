@@ -150,7 +150,8 @@ class StageTrainer:
         needed, memory = memory_plan.total / 2**30, memory_plan.hardware.bytes_per_rank / 2**30
         lines = [
             f"{self.stage.name}: training {memory_plan.trained} ({trained / 1e6:,.1f}M "
-            f"of {parameters / 1e6:,.1f}M parameters) on {distributed.world_size} x {distributed.device.type} with {layout}",
+            f"of {parameters / 1e6:,.1f}M parameters) "
+            f"on {distributed.world_size} x {distributed.device.type} with {layout}",
             f"{counted(plan.steps, 'step')}, {counted(plan.packs, 'pack')}, {counted(len(plan.entries), 'sample')}",
             f"A full pack runs {memory_plan.summary()}. A rank should need {needed:,.1f} of its {memory:,.1f} GiB.",
         ]

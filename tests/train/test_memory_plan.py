@@ -115,7 +115,7 @@ def test_a_count_wins_over_the_switch(tmp_path, overrides, expected):
 
 
 def test_a_run_whose_memory_is_far_too_short_does_all_that_it_can(tmp_path, capsys):
-    with patch("internvl_train.train.stage.survey", return_value=Hardware(1, 1, 1000)):
+    with patch("internvl_train.train.stage.detect_hardware", return_value=Hardware(1, 1, 1000)):
         run(write_config(tmp_path))
     assert "one sample at a time, recomputing no layers (up to 2 of 2 ViT layers and 2 of 2" in capsys.readouterr().out
 

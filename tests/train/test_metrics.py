@@ -7,8 +7,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from internvl_train import extras
 from internvl_train.errors import UserError
-from internvl_train.train import trackers
 from tests.builders import (
     REFERENCE,
     REFERENCE_ROWS,
@@ -108,7 +108,7 @@ def test_wandb_gets_the_metrics_under_one_id(tmp_path, monkeypatch):
 
 
 def test_a_tracker_that_is_not_installed_is_refused_before_indexing(tmp_path, monkeypatch):
-    monkeypatch.setattr(trackers, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match="pip install wandb"):
+    monkeypatch.setattr(extras, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match=r"train\.trackers needs .* pip install 'internvl-train\[wandb\]'"):
         run(random_config(tmp_path, trackers="wandb"))
     assert not (tmp_path / "cache").exists()

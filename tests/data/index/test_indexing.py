@@ -139,7 +139,7 @@ def test_ranks_share_the_indexing(tmp_path):
 class TwoRanks:
     """Runs the ranks one after the other, and notes what each measures."""
 
-    size = 2
+    world_size = 2
 
     def __init__(self, measured, before_second=lambda: None):
         self.measured, self.before_second, self.shares = measured, before_second, []

@@ -72,7 +72,7 @@ def test_workers_write_the_same_plan(tmp_path, sources, monkeypatch, length):
     monkeypatch.setattr(planner, "SAMPLES_PER_SEGMENT", 150)
     plans = []
     for cores in (1, 3):
-        monkeypatch.setattr(planner, "cores", lambda cores=cores: cores)
+        monkeypatch.setattr(planner, "available_cores", lambda cores=cores: cores)
         plan = plan_of(tmp_path, sources, f"train.{length}")
         plans.append([plan.pack_entries(*plan.place_of(pack)).tolist() for pack in range(plan.packs)])
     assert plans[0] == plans[1]

@@ -8,8 +8,10 @@ from torch import Tensor
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 # A row of zeros must not get a scale of zero.
 _SMALLEST_MAXIMUM = 1e-30
-# Below about 750 x 750, quantizing a product's input takes longer on an H100 than FP8 saves.
+# Smaller matrices are never quantized.
 _SMALLEST_WEIGHT = 2**19
+# Measured on an H100: blocks 896 and 1,024 wide lose as much to quantizing as their products gain.
+NARROWEST_ON_A_GPU = 2048
 
 
 class Quantized(NamedTuple):
@@ -18,7 +20,12 @@ class Quantized(NamedTuple):
 
 
 def suits_fp8(weight: Tensor) -> bool:
-    """Say whether products with this matrix gain from FP8. The kernel takes only multiples of 16."""
+    """Say whether products with this matrix should run in FP8. The kernel takes only multiples of 16.
+
+    A CPU gains nothing at any size. It emulates narrow matrices too, so that a small model can show FP8's effect.
+    """
+    if torch.cuda.is_available() and min(weight.shape) < NARROWEST_ON_A_GPU:
+        return False
     return weight.numel() >= _SMALLEST_WEIGHT and all(size % 16 == 0 for size in weight.shape)
 
 
@@ -27,11 +34,14 @@ def quantize_rows(matrix: Tensor) -> Quantized:
     return Quantized((matrix / scales).to(torch.float8_e4m3fn).contiguous(), scales)
 
 
-def fp8_product(rows: Tensor, weight: Quantized, bias: Tensor | None, native: bool) -> Tensor:
+def fp8_product(rows: Tensor, weight: Quantized, bias: Tensor | None, native: bool, is_forward: bool) -> Tensor:
     """Return `rows @ weight.T + bias` in the precision of `rows`, which is quantized first."""
     values, scales = quantize_rows(rows)
     if native and len(rows):
-        return torch._scaled_mm(values, weight.values.T, scales, weight.scales.T, bias, out_dtype=rows.dtype)
+        # Fast accumulation saves a seventh of the time, and keeps fewer bits of the sum. Gradients keep them all.
+        return torch._scaled_mm(
+            values, weight.values.T, scales, weight.scales.T, bias, out_dtype=rows.dtype, use_fast_accum=is_forward
+        )
     # bf16 holds every FP8 value exactly.
     product = (values.to(rows.dtype) @ weight.values.to(rows.dtype).T) * scales * weight.scales.T
     return (product if bias is None else product + bias).to(rows.dtype)
@@ -59,9 +69,9 @@ class _FrozenLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(transposed_values, transposed_scales)
         ctx.native = native
-        return fp8_product(rows, Quantized(values, scales), bias, native)
+        return fp8_product(rows, Quantized(values, scales), bias, native, is_forward=True)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows_gradient = fp8_product(gradient, Quantized(*ctx.saved_tensors), None, ctx.native)
+        rows_gradient = fp8_product(gradient, Quantized(*ctx.saved_tensors), None, ctx.native, is_forward=False)
         return rows_gradient, None, None, None, None, None, None

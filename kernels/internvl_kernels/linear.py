@@ -30,10 +30,6 @@ def linear(
     return output
 
 
-def _multiply(rows: Tensor, weight: Tensor, bias: Tensor | None, fp8: bool, native: bool) -> Tensor:
-    return fp8_product(rows, quantize_rows(weight), bias, native) if fp8 else product(rows, weight, bias)
-
-
 def _scaled(weight: Tensor, scale: Tensor | None) -> Tensor:
     return weight if scale is None else weight * scale[:, None]
 
@@ -56,14 +52,21 @@ class _Linear(torch.autograd.Function):
         ctx.native = native
         # The weight itself is saved, and no copy of it, so that a sharding engine can free it until the backward pass.
         ctx.save_for_backward(rows if ctx.needs_rows else None, weight, scale)
-        return _multiply(rows, _scaled(weight, scale), bias, fp8, native)
+        scaled_weight = _scaled(weight, scale)
+        if fp8:
+            return fp8_product(rows, quantize_rows(scaled_weight), bias, native, is_forward=True)
+        return product(rows, scaled_weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, scale = ctx.saved_tensors
         rows_gradient = weight_gradient = bias_gradient = scale_gradient = None
         if ctx.needs_input_grad[0]:
-            rows_gradient = _multiply(gradient, _scaled(weight, scale).T, None, ctx.fp8, ctx.native)
+            transposed = _scaled(weight, scale).T
+            if ctx.fp8:
+                rows_gradient = fp8_product(gradient, quantize_rows(transposed), None, ctx.native, is_forward=False)
+            else:
+                rows_gradient = product(gradient, transposed)
         if ctx.needs_input_grad[2]:
             bias_gradient = gradient.sum(dim=0)
         if ctx.needs_rows and scale is None and ctx.gradient_sum is not None:

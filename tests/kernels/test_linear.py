@@ -100,3 +100,9 @@ def test_each_row_has_its_own_scale():
 def test_only_large_aligned_weights_suit_fp8():
     shapes = [(1024, 1024), (512, 512), (1024, 1032)]
     assert [suits_fp8(torch.empty(shape, device="meta")) for shape in shapes] == [True, False, False]
+
+
+def test_on_a_gpu_only_wide_weights_suit_fp8(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    shapes = [(4096, 1024), (896, 4864), (2048, 2048)]
+    assert [suits_fp8(torch.empty(shape, device="meta")) for shape in shapes] == [False, False, True]

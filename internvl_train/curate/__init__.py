@@ -1,4 +1,7 @@
-"""Filters and rewrites data before it is trained on. The names here are what a step of your own needs."""
+"""Filters and rewrites data before it is trained on. The names exported here are all that a user's step needs.
+
+Start with `run.py`, which shows a curation from top to bottom. `builtin_steps.py` lists the steps and how to add one.
+"""
 
 from internvl_train.curate.item import Item
 from internvl_train.curate.step import SKIP, Step, Verdict, drop, keep, review, rewrite

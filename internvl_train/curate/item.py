@@ -1,4 +1,4 @@
-"""One sample as a step sees it. Whatever is costly is worked out on first use."""
+"""`Item`, the view of one sample that a step examines."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -18,90 +18,112 @@ from internvl_train.data.sources.rows.chats import merged
 from internvl_train.data.sources.sample import TAGS, File, Sample, Turn
 from internvl_train.errors import BadSample
 
-FRAMES_OF_A_VIDEO = 8
+FRAMES_PER_VIDEO = 8
+
+# The group makes `split` return the tags too: texts are at the even positions, and tags at the odd ones.
+_MEDIA_TAG = re.compile(f"({'|'.join(TAGS.values())})")
 
 
 @dataclass
 class Item:
+    """One sample as a step sees it, with the rewrites of earlier steps. What is costly is computed on first use."""
+
     part: Part
-    # From 0, in its part.
-    place: int
-    stored: Row
-    # Of the turns, if a step has rewritten them.
+    # This counts from 0 within the part.
+    row_index: int
+    stored_row: Row
+    # These are the texts of the turns, if a step has rewritten them.
     new_texts: Sequence[str] | None = None
-    # What an earlier part of the same step found out about it.
+    # An earlier phase of the same step found this out about the sample.
     given: Any = None
 
     @property
     def source(self) -> str:
+        """The name of the sample's source."""
         return self.part.source_name
 
     @property
     def row(self) -> int:
-        return self.part.row(self.place)
+        """The row's number in its file, from 1."""
+        return self.part.row_number(self.row_index)
 
     @property
     def fields(self) -> dict[str, Any]:
         """The row as it is in the file."""
-        return self.stored.fields
+        return self.stored_row.fields
 
     @cached_property
     def sample(self) -> Sample:
-        sample = parse_row(self.stored, self.part.source, self.part.root, needs_answer=not self.part.is_test)
+        sample = parse_row(self.stored_row, self.part.source, self.part.root, needs_answer=not self.part.is_test)
         return sample if self.new_texts is None else _with_texts(sample, self.new_texts)
 
     @property
     def texts(self) -> list[str]:
+        """The text of every turn, with its `<image>` and `<video>` tags."""
         return [turn.text for turn in self.sample.turns]
 
     @cached_property
     def questions(self) -> list[str]:
-        """Like the answers, without the tags of images and videos."""
-        return [_words_of(turn) for turn in self.sample.turns if turn.role == "user"]
+        """The texts of the user's turns, without tags."""
+        return [_text_without_tags(turn) for turn in self.sample.turns if turn.role == "user"]
 
     @cached_property
     def answers(self) -> list[str]:
-        """Those that the model learns."""
-        return [_words_of(turn) for turn in self.sample.turns if turn.supervised]
+        """The texts of the turns that the model learns, without tags."""
+        return [_text_without_tags(turn) for turn in self.sample.turns if turn.supervised]
 
     @cached_property
     def has_media(self) -> bool:
         return bool(self.sample.media)
 
     def pictures(self) -> Iterator[Image.Image]:
-        """Each image as the model sees it, and evenly spaced frames of each video. Every call decodes them."""
-        for part in self.sample.media:
-            if isinstance(part, File):
-                yield Image.fromarray(read_image(part))
+        """Yield each image as the model sees it, and evenly spaced frames of each video. Every call decodes them."""
+        for image_or_video in self.sample.media:
+            if isinstance(image_or_video, File):
+                yield Image.fromarray(read_image(image_or_video))
                 continue
-            with open_video(part) as clip:
-                count = min(FRAMES_OF_A_VIDEO, clip.count)
-                yield from map(Image.fromarray, clip.read([int((n + 0.5) * clip.count / count) for n in range(count)]))
+            with open_video(image_or_video) as clip:
+                frames = clip.read(_evenly_spaced_frames(clip.count))
+                yield from map(Image.fromarray, frames)
 
     @cached_property
     def glances(self) -> list[Glance]:
-        return list(map(glance_at, self.pictures())) if self.has_media else []
+        """The size, contrast and hashes of each picture. The default steps share them, to decode it only once."""
+        if not self.has_media:
+            return []
+        return [glance_at(picture) for picture in self.pictures()]
 
 
-def _words_of(turn: Turn) -> str:
+def _evenly_spaced_frames(frames_in_clip: int) -> list[int]:
+    """Cut a clip into equal stretches, and return the number of the middle frame of each."""
+    stretches = min(FRAMES_PER_VIDEO, frames_in_clip)
+    return [int((stretch + 0.5) * frames_in_clip / stretches) for stretch in range(stretches)]
+
+
+def _text_without_tags(turn: Turn) -> str:
     return "".join([part for part in turn.parts if isinstance(part, str)]).strip()
 
 
 def _with_texts(sample: Sample, texts: Sequence[str]) -> Sample:
+    """Return the sample with new texts in its turns. It ends with the last answer that has a text."""
     if len(texts) > len(sample.turns) or not all(isinstance(text, str) for text in texts):
         raise BadSample(f"a rewrite needs one text for each of the sample's turns ({len(sample.turns)})")
-    turns = (_with_text(turn, text) for turn, text in zip(sample.turns, texts, strict=False))
-    return replace(sample, turns=tuple(turns)).first_answers()
+    turns = tuple(_with_text(turn, text) for turn, text in zip(sample.turns, texts, strict=False))
+    return replace(sample, turns=turns).first_answers()
 
 
 def _with_text(turn: Turn, text: str) -> Turn:
+    """Return the turn with a new text, and with its images and videos where that text has their tags."""
     if text == turn.text:
         return turn
     media = [part for part in turn.parts if not isinstance(part, str)]
-    if not media and (turn.role != "user" or TAGS[File] not in text):
+    # Only in a user's turn does a tag ask for an image. In any other it is plain text.
+    asks_for_image = turn.role == "user" and TAGS[File] in text
+    if not media and not asks_for_image:
         return replace(turn, parts=merged([text]))
-    pieces: list[Any] = re.split(f"({'|'.join(TAGS.values())})", text)
-    if pieces[1::2] != [TAGS[type(part)] for part in media]:
+    pieces: list[Any] = _MEDIA_TAG.split(text)
+    tags = pieces[1::2]
+    if tags != [TAGS[type(part)] for part in media]:
         raise BadSample(f"a rewritten turn must keep its <image> and <video> tags, and {text!r:.80} does not")
     pieces[1::2] = media
     return replace(turn, parts=merged(pieces))

@@ -1,10 +1,10 @@
 """What a curation returns: how many rows each step and each source kept, and where the files are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from internvl_train.curate.output.folder import META, REJECTED, REVIEW_PAGE, UNDECIDED
+from internvl_train.curate.output.folder import META_FILE, REJECTED_FILE, REVIEW_PAGE, UNDECIDED_FILE
 
 
 @dataclass(frozen=True)
@@ -14,15 +14,15 @@ class RowCounts:
     rows: int
     kept: int
     dropped: int
-    # Held back until a person decides.
+    # These are held back until a person decides.
     undecided: int
-    # Also counted as kept, dropped or undecided.
+    # These are also counted as kept, dropped or undecided.
     rewritten: int
 
 
 @dataclass(frozen=True)
 class StepCounts:
-    """One line of the funnel."""
+    """One line of the funnel: what a step did with the rows that reached it, and how many were left after it."""
 
     step: str
     examined: int
@@ -40,23 +40,24 @@ class CurationResult:
     total: RowCounts
     sources: dict[str, RowCounts]
     steps: list[StepCounts]
-    # Decisions about rows that have changed or gone.
+    # This many decisions were about rows that have changed or gone.
     unmatched_decisions: int
-    # A meta file that trains as it is. None if no row was kept.
+    # This meta file trains as it is. It is None if no row was kept.
     meta: Path | None
     rejected: Path
     undecided: Path
     review_page: Path
 
     @classmethod
-    def of(cls, summary: dict[str, Any], output_dir: Path) -> Self:
+    def from_summary(cls, summary: dict[str, Any], output_dir: Path) -> Self:
+        """Build the result from the content of `curation.json`."""
         return cls(
-            total=RowCounts(**{name: summary[name] for name in RowCounts.__dataclass_fields__}),
+            total=RowCounts(**{field.name: summary[field.name] for field in fields(RowCounts)}),
             sources={name: RowCounts(**counts) for name, counts in summary["sources"].items()},
             steps=[StepCounts(**counts) for counts in summary["steps"]],
             unmatched_decisions=summary["decisions"]["unmatched"],
-            meta=output_dir / META if summary["kept"] else None,
-            rejected=output_dir / REJECTED,
-            undecided=output_dir / UNDECIDED,
+            meta=output_dir / META_FILE if summary["kept"] else None,
+            rejected=output_dir / REJECTED_FILE,
+            undecided=output_dir / UNDECIDED_FILE,
             review_page=output_dir / REVIEW_PAGE,
         )

@@ -1,9 +1,6 @@
-"""Reads a curation's config: its sources, and its steps with their settings."""
+"""Reads a curation's config, together with the meta files and the decisions files that it names."""
 
-import sys
 from dataclasses import dataclass
-from importlib import import_module
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,212 +9,130 @@ from pydantic import BeforeValidator, Field, ValidationError
 from internvl_train.config import Source, read_meta
 from internvl_train.config.documents import ConfigInput, Document
 from internvl_train.config.meta import parse_sources
-from internvl_train.config.overrides import Overrides, parse_overrides
-from internvl_train.config.problems import nearest, refusal, unknown_among
+from internvl_train.config.overrides import Override, Overrides, parse_overrides
+from internvl_train.config.problems import refusal
 from internvl_train.config.schema import Folder, PositiveCount, Section, as_list
 from internvl_train.curate.duplicates.step import Duplicates
-from internvl_train.curate.models.judges import Quality, Repetition
-from internvl_train.curate.models.scorers import Classifier, Perplexity, Similarity
-from internvl_train.curate.rules.images import Blank, Blurred, Tiny
-from internvl_train.curate.rules.loops import Loops
-from internvl_train.curate.rules.markup import Boxes, Latex
-from internvl_train.curate.rules.refusals import Refusals
-from internvl_train.curate.rules.text import Encoding, Length, SpecialCharacters, Zeros
-from internvl_train.curate.runner.decisions import DECISIONS, Decisions, read_decisions
-from internvl_train.curate.step import READ, REVIEW, Step
-from internvl_train.curate.synthesis.recaption import Recaption
-from internvl_train.errors import UserError
-
-# In the order that they run.
-DEFAULT_STEPS: dict[str, type[Step]] = {
-    "length": Length,
-    "encoding": Encoding,
-    "zeros": Zeros,
-    "loops": Loops,
-    "refusals": Refusals,
-    "latex": Latex,
-    "boxes": Boxes,
-    "tiny": Tiny,
-    "blank": Blank,
-    "duplicates": Duplicates,
-}
-STEPS: dict[str, type[Step]] = {
-    **DEFAULT_STEPS,
-    "special_characters": SpecialCharacters,
-    "blurred": Blurred,
-    "similarity": Similarity,
-    "perplexity": Perplexity,
-    "classifier": Classifier,
-    "quality": Quality,
-    "repetition": Repetition,
-    "recaption": Recaption,
-}
-DEFAULTS = "defaults"
-_EXAMPLE = "like `loops`, or {step: length, max_characters: 5000}"
+from internvl_train.curate.runner.decisions import DECISIONS_FILE, Decisions, read_decisions
+from internvl_train.curate.step import Step
+from internvl_train.curate.step_config import build_steps, check_source_names
 
 
 class Settings(Section):
+    """The top-level keys of a curation's config. `load_curation` validates `sources` and `steps`."""
+
     sources: Any
     output_dir: Folder
     steps: Any = None
-    # By default, the file of that name in `output_dir`, if it is there.
+    # The default is `decisions.json` in `output_dir`, if it is there.
     decisions: Annotated[list[Folder], BeforeValidator(as_list)] | None = None
     workers: Annotated[PositiveCount, Field(le=4096)] | None = None
     cache_dir: Folder | None = None
-    # For each step.
+    # The review page shows this many flagged samples of each step.
     review_samples: Annotated[PositiveCount, Field(le=10_000)] = 100
 
 
 @dataclass(frozen=True)
 class Curation:
+    """A validated config, with all that it refers to already read."""
+
     settings: Settings
     sources: dict[str, Source]
-    # Each has its name.
+    # They are in the order that they run, and each has its `name` set.
     steps: list[Step]
-    # By the name of their step.
+    # The sources of the test sets, by the name of the step that looks for their leaks.
     test_sets: dict[str, dict[str, Source]]
     decisions: Decisions
-    # The config, and the meta and decisions files that it names.
-    files: list[Path]
+    # The config, and the meta and decisions files that it names. The result must not replace any of them.
+    input_files: list[Path]
 
-    def sources_of(self, step: Step) -> frozenset[str]:
-        names = {name: {name, source.category} for name, source in self.sources.items()}
-        return frozenset(
-            name for name, own in names.items() if own.isdisjoint(step.exempt) and (not step.only or own & {*step.only})
-        )
+    def sources_examined_by(self, step: Step) -> frozenset[str]:
+        """Return the names of the sources that the step's `exempt` and `only` leave for it to examine."""
+        examined = set()
+        for name, source in self.sources.items():
+            labels = {name, source.category}
+            is_exempt = not labels.isdisjoint(step.exempt)
+            is_selected = not step.only or not labels.isdisjoint(step.only)
+            if is_selected and not is_exempt:
+                examined.add(name)
+        return frozenset(examined)
 
 
 def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Curation:
+    """Read and validate a config, from a file or a mapping. No rows are read yet."""
     document = Document.of(config)
-    content = document.read()
-    _type_options(content.get("steps"), document.read(is_typed=True).get("steps"))
-    for_steps = []
-    for override in parse_overrides(overrides, example="steps.loops.tolerance=2"):
-        _type_options(override.value, override.typed_value)
-        value = override.typed_value if override.key.endswith(".options") else override.value
-        if override.key.startswith("steps."):
-            name, _, setting = override.key.removeprefix("steps.").rpartition(".")
-            for_steps.append((override.origin, name, setting, value))
-        else:
-            content[override.key] = value
-    try:
-        settings = Settings.model_validate(content)
-    except ValidationError as error:
-        raise refusal(error, lambda _: str(document), keys=list(Settings.model_fields)) from None
-    entries = _entries(settings.steps, document)
-    for origin, name, key, value in for_steps:
-        if name not in entries:
-            raise UserError(f"{origin}: steps.{name}: is not one of the steps {', '.join(entries)}. Correct it.")
-        entries[name][key] = value
-    steps = [_step(name, entry, document) for name, entry in entries.items()]
-    read = [document.file] if document.file else []
-    sources = _sources(settings.sources, f"{document}: sources", document, read)
+    settings, step_overrides = _read_settings(document, overrides)
+    steps = build_steps(settings.steps, step_overrides, document)
+    input_files = [document.file] if document.file else []
+
+    def read_sources(value: Any, key: str) -> dict[str, Source]:
+        """Read sources that are given inline or as a meta file, which joins `input_files`."""
+        if not isinstance(value, str | Path):
+            return parse_sources(value, f"{document}: {key}", document.folder)
+        meta_file = _find_meta_file(value, document)
+        input_files.append(meta_file)
+        return read_meta(meta_file)
+
+    sources = read_sources(settings.sources, "sources")
     for step in steps:
-        _check_source_names(step, sources, document)
+        check_source_names(step, sources, document)
     test_sets = {
-        str(step.name): _sources(step.test_sets, f"{document}: steps.{step.name}.test_sets", document, read)
+        str(step.name): read_sources(step.test_sets, f"steps.{step.name}.test_sets")
         for step in steps
         if isinstance(step, Duplicates) and step.test_sets is not None
     }
-    saved = settings.output_dir / DECISIONS
-    files = settings.decisions if settings.decisions is not None else [saved] if saved.is_file() else []
-    return Curation(settings, sources, steps, test_sets, read_decisions(files), read + files)
+    decisions_files = _decisions_files(settings)
+    return Curation(
+        settings=settings,
+        sources=sources,
+        steps=steps,
+        test_sets=test_sets,
+        decisions=read_decisions(decisions_files),
+        input_files=input_files + decisions_files,
+    )
 
 
-def _type_options(steps: Any, typed: Any) -> None:
-    """A config is read as text for its schema to convert, but only a model or a server knows the keys of `options`."""
-    for entry, other in zip(steps, typed, strict=True) if isinstance(steps, list) else ():
-        if isinstance(entry, dict) and "options" in entry:
-            entry["options"] = other["options"]
-
-
-def _sources(value: Any, origin: str, document: Document, files: list[Path]) -> dict[str, Source]:
-    """A meta file is added to `files`."""
-    if not isinstance(value, str | Path):
-        return parse_sources(value, origin, document.folder)
-    meta = Path(value).expanduser()
-    files.append(document.folder / meta if not meta.exists() and (document.folder / meta).exists() else meta)
-    return read_meta(files[-1])
-
-
-def _entries(steps: Any, document: Document) -> dict[str, dict[str, Any]]:
-    """By name, with `defaults` spelled out."""
-    if not isinstance(steps, list | str | None):
-        raise UserError(f"{document}: steps: must be a list of steps, each {_EXAMPLE}.")
-    listed = [
-        {"step": entry} if isinstance(entry, str) else entry for entry in as_list(DEFAULTS if steps is None else steps)
-    ]
-    for number, entry in enumerate(listed, 1):
-        if not isinstance(entry, dict) or not isinstance(entry.get("step"), str):
-            raise UserError(f"{document}: steps, entry {number}: must name its `step`, {_EXAMPLE}.")
-    names = [_name_of(entry) for entry in listed]
-    entries: dict[str, dict[str, Any]] = {}
-    groups = [_defaults(entry, names, document) if entry["step"] == DEFAULTS else [entry] for entry in listed]
-    for entry in chain(*groups):
-        if (name := _name_of(entry)) in (*entries, READ, REVIEW) or "." in name:
-            raise UserError(
-                f"{document}: steps: the name `{name}` is taken or has a dot. Give that step another `name`."
-            )
-        entries[name] = dict(entry)
-    return entries
-
-
-def _name_of(entry: dict[str, Any]) -> str:
-    return str(entry.get("name") or entry["step"].rpartition(":")[2])
-
-
-def _defaults(entry: dict[str, Any], listed: list[str], document: Document) -> list[dict[str, Any]]:
-    """Without those that the config lists itself."""
-    keys = ["step", "without", "exempt", "only"]
-    for key in entry.keys() - keys:
-        raise UserError(f"{document}: steps.{DEFAULTS}.{key}: {unknown_among(str(key), keys)}")
-    without = [str(name) for name in as_list(entry.get("without"))]
-    for name in set(without) - DEFAULT_STEPS.keys():
-        raise UserError(
-            f"{document}: steps.{DEFAULTS}.without: `{name}` is not one of {', '.join(DEFAULT_STEPS)}. Correct it."
-        )
-    shared: dict[str, Any] = {key: entry[key] for key in ("exempt", "only") if key in entry}
-    return [{"step": name, **shared} for name in DEFAULT_STEPS if name not in (*without, *listed)]
-
-
-def _step(name: str, entry: dict[str, Any], document: Document) -> Step:
-    word = entry["step"]
-    if word not in STEPS and ":" not in word:
-        match = nearest(word, [*STEPS, DEFAULTS])
-        hint = f"Did you mean `{match}`?" if match else f"They are {', '.join(STEPS)}; name your own like MODULE:CLASS."
-        raise UserError(f"{document}: steps: there is no step `{word}`. {hint}")
-    kind: type[Step] = STEPS[word] if word in STEPS else _imported(word, document)
+def _read_settings(document: Document, overrides: Overrides | None) -> tuple[Settings, list[Override]]:
+    """Return the settings with their overrides applied, and the overrides that are meant for single steps."""
+    content = document.read()
+    _use_typed_options(content.get("steps"), document.read(is_typed=True).get("steps"))
+    step_overrides = []
+    for override in parse_overrides(overrides, example="steps.loops.tolerance=2"):
+        _use_typed_options(override.value, override.typed_value)
+        value = override.typed_value if override.key.endswith(".options") else override.value
+        if override.key.startswith("steps."):
+            step_overrides.append(override._replace(value=value))
+        else:
+            content[override.key] = value
     try:
-        return kind.model_validate({key: value for key, value in entry.items() if key != "step"} | {"name": name})
+        return Settings.model_validate(content), step_overrides
     except ValidationError as error:
-        raise refusal(error, lambda _: str(document), ("steps", name), list(kind.model_fields)) from None
+        raise refusal(error, lambda _: str(document), keys=list(Settings.model_fields)) from None
 
 
-def _imported(word: str, document: Document) -> type[Step]:
-    module, _, name = word.partition(":")
-    if module == "__main__":
-        raise UserError(
-            f"{document}: steps: `{word}`: worker processes must import it. Move it into a module of its own."
-        )
-    # Last, so that a file beside the config cannot stand in for a library. Workers inherit the list.
-    sys.path += [folder for folder in (str(document.folder.absolute()), str(Path.cwd())) if folder not in sys.path]
-    try:
-        kind = getattr(import_module(module), name, None)
-    except (ModuleNotFoundError, ValueError, TypeError) as error:
-        raise UserError(f"{document}: steps: `{word}`: {error}. Install it, or put it beside the config.") from None
-    if not (isinstance(kind, type) and issubclass(kind, Step)):
-        raise UserError(
-            f"{document}: steps: `{word}` must be a subclass of internvl_train.curate.Step. Correct the name."
-        )
-    return kind
+def _use_typed_options(steps: Any, typed_steps: Any) -> None:
+    """Replace the `options` of each of `steps` with those of `typed_steps`, the same list read with YAML's types.
+
+    A config is read as text for its schema to convert, but only a model or a server knows the keys of `options`.
+    """
+    if not isinstance(steps, list):
+        return
+    for config, typed_config in zip(steps, typed_steps, strict=True):
+        if isinstance(config, dict) and "options" in config:
+            config["options"] = typed_config["options"]
 
 
-def _check_source_names(step: Step, sources: dict[str, Source], document: Document) -> None:
-    known = [*sources, *filter(None, (source.category for source in sources.values()))]
-    named = {"exempt": step.exempt, "only": step.only, "domains": step.domains if isinstance(step, Quality) else ()}
-    for key, names in named.items():
-        for name in set(names) - set(known):
-            raise UserError(
-                f"{document}: steps.{step.name}.{key}: `{name}` is neither a source nor a category. "
-                f"Did you mean `{nearest(name, known, cutoff=0)}`?"
-            )
+def _find_meta_file(name: str | Path, document: Document) -> Path:
+    """Return the path as it is written, unless the file is found only beside the config."""
+    path = Path(name).expanduser()
+    beside_config = document.folder / path
+    if not path.exists() and beside_config.exists():
+        return beside_config
+    return path
+
+
+def _decisions_files(settings: Settings) -> list[Path]:
+    if settings.decisions is not None:
+        return settings.decisions
+    default_file = settings.output_dir / DECISIONS_FILE
+    return [default_file] if default_file.is_file() else []

@@ -1,4 +1,4 @@
-"""A step, and what it can say of a sample."""
+"""The base class of curation steps, and the verdicts that a step can give on a sample."""
 
 import json
 from collections.abc import Sequence
@@ -9,21 +9,32 @@ from pydantic import BeforeValidator, Field
 from internvl_train.config.schema import Name, Section, as_list
 from internvl_train.curate.item import Item
 
+# Steps do not return "unreadable". The runner records it when a sample's pictures cannot be decoded.
 Action = Literal["keep", "skip", "drop", "review", "rewrite", "unreadable"]
+
+# These are types for the settings of steps.
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
-# The names under which the funnel counts rows that cannot be read, and those that a person dropped.
-READ, REVIEW = "read", "review"
+# The results list rows that cannot be read, and rows that a person dropped, as if steps of these names dropped them.
+READ = "read"
+REVIEW = "review"
+
+_SCORE_DECIMALS = 4
 
 
 class Verdict(NamedTuple):
+    """What a step says of one sample. Make one with `keep`, `drop`, `review` or `rewrite`, or use `SKIP`.
+
+    Verdicts are stored as JSON lists, in the order of these fields.
+    """
+
     action: Action
     reason: str = ""
     score: float | None = None
-    # Of a rewritten sample's turns.
+    # A rewrite gives the new text of each turn here.
     texts: list[str] | None = None
-    # What one part of a step tells another, or the review page. It must be JSON.
+    # One phase of a step tells this to a later phase, or to the review page. It must be JSON.
     note: Any = None
 
 
@@ -33,63 +44,81 @@ SKIP = Verdict("skip")
 
 
 def keep(score: float | None = None) -> Verdict:
-    return KEEP if score is None else Verdict("keep", "", _rounded(score))
+    """Let the sample pass. A score goes into the step's histogram, and into the row's history."""
+    return KEEP if score is None else Verdict("keep", score=_rounded(score))
 
 
 def drop(reason: str, score: float | None = None) -> Verdict:
+    """Take the sample out. It is listed in `rejected.jsonl` with the reason."""
     return Verdict("drop", reason, _rounded(score))
 
 
 def review(reason: str, score: float | None = None) -> Verdict:
-    """Holds the sample back until a person decides."""
+    """Hold the sample back until a person decides."""
     return Verdict("review", reason, _rounded(score))
 
 
 def rewrite(texts: Sequence[str], reason: str = "", score: float | None = None) -> Verdict:
-    """`texts` take the place of `item.texts`, with the same `<image>` tags in each. Fewer cut the last turns off."""
+    """Replace `item.texts`. Each turn must keep its `<image>` and `<video>` tags. Fewer texts cut off turns."""
     return Verdict("rewrite", reason, _rounded(score), list(texts))
 
 
 def _rounded(score: float | None) -> float | None:
-    return score if score is None or type(score) is int else round(float(score), 4)
+    """Return a Python int as it is, and any other number, such as NumPy's, as a rounded Python float."""
+    if score is None or type(score) is int:
+        return score
+    return round(float(score), _SCORE_DECIMALS)
 
 
 class Step(Section):
-    """Its fields are its settings in the config. Override `examine`, or `examine_all` to take batches."""
+    """A filter or a rewriter of samples. Its fields are its settings in the config.
 
-    # By default, the word that the config calls it by.
+    Override `examine`, or `examine_all` and `batch` to take several samples at a time. A step is sent to worker
+    processes, so a model is loaded in a cached function and never kept in the step.
+    """
+
+    # This names the step in the results. The default is the word that the config calls it by.
     name: Name | None = None
-    # Sources or categories.
+    # Both hold names of sources or of categories.
     exempt: Names = ()
     only: Names = ()
 
     # Stored verdicts are reused until this or a setting changes. Raise it when the step would judge differently.
     VERSION: ClassVar[int] = 1
-    # Settings that do not change what `examine` finds, so that changing them repeats no work.
+    # These settings do not change what `examine` returns, so changing them repeats no work.
     NOT_EXAMINED: ClassVar[set[str]] = {"name", "exempt", "only"}
 
     def examine(self, item: Item) -> Verdict:
+        """Return the verdict on one sample."""
         raise NotImplementedError(f"{type(self).__name__} needs an `examine` or an `examine_all` method")
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
+        """Return one verdict for each item, in their order."""
         return [self.examine(item) for item in items]
 
     def batch(self) -> int:
-        """Above 0, the step runs in one process for each rank, as a model should, on this many samples at a time."""
+        """Return how many samples `examine_all` takes at a time, or 0 to get them singly in many worker processes.
+
+        A step with a batch size runs in one process on each rank, as a model should.
+        """
         return 0
 
-    def decide(self, found: Verdict) -> Verdict:
-        """Applies the settings in `NOT_EXAMINED` to what was found."""
-        return found
+    def decide(self, verdict: Verdict, /) -> Verdict:
+        """Return the final verdict on a sample that `examine` kept.
 
-    def as_json(self, without: set[str]) -> Any:
-        """As JSON that is the same in every process, which the order of a set is not."""
-
-        def plain(value: Any) -> Any:
-            return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
-
-        return json.loads(json.dumps(self.model_dump(exclude=without), default=plain))
+        This is applied to stored verdicts on every run. So a setting that only it uses, such as a threshold on the
+        score, can be left out of the key that they are stored under, and changing it needs no model.
+        """
+        return verdict
 
     def inputs(self) -> Any:
-        """Changes when something outside the settings does, such as a model's folder."""
+        """Return JSON that changes when something outside the settings does, such as a model's folder."""
         return None
+
+    def as_json(self, without: set[str]) -> Any:
+        """Return the settings as JSON that is the same in every process, which the order of a set is not."""
+
+        def to_plain(value: Any) -> Any:
+            return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
+
+        return json.loads(json.dumps(self.model_dump(exclude=without), default=to_plain))

@@ -1,4 +1,4 @@
-"""The output folder: what is in it, and how a new result takes the place of the last one."""
+"""The output folder: what is in it, and how a new result replaces the last one."""
 
 import json
 import os
@@ -13,46 +13,68 @@ from internvl_train.io.atomic import atomic_file, flush_to_disk, remove_drafts, 
 from internvl_train.io.storage import find_files
 from internvl_train.io.urls import is_remote
 
-FORMAT = 1
-WORK, KEPT = ".work", "kept"
-META, SUMMARY, REVIEW_PAGE = "meta.json", "curation.json", "review.html"
-REJECTED, UNDECIDED = "rejected.jsonl", "undecided.jsonl"
-# The meta file comes after the data, so that nothing trains on half a result. The summary says that all is there.
-RESULTS = (KEPT, REJECTED, UNDECIDED, REVIEW_PAGE, META, SUMMARY)
+OUTPUT_FORMAT = 1
+
+WORK_FOLDER = ".work"
+KEPT_FOLDER = "kept"
+REJECTED_FILE = "rejected.jsonl"
+UNDECIDED_FILE = "undecided.jsonl"
+REVIEW_PAGE = "review.html"
+META_FILE = "meta.json"
+SUMMARY_FILE = "curation.json"
+
+# A result is published in this order. The meta file comes after the data, so that nothing trains on half a result,
+# and the summary comes last, to say that all is there.
+_RESULT_FILES = (REJECTED_FILE, UNDECIDED_FILE, REVIEW_PAGE, META_FILE, SUMMARY_FILE)
+_RESULT_NAMES = (KEPT_FOLDER, *_RESULT_FILES)
 
 
-def claim(output: Path, curation: Curation) -> None:
-    """Refuses a folder in which a result would replace an input, or anything else that is not an earlier result."""
-    replaced = [(output / name).resolve() for name in (*RESULTS, WORK)]
-    inputs = dict.fromkeys(curation.files, "which the config reads")
-    for sources in (curation.sources, *curation.test_sets.values()):
-        for name, source in sources.items():
-            local = [pattern for pattern in source.annotation if not is_remote(pattern)]
-            files = [*find_files(local, f"source `{name}`"), source.root or "/"]
-            inputs |= dict.fromkeys(map(Path, files), f"of source `{name}`")
-            if any(_would_match(pattern, output) for pattern in local):
-                raise UserError(f"output_dir: source `{name}` would then include the result. Name a folder outside it.")
-    for path, whose in inputs.items():
-        if any(map(path.resolve().is_relative_to, replaced)):
-            raise UserError(f"output_dir: the result would replace {path}, {whose}. Name another folder.")
-    if (output / SUMMARY).exists():
-        if (found := read_mapping(output / SUMMARY).get("format")) != FORMAT:
+def claim_output_dir(output_dir: Path, curation: Curation) -> None:
+    """Mark the folder as a curation's, unless a result would replace anything in it but an earlier result."""
+    _refuse_if_inputs_are_at_risk(output_dir, curation)
+    summary_path = output_dir / SUMMARY_FILE
+    if summary_path.exists():
+        stored_format = read_mapping(summary_path).get("format")
+        if stored_format != OUTPUT_FORMAT:
             raise UserError(
-                f"{output / SUMMARY}: has format {found!r:.20}, not {FORMAT}. Upgrade, or name another output_dir."
+                f"{summary_path}: has format {stored_format!r:.20}, not {OUTPUT_FORMAT}. "
+                "Upgrade, or name another output_dir."
             )
         return
-    for name in RESULTS:
-        if (output / name).exists():
+    for name in _RESULT_NAMES:
+        if (output_dir / name).exists():
             raise UserError(
-                f"output_dir: {output / name} is not an earlier result, and would be replaced. Name another folder."
+                f"output_dir: {output_dir / name} is not an earlier result, and would be replaced. Name another folder."
             )
-    write_json(output / SUMMARY, {"format": FORMAT})
+    _mark_as_unfinished(output_dir)
 
 
-def _would_match(pattern: str, output: Path) -> bool:
-    regex = re.escape(os.path.normpath(pattern)).replace(r"\*\*/", "(.+/)?").replace(r"\*", "[^/]*")
-    names = (*RESULTS[1:], f"{KEPT}/name.jsonl", f"{KEPT}/name/000000.tar")
-    return "*" in pattern and any(re.fullmatch(regex, os.path.normpath(output / name)) for name in names)
+def holds_result(output_dir: Path, result_key: str) -> bool:
+    """Return whether the folder already holds the whole result that has this key."""
+    summary = read_mapping(output_dir / SUMMARY_FILE)
+    if not all((output_dir / name).exists() for name in _RESULT_NAMES):
+        return False
+    return summary.get("kept_bytes") == kept_bytes(output_dir) and summary["key"] == result_key
+
+
+def publish(draft_dir: Path, output_dir: Path) -> None:
+    """Move a finished draft into the output folder. This can be repeated after a stop, while it has its summary."""
+    _mark_as_unfinished(output_dir)
+    # A draft without its kept rows has already moved them, so those in the output folder are the new ones.
+    if (draft_dir / KEPT_FOLDER).exists():
+        (output_dir / META_FILE).unlink(missing_ok=True)
+        if (output_dir / KEPT_FOLDER).exists():
+            remove_folder(output_dir / KEPT_FOLDER)
+    for name in _RESULT_NAMES:
+        if (draft_dir / name).exists():
+            (draft_dir / name).replace(output_dir / name)
+    flush_to_disk(output_dir)
+    remove_drafts(output_dir, KEPT_FOLDER)
+
+
+def kept_bytes(folder: Path) -> int:
+    """Return the size of the kept rows' files, without hidden ones. It tells a rerun whether some have gone."""
+    return sum(path.stat().st_size for path in (folder / KEPT_FOLDER).rglob("[!.]*") if path.is_file())
 
 
 def write_json(path: Path, document: Any) -> None:
@@ -60,25 +82,35 @@ def write_json(path: Path, document: Any) -> None:
         file.write(json.dumps(document, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
 
 
-def kept_bytes(output: Path) -> int:
-    return sum(path.stat().st_size for path in (output / KEPT).rglob("[!.]*") if path.is_file())
+def _mark_as_unfinished(output_dir: Path) -> None:
+    """Write a summary that holds only the format. It says that the folder is a curation's, and has no whole result."""
+    write_json(output_dir / SUMMARY_FILE, {"format": OUTPUT_FORMAT})
 
 
-def holds_result(output: Path, key: str) -> bool:
-    summary = read_mapping(output / SUMMARY)
-    is_whole = all((output / name).exists() for name in RESULTS) and summary.get("kept_bytes") == kept_bytes(output)
-    return is_whole and summary["key"] == key
+def _refuse_if_inputs_are_at_risk(output_dir: Path, curation: Curation) -> None:
+    """Refuse a folder in which the result would replace an input, or would itself become one."""
+    replaced_paths = [(output_dir / name).resolve() for name in (*_RESULT_NAMES, WORK_FOLDER)]
+    input_descriptions = dict.fromkeys(curation.input_files, "which the config reads")
+    for sources in (curation.sources, *curation.test_sets.values()):
+        for name, source in sources.items():
+            local_patterns = [pattern for pattern in source.annotation if not is_remote(pattern)]
+            for path in find_files(local_patterns, f"source `{name}`"):
+                input_descriptions[Path(path)] = f"of source `{name}`"
+            if source.root:
+                input_descriptions[Path(source.root)] = f"of source `{name}`"
+            if any(_would_match_result(pattern, output_dir) for pattern in local_patterns):
+                raise UserError(f"output_dir: source `{name}` would then include the result. Name a folder outside it.")
+    for input_path, description in input_descriptions.items():
+        resolved_path = input_path.resolve()
+        if any(resolved_path.is_relative_to(replaced_path) for replaced_path in replaced_paths):
+            raise UserError(f"output_dir: the result would replace {input_path}, {description}. Name another folder.")
 
 
-def publish(draft: Path, output: Path) -> None:
-    """Can be done again after a stop, as long as the draft has its summary."""
-    write_json(output / SUMMARY, {"format": FORMAT})
-    if (draft / KEPT).exists():
-        (output / META).unlink(missing_ok=True)
-        if (output / KEPT).exists():
-            remove_folder(output / KEPT)
-    for name in RESULTS:
-        if (draft / name).exists():
-            (draft / name).replace(output / name)
-    flush_to_disk(output)
-    remove_drafts(output, KEPT)
+def _would_match_result(pattern: str, output_dir: Path) -> bool:
+    """Return whether a source's glob pattern would find a file of the result, which need not exist yet."""
+    if "*" not in pattern:
+        return False
+    regex = re.escape(os.path.normpath(pattern))
+    regex = regex.replace(r"\*\*/", "(.+/)?").replace(r"\*", "[^/]*")
+    typical_names = (*_RESULT_FILES, f"{KEPT_FOLDER}/name.jsonl", f"{KEPT_FOLDER}/name/000000.tar")
+    return any(re.fullmatch(regex, os.path.normpath(output_dir / name)) for name in typical_names)

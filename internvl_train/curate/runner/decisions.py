@@ -1,4 +1,4 @@
-"""What people decided on the review page."""
+"""Reads the decisions files that people save from the review page, and finds the decisions about a row."""
 
 import json
 from collections.abc import Sequence
@@ -11,46 +11,60 @@ from internvl_train.config.schema import Section
 from internvl_train.curate.runner.parts import Part
 from internvl_train.errors import UserError
 
-DECISIONS = "decisions.json"
+DECISIONS_FILE = "decisions.json"
 DECISIONS_FORMAT = 1
-MAX_BYTES = 2**28
+_MAX_FILE_MIB = 256
 
 
 class Decision(Section):
+    """A person's choice about a row that a step flagged. These fields are a released format.
+
+    "keep" lets the row pass that one step, and "drop" takes it out before any step.
+    """
+
     source: str
-    # Of the row's content, so that the decision follows the row when others are added or removed.
+    # This identifies the row's content, so that the decision follows the row when others are added or removed.
     digest: Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
-    # From 1, through the source. Only where the decision is about one copy of a row.
+    # This counts from 1 through the source. It is set only where the decision is about one copy of a row.
     position: int | None = None
     step: str
     decision: Literal["keep", "drop"]
-    # For people.
+    # The remaining fields are for people to read, and play no part in finding the row.
     row: int | None = None
     id: str | None = None
     reason: str = ""
 
 
 class Decisions:
-    def __init__(self, decisions: Sequence[Decision] = ()) -> None:
-        """Of two on one matter, the later counts."""
-        self.all = list({(one.source, one.digest, one.position, one.step): one for one in decisions}.values())
-        self._by_row: dict[tuple[str, int], list[Decision]] = {}
-        for one in self.all:
-            self._by_row.setdefault((one.source, int(one.digest, 16)), []).append(one)
+    """All the decisions of a curation. Of two about the same row and step, the later one counts."""
 
-    def of(self, part: Part, place: int, digest: int) -> Sequence[Decision]:
-        found = self._by_row.get((part.source_name, digest), ())
-        return found and [one for one in found if one.position in (None, part.rows_before_in_source + place + 1)]
+    def __init__(self, decisions: Sequence[Decision] = ()) -> None:
+        latest = {
+            (decision.source, decision.digest, decision.position, decision.step): decision for decision in decisions
+        }
+        self.all = list(latest.values())
+        self._by_source_and_digest: dict[tuple[str, int], list[Decision]] = {}
+        for decision in self.all:
+            digest = int(decision.digest, 16)
+            self._by_source_and_digest.setdefault((decision.source, digest), []).append(decision)
+
+    def about_row(self, part: Part, row_index: int, digest: int) -> Sequence[Decision]:
+        """Return the decisions that apply to this row."""
+        same_content = self._by_source_and_digest.get((part.source_name, digest))
+        if not same_content:
+            return ()
+        position = part.position_in_source(row_index)
+        return [decision for decision in same_content if decision.position in (None, position)]
 
 
 def read_decisions(paths: Sequence[Path]) -> Decisions:
-    return Decisions([decision for path in paths for decision in _read(path)])
+    return Decisions([decision for path in paths for decision in _read_file(path)])
 
 
-def _read(path: Path) -> list[Decision]:
+def _read_file(path: Path) -> list[Decision]:
     fix = "Save it again from review.html."
-    if path.stat().st_size > MAX_BYTES:
-        raise UserError(f"{path}: over {MAX_BYTES >> 20} MiB, so it is not a decisions file. {fix}")
+    if path.stat().st_size > _MAX_FILE_MIB * 2**20:
+        raise UserError(f"{path}: over {_MAX_FILE_MIB} MiB, so it is not a decisions file. {fix}")
     try:
         document: Any = json.loads(path.read_bytes())
     except ValueError as error:
@@ -62,11 +76,11 @@ def _read(path: Path) -> list[Decision]:
             f"{path}: has format {document.get('format')!r:.20}, not {DECISIONS_FORMAT}. Upgrade to read it."
         )
     decisions = []
-    for number, entry in enumerate(document["decisions"], 1):
+    for number, fields in enumerate(document["decisions"], 1):
         try:
-            decisions.append(Decision.model_validate(entry))
+            decisions.append(Decision.model_validate(fields))
         except ValidationError as error:
             problem = error.errors()[0]
-            key = "".join(f"`{key}`: " for key in problem["loc"])
-            raise UserError(f"{path}: decision {number}: {key}{problem['msg']}. Correct or remove it.") from None
+            location = "".join(f"`{key}`: " for key in problem["loc"])
+            raise UserError(f"{path}: decision {number}: {location}{problem['msg']}. Correct or remove it.") from None
     return decisions

@@ -17,55 +17,85 @@ from internvl_train.data.sources.rows import root_of
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import redacted
 
-# A blank line has the digest 0.
-PLACE = np.dtype([("digest", "<u8"), ("offset", "<i8"), ("size", "<i8")])
-
-# Part of the key of all stored work. Raise it when rows are read, numbered or written out differently.
+# This is in the key of all stored work. Raise it when rows are read, numbered or written out differently.
 WORK_VERSION = 1
+
+# For each row of a part, this table holds a digest of its content, and where the container finds it again.
+ROW_TABLE_FILE = "places.npy"
+ROW_TABLE_DTYPE = np.dtype([("digest", "<u8"), ("offset", "<i8"), ("size", "<i8")])
+BLANK_LINE_DIGEST = 0
+# This lists [row index, reason, kind of fault] for each row that training could not read.
+BAD_ROWS_FILE = "bad.json"
 
 
 @dataclass(frozen=True)
 class Part:
+    """One span of one file of a source. A row index counts from 0 within the part, and includes blank lines."""
+
     source_name: str
     source: Source
     file: SourceFile
-    kind: str
+    container_kind: str
     span: Span
-    # Holds what has been found out about it.
+    # This holds the part's row table and its verdict stores.
     folder: Path
+    # This is the config's `cache_dir`, where steps keep the replies of models.
     cache: Path
     # A test set's rows need no answers.
     is_test: bool = False
-    # The rest is known once it has been read. The key changes with its rows and with the files that they name.
+
+    # The remaining fields are known only once the part has been read.
+    # The key changes with the part's rows, and with the files that they name.
     key: str = ""
     rows_before_in_file: int = 0
     rows_before_in_source: int = 0
+    # A usable row has an image or a video inside it.
     holds_media: bool = False
+    # A usable row gives the path or the URL of an image or a video.
     names_files: bool = False
 
     @cached_property
     def root(self) -> str:
+        """The folder or URL that relative paths in the rows start at."""
         return root_of(self.source, self.file.url)
 
-    def row(self, place: int) -> int:
-        return self.rows_before_in_file + place + 1
+    @property
+    def file_name(self) -> str:
+        """The file's name as users are shown it, without its folder or any credentials."""
+        return redacted(self.file.url).rpartition("/")[2]
 
-    def named(self, place: int) -> str:
-        return f"row {self.row(place)} of {redacted(self.file.url).rpartition('/')[2]} (source `{self.source_name}`)"
+    def row_number(self, row_index: int) -> int:
+        """Return the row's number in its file, from 1."""
+        return self.rows_before_in_file + row_index + 1
+
+    def position_in_source(self, row_index: int) -> int:
+        """Return the row's number among all the files of its source, from 1."""
+        return self.rows_before_in_source + row_index + 1
+
+    def named(self, row_index: int) -> str:
+        """Return the words by which a message points to the row."""
+        return f"row {self.row_number(row_index)} of {self.file_name} (source `{self.source_name}`)"
 
     def scan(self) -> Iterator[Record | None]:
-        return self.file.scan(self.kind, self.span, may_spill=False)
+        """Yield the record of each row in order, or None for a blank line."""
+        return self.file.scan(self.container_kind, self.span, may_spill=False)
 
-    def places(self) -> NDArray[Any]:
-        return np.load(self.folder / "places.npy", mmap_mode="r")
+    def row_table(self) -> NDArray[Any]:
+        """Return an array [rows] of `ROW_TABLE_DTYPE`."""
+        return np.load(self.folder / ROW_TABLE_FILE, mmap_mode="r")
 
     def bad_rows(self) -> dict[int, BadSample]:
-        stored = json.loads((self.folder / "bad.json").read_bytes())
-        return {place: BadSample(reason, RowFault(kind)) for place, reason, kind in stored}
+        """Return why training could not read a row, by row index, for each such row."""
+        bad_rows = json.loads((self.folder / BAD_ROWS_FILE).read_bytes())
+        return {row_index: BadSample(reason, RowFault(kind)) for row_index, reason, kind in bad_rows}
 
-    def fetch(self, place: int) -> Row:
+    def fetch(self, row_index: int) -> Row:
+        """Read one row, without scanning those before it."""
         spill = self.file.spill(self.span.start)
         if self.span.spill_bytes and not spill.exists():
-            next(self.file.scan(self.kind, self.span, may_spill=True))
-        _, offset, size = self.places()[place].tolist()
-        return container(self.kind).fetch(self.file.readable, offset, size, spill)
+            # Some Parquet can be read by row only from a copy in the cache, which starting a scan makes.
+            next(self.file.scan(self.container_kind, self.span, may_spill=True))
+        location = self.row_table()[row_index]
+        offset = int(location["offset"])
+        size = int(location["size"])
+        return container(self.container_kind).fetch(self.file.readable, offset, size, spill)

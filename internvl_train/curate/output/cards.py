@@ -1,0 +1,127 @@
+"""Builds the cards of the review page. A card shows one flagged row, and holds the decision that it offers."""
+
+import base64
+from collections.abc import Mapping
+from contextlib import suppress
+from io import BytesIO
+from itertools import islice
+from typing import Any, TypedDict
+
+from PIL import Image
+
+from internvl_train.curate.item import Item
+from internvl_train.curate.runner.decisions import Decision
+from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.row_state import RowState
+from internvl_train.curate.step import REVIEW
+from internvl_train.data.sources.rows.writing import to_json
+from internvl_train.errors import BadSample
+from internvl_train.wording import shortened
+
+_MAX_PICTURES = 4
+_THUMBNAIL_SIDE = 320
+_THUMBNAIL_JPEG_QUALITY = 80
+_MAX_TURNS = 12
+_MAX_TURN_CHARACTERS = 3000
+_MAX_UNPARSED_ROW_CHARACTERS = 750
+_MAX_ID_CHARACTERS = 200
+
+
+class SampleView(TypedDict):
+    """As much of one sample as a card shows."""
+
+    # Each is the picture's full size as text, and a JPEG thumbnail in base64.
+    pictures: list[tuple[str, str]]
+    # Each is a role and its text.
+    turns: list[tuple[str, str]]
+
+
+class Card(TypedDict):
+    """One flagged row. A draft stores its cards as JSON, and review.html renders them."""
+
+    step: str
+    # These are the fields of a `Decision`. The page sets `decision` to the person's choice, and saves them.
+    decision: dict[str, Any]
+    file: str
+    score: float | None
+    is_undecided: bool
+    # The flagged sample comes first. The sample that it is a near copy or a leak of may follow.
+    views: list[SampleView]
+
+
+def build_card(
+    part: Part, state: RowState, step_name: str, item: Item | None, parts_by_key: Mapping[str, Part]
+) -> Card:
+    """Return the card of a row that this step stopped. `item` is None if the row is not even JSON.
+
+    The verdict's note may be a dict with two keys. `other` is [part key, row index, rewritten texts] of a sample to
+    show beside this one, and `is_copy` ties the decision to this one copy of the row.
+    """
+    verdict = state.verdicts[step_name]
+    note = verdict.note if isinstance(verdict.note, dict) else {}
+    views = [_view(item)]
+    if "other" in note:
+        other_part_key, other_row_index, other_texts = note["other"]
+        other_part = parts_by_key[other_part_key]
+        views.append(_view(Item(other_part, other_row_index, other_part.fetch(other_row_index), other_texts)))
+
+    if step_name == REVIEW:
+        # The card carries the decision that dropped the row, so that a change of mind replaces that decision.
+        decision = next(earlier for earlier in state.decisions if earlier.decision == "drop")
+    else:
+        identifier = row_id(item)
+        decision = Decision(
+            source=part.source_name,
+            digest=f"{state.digest:016x}",
+            position=part.position_in_source(state.row_index) if note.get("is_copy") else None,
+            step=step_name,
+            decision="drop",
+            row=part.row_number(state.row_index),
+            id=None if identifier is None else _escape_surrogates(shortened(str(identifier), _MAX_ID_CHARACTERS)),
+            reason=_escape_surrogates(verdict.reason),
+        )
+    return Card(
+        step=step_name,
+        decision=decision.model_dump(),
+        file=part.file_name,
+        score=verdict.score,
+        is_undecided=verdict.action == "review",
+        views=views,
+    )
+
+
+def row_id(item: Item | None) -> Any:
+    """Return the row's `id` field, or None. A row that was dropped as unreadable may be any JSON, or none."""
+    if item is None or not isinstance(item.fields, dict):
+        return None
+    return item.fields.get("id")
+
+
+def _escape_surrogates(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _view(item: Item | None) -> SampleView:
+    """Return as much of the sample as can be read. A row that cannot be parsed is shown as its JSON."""
+    view = SampleView(pictures=[], turns=[])
+    if item is None:
+        return view
+    with suppress(BadSample):
+        turns = item.sample.turns
+        view["turns"] = [(turn.role, shortened(turn.text, _MAX_TURN_CHARACTERS)) for turn in turns[:_MAX_TURNS]]
+        if len(turns) > _MAX_TURNS:
+            view["turns"].append(("", f"and {len(turns) - _MAX_TURNS:,} more turns"))
+        for picture in islice(item.pictures(), _MAX_PICTURES):
+            full_size = f"{picture.width} x {picture.height}"
+            view["pictures"].append((full_size, _base64_thumbnail(picture)))
+    if not view["turns"]:
+        view["turns"] = [("row", shortened(to_json(item.fields).decode(), _MAX_UNPARSED_ROW_CHARACTERS))]
+    return view
+
+
+def _base64_thumbnail(picture: Image.Image) -> str:
+    """Shrink the picture in place, and return it as a JPEG file in base64."""
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    jpeg = BytesIO()
+    picture.save(jpeg, "JPEG", quality=_THUMBNAIL_JPEG_QUALITY)
+    return base64.b64encode(jpeg.getvalue()).decode()

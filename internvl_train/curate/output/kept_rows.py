@@ -1,0 +1,194 @@
+"""Writes kept samples as rows again, each with its history.
+
+A row stays in the shape that it came in wherever that shape can hold it. Otherwise it takes the *standard* shape, the
+one that `to_row` writes, which can hold any sample.
+"""
+
+import codecs
+import json
+import tarfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from internvl_train.curate.item import Item
+from internvl_train.curate.output.layout import KeptFormat
+from internvl_train.curate.runner.row_state import RowState
+from internvl_train.curate.step import READ
+from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.rows import parse_row
+from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
+from internvl_train.data.sources.rows.writing import as_text, to_json, to_row
+from internvl_train.data.sources.sample import File, Sample, Video
+from internvl_train.data.sources.scanning import ParsedRow
+from internvl_train.data.webdataset_writer import add_members, members_of
+from internvl_train.errors import BadSample
+from internvl_train.io.urls import relative
+
+_HISTORY_FIELD = "curation"
+# Rows that leave their root are checked under this one, so that a path which still needs it does not pass for right.
+_NO_ROOT = "/no root"
+
+
+def jsonl_line(item: Item, state: RowState, kept_format: KeptFormat) -> bytes:
+    """Return a kept sample as one line of a JSONL file."""
+    keeps_root = kept_format is KeptFormat.JSONL
+    needs_new_paths = not keeps_root and item.has_media
+    fields = _rebuild_for_jsonl(item, keeps_root) if state.texts or needs_new_paths else item.fields
+    return _json_with_history(fields, item, state) + b"\n"
+
+
+def add_to_tar(archive: tarfile.TarFile, item: Item, state: RowState) -> None:
+    """Append a kept sample to a tar, with any other members that it had in its source."""
+    members = dict(item.stored_row.members)
+    sample_key = _sample_key(item)
+    name_by_suffix = {_suffix_of(name, sample_key).lower(): name for name in members}
+    fields = {}
+    if "json" in name_by_suffix:
+        json_member = members.pop(name_by_suffix["json"])
+        fields = json.loads(json_member.removeprefix(codecs.BOM_UTF8))
+    is_from_tar = bool(item.stored_row.members)
+    if state.texts or not is_from_tar or any(file.name not in members for file in item.sample.files):
+        rebuilt = _rebuild_for_tar(item, sample_key, members, caption_member=name_by_suffix.get("txt"))
+        fields = rebuilt.fields
+        members = dict(rebuilt.members)
+    # The JSON comes first, so that its repeated name separates two neighbouring samples that have the same key.
+    add_members(archive, {f"{sample_key}.json": _json_with_history(fields, item, state), **members})
+
+
+def _rebuild_for_jsonl(item: Item, keeps_root: bool) -> Any:
+    """Return the row's fields with the sample's current texts, and with whole paths unless it keeps its root."""
+
+    def name_file(file: File) -> str:
+        if file.content is not None:
+            return as_text(file.content)
+        return relative(item.part.root, file.name) if keeps_root else file.name
+
+    def name_video(video: Video) -> str | list[str]:
+        if isinstance(video.source, tuple):
+            return [name_file(frame) for frame in video.source]
+        return name_file(video.source)
+
+    standard_row = Row(to_row(item.sample, item.fields, name_file, name_video))
+    if keeps_root:
+        return _fields_in_best_shape(item, standard_row, new_names={}, root=item.part.root)
+    whole_paths = {file: file.name for file in item.sample.files if file.content is None}
+    return _fields_in_best_shape(item, standard_row, new_names=whole_paths, root=_NO_ROOT)
+
+
+def _rebuild_for_tar(item: Item, sample_key: str, members: Mapping[str, bytes], caption_member: str | None) -> Row:
+    """Return the row with the sample's current texts, and all its images and videos as members.
+
+    `members` are those that the row had in its source, except for its JSON.
+    """
+    content_by_suffix = members_of(ParsedRow(item.row, item.fields, item.sample))
+    standard_fields = json.loads(content_by_suffix.pop("json"))
+    media_members = {f"{sample_key}.{suffix}": content for suffix, content in content_by_suffix.items()}
+    # What the original sample was read from must go, since a picture that is left beside a row may become its image.
+    used_names = {caption_member, *(file.name for file in _before_rewrites(item).sample.files)}
+    other_members = {name: content for name, content in members.items() if name not in used_names}
+    standard_row = Row(standard_fields, other_members | media_members)
+
+    suffixes = [_suffix_of(file.name, sample_key) for file in _read_back(item, standard_row, _NO_ROOT).files]
+    new_names = dict(zip(item.sample.files, suffixes, strict=False))
+    fields = _fields_in_best_shape(item, standard_row, new_names, root=_NO_ROOT)
+    return Row(fields, standard_row.members)
+
+
+def _sample_key(item: Item) -> str:
+    """Return what the names of a sample's members start with: as in its source's tar, or else its row number."""
+    first_member = next(iter(item.stored_row.members), None)
+    if first_member is None:
+        return f"{item.row:09}"
+    folder, slash, file_name = first_member.rpartition("/")
+    return folder + slash + file_name.partition(".")[0]
+
+
+def _suffix_of(member_name: str, sample_key: str) -> str:
+    return member_name[len(f"{sample_key}.") :]
+
+
+def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[File, str], root: str) -> Any:
+    """Return the original fields with only their texts and their files' names changed.
+
+    If those would not read back as the same sample as `standard_row` does, return its fields instead.
+    """
+    with suppress(BadSample):
+        fields = _with_renamed_files(item, new_names)
+        if item.new_texts:
+            _replace_texts(fields, item.new_texts)
+        edited_row = standard_row._replace(fields=fields)
+        if _read_back(item, edited_row, root) == _read_back(item, standard_row, root):
+            return fields
+    return standard_row.fields
+
+
+def _with_renamed_files(item: Item, new_names: Mapping[File, str]) -> dict[str, Any]:
+    """Return a copy of the row's fields, in which its images and videos have their new names."""
+    attachments = Attachments(item.stored_row, item.part.root)
+
+    def renamed(value: Any) -> Any:
+        if not value:
+            return value
+        if isinstance(value, list):
+            return [renamed(element) for element in value]
+        if isinstance(value, dict):
+            for key in ("bytes", "path", "url"):
+                if value.get(key):
+                    return value | {key: renamed(value[key])}
+            return value
+        return new_names.get(attachments.image(value), value)
+
+    media_keys = IMAGE_KEYS + VIDEO_KEYS
+    return {key: renamed(value) if key in media_keys else value for key, value in item.fields.items()}
+
+
+def _replace_texts(fields: dict[str, Any], texts: Sequence[str]) -> None:
+    """Put new texts into the row's list of turns, if it has one. The turns keep their other keys."""
+    turns_key = "conversations" if fields.get("conversations") else "messages"
+    turns = fields.get(turns_key)
+    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+        return
+    # A `system` field is the sample's first turn, and is not in the list.
+    listed_texts = texts[1:] if fields.get("system") else texts
+    new_turns = []
+    for turn, text in zip(turns, listed_texts, strict=False):
+        text_key = "value" if turn.get("from") else "content"
+        new_turns.append(turn | {text_key: text})
+    fields[turns_key] = new_turns
+
+
+def _read_back(item: Item, row: Row, root: str) -> Sample:
+    """Return the sample that training would read from the row, once that has been through JSON."""
+    written_fields = json.loads(to_json(row.fields))
+    return parse_row(row._replace(fields=written_fields), item.part.source, root)
+
+
+def _before_rewrites(item: Item) -> Item:
+    return replace(item, new_texts=None)
+
+
+def _json_with_history(fields: dict[str, Any], item: Item, state: RowState) -> bytes:
+    return to_json(fields | {_HISTORY_FIELD: _history(item, state)})
+
+
+def _history(item: Item, state: RowState) -> list[Any]:
+    """Return the events of earlier curations, followed by one for each step that examined the row."""
+    earlier = item.fields.get(_HISTORY_FIELD) or []
+    # A value that is not a list is the user's, and is preserved as a first event.
+    events = list(earlier) if isinstance(earlier, list) else [{"step": READ, "before": earlier}]
+    texts = _before_rewrites(item).texts if state.texts else None
+    for step_name, verdict in state.verdicts.items():
+        if verdict.action == "skip":
+            continue
+        event: dict[str, Any] = {"step": step_name}
+        if verdict.score is not None:
+            event["score"] = verdict.score
+        if verdict.reason:
+            event["note"] = verdict.reason
+        if verdict.texts:
+            event["before"] = texts
+            texts = verdict.texts
+        events.append(event)
+    return events

@@ -1,0 +1,129 @@
+"""Runs one phase group over one part, on the samples that have no stored verdict yet."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+from internvl_train.curate.item import Item
+from internvl_train.curate.runner.ledger import Ledger
+from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.phase import Check, PhaseGroup
+from internvl_train.curate.runner.row_state import RowState, pair_with_rows
+from internvl_train.curate.runner.verdict_store import VerdictStore
+from internvl_train.curate.step import KEEP, Verdict
+from internvl_train.errors import BadSample, UserError
+from internvl_train.io.progress import progress
+
+# A model may take hours over one part.
+SECONDS_BETWEEN_SAVES = 60
+
+
+def examine_part(verdict_log: Ledger, group: PhaseGroup, part: Part) -> None:
+    """Store the group's verdicts on every row of the part that no earlier step has stopped."""
+    store = VerdictStore(part, group)
+    if not store.phases:
+        return
+    states = [
+        state for state in verdict_log.row_states(part) if not state.stopped_by and _needs_examining(store.get(state))
+    ]
+    if not states:
+        return
+    try:
+        if group[0].batch:
+            _examine_in_batches(store, part, states)
+        else:
+            for state, item in _pair_with_items(store, part, states):
+                store.put(state, _examine_with_rules(store.phases, state, item))
+    finally:
+        store.save()
+
+
+def _needs_examining(stored_verdicts: list[Verdict] | None) -> bool:
+    # A sample that waits for review is tried again: a server that refused it may have been set right since.
+    return stored_verdicts is None or stored_verdicts[-1].action == "review"
+
+
+def _pair_with_items(store: VerdictStore, part: Part, states: Sequence[RowState]) -> Iterator[tuple[RowState, Item]]:
+    for state, row in pair_with_rows(part, states):
+        if row is not None:
+            yield state, Item(part, state.row_index, row, state.texts, store.given_to(state))
+
+
+def _examine_with_rules(phases: Sequence[Check], state: RowState, item: Item) -> list[Verdict]:
+    """Return the verdict of each phase on one sample, up to the phase that stops it."""
+    # `state` must stay as it was before the group, because the verdicts are stored under it.
+    scratch_state = RowState(state.row_index, state.digest, state.decisions)
+    verdicts = []
+    for phase in phases:
+        (verdict,) = _examine(phase, [item])
+        verdicts.append(verdict)
+        scratch_state.record(phase, verdict)
+        if scratch_state.stopped_by:
+            break
+        if verdict.texts:
+            item = replace(item, new_texts=scratch_state.texts)
+    return verdicts
+
+
+def _examine_in_batches(store: VerdictStore, part: Part, states: Sequence[RowState]) -> None:
+    """Run the group's only phase on batches of samples, saving now and then."""
+    (phase,) = store.phases
+    pairs = _pair_with_items(store, part, states)
+    last_save = time.monotonic()
+    samples_done = 0
+    with progress(f"{phase.name}: samples of a part of {part.source_name}", len(states), plain=True) as report:
+        while batch := list(islice(pairs, phase.batch)):
+            verdicts = _examine(phase, [item for _, item in batch])
+            for (state, _), verdict in zip(batch, verdicts, strict=True):
+                store.put(state, [verdict])
+            samples_done += len(batch)
+            report(samples_done)
+            if time.monotonic() - last_save > SECONDS_BETWEEN_SAVES:
+                store.save()
+                last_save = time.monotonic()
+
+
+def _examine(phase: Check, items: list[Item]) -> list[Verdict]:
+    """Call the phase, which may be a user's code, and return one validated verdict for each item."""
+    try:
+        verdicts = phase.examine(items)
+    except BadSample as error:
+        # A picture's header was fine, and its pixels are not. Examining the items singly finds whose it is.
+        if len(items) == 1:
+            return [Verdict("unreadable", str(error))]
+        return [verdict for item in items for verdict in _examine(phase, [item])]
+    except Exception as error:
+        first_item = items[0]
+        error.add_note(f"In step `{phase.name}`, at {first_item.part.named(first_item.row_index)}")
+        raise
+    # By far the commonest result needs no validation.
+    if verdicts == [KEEP] and len(items) == 1:
+        return [KEEP]
+    if not isinstance(verdicts, list) or len(verdicts) != len(items):
+        raise UserError(f"step `{phase.name}`: `examine_all` must return a list with one verdict for each item.")
+    return [_validated(phase, item, verdict) for item, verdict in zip(items, verdicts, strict=True)]
+
+
+def _validated(phase: Check, item: Item, verdict: Verdict) -> Verdict:
+    """Return the verdict as it is to be stored. Raise `UserError` if the step is at fault."""
+    if not isinstance(verdict, Verdict) or not isinstance(verdict.reason, str):
+        problem = f"got {verdict!r:.80}. Return keep(), drop(REASON), review(REASON), rewrite(TEXTS) or SKIP"
+        raise _faulty_step(phase, item, problem)
+    if verdict.score is not None and not math.isfinite(verdict.score):
+        return Verdict("review", f"the score is {verdict.score}")
+    if verdict.texts is None:
+        return verdict
+    if verdict.texts == item.texts:
+        return Verdict("keep", score=verdict.score)
+    try:
+        # Applying the rewrite checks its tags, and cuts off any turns after the last answer.
+        applied_texts = replace(item, new_texts=verdict.texts).texts
+    except BadSample as error:
+        raise _faulty_step(phase, item, f"{error}. Correct the step") from None
+    return verdict._replace(texts=applied_texts)
+
+
+def _faulty_step(phase: Check, item: Item, problem: str) -> UserError:
+    return UserError(f"step `{phase.name}`, at {item.part.named(item.row_index)}: {problem}.")

@@ -1,0 +1,261 @@
+"""Cuts sources into parts and reads each once, to number its rows and find those that training could not read."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from stat import S_ISDIR
+from typing import NamedTuple
+
+import numpy as np
+
+from internvl_train.config import Source
+from internvl_train.curate.runner.parts import (
+    BAD_ROWS_FILE,
+    BLANK_LINE_DIGEST,
+    ROW_TABLE_DTYPE,
+    ROW_TABLE_FILE,
+    WORK_VERSION,
+    Part,
+)
+from internvl_train.curate.runner.workers import PartWorkers
+from internvl_train.data.index.indexing import lay_out
+from internvl_train.data.media.images import image_size
+from internvl_train.data.media.video import measure_videos
+from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.containers.record import stand_in
+from internvl_train.data.sources.files import SourceFile, list_files
+from internvl_train.data.sources.scanning import ParsedRow, scan_rows
+from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
+from internvl_train.errors import BadSample, RowFault
+from internvl_train.io.atomic import atomic_folder, remove_drafts, remove_folder
+from internvl_train.io.cache import cache_key
+from internvl_train.io.urls import is_remote, redacted
+
+_SUMMARY_FILE = "summary.json"
+# This lists the local images and videos that the part's rows name.
+_MEDIA_PATHS_FILE = "files.json"
+# A row that is not even JSON has no content to digest.
+_UNPARSED_DIGEST = 1
+
+
+class _PartSummary(NamedTuple):
+    """What reading a part found. It is stored as a JSON list, in the order of these fields."""
+
+    # Blank lines count too.
+    rows: int
+    samples: int
+    bad_rows: int
+    media_files: int
+    holds_media: bool
+    names_files: bool
+    # This changes when one of the local images and videos that the rows name does.
+    media_stamp: str
+
+
+class _ReadPart(NamedTuple):
+    part: Part
+    summary: _PartSummary
+
+
+def read_parts(
+    sources: dict[str, Source], work_dir: Path, cache_dir: Path, workers: PartWorkers, is_test: bool = False
+) -> list[Part]:
+    """Return the parts of all sources in order, on every rank, with all their fields filled in."""
+    distributed = workers.distributed
+    files_by_source = distributed.on_main(
+        lambda: {name: list_files(name, source, cache_dir) for name, source in sources.items()}
+    )
+    lay_out(lambda: [file for files in files_by_source.values() for file in files], cache_dir, distributed)
+    unread_parts = distributed.on_main(partial(_list_parts, sources, files_by_source, work_dir, cache_dir, is_test))
+    summaries = workers.map("Reading", _read_part, unread_parts)
+
+    read_by_source: dict[str, list[_ReadPart]] = {name: [] for name in sources}
+    for part, summary in zip(unread_parts, summaries, strict=True):
+        read_by_source[part.source_name].append(_ReadPart(part, summary))
+    parts = []
+    for name, source_parts in read_by_source.items():
+        completed = _complete_parts(source_parts)
+        distributed.on_main(partial(_refuse_if_unusable, name, completed, is_test))
+        parts += [read.part for read in completed]
+    return parts
+
+
+def _list_parts(
+    sources: Mapping[str, Source],
+    files_by_source: Mapping[str, Sequence[SourceFile]],
+    work_dir: Path,
+    cache_dir: Path,
+    is_test: bool,
+) -> list[Part]:
+    """Return one part, not yet read, for each span of each file."""
+    parts = []
+    for name, source in sources.items():
+        parse_settings = (source.root, source.caption_prompt, source.system_prompt, source.category, is_test)
+        # The same file may be listed twice, and two workers must not share a folder.
+        times_listed = Counter[str]()
+        for file in files_by_source[name]:
+            times_listed[file.url] += 1
+            layout = file.layout()
+            for span in layout.spans:
+                key = cache_key(
+                    WORK_VERSION, name, times_listed[file.url], file.url, file.folder.name, span, parse_settings
+                )
+                folder = work_dir / "parts" / key[:2] / key
+                parts.append(Part(name, source, file, layout.kind, span, folder, cache_dir, is_test))
+    return parts
+
+
+def _complete_parts(source_parts: Sequence[_ReadPart]) -> list[_ReadPart]:
+    """Return the parts of one source with the fields that reading has made known, such as where their rows start."""
+    completed = []
+    previous: Part | None = None
+    rows_before_in_file = 0
+    rows_before_in_source = 0
+    for part, summary in source_parts:
+        # A file that is listed twice in a row shows only in that its spans start over.
+        continues_file = previous is not None and previous.file == part.file and previous.span.start < part.span.start
+        if not continues_file:
+            rows_before_in_file = 0
+        complete_part = replace(
+            part,
+            key=cache_key(part.folder.name, summary.media_stamp),
+            rows_before_in_file=rows_before_in_file,
+            rows_before_in_source=rows_before_in_source,
+            holds_media=summary.holds_media,
+            names_files=summary.names_files,
+        )
+        completed.append(_ReadPart(complete_part, summary))
+        rows_before_in_file += summary.rows
+        rows_before_in_source += summary.rows
+        previous = part
+    return completed
+
+
+def _refuse_if_unusable(source_name: str, source_parts: Sequence[_ReadPart], is_test: bool) -> None:
+    """Refuse a source that has no usable row, or none of its images.
+
+    Unlike training, curation takes any share of bad rows, except in a test set, where each could hide a leak.
+    """
+    samples = sum(read.summary.samples for read in source_parts)
+    media_files = sum(read.summary.media_files for read in source_parts)
+    refuse_if_nothing_left(source_name, samples, media_files, _skipped_rows(source_parts))
+    if is_test:
+        bad_rows = sum(read.summary.bad_rows for read in source_parts)
+        refuse_if_too_many(bad_rows, samples + bad_rows, _skipped_rows(source_parts))
+        for skipped_row in _skipped_rows(source_parts):
+            print(f"{skipped_row}. Its leaks cannot be found.", flush=True)
+
+
+def _skipped_rows(source_parts: Sequence[_ReadPart]) -> Iterator[SkippedRow]:
+    for part, summary in source_parts:
+        if not summary.bad_rows:
+            continue
+        url = redacted(part.file.url)
+        for row_index, error in part.bad_rows().items():
+            yield SkippedRow(part.source_name, url, part.row_number(row_index), error.reason, error.kind)
+
+
+def _read_part(part: Part) -> _PartSummary:
+    """Return the part's summary. An earlier run's is reused, unless an image or a video has changed since."""
+    if part.folder.exists():
+        summary = _PartSummary._make(json.loads((part.folder / _SUMMARY_FILE).read_bytes()))
+        media_paths = json.loads((part.folder / _MEDIA_PATHS_FILE).read_bytes())
+        if summary.media_stamp == _media_stamp(media_paths):
+            return summary
+        # The verdicts on the part go with it.
+        remove_folder(part.folder)
+    return _scan_part(part)
+
+
+def _scan_part(part: Part) -> _PartSummary:
+    """Parse every row, and write the part's folder."""
+    row_table: list[tuple[int, int, int]] = []
+    bad_rows: list[tuple[int, str, RowFault]] = []
+    # The dict serves as an ordered set.
+    media_paths: dict[str, None] = {}
+    samples = 0
+    media_files = 0
+    holds_media = False
+    names_files = False
+    rows = scan_rows(
+        part.source,
+        part.file,
+        part.container_kind,
+        part.span,
+        _check_media_headers,
+        first_number=0,
+        needs_answer=not part.is_test,
+        may_use_threads=True,
+    )
+    for row in rows:
+        if row is None:
+            row_table.append((BLANK_LINE_DIGEST, 0, 0))
+            continue
+        record = row.record
+        digest = _row_digest(record.row) if isinstance(record.row, Row) else _UNPARSED_DIGEST
+        row_table.append((digest, record.offset, record.size))
+        files = row.sample.files if row.sample else []
+        # A bad row's paths count too, so that the part is read again when a missing image turns up.
+        for file in files:
+            if file.content is None and not is_remote(file.name):
+                media_paths[file.name] = None
+        if isinstance(row.result, BadSample):
+            bad_rows.append((row.number, row.result.reason, row.result.kind))
+            continue
+        samples += 1
+        media_files += len(files)
+        holds_media = holds_media or any(file.content is not None for file in files)
+        names_files = names_files or any(file.content is None for file in files)
+
+    summary = _PartSummary(
+        rows=len(row_table),
+        samples=samples,
+        bad_rows=len(bad_rows),
+        media_files=media_files,
+        holds_media=holds_media,
+        names_files=names_files,
+        media_stamp=_media_stamp(media_paths),
+    )
+    remove_drafts(part.folder.parent, part.folder.name)
+    with atomic_folder(part.folder) as draft:
+        np.save(draft / ROW_TABLE_FILE, np.array(row_table, ROW_TABLE_DTYPE))
+        (draft / _SUMMARY_FILE).write_text(json.dumps(summary))
+        (draft / BAD_ROWS_FILE).write_text(json.dumps(bad_rows))
+        (draft / _MEDIA_PATHS_FILE).write_text(json.dumps(list(media_paths)))
+    return summary
+
+
+def _check_media_headers(row: ParsedRow) -> None:
+    """Raise `BadSample` unless the header of each image and video can be read."""
+    for image in row.sample.images:
+        image_size(image)
+    measure_videos(row.sample.videos)
+
+
+def _media_stamp(paths: Iterable[str]) -> str:
+    """Return a hash of the size, time and mode of each file, and of each frame in a folder. Files may be missing."""
+    digest = hashlib.sha256()
+    for path in map(Path, paths):
+        with suppress(OSError, ValueError):
+            statuses = [path.stat()]
+            if S_ISDIR(statuses[0].st_mode):
+                statuses += [frame.stat() for frame in sorted(path.iterdir())]
+            for status in statuses:
+                digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_mode},".encode())
+        digest.update(b"\n")
+    return digest.hexdigest()
+
+
+def _row_digest(row: Row) -> int:
+    """Return 64 bits that identify the row's content, and are never those of a blank line.
+
+    Decisions files store these, so a change to what they cover is a new decisions format.
+    """
+    text = json.dumps([row.fields, list(row.members.values())], default=stand_in, sort_keys=True)
+    digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
+    return _UNPARSED_DIGEST if digest == BLANK_LINE_DIGEST else digest

@@ -1,0 +1,36 @@
+"""A phase is one sweep of a step over the data, in the form that the runner takes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from internvl_train.curate.item import Item
+from internvl_train.curate.step import Verdict
+
+
+@dataclass(frozen=True)
+class Check:
+    """A step, or one phase of a step that has several, ready to run."""
+
+    # The results list its verdicts under this name.
+    name: str
+    # Its verdicts are stored under this key, which changes whenever they could.
+    key: str
+    # It examines only the sources of these names.
+    sources: frozenset[str]
+    # These three mean what `examine_all`, `decide` and `batch` mean in a `Step`.
+    examine: Callable[[list[Item]], list[Verdict]]
+    decide: Callable[[Verdict], Verdict] | None = None
+    batch: int = 0
+    # An earlier phase may leave a folder with a file PART_KEY.json for each part, of [row index, value] pairs.
+    # Each value becomes that row's `Item.given`. A row without a value is kept unexamined.
+    given: Path | None = None
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether it needs a group to itself, since it runs differently or is stored differently from a plain rule."""
+        return bool(self.batch or self.given or self.decide)
+
+
+# These phases run together, on one reading of each part.
+PhaseGroup = tuple[Check, ...]

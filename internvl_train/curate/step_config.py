@@ -1,0 +1,155 @@
+"""Turns the `steps` of a curation's config into `Step` objects."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from internvl_train.config import Source
+from internvl_train.config.documents import Document
+from internvl_train.config.overrides import Override
+from internvl_train.config.problems import nearest, refusal, unknown_among
+from internvl_train.config.schema import as_list
+from internvl_train.curate.builtin_steps import BUILTIN_STEPS, DEFAULT_STEPS
+from internvl_train.curate.models.judges import Quality
+from internvl_train.curate.step import READ, REVIEW, Step
+from internvl_train.errors import UserError
+
+# One step as a config spells it: its word, or its `MODULE:CLASS`, under `step`, and its settings beside that.
+StepConfig = dict[str, Any]
+
+_DEFAULTS = "defaults"
+_DEFAULTS_KEYS = ["step", "without", "exempt", "only"]
+_EXAMPLE = "like `loops`, or {step: length, max_characters: 5000}"
+
+
+def build_steps(value: Any, overrides: Sequence[Override], document: Document) -> list[Step]:
+    """Return the steps that `value`, the config's `steps`, lists. Each override's key is `steps.NAME.SETTING`."""
+    configs = _configs_by_name(_listed_configs(value, document), document)
+    for override in overrides:
+        name, _, setting = override.key.removeprefix("steps.").rpartition(".")
+        if name not in configs:
+            raise UserError(
+                f"{override.origin}: steps.{name}: is not one of the steps {', '.join(configs)}. Correct it."
+            )
+        configs[name][setting] = override.value
+    return [_build_step(name, config, document) for name, config in configs.items()]
+
+
+def check_source_names(step: Step, sources: dict[str, Source], document: Document) -> None:
+    """Refuse a setting of the step that names a source or a category which does not exist."""
+    categories = [source.category for source in sources.values() if source.category]
+    known_names = [*sources, *categories]
+    names_by_setting: dict[str, Any] = {"exempt": step.exempt, "only": step.only}
+    if isinstance(step, Quality):
+        names_by_setting["domains"] = step.domains
+    for setting, names in names_by_setting.items():
+        for name in names:
+            if name not in known_names:
+                raise UserError(
+                    f"{document}: steps.{step.name}.{setting}: `{name}` is neither a source nor a category. "
+                    f"Did you mean `{nearest(name, known_names, cutoff=0)}`?"
+                )
+
+
+def _listed_configs(value: Any, document: Document) -> list[StepConfig]:
+    """Return each element of `steps` as a mapping, also one that is written as a bare word."""
+    if value is None:
+        value = _DEFAULTS
+    if not isinstance(value, list | str):
+        raise UserError(f"{document}: steps: must be a list of steps, each {_EXAMPLE}.")
+    configs = []
+    for number, element in enumerate(as_list(value), 1):
+        config = {"step": element} if isinstance(element, str) else element
+        if not isinstance(config, dict) or not isinstance(config.get("step"), str):
+            raise UserError(f"{document}: steps, entry {number}: must name its `step`, {_EXAMPLE}.")
+        configs.append(config)
+    return configs
+
+
+def _configs_by_name(listed: list[StepConfig], document: Document) -> dict[str, StepConfig]:
+    """Return a copy of each step's config under the step's name, in order, with `defaults` spelled out."""
+    listed_names = [_name_of(config) for config in listed]
+    expanded = []
+    for config in listed:
+        if config["step"] == _DEFAULTS:
+            expanded += _expand_defaults(config, listed_names, document)
+        else:
+            expanded.append(config)
+
+    configs: dict[str, StepConfig] = {}
+    for config in expanded:
+        name = _name_of(config)
+        if name in configs or name in (READ, REVIEW) or "." in name:
+            raise UserError(
+                f"{document}: steps: the name `{name}` is taken or has a dot. Give that step another `name`."
+            )
+        configs[name] = dict(config)
+    return configs
+
+
+def _name_of(config: StepConfig) -> str:
+    """Return the step's `name`, or else its word, or the CLASS of `MODULE:CLASS`."""
+    return str(config.get("name") or config["step"].rpartition(":")[2])
+
+
+def _expand_defaults(config: StepConfig, listed_names: list[str], document: Document) -> list[StepConfig]:
+    """Return the default steps, except those in `without` and those that the config lists itself."""
+    for key in config:
+        if key not in _DEFAULTS_KEYS:
+            raise UserError(f"{document}: steps.{_DEFAULTS}.{key}: {unknown_among(str(key), _DEFAULTS_KEYS)}")
+    without = [str(name) for name in as_list(config.get("without"))]
+    for name in without:
+        if name not in DEFAULT_STEPS:
+            raise UserError(
+                f"{document}: steps.{_DEFAULTS}.without: `{name}` is not one of {', '.join(DEFAULT_STEPS)}. Correct it."
+            )
+    shared_settings: dict[str, Any] = {key: config[key] for key in ("exempt", "only") if key in config}
+    left_out = {*without, *listed_names}
+    return [{"step": word, **shared_settings} for word in DEFAULT_STEPS if word not in left_out]
+
+
+def _build_step(name: str, config: StepConfig, document: Document) -> Step:
+    step_class = _find_step_class(config["step"], document)
+    settings = {key: value for key, value in config.items() if key != "step"}
+    settings["name"] = name
+    try:
+        return step_class.model_validate(settings)
+    except ValidationError as error:
+        raise refusal(error, lambda _: str(document), ("steps", name), list(step_class.model_fields)) from None
+
+
+def _find_step_class(word: str, document: Document) -> type[Step]:
+    if word in BUILTIN_STEPS:
+        return BUILTIN_STEPS[word]
+    if ":" in word:
+        return _import_step_class(word, document)
+    if match := nearest(word, [*BUILTIN_STEPS, _DEFAULTS]):
+        hint = f"Did you mean `{match}`?"
+    else:
+        hint = f"They are {', '.join(BUILTIN_STEPS)}; name your own like MODULE:CLASS."
+    raise UserError(f"{document}: steps: there is no step `{word}`. {hint}")
+
+
+def _import_step_class(word: str, document: Document) -> type[Step]:
+    """Import a user's `MODULE:CLASS`, which is installed, or lies beside the config or in the working directory."""
+    module_name, _, class_name = word.partition(":")
+    if module_name == "__main__":
+        raise UserError(
+            f"{document}: steps: `{word}`: worker processes must import it. Move it into a module of its own."
+        )
+    # These come last, so that a file beside the config cannot stand in for a library. Workers inherit the list.
+    folders = [str(document.folder.absolute()), str(Path.cwd())]
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    try:
+        step_class = getattr(import_module(module_name), class_name, None)
+    except (ModuleNotFoundError, ValueError, TypeError) as error:
+        raise UserError(f"{document}: steps: `{word}`: {error}. Install it, or put it beside the config.") from None
+    if not (isinstance(step_class, type) and issubclass(step_class, Step)):
+        raise UserError(
+            f"{document}: steps: `{word}` must be a subclass of internvl_train.curate.Step. Correct the name."
+        )
+    return step_class

@@ -1,4 +1,4 @@
-"""Runs curations, and makes what they read."""
+"""Runs curations, reads their results, and makes the texts and pictures that they examine."""
 
 import json
 import random
@@ -13,61 +13,74 @@ from internvl_train.cli.summaries import print_curation
 from tests.builders import read_lines, write_source
 
 SYLLABLES = [start + vowel for start in "bdfgklmnprstvz" for vowel in "aeiou"]
+# The `loops` step drops this answer.
 LOOP = "The cat sat on the mat. " * 9
 
 
 def write_curation(folder, sources, steps=None, **settings):
-    """`sources` may be the rows of a single one, whose root is `folder`."""
+    """Write a config and return its path. `sources` may be the rows of a single source, `s`, rooted at `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     if isinstance(sources, list):
         sources = {"s": write_source(folder / "rows.jsonl", sources, folder)}
     config = {"sources": sources, "output_dir": str(folder / "out"), "cache_dir": str(folder / "cache"), **settings}
-    (folder / "curate.yaml").write_text(
-        yaml.safe_dump(config | ({} if steps is None else {"steps": steps}), sort_keys=False)
-    )
-    return folder / "curate.yaml"
+    if steps is not None:
+        config["steps"] = steps
+    path = folder / "curate.yaml"
+    path.write_text(yaml.safe_dump(config, sort_keys=False))
+    return path
 
 
 def run(config, *overrides):
+    """Curate and print as the command does, and return the output folder."""
     result = api.curate(config, overrides)
     print_curation(result)
     return result.review_page.parent
 
 
 def curated(folder, sources, steps=None, **settings):
+    """Write a config, run it, and return the output folder."""
     return run(write_curation(folder, sources, steps, **settings))
 
 
 def rejected(output, name="rejected.jsonl"):
-    """The step that stopped each row, by its number."""
+    """Return the name of the step that stopped each row, by the row's number."""
     return {line["row"]: line["step"] for line in read_lines(output / name)}
 
 
 def kept(output, source="s"):
+    """Return the kept rows of a JSONL source."""
     return [json.loads(line) for line in (output / "kept" / f"{source}.jsonl").read_bytes().splitlines()]
 
 
 def scores(output, step):
-    return [next((one.get("score") for one in row["curation"] if one["step"] == step), None) for row in kept(output)]
+    """Return the score that the step gave each kept row, or None where it gave none."""
+
+    def score_of(row):
+        return next((event.get("score") for event in row["curation"] if event["step"] == step), None)
+
+    return [score_of(row) for row in kept(output)]
 
 
 def results(output):
-    """Every file that users get. The page names its folder."""
-    files = (path for path in output.rglob("*") if path.is_file() and not str(path.relative_to(output)).startswith("."))
-    return {
-        str(path.relative_to(output)): path.read_bytes()
-        .replace(bytes(output), b"")
-        .replace(output.name.encode() + b": review", b"")
-        for path in files
-    }
+    """Return the content of every file that users get, by its relative path, to compare two output folders."""
+    contents = {}
+    for path in output.rglob("*"):
+        name = str(path.relative_to(output))
+        if path.is_file() and not name.startswith("."):
+            # The review page names its folder, in its text and in its title.
+            content = path.read_bytes().replace(bytes(output), b"")
+            contents[name] = content.replace(output.name.encode() + b": review", b"")
+    return contents
 
 
 def prose(seed, words=40):
+    """Return made-up words, which share next to nothing with those of another seed."""
     draws = random.Random(seed)
     return " ".join("".join(draws.choices(SYLLABLES, k=3)) for _ in range(words))
 
 
 def photo(seed, size=(96, 64)):
+    """Return a picture of smooth noise, which is the same at any size."""
     noise = np.random.default_rng(seed).integers(256, size=(6, 8, 3), dtype=np.uint8)
     return Image.fromarray(noise).resize(size, Image.Resampling.BICUBIC)
 
@@ -79,6 +92,7 @@ def disc(colour):
 
 
 def invoice(total):
+    """Return a page of text, which differs from another only in its total."""
     picture = Image.new("RGB", (800, 1100), "white")
     lines = [prose(line, 9) for line in range(25)] + [f"Total: {total}"]
     ImageDraw.Draw(picture).multiline_text((40, 40), "\n".join(lines), "black", ImageFont.load_default(16), spacing=20)
@@ -86,10 +100,13 @@ def invoice(total):
 
 
 def saved(folder, name, picture):
+    """Save the picture, and return its name for a row to use."""
     picture.save(folder / name)
     return name
 
 
 def encoded(picture, kind="PNG"):
-    picture.save(file := BytesIO(), kind)
+    """Return the bytes of the picture's file."""
+    file = BytesIO()
+    picture.save(file, kind)
     return file.getvalue()

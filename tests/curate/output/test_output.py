@@ -22,14 +22,22 @@ REPLACE = {"step": "tests.curate.own_steps:Replace", "old": "e", "new": "3"}
 
 
 def trained_on(folder, sources):
+    """Return all that training would get from the sources."""
     return contents(prepare_all(folder, sources)[1])
 
 
 def replaced(record):
+    """Return the row as the `REPLACE` step should leave it."""
+
     def text(turn):
         return "<image>".join(piece.replace("e", "3") for piece in turn["value"].split("<image>"))
 
     return record | {"conversations": [turn | {"value": text(turn)} for turn in record["conversations"]]}
+
+
+def first_json_member(tar_path):
+    with tarfile.open(tar_path) as archive:
+        return json.load(archive.extractfile(archive.next()))
 
 
 @pytest.mark.parametrize("store", CONTAINERS)
@@ -56,7 +64,8 @@ def test_kept_rows_gain_only_their_history_and_every_other_row_is_listed(tmp_pat
     assert "Kept 1 of 5 rows" in command("curate", config)
     assert before.items() <= snapshot(tmp_path).items()
 
-    output, texts = tmp_path / "out", ["<image>\n你好?", "He3o."]
+    output = tmp_path / "out"
+    texts = ["<image>\n你好?", "He3o."]
     history = [
         {"step": "length", "score": 6},
         {"step": "loops", "score": 0},
@@ -65,7 +74,7 @@ def test_kept_rows_gain_only_their_history_and_every_other_row_is_listed(tmp_pat
     turns = [turn | {"value": text} for turn, text in zip(first["conversations"], texts, strict=True)]
     assert kept(output) == [first | {"conversations": turns, "curation": history}]
     lines = read_lines(output / "rejected.jsonl")
-    assert [(one["source"], one["row"], one["id"], one["step"]) for one in lines] == [
+    assert [(line["source"], line["row"], line["id"], line["step"]) for line in lines] == [
         ("s", 3, 7, "loops"),
         ("s", 4, None, "read"),
         ("s", 5, 9, "read"),
@@ -98,14 +107,13 @@ def test_tars_and_tables_keep_their_other_members_and_columns(tmp_path):
     }
     output = curated(tmp_path, sources, ["loops", REPLACE | {"old": "Three"}])
     with tarfile.open(output / "kept" / "tar" / "000000.tar") as archive:
-        found = [(member.name, archive.extractfile(member).read()) for member in archive]
-    assert [name for name, _ in found] == [
-        f"a/1.{kind}" for kind in ("json", "png", "txt", "cls", "json", "npy", "jpg")
-    ]
-    assert all(content == members[name] for name, content in found if not name.endswith("json"))
-    assert json.loads(found[4][1])["url"] == "u"
-    with tarfile.open(output / "kept" / "table" / "000000.tar") as archive:
-        fields = json.load(archive.extractfile(archive.next()))
+        written = [(member.name, archive.extractfile(member).read()) for member in archive]
+    suffixes = ("json", "png", "txt", "cls", "json", "npy", "jpg")
+    assert [name for name, _ in written] == [f"a/1.{suffix}" for suffix in suffixes]
+    assert all(content == members[name] for name, content in written if not name.endswith("json"))
+    _, second_json = (content for name, content in written if name.endswith("json"))
+    assert json.loads(second_json)["url"] == "u"
+    fields = first_json_member(output / "kept" / "table" / "000000.tar")
     assert fields | {"curation": 0} == columns | {"image": "png", "seen": "2020-01-02 00:00:00.000000", "curation": 0}
     assert len(prepare_all(tmp_path, str(output / "meta.json"))[1].indexes["tar"].samples) == 2
 
@@ -114,21 +122,25 @@ def test_tars_and_tables_keep_their_other_members_and_columns(tmp_path):
 @pytest.mark.parametrize("folders", [["a b"], ["a b", "c"]])
 def test_paths_still_lead_to_their_files(tmp_path, is_remote, folders):
     for number, name in enumerate(folders):
-        (folder := tmp_path / name).mkdir()
-        image, _ = saved(folder, "图 1%.png", photo(number)), write_video(folder / "v.mp4", 3 + number)
+        folder = tmp_path / name
+        folder.mkdir()
+        image = saved(folder, "图 1%.png", photo(number))
+        write_video(folder / "v.mp4", 3 + number)
         chat = row("<image>One?", "Yes.", "<image>Two?", "No.", image=[image, image])
         for file, turns in {"rows": chat, "cut": row("<image>One?", "Yes.", image=image)}.items():
             write_source(folder / f"{file}.jsonl", [turns, row("?", "x") | {"video": "v.mp4"}])
     with serving(tmp_path) as server:
-        places = [f"{server.url}/{name.replace(' ', '%20')}" if is_remote else tmp_path / name for name in folders]
-        whole, cut = ({"s": {"annotation": [f"{one}/{file}.jsonl" for one in places]}} for file in ("rows", "cut"))
+        roots = [f"{server.url}/{name.replace(' ', '%20')}" if is_remote else tmp_path / name for name in folders]
+        whole = {"s": {"annotation": [f"{root}/rows.jsonl" for root in roots]}}
+        cut = {"s": {"annotation": [f"{root}/cut.jsonl" for root in roots]}}
         for steps, expected in (([], whole), (["tests.curate.own_steps:FirstExchange"], cut)):
             output = curated(tmp_path, whole, steps)
             assert trained_on(tmp_path, str(output / "meta.json")) == trained_on(tmp_path, expected)
 
 
 def test_rows_keep_their_shape_where_it_can_say_the_same(tmp_path):
-    png, exchange = encoded(photo(0)), {"user": "Q?", "assistant": "A.", "source": "a book"}
+    png = encoded(photo(0))
+    exchange = {"user": "Q?", "assistant": "A.", "source": "a book"}
     chat = row("<image>Q?", "A.", image=saved(tmp_path, "a.png", photo(0)))
     chat["conversations"][1]["rating"] = 5
     (tmp_path / "sub").mkdir()
@@ -145,13 +157,10 @@ def test_rows_keep_their_shape_where_it_can_say_the_same(tmp_path):
         "s": write_source(tmp_path / "s.jsonl", [{"conversations": [], "messages": turns}]),
     }
     output = curated(tmp_path, sources, ["tests.curate.own_steps:FirstExchange", REPLACE | {"old": "ll"}])
-    assert kept(output, "roots")[1] | {"curation": 0} == chat | {
-        "image": str(tmp_path / "sub" / "a.png"),
-        "curation": 0,
-    }
+    chat_with_whole_path = chat | {"image": str(tmp_path / "sub" / "a.png")}
+    assert kept(output, "roots")[1] | {"curation": 0} == chat_with_whole_path | {"curation": 0}
     assert kept(output)[0]["messages"][1]["content"] == "He3o."
-    with tarfile.open(output / "kept" / "table" / "000000.tar") as archive:
-        fields = json.load(archive.extractfile(archive.next()))
+    fields = first_json_member(output / "kept" / "table" / "000000.tar")
     assert (fields["texts"], fields["images"]) == ([exchange], [{"bytes": "png", "path": "x.png"}])
     with tarfile.open(output / "kept" / "tar" / "000000.tar") as archive:
         assert archive.getnames() == ["k.json", "k.npy", "k.png", "cut.json"]
@@ -176,10 +185,14 @@ def test_inputs_and_strangers_files_are_never_replaced(tmp_path):
 
 
 def test_sources_that_lose_everything(tmp_path, capsys):
-    rows = {"a/b": [row("?", "x")], "A b": [row("?", "y")], "loops": [row("?", LOOP)]}
-    sources = {name: write_source(tmp_path / f"{n}.jsonl", own) for n, (name, own) in enumerate(rows.items())}
+    sources = {
+        "a/b": write_source(tmp_path / "0.jsonl", [row("?", "x")]),
+        "A b": write_source(tmp_path / "1.jsonl", [row("?", "y")]),
+        "loops": write_source(tmp_path / "2.jsonl", [row("?", LOOP)]),
+    }
     output = curated(tmp_path, sources)
-    assert len({one["annotation"].lower() for one in json.loads((output / "meta.json").read_text()).values()}) == 2
+    meta = json.loads((output / "meta.json").read_text())
+    assert len({source["annotation"].lower() for source in meta.values()}) == 2
     assert "`loops` keeps 0 of 1 row, and is not in meta.json" in capsys.readouterr().out
     with pytest.raises(UserError, match="Nothing is left"):
         curated(tmp_path, {"loops": sources["loops"]})

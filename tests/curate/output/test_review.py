@@ -11,12 +11,14 @@ from internvl_train.errors import UserError
 from tests.builders import read_lines, row, write_source
 from tests.curate.curating import LOOP, curated, kept, photo, rejected, run, saved, write_curation
 
+# The page must show this as text, wherever the data puts it.
 MARKUP = "</script></pre><img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program:
         pytest.skip("needs chromium on the PATH")
     from playwright.sync_api import sync_playwright
 
@@ -26,16 +28,23 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page, problems = browser.new_page(), []
+    """Yield a page that fails the test on a script error, a console message or a request to the network."""
+    problems = []
+
+    def note_network_request(request):
+        if not request.url.startswith(("file:", "data:")):
+            problems.append(request.url)
+
+    page = browser.new_page()
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
+    page.on("request", note_network_request)
     yield page
     assert problems == []
 
 
-def mark(page, number, choice):
-    page.locator(".card", has_text=re.compile(rf"rows.jsonl, row {number}\b")).get_by_label(choice).check()
+def mark(page, row_number, choice):
+    page.locator(".card", has_text=re.compile(rf"rows.jsonl, row {row_number}\b")).get_by_label(choice).check()
 
 
 def save(page, output):
@@ -44,8 +53,13 @@ def save(page, output):
     download.value.save_as(output / download.value.suggested_filename)
 
 
+def was_kept_in_review(kept_row):
+    return any("kept in review" in event.get("note", "") for event in kept_row["curation"])
+
+
 def test_what_a_person_marks_is_applied_by_the_next_run(tmp_path, page):
-    image, smaller = saved(tmp_path, "a.png", photo(0)), saved(tmp_path, "b.jpg", photo(0).resize((72, 48)))
+    image = saved(tmp_path, "a.png", photo(0))
+    smaller = saved(tmp_path, "b.jpg", photo(0).resize((72, 48)))
     rows = [
         row("?", "Noise.", image=image),
         row("?", "Noise.", image=image),
@@ -78,13 +92,8 @@ def test_what_a_person_marks_is_applied_by_the_next_run(tmp_path, page):
     run(config)
     assert rejected(output) == {2: "review", 5: "loops", 7: "review", 8: "read"}
     assert rejected(output, "undecided.jsonl") == {}
-    (rows_kept,) = (read_lines(path) for path in (output / "kept").iterdir())
-    assert [any("kept in review" in one.get("note", "") for one in own["curation"]) for own in rows_kept] == [
-        False,
-        True,
-        True,
-        True,
-    ]
+    (kept_file,) = (output / "kept").iterdir()
+    assert [was_kept_in_review(kept_row) for kept_row in read_lines(kept_file)] == [False, True, True, True]
 
     page.reload()
     assert page.locator("#marked").inner_text() == "0 to keep, 0 to drop"
@@ -94,18 +103,17 @@ def test_what_a_person_marks_is_applied_by_the_next_run(tmp_path, page):
 
 
 def decide(output, step, choice):
-    """As the page's button does, for that step's first card."""
-    cards = [
-        json.loads(unescape(one.partition('"')[0]))
-        for one in (output / "review.html").read_text().split('data-decision="')[1:]
-    ]
+    """Save a decision on the step's first card as the page would, but with the BOM and line ends of Windows."""
+    attributes = re.findall(r'data-decision="([^"]*)"', (output / "review.html").read_text())
+    cards = [json.loads(unescape(attribute)) for attribute in attributes]
     decision = next(card for card in cards if card["step"] == step) | {"decision": choice}
     text = json.dumps({"format": 1, "decisions": [decision]}, indent=1)
     (output / "decisions.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
 
 
 def test_a_decision_follows_its_row_and_overrules_one_step(tmp_path, capsys):
-    flagged, others = row("?", f"{LOOP}$$x^2"), [row("One?", "x"), row("Two?", LOOP)]
+    flagged = row("?", f"{LOOP}$$x^2")
+    others = [row("One?", "x"), row("Two?", LOOP)]
     decide(curated(tmp_path, [flagged, others[0]]), "loops", "keep")
     assert rejected(curated(tmp_path, [*others, flagged])) == {2: "loops", 3: "latex"}
     assert len(kept(curated(tmp_path, [*others, flagged], ["loops"]))) == 2
@@ -114,10 +122,9 @@ def test_a_decision_follows_its_row_and_overrules_one_step(tmp_path, capsys):
 
 
 def test_the_page_shows_the_undecided_first_and_no_more_than_asked(tmp_path):
-    rows = [
-        row(f"{number}?", "x") | {"do": "review" if number == 7 else "drop" if number else "keep"}
-        for number in range(30)
-    ]
+    rows = [row(f"{number}?", "x") | {"do": "drop"} for number in range(30)]
+    rows[0]["do"] = "keep"
+    rows[7]["do"] = "review"
     text = (curated(tmp_path, rows, ["tests.curate.own_steps:ByField"], review_samples=3) / "review.html").read_text()
     assert "3 of 29 shown" in text
     assert "row 8" in text.split("<article")[1]

@@ -1,85 +1,114 @@
 """Finds each sample's likeliest earlier copies by sorting, without comparing all pairs.
 
-Samples are sorted by a few bytes of their sketches and compared with their neighbours, and then again by other bytes.
-Unlike buckets, a window stays small when a million samples share one question or one look.
+Samples are sorted by a few bytes of their fingerprints and compared with their neighbours, and then again by other
+bytes. Unlike buckets, a window stays small when a million samples share one question or one look.
+Here a sample is its index in the array of fingerprints.
 """
 
-import hashlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from internvl_train.curate.duplicates.pictures import MOST_DIFFERING_BITS
-from internvl_train.curate.duplicates.texts import SKETCH_BYTES, Wording
-from internvl_train.curate.item import Item
+from internvl_train.curate.duplicates.pictures import MAX_PHASH_DISTANCE
+from internvl_train.curate.duplicates.texts import SIGNATURE_BYTES
 from internvl_train.data.tables import IntArray
 
-PRINT = np.dtype([("exact", "S16"), ("wording", "u1", 4), ("text", "u1", SKETCH_BYTES), ("look", "u1", SKETCH_BYTES)])
-SUSPECTS = 3
+MAX_CANDIDATES = 3
+# After each sort, a sample is compared with this many that follow it.
 _WINDOW = 3
 # 16 bytes of MinHash estimate a similarity this badly, once in some thousand times.
-_SKETCH_ERROR = 0.4
+_SIGNATURE_ERROR = 0.4
+# A sort key takes this many bytes each from the text and the pHash. The next key starts `_KEY_STRIDE` bytes on.
+_KEY_BYTES = 4
+_KEY_STRIDE = 2
+_BITS_PER_BYTE = 8
 
 
-def print_of(item: Item, near: bool) -> bytes:
-    exact = hashlib.sha256(
-        repr([item.sample.system_prompt, [(t.role, t.supervised, t.text) for t in item.sample.turns]]).encode()
-    )
-    exact.update(b"".join(glance.digest for glance in item.glances))
-    if not near:
-        return exact.digest()[:16].ljust(PRINT.itemsize, b"\0")
-    wording, glances = Wording.of(item), item.glances
-    look = (
-        bytes(glances[at % len(glances)].sketch[at] for at in range(SKETCH_BYTES)) if glances else bytes(SKETCH_BYTES)
-    )
-    return exact.digest()[:16] + wording.digest()[:4] + wording.sketch() + look
+class Pairs(NamedTuple):
+    """Pairs of samples that may be copies, as three arrays of shape [pairs]."""
+
+    later: IntArray
+    earlier: IntArray
+    # How far apart their fingerprints are, in bits.
+    distance: IntArray
+
+    def select(self, selection: NDArray[Any]) -> "Pairs":
+        return Pairs(self.later[selection], self.earlier[selection], self.distance[selection])
 
 
-def first_copies(prints: NDArray[Any]) -> IntArray:
-    """For each sample, the first one that is exactly the same, which may be itself."""
-    _, first, group = np.unique(prints["exact"], return_index=True, return_inverse=True)
-    return first[group]
+def first_copies(fingerprints: NDArray[Any]) -> IntArray:
+    """Return for each sample the first one that is exactly the same, which may be itself."""
+    _, first_of_group, group = np.unique(fingerprints["exact_digest"], return_index=True, return_inverse=True)
+    return first_of_group[group]
 
 
-def near_pairs(prints: NDArray[Any], text_similarity: float) -> tuple[IntArray, IntArray]:
-    """The later and the earlier sample of each pair, sorted by the later and then by likeness."""
-    most_text_bytes = SKETCH_BYTES / 2 * (1 - text_similarity + _SKETCH_ERROR)
-    texts, looks = np.ascontiguousarray(prints["text"]), np.ascontiguousarray(prints["look"]).view(np.uint64)
-    best = np.empty((3, 0), np.int64)
-    for key in _sort_keys(prints):
+def near_pairs(fingerprints: NDArray[Any], text_similarity: float) -> Pairs:
+    """Pair each sample with up to `MAX_CANDIDATES` earlier ones, sorted by the later sample and then by distance."""
+    max_text_distance = SIGNATURE_BYTES / 2 * (1 - text_similarity + _SIGNATURE_ERROR)
+    signatures = np.ascontiguousarray(fingerprints["text_signature"])  # [samples, 32]
+    phashes = np.ascontiguousarray(fingerprints["phash"]).view(np.uint64)  # [samples, 4]
+    empty = np.empty(0, np.int64)
+    best = Pairs(empty, empty, empty)
+    for key in _sort_keys(fingerprints):
         order = np.argsort(key, kind="stable")
-        text, look, found = texts[order], looks[order], [best]
-        for gap in range(1, _WINDOW + 1):
-            differs = text[gap:] != text[:-gap]
-            text_bytes = np.maximum(differs[:, 0::2].sum(1), differs[:, 1::2].sum(1))  # Of answers, and of prompts.
-            close = np.flatnonzero(text_bytes <= most_text_bytes)
-            bits = np.bitwise_count(look[close + gap] ^ look[close]).sum(1, dtype=np.int64)
-            close, bits = close[bits <= MOST_DIFFERING_BITS], bits[bits <= MOST_DIFFERING_BITS]
-            one, other = order[close], order[close + gap]
-            found.append(np.stack([np.maximum(one, other), bits + 8 * text_bytes[close], np.minimum(one, other)]))
-        best = _nearest(np.concatenate(found, axis=1))
-    return best[0], best[2]
+        neighbours = _close_neighbours(order, signatures[order], phashes[order], max_text_distance)
+        best = _keep_nearest([best, *neighbours])
+    return best
 
 
-def _sort_keys(prints: NDArray[Any]) -> Iterator[NDArray[np.uint64]]:
-    def key(text: NDArray[np.uint8], look: NDArray[np.uint8]) -> NDArray[np.uint64]:
-        return np.ascontiguousarray(np.stack([text, look], axis=2)).reshape(-1, 8).view(">u8")[:, 0].astype(np.uint64)
-
-    # Equal wordings meet here even if a long template fills their sketches.
-    yield key(prints["wording"], prints["look"][:, :4])
-    for start in range(0, SKETCH_BYTES, 2):
-        columns = np.arange(start, start + 4) % SKETCH_BYTES
-        yield key(prints["text"][:, columns], prints["look"][:, columns])
+def _sort_keys(fingerprints: NDArray[Any]) -> Iterator[NDArray[np.uint64]]:
+    # Equal texts meet under this key even if a long template fills their signatures.
+    yield _interleave(fingerprints["text_digest"], fingerprints["phash"][:, :_KEY_BYTES])
+    for start in range(0, SIGNATURE_BYTES, _KEY_STRIDE):
+        columns = np.arange(start, start + _KEY_BYTES) % SIGNATURE_BYTES
+        yield _interleave(fingerprints["text_signature"][:, columns], fingerprints["phash"][:, columns])
 
 
-def _nearest(pairs: IntArray) -> IntArray:
-    """Of columns of (later, distance, earlier), the few nearest of each later sample, once each."""
-    pairs = pairs[:, np.lexsort(pairs[::-1])]
-    is_new = np.ones(pairs.shape[1], bool)
-    is_new[1:] = (pairs[:, 1:] != pairs[:, :-1]).any(0)
-    pairs = pairs[:, is_new]
-    is_near = np.ones(pairs.shape[1], bool)
-    is_near[SUSPECTS:] = pairs[0, SUSPECTS:] != pairs[0, :-SUSPECTS]
-    return pairs[:, is_near]
+def _interleave(text_bytes: NDArray[np.uint8], phash_bytes: NDArray[np.uint8]) -> NDArray[np.uint64]:
+    """Join two arrays of shape [samples, 4] into one number for each sample, taking a byte from each in turn."""
+    key_bytes = np.ascontiguousarray(np.stack([text_bytes, phash_bytes], axis=2)).reshape(-1, 2 * _KEY_BYTES)
+    return key_bytes.view(">u8")[:, 0].astype(np.uint64)
+
+
+def _close_neighbours(
+    samples: IntArray, signatures: NDArray[np.uint8], phashes: NDArray[np.uint64], max_text_distance: float
+) -> Iterator[Pairs]:
+    """Yield the pairs within the window whose texts and pictures are both close. All three arrays are in one order."""
+    for gap in range(1, _WINDOW + 1):
+        differs = signatures[gap:] != signatures[:-gap]
+        # The even bytes are the answers' and the odd ones the prompts'. Both must be close.
+        text_distance = np.maximum(differs[:, 0::2].sum(1), differs[:, 1::2].sum(1))
+        positions = np.flatnonzero(text_distance <= max_text_distance)
+
+        phash_distance = np.bitwise_count(phashes[positions + gap] ^ phashes[positions]).sum(1, dtype=np.int64)
+        looks_alike = phash_distance <= MAX_PHASH_DISTANCE
+        positions = positions[looks_alike]
+
+        left = samples[positions]
+        right = samples[positions + gap]
+        yield Pairs(
+            later=np.maximum(left, right),
+            earlier=np.minimum(left, right),
+            distance=phash_distance[looks_alike] + _BITS_PER_BYTE * text_distance[positions],
+        )
+
+
+def _keep_nearest(groups: list[Pairs]) -> Pairs:
+    """Merge groups of pairs, and keep the few nearest of each later sample, once each."""
+    pairs = Pairs(
+        later=np.concatenate([group.later for group in groups]),
+        earlier=np.concatenate([group.earlier for group in groups]),
+        distance=np.concatenate([group.distance for group in groups]),
+    )
+    pairs = pairs.select(np.lexsort((pairs.earlier, pairs.distance, pairs.later)))  # The last key sorts first.
+
+    is_new = np.ones(len(pairs.later), bool)
+    is_new[1:] = (pairs.later[1:] != pairs.later[:-1]) | (pairs.earlier[1:] != pairs.earlier[:-1])
+    pairs = pairs.select(is_new)
+
+    # A pair is one too many if the pair `MAX_CANDIDATES` before it has the same later sample.
+    is_among_nearest = np.ones(len(pairs.later), bool)
+    is_among_nearest[MAX_CANDIDATES:] = pairs.later[MAX_CANDIDATES:] != pairs.later[:-MAX_CANDIDATES]
+    return pairs.select(is_among_nearest)

@@ -6,16 +6,22 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from internvl_train.config.schema import Name
-from internvl_train.curate.models.loading import version_of_model
+from internvl_train.curate.models.loading import model_version
 from internvl_train.curate.step import Share, Step
 
 
 class Duplicates(Step):
+    """Keeps the first of each group of copies, and drops the samples that leak a test set."""
+
+    # If this is false, only identical text and pixels count.
     near: bool = True
-    # Jaccard similarity of the runs of three words.
+    # The least Jaccard similarity of two copies' runs of three words.
     text_similarity: Annotated[float, Field(ge=0.5, le=1)] = 0.8
+    # An embedding model that must also agree on the turns that differ.
     text_model: Name | None = None
+    # An embedding model that decides in place of the pixels.
     image_model: Name | None = None
+    # The least cosine under either model.
     embedding_similarity: Share = 0.95
     # A meta file, or sources.
     test_sets: Path | dict[str, Any] | None = None
@@ -23,4 +29,4 @@ class Duplicates(Step):
     leaks: Literal["image", "question"] = "image"
 
     def inputs(self) -> Any:
-        return [version_of_model(model) for model in (self.text_model, self.image_model) if model]
+        return [model_version(model) for model in (self.text_model, self.image_model) if model]

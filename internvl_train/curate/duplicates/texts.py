@@ -1,75 +1,96 @@
-"""When two samples say the same."""
+"""Hashes a sample's text, and measures how similar the texts of two samples are."""
 
 import hashlib
 import zlib
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from internvl_train.curate.item import Item
-from internvl_train.curate.words import words_of
+from internvl_train.curate.words import normalized_words
 
-SKETCH_BYTES = 32
+SIGNATURE_BYTES = 32
 # "Yes" is the answer to many questions, so a shorter answer is no sign that two similar questions are one.
-LONG_ANSWER_WORDS = 20
+_MIN_LONG_ANSWER_WORDS = 20
 _SHINGLE_WORDS = 3
-_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+# This is 2**64 over the golden ratio, the usual multiplier for hashing. It mixes the high bits best.
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
-class Wording:
-    # Who speaks, and where the pictures are.
-    shape: str
-    # All that the model is given, and all that it learns.
-    prompts: list[str]
-    answers: list[str]
+class NormalizedText:
+    """A sample's words, without case, spacing or the punctuation of sentences."""
+
+    # For each turn: who speaks, whether it is learned, and how many images and videos it has.
+    structure: str
+    # All that the model is given.
+    prompt_words: list[str]
+    # All that the model learns.
+    answer_words: list[str]
 
     @classmethod
-    def of(cls, item: Item) -> "Wording":
-        turns = item.sample.turns
-        prompts = [part for turn in turns if not turn.supervised for part in turn.parts if isinstance(part, str)]
-        shape = [(turn.role, turn.supervised, sum(not isinstance(part, str) for part in turn.parts)) for turn in turns]
-        prompt = " ".join([item.sample.system_prompt or "", *prompts])
-        return cls(str(shape), words_of(prompt), words_of(" ¶ ".join(item.answers)))
+    def of(cls, item: Item) -> Self:
+        prompts = [item.sample.system_prompt or ""]
+        structure = []
+        for turn in item.sample.turns:
+            texts = [piece for piece in turn.parts if isinstance(piece, str)]
+            media_count = len(turn.parts) - len(texts)
+            structure.append((turn.role, turn.supervised, media_count))
+            if not turn.supervised:
+                prompts += texts
+        return cls(
+            structure=str(structure),
+            prompt_words=normalized_words(" ".join(prompts)),
+            answer_words=normalized_words(" ¶ ".join(item.answers)),
+        )
+
+    @property
+    def has_long_answer(self) -> bool:
+        return len(self.answer_words) >= _MIN_LONG_ANSWER_WORDS
 
     def digest(self) -> bytes:
-        text = "\n".join([self.shape, " ".join(self.prompts), " ".join(self.answers)])
+        text = "\n".join([self.structure, " ".join(self.prompt_words), " ".join(self.answer_words)])
         return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
 
-    def sketch(self) -> bytes:
-        """Two sketches agree in about the share of bytes that their texts' similarity says."""
-        if len(self.answers) < LONG_ANSWER_WORDS:
+    def signature(self) -> bytes:
+        """Return a MinHash signature. Two agree in about the share of bytes that their texts' similarity says.
+
+        The even bytes are the answers' and the odd ones the prompts', so that neither a long shared prompt nor a stock
+        answer decides the whole. A text with a short answer matches only its equal, so its digest serves.
+        """
+        if not self.has_long_answer:
             return self.digest()
-        # Each half on its own, so that neither a long shared prompt nor a stock answer decides the whole.
-        return np.stack([_min_hash(self.answers), _min_hash(self.prompts)], axis=1).astype(np.uint8).tobytes()
+        interleaved = np.stack([_min_hash(self.answer_words), _min_hash(self.prompt_words)], axis=1)
+        return interleaved.astype(np.uint8).tobytes()
 
 
-def similarity(one: Wording, other: Wording, has_media: bool) -> float:
-    if one == other:
+def word_similarity(first: NormalizedText, second: NormalizedText, has_media: bool) -> float:
+    """Return the lower of the prompts' and the answers' Jaccard similarity, or 0 for texts that cannot be copies."""
+    if first == second:
         return 1
-    if one.shape != other.shape or min(len(one.answers), len(other.answers)) < LONG_ANSWER_WORDS:
+    if first.structure != second.structure or not (first.has_long_answer and second.has_long_answer):
         return 0
-    if one.prompts != other.prompts:
+    if first.prompt_words != second.prompt_words:
         # Another question on the same picture, or the same problem with other numbers, is another sample.
-        if has_media or _numbers(one.prompts) != _numbers(other.prompts):
+        if has_media or _numbers(first.prompt_words) != _numbers(second.prompt_words):
             return 0
         # So is one where a word, such as `ascending`, has changed and the answer with it.
-        shorter, longer = sorted((" ".join(one.prompts), " ".join(other.prompts)), key=len)
-        if one.answers != other.answers and shorter not in longer:
+        shorter, longer = sorted((" ".join(first.prompt_words), " ".join(second.prompt_words)), key=len)
+        if first.answer_words != second.answer_words and shorter not in longer:
             return 0
-    return min(_jaccard(one.prompts, other.prompts), _jaccard(one.answers, other.answers))
+    return min(_jaccard(first.prompt_words, second.prompt_words), _jaccard(first.answer_words, second.answer_words))
 
 
-def shingles(words: list[str], length: int) -> NDArray[np.uint64]:
-    """A hash of each run of that many words, or of all of them if there are fewer."""
-    codes = np.array([zlib.crc32(word.encode(errors="surrogatepass")) for word in words], np.uint64)
-    count = max(1, len(words) - length + 1)
-    hashes = np.zeros(count, np.uint64)
-    for start in range(min(length, len(words))):
-        hashes = (hashes + codes[start : start + count]) * _MULTIPLIER
+def shingle_hashes(words: list[str], length: int) -> NDArray[np.uint64]:
+    """Return a hash of each shingle, which is a run of `length` words. Fewer words than that make one shingle."""
+    word_hashes = np.array([zlib.crc32(word.encode(errors="surrogatepass")) for word in words], np.uint64)
+    shingle_count = max(1, len(words) - length + 1)
+    hashes = np.zeros(shingle_count, np.uint64)
+    for offset in range(min(length, len(words))):
+        hashes = (hashes + word_hashes[offset : offset + shingle_count]) * _HASH_MULTIPLIER
     return hashes
 
 
@@ -77,20 +98,23 @@ def _numbers(words: list[str]) -> list[str]:
     return [word for word in words if any(map(str.isdigit, word))]
 
 
-def _jaccard(one: list[str], other: list[str]) -> float:
-    first, second = (set(shingles(words, _SHINGLE_WORDS).tolist()) for words in (one, other))
+def _jaccard(first_words: list[str], second_words: list[str]) -> float:
+    first = set(shingle_hashes(first_words, _SHINGLE_WORDS).tolist())
+    second = set(shingle_hashes(second_words, _SHINGLE_WORDS).tolist())
     return len(first & second) / len(first | second)
 
 
 @cache
-def _hasher() -> Any:
+def _min_hasher() -> Any:
+    """Return this process's one `MinHash`, which is costly to make. What it is given has been hashed already."""
     from datasketch import MinHash
 
-    return MinHash(SKETCH_BYTES // 2, hashfunc=int)
+    return MinHash(SIGNATURE_BYTES // 2, hashfunc=int)
 
 
 def _min_hash(words: list[str]) -> NDArray[Any]:
-    hasher = _hasher()
+    hasher = _min_hasher()
     hasher.clear()
-    hasher.update_batch((shingles(words, _SHINGLE_WORDS) >> np.uint64(32)).tolist())
+    # `MinHash` takes hashes of 32 bits.
+    hasher.update_batch((shingle_hashes(words, _SHINGLE_WORDS) >> np.uint64(32)).tolist())
     return np.asarray(hasher.digest())

@@ -1,4 +1,4 @@
-"""Forward passes of the models that score and embed."""
+"""Runs the forward passes of the models that score and embed. It imports torch, so steps import it only as they run."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,102 +6,129 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from internvl_train.config.problems import nearest
 from internvl_train.curate.models.loading import load_model, load_processor
 from internvl_train.curate.words import encodable
 from internvl_train.errors import UserError
 
-# Bounds the logits: at 152,000 words this many are 1.2 GB in bf16.
-_TOKENS_AT_ONCE = 4096
+# This bounds the logits: with a vocabulary of 152,000, this many tokens' are 1.2 GB in bf16.
+_MAX_TOKENS_PER_FORWARD = 4096
+# This is BERT's, for a text encoder whose config gives none.
+_DEFAULT_MAX_POSITIONS = 512
 
 
-def _pixels(name: str, model: Any, pictures: Sequence[Image.Image]) -> Any:
-    processor = load_processor("AutoImageProcessor", name)
+def _image_inputs(model_name: str, model: Any, pictures: Sequence[Image.Image]) -> Any:
+    processor = load_processor("AutoImageProcessor", model_name)
     return processor(list(pictures), return_tensors="pt").to(model.device, model.dtype)
 
 
 @torch.inference_mode()
-def caption_similarities(name: str, pictures: Sequence[Image.Image], captions: Sequence[str]) -> list[float]:
-    model = load_model("AutoModel", name)
+def caption_similarities(model_name: str, pictures: Sequence[Image.Image], captions: Sequence[str]) -> list[float]:
+    """Return the cosine of each picture's embedding and its own caption's."""
+    model = load_model("AutoModel", model_name)
     if not (hasattr(model, "get_image_features") and hasattr(model, "get_text_features")):
-        raise UserError(f"{name}: does not embed both images and texts. Name a SigLIP or CLIP model.")
+        raise UserError(f"{model_name}: does not embed both images and texts. Name a SigLIP or CLIP model.")
+    tokenizer = load_processor("AutoTokenizer", model_name)
     # SigLIP reads its last position, and was trained on lower case that is padded to the full length.
-    length = model.config.text_config.max_position_embeddings
-    texts = load_processor("AutoTokenizer", name)(
+    text_inputs = tokenizer(
         [encodable(caption).lower() for caption in captions],
         padding="max_length",
-        max_length=length,
+        max_length=model.config.text_config.max_position_embeddings,
         truncation=True,
         return_tensors="pt",
     )
-    output = model(**texts.to(model.device), **_pixels(name, model, pictures))
+    output = model(**text_inputs.to(model.device), **_image_inputs(model_name, model, pictures))
     return F.cosine_similarity(output.image_embeds.float(), output.text_embeds.float()).tolist()
 
 
 @torch.inference_mode()
-def picture_similarity(name: str, one: Image.Image, other: Image.Image) -> float:
-    model = load_model("AutoModel", name)
-    output = getattr(model, "get_image_features", model)(**_pixels(name, model, [one, other]))
+def picture_similarity(model_name: str, first: Image.Image, second: Image.Image) -> float:
+    """Return the cosine of two pictures' embeddings, under a vision model or the vision half of a model like CLIP."""
+    model = load_model("AutoModel", model_name)
+    encode = getattr(model, "get_image_features", model)
+    output = encode(**_image_inputs(model_name, model, [first, second]))
     # A ViT's pooler is often not in its checkpoint.
-    is_class_token = model.config.model_type in ("vit", "deit")
-    first, second = (output.last_hidden_state[:, 0] if is_class_token else output.pooler_output).flatten(1).float()
-    return float(F.cosine_similarity(first, second, dim=0))
+    uses_class_token = model.config.model_type in ("vit", "deit")
+    pooled = output.last_hidden_state[:, 0] if uses_class_token else output.pooler_output
+    embeddings = pooled.flatten(1).float()  # [2, hidden]
+    return float(F.cosine_similarity(embeddings[0], embeddings[1], dim=0))
 
 
 @torch.inference_mode()
-def text_similarity(name: str, one: str, other: str) -> float:
-    model, tokenizer = load_model("AutoModel", name), load_processor("AutoTokenizer", name)
-    length = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
-    first, second = (
-        model(**tokenizer(encodable(text), truncation=True, max_length=length, return_tensors="pt").to(model.device))
-        .last_hidden_state[0]
-        .float()
-        .mean(0)
-        for text in (one, other)
-    )
-    return float(F.cosine_similarity(first, second, dim=0))
+def text_similarity(model_name: str, first: str, second: str) -> float:
+    """Return the cosine of two texts' embeddings, each the mean of its tokens' hidden states."""
+    model = load_model("AutoModel", model_name)
+    tokenizer = load_processor("AutoTokenizer", model_name)
+    max_positions = getattr(model.config, "max_position_embeddings", _DEFAULT_MAX_POSITIONS)
+    max_length = min(tokenizer.model_max_length, max_positions)
+
+    def embed(text: str) -> Tensor:
+        inputs = tokenizer(encodable(text), truncation=True, max_length=max_length, return_tensors="pt")
+        hidden_states = model(**inputs.to(model.device)).last_hidden_state[0]  # [tokens, hidden]
+        return hidden_states.float().mean(0)
+
+    return float(F.cosine_similarity(embed(first), embed(second), dim=0))
 
 
 @torch.inference_mode()
-def label_scores(name: str, labels: Sequence[str], pictures: Sequence[Image.Image]) -> list[float]:
-    """The probability of any of the labels, or the output itself of a model that has only one."""
-    model = load_model("AutoModelForImageClassification", name)
-    known = {number: str(label).lower() for number, label in model.config.id2label.items()}
-    if len(known) > 1 and not labels:
+def label_scores(model_name: str, labels: Sequence[str], pictures: Sequence[Image.Image]) -> list[float]:
+    """Return for each picture the probability of any of the labels, or the output of a model that has only one."""
+    model = load_model("AutoModelForImageClassification", model_name)
+    label_by_id = {label_id: str(label).lower() for label_id, label in model.config.id2label.items()}
+    _check_labels(model_name, labels, list(label_by_id.values()))
+    logits = model(**_image_inputs(model_name, model, pictures)).logits.float()  # [pictures, labels]
+    if len(label_by_id) == 1:
+        return list(logits[:, 0].tolist())
+    wanted_labels = {label.lower() for label in labels}
+    label_ids = [label_id for label_id, label in label_by_id.items() if label in wanted_labels]
+    if model.config.problem_type == "multi_label_classification":
+        return list(logits[:, label_ids].sigmoid().amax(1).tolist())
+    return list(logits.softmax(1)[:, label_ids].sum(1).tolist())
+
+
+def _check_labels(model_name: str, labels: Sequence[str], model_labels: list[str]) -> None:
+    if len(model_labels) > 1 and not labels:
         raise UserError(
-            f"{name}: has several labels ({', '.join(known.values()):.200}). Name some in the step's `labels`."
+            f"{model_name}: has several labels ({', '.join(model_labels):.200}). Name some in the step's `labels`."
         )
     for label in labels:
-        if label.lower() not in known.values():
-            raise UserError(
-                f"{name}: has no label `{label}`. Did you mean `{nearest(label, known.values(), cutoff=0)}`?"
-            )
-    logits = model(**_pixels(name, model, pictures)).logits.float()
-    if len(known) == 1:
-        return list(logits[:, 0].tolist())
-    chosen = [number for number, label in known.items() if label in map(str.lower, labels)]
-    if model.config.problem_type == "multi_label_classification":
-        return list(logits[:, chosen].sigmoid().amax(1).tolist())
-    return list(logits.softmax(1)[:, chosen].sum(1).tolist())
+        if label.lower() not in model_labels:
+            suggestion = nearest(label, model_labels, cutoff=0)
+            raise UserError(f"{model_name}: has no label `{label}`. Did you mean `{suggestion}`?")
 
 
 @torch.inference_mode()
-def perplexities(name: str, texts: Sequence[str], min_tokens: int, max_tokens: int) -> list[float | None]:
-    """Of every token but the first. None for a text that is too short to judge."""
-    model, tokenizer = load_model("AutoModelForCausalLM", name), load_processor("AutoTokenizer", name)
-    length = min(max_tokens, getattr(model.config, "max_position_embeddings", max_tokens))
-    encoded = tokenizer(list(map(encodable, texts)), truncation=True, max_length=length)["input_ids"]
-    waiting = sorted((at for at, ids in enumerate(encoded) if len(ids) >= min_tokens), key=lambda at: -len(encoded[at]))
-    results: list[float | None] = [None] * len(texts)
+def perplexities(model_name: str, texts: Sequence[str], min_tokens: int, max_tokens: int) -> list[float | None]:
+    """Return each text's perplexity over every token but the first, or None for one that is too short to judge."""
+    model = load_model("AutoModelForCausalLM", model_name)
+    tokenizer = load_processor("AutoTokenizer", model_name)
+    max_length = min(max_tokens, getattr(model.config, "max_position_embeddings", max_tokens))
+    token_ids = tokenizer([encodable(text) for text in texts], truncation=True, max_length=max_length)["input_ids"]
+    lengths = [len(ids) for ids in token_ids]
+
+    # The longest go first, so that the first text of a batch gives its padded length.
+    waiting = [index for index, length in enumerate(lengths) if length >= min_tokens]
+    waiting.sort(key=lambda index: -lengths[index])
+    scores: list[float | None] = [None] * len(texts)
     while waiting:
-        count = max(1, _TOKENS_AT_ONCE // len(encoded[waiting[0]]))
-        batch, waiting = waiting[:count], waiting[count:]
-        # Padding on the right is never attended to.
-        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(encoded[at]) for at in batch], batch_first=True).to(
-            model.device
-        )
-        for at, own, logits in zip(batch, ids, model(input_ids=ids, use_cache=False).logits, strict=True):
-            tokens = len(encoded[at])
-            results[at] = float(F.cross_entropy(logits[: tokens - 1].float(), own[1:tokens]).exp())
-    return results
+        batch_size = max(1, _MAX_TOKENS_PER_FORWARD // lengths[waiting[0]])
+        batch = waiting[:batch_size]
+        waiting = waiting[batch_size:]
+        # Padding on the right is never attended to, so it needs no mask.
+        sequences = [torch.tensor(token_ids[index]) for index in batch]
+        input_ids = pad_sequence(sequences, batch_first=True).to(model.device)  # [batch, tokens]
+        batch_scores = _batch_perplexities(model, input_ids, [lengths[index] for index in batch])
+        for index, score in zip(batch, batch_scores, strict=True):
+            scores[index] = score
+    return scores
+
+
+def _batch_perplexities(model: Any, input_ids: Tensor, lengths: list[int]) -> list[float]:
+    batch_logits = model(input_ids=input_ids, use_cache=False).logits  # [batch, tokens, vocabulary]
+    return [
+        float(F.cross_entropy(logits[: length - 1].float(), ids[1:length]).exp())
+        for ids, logits, length in zip(input_ids, batch_logits, lengths, strict=True)
+    ]

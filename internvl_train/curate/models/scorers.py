@@ -1,6 +1,5 @@
-"""Steps that keep a sample if a model's score is within a bound."""
+"""The steps that keep a sample if a model's score is within bounds."""
 
-import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Self
@@ -9,18 +8,21 @@ from pydantic import Field, model_validator
 
 from internvl_train.config.schema import Name, PositiveCount
 from internvl_train.curate.item import Item
-from internvl_train.curate.models.captions import Samples, is_captioned
-from internvl_train.curate.models.loading import version_of_model
+from internvl_train.curate.models.captions import SampleScope, is_captioned
+from internvl_train.curate.models.loading import model_version
+from internvl_train.curate.models.siglip import SIGLIP, can_read, with_default_threshold
 from internvl_train.curate.step import SKIP, Names, Step, Verdict, drop, keep
 from internvl_train.distributed.workers import map_in_threads
 
-SIGLIP = "google/siglip-base-patch16-224"
-# Loses 1% of true captions: see docs/results.md.
+# This loses 1% of true captions: see docs/results.md.
 _SIGLIP_THRESHOLD = 0.02
-_NOT_LATIN = re.compile(r"[^\W\x00-\u024f]")
+# No token is longer, so a text can be cut before the tokenizer reads millions of characters.
+_MAX_CHARACTERS_PER_TOKEN = 32
 
 
 class Scorer(Step):
+    """The base of the steps with a model. `examine_all` only scores, so that new bounds need no model."""
+
     model: Name
     batch_size: PositiveCount = 32
     at_least: float | None = None
@@ -32,100 +34,104 @@ class Scorer(Step):
         return self.batch_size
 
     def inputs(self) -> Any:
-        return version_of_model(self.model)
+        return model_version(self.model)
 
-    def decide(self, found: Verdict) -> Verdict:
-        if found.score is not None and self.at_least is not None and found.score < self.at_least:
-            return drop(f"the score is {found.score:g}, under {self.at_least:g}", found.score)
-        if found.score is not None and self.at_most is not None and found.score > self.at_most:
-            return drop(f"the score is {found.score:g}, over {self.at_most:g}", found.score)
-        return found
+    def decide(self, verdict: Verdict) -> Verdict:
+        score = verdict.score
+        if score is None:
+            return verdict
+        if self.at_least is not None and score < self.at_least:
+            return drop(f"the score is {score:g}, under {self.at_least:g}", score)
+        if self.at_most is not None and score > self.at_most:
+            return drop(f"the score is {score:g}, over {self.at_most:g}", score)
+        return verdict
 
 
-def on_those(
-    items: list[Item], applies: Callable[[Item], Any], examine: Callable[[list[Item]], Sequence[Verdict]]
+def examine_where(
+    items: list[Item], applies: Callable[[Item], bool], examine: Callable[[list[Item]], Sequence[Verdict]]
 ) -> list[Verdict]:
-    """The others are skipped."""
-    chosen = [bool(applies(item)) for item in items]
-    verdicts = iter(examine([item for item, own in zip(items, chosen, strict=True) if own]) if any(chosen) else ())
-    return [next(verdicts) if own else SKIP for own in chosen]
-
-
-def with_threshold(settings: Any, model_key: str, of_siglip: float) -> Any:
-    if isinstance(settings, dict) and settings.get("at_least") is None:
-        if settings.get(model_key, SIGLIP) != SIGLIP:
-            raise ValueError("needs `at_least`, since each model has its own scale. With -1, the review page shows it")
-        return settings | {"at_least": of_siglip}
-    return settings
-
-
-def can_read(model: str, caption: str) -> bool:
-    """The default model knows only English, and would call any other script a mismatch."""
-    return model != SIGLIP or 4 * len(_NOT_LATIN.findall(caption)) < len(caption)
+    """Examine the items that a step applies to as one batch, and skip the others."""
+    verdicts = [SKIP] * len(items)
+    indices = [index for index, item in enumerate(items) if applies(item)]
+    if indices:
+        for index, verdict in zip(indices, examine([items[index] for index in indices]), strict=True):
+            verdicts[index] = verdict
+    return verdicts
 
 
 class Similarity(Scorer):
+    """Scores a caption by the cosine of its embedding and its picture's, under SigLIP or CLIP."""
+
     model: Name = SIGLIP
-    samples: Samples = "captions"
+    samples: SampleScope = "captions"
 
     @model_validator(mode="before")
     @classmethod
-    def _threshold(cls, settings: Any) -> Any:
-        return with_threshold(settings, "model", _SIGLIP_THRESHOLD)
+    def _fill_in_threshold(cls, settings: Any) -> Any:
+        return with_default_threshold(settings, "model", _SIGLIP_THRESHOLD)
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
-        return on_those(
-            items, lambda item: is_captioned(item, self.samples) and can_read(self.model, item.answers[0]), self._score
-        )
+        return examine_where(items, self._applies_to, self._score)
+
+    def _applies_to(self, item: Item) -> bool:
+        return is_captioned(item, self.samples) and can_read(self.model, item.answers[0])
 
     def _score(self, items: list[Item]) -> list[Verdict]:
         from internvl_train.curate.models.encoders import caption_similarities
 
         pictures = map_in_threads(lambda item: next(item.pictures()), items)
-        return list(map(keep, caption_similarities(self.model, pictures, [item.answers[0] for item in items])))
+        captions = [item.answers[0] for item in items]
+        return [keep(score) for score in caption_similarities(self.model, pictures, captions)]
 
 
 class Perplexity(Scorer):
+    """Scores a sample by the perplexity of its answers under a language model."""
+
     at_most: float | None = 1000
-    # Any one word is a surprise.
+    # A shorter text is skipped, since any one word is a surprise.
     min_tokens: Annotated[PositiveCount, Field(ge=2)] = 12
     max_tokens: Annotated[PositiveCount, Field(ge=2)] = 1024
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
         from internvl_train.curate.models.encoders import perplexities
 
-        # No token is that long, and the tokenizer would otherwise read millions of characters.
-        texts = ["\n".join(item.answers)[: 32 * self.max_tokens] for item in items]
-        return [
-            SKIP if score is None else keep(score)
-            for score in perplexities(self.model, texts, self.min_tokens, self.max_tokens)
-        ]
+        max_characters = _MAX_CHARACTERS_PER_TOKEN * self.max_tokens
+        texts = ["\n".join(item.answers)[:max_characters] for item in items]
+        scores = perplexities(self.model, texts, self.min_tokens, self.max_tokens)
+        return [SKIP if score is None else keep(score) for score in scores]
 
 
 class Classifier(Scorer):
+    """Scores a sample by what an image classifier says of its worst picture."""
+
     labels: Names = ()
 
     @model_validator(mode="after")
-    def _one_bound(self) -> Self:
+    def _require_one_bound(self) -> Self:
         if (self.at_least is None) == (self.at_most is None):
             raise ValueError("needs one of `at_most`, for what is unwanted, and `at_least`, for what is wanted")
         return self
 
+    @property
+    def _higher_is_better(self) -> bool:
+        return self.at_most is None
+
     def inputs(self) -> Any:
-        return [super().inputs(), self.at_most is None]
+        # Which bound is set decides which picture is the worst, and so the stored score.
+        return [super().inputs(), self._higher_is_better]
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
-        return on_those(items, lambda item: item.has_media, self._score)
+        return examine_where(items, lambda item: item.has_media, self._score)
 
     def _score(self, items: list[Item]) -> list[Verdict]:
-        """A sample is as good as its worst picture."""
         from internvl_train.curate.models.encoders import label_scores
 
-        scores: list[list[float]] = [[] for _ in items]
-        pictures = ((number, picture) for number, item in enumerate(items) for picture in item.pictures())
-        while batch := list(islice(pictures, self.batch_size)):
-            for (number, _), score in zip(
-                batch, label_scores(self.model, self.labels, [one for _, one in batch]), strict=True
-            ):
-                scores[number].append(score)
-        return [keep(min(own) if self.at_most is None else max(own)) for own in scores]
+        scores_by_item: list[list[float]] = [[] for _ in items]
+        # A sample may have many pictures, so they are decoded one batch at a time.
+        indexed_pictures = ((index, picture) for index, item in enumerate(items) for picture in item.pictures())
+        while batch := list(islice(indexed_pictures, self.batch_size)):
+            item_indices, pictures = zip(*batch, strict=True)
+            for index, score in zip(item_indices, label_scores(self.model, self.labels, pictures), strict=True):
+                scores_by_item[index].append(score)
+        worst = min if self._higher_is_better else max
+        return [keep(worst(scores)) for scores in scores_by_item]

@@ -1,10 +1,12 @@
-"""Asks an OpenAI-compatible server."""
+"""Sends requests to an OpenAI-compatible server, several at a time."""
 
 import base64
 import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from http import HTTPStatus
 from io import BytesIO
 from threading import Event
 from typing import Any
@@ -12,83 +14,127 @@ from typing import Any
 import openai
 from PIL import Image
 
-from internvl_train.curate.models.prompted_step import Asker, Reply, Request
+from internvl_train.curate.models.request import Reply, Request
 from internvl_train.errors import UserError
 
 # These are about one request, such as a prompt that is too long. Any other failure would meet the next one too.
-_OF_ONE_REQUEST = (400, 413, 422)
-# A shorter one may be a placeholder, such as `anything`, which a caption is free to say.
-_SHORTEST_REAL_KEY = 20
+_REFUSAL_STATUSES = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
+# A shorter key may be a placeholder, such as `anything`, which a caption is free to say.
+_MIN_REAL_KEY_LENGTH = 20
+_PROBE_PICTURE_SIZE = (224, 224)
 
 
-def ask_server(step: Asker, requests: list[Request], max_new_tokens: int) -> Iterator[tuple[Request, Reply]]:
-    """In the order of the replies, so that each is stored before a failure ends the run."""
-    key, failed = os.environ.get(step.key_variable, "").strip(), Event()
+@dataclass(frozen=True)
+class ServerSettings:
+    """The settings of a step that say where and how to send its requests."""
 
-    def without_key(text: str) -> str:
-        return re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "***", text) if key else text
+    step_name: str
+    url: str
+    key_variable: str
+    model: str
+    max_new_tokens: int
+    temperature: float
+    options: dict[str, Any]
+    concurrency: int
+    retries: int
+    timeout: float
 
-    def stop(problem: str) -> UserError:
-        return UserError(
-            f"step `{step.name}`: {step.url}: {without_key(problem):.400}. Check the server, the step's `url` and "
-            f"`model`, and ${step.key_variable}. The same command goes on from the replies so far."
-        )
 
-    def ask(request: Request) -> Reply | UserError | None:
-        if failed.is_set():
+def ask_server(settings: ServerSettings, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
+    """Yield each request with its reply as that arrives, so that all are stored before a failure ends the run."""
+    key = os.environ.get(settings.key_variable, "").strip()
+    # The client wants a key even for a server that does not.
+    with openai.OpenAI(
+        base_url=settings.url, api_key=key or "none", max_retries=settings.retries, timeout=settings.timeout
+    ) as client:
+        yield from _Connection(client, settings, key).ask_all(requests)
+
+
+class _Connection:
+    """Sends one batch of requests until the first failure, and keeps the key out of all that it returns or raises."""
+
+    def __init__(self, client: openai.OpenAI, settings: ServerSettings, key: str) -> None:
+        self._client = client
+        self._settings = settings
+        self._key = key
+        self._has_failed = Event()
+
+    def ask_all(self, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
+        first_failure = None
+        refusals = []
+        pool = ThreadPoolExecutor(self._settings.concurrency)
+        try:
+            request_of = {pool.submit(self._ask, request): request for request in requests}
+            for future in as_completed(request_of):
+                outcome = future.result()
+                if isinstance(outcome, Reply):
+                    if outcome.refusal:
+                        refusals.append(outcome.refusal)
+                    yield request_of[future], outcome
+                elif first_failure is None:
+                    first_failure = outcome
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        if first_failure is not None:
+            raise first_failure
+
+        if len(refusals) == len(requests):
+            # Either these samples are all too much for it, or the settings are wrong. The smallest request tells.
+            probe = self._ask(Request("Hello.", _grey_jpeg() if requests[0].jpeg else None))
+            if not isinstance(probe, Reply) or probe.refusal:
+                raise self._failure(f"it takes no request ({refusals[0]})")
+
+    def _ask(self, request: Request) -> Reply | UserError | None:
+        """Return the reply, or the error that must end the run. After such an error, send nothing and return None."""
+        if self._has_failed.is_set():
             return None
         try:
-            completion = client.chat.completions.create(
-                model=step.model,
-                messages=[{"role": "user", "content": _content(request)}],
-                temperature=step.temperature,
-                max_tokens=max_new_tokens,
-                seed=request.seed,
-                extra_body=step.options,
-            )
-            choice = completion.choices[0]
-            text = choice.message.content or ""
-            return Reply(
-                without_key(text) if len(key) >= _SHORTEST_REAL_KEY else text, choice.finish_reason == "length"
-            )
+            return self._complete(request)
         except openai.APIError as error:
-            if getattr(error, "status_code", None) in _OF_ONE_REQUEST:
-                return Reply("", refusal=f"{without_key(error.message):.300}")
+            if getattr(error, "status_code", None) in _REFUSAL_STATUSES:
+                return Reply("", refusal=f"{self._redact(error.message):.300}")
             problem = error.message.rstrip(".")
         except (AttributeError, TypeError, IndexError, ValueError):  # The client does not check what it is sent.
             problem = "the reply is not a chat completion"
-        failed.set()
-        return stop(problem)
+        self._has_failed.set()
+        return self._failure(problem)
 
-    # The client wants a key even for a server that does not.
-    with openai.OpenAI(
-        base_url=step.url, api_key=key or "none", max_retries=step.retries, timeout=step.timeout
-    ) as client:
-        pool, failure, refusals = ThreadPoolExecutor(step.concurrency), None, []
-        try:
-            asked = {pool.submit(ask, request): request for request in requests}
-            for future in as_completed(asked):
-                if isinstance(outcome := future.result(), Reply):
-                    refusals += [outcome.refusal] if outcome.refusal else []
-                    yield asked[future], outcome
-                failure = failure or (outcome if isinstance(outcome, UserError) else None)
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if failure:
-            raise failure
-        if len(refusals) == len(requests):
-            # Either these samples are all too much for it, or the settings are wrong. The smallest request tells.
-            trial = ask(Request("Hello.", _plain_jpeg() if requests[0].jpeg else None))
-            if not isinstance(trial, Reply) or trial.refusal:
-                raise stop(f"it takes no request ({refusals[0]})")
+    def _complete(self, request: Request) -> Reply:
+        completion = self._client.chat.completions.create(
+            model=self._settings.model,
+            messages=[{"role": "user", "content": _message_content(request)}],
+            temperature=self._settings.temperature,
+            max_tokens=self._settings.max_new_tokens,
+            seed=request.seed,
+            extra_body=self._settings.options,
+        )
+        choice = completion.choices[0]
+        text = choice.message.content or ""
+        if len(self._key) >= _MIN_REAL_KEY_LENGTH:
+            text = self._redact(text)
+        return Reply(text, is_cut_off=choice.finish_reason == "length")
+
+    def _redact(self, text: str) -> str:
+        if not self._key:
+            return text
+        return re.sub(rf"(?<!\w){re.escape(self._key)}(?!\w)", "***", text)
+
+    def _failure(self, problem: str) -> UserError:
+        settings = self._settings
+        return UserError(
+            f"step `{settings.step_name}`: {settings.url}: {self._redact(problem):.400}. "
+            f"Check the server, the step's `url` and `model`, and ${settings.key_variable}. "
+            "The same command goes on from the replies so far."
+        )
 
 
-def _plain_jpeg() -> bytes:
-    Image.new("RGB", (224, 224), "grey").save(file := BytesIO(), "JPEG")
+def _grey_jpeg() -> bytes:
+    file = BytesIO()
+    Image.new("RGB", _PROBE_PICTURE_SIZE, "grey").save(file, "JPEG")
     return file.getvalue()
 
 
-def _content(request: Request) -> Any:
+def _message_content(request: Request) -> Any:
     if request.jpeg is None:
         return request.prompt
     url = f"data:image/jpeg;base64,{base64.b64encode(request.jpeg).decode()}"

@@ -1,40 +1,49 @@
-"""Rules on an answer's characters."""
+"""The rules on an answer's length and characters."""
 
 import re
 
-import ftfy
-from ftfy.badness import is_bad
-
 from internvl_train.config.schema import Count, PositiveCount
 from internvl_train.curate.item import Item
-from internvl_train.curate.rules.code import without_code
+from internvl_train.curate.rules.code_spans import without_code
+from internvl_train.curate.rules.mojibake import decoding_problem
 from internvl_train.curate.step import Share, Step, Verdict, drop, keep
 
-# A form feed ends a page of OCR text, and an escape colours a terminal. `\f` before `rac` was once `\frac`.
-_CONTROL = re.compile("[\x00-\x08\x0b\x0e-\x1a\x1c-\x1f\x7f]")
-_LOST = re.compile("[\ufffd\ud800-\udfff]|锟斤拷")
-_UNDECODED = re.compile(r"(?:\\u[0-9a-f]{4}){4}|^b['\"](?:\\x[89a-f][0-9a-f]){3}|(?:\(cid:\d+\) ?){3}|^\?{8}")
-# A character that is read as several leaves neighbours from the one-byte code pages. This spares ftfy most texts.
-_MAY_BE_GARBLED = re.compile("[\x80-\u2e7f](?:[\x80-\u2e7f]|(?<=[\x80-\x9fÂÃ]))")
-_NOT_ASCII = re.compile("[^\x00-\x7f]{6,}")
-_EAST_ASIAN = re.compile("[\u3001\u3002\u3041-\u30ff\u4e00-\u9fff，]")
-_SPECIAL = re.compile(r"[^\w\s]")
-_UNSEEN = " \u200b\u200c\u200d\ufeff"
-_ZEROS_ARE_MEANT = re.compile(r"hash|sha-?\d|commit|address|\bbits?\b|binary|googol|0x0|哈希|二进制", re.IGNORECASE)
-_MOST_ZEROS_THAT_ARE_MEANT = 256
+# These are the space, the zero-width characters and the byte order mark.
+_INVISIBLE = " \u200b\u200c\u200d\ufeff"
+_SPECIAL_CHARACTER = re.compile(r"[^\w\s]")
+
+_FULL_WIDTH_ZERO = "０"
+_ZEROS = re.compile("0+")
+_EXPLAINS_ZEROS = re.compile(r"hash|sha-?\d|commit|address|\bbits?\b|binary|googol|0x0|哈希|二进制", re.IGNORECASE)
+_MAX_EXPLAINED_ZEROS = 256
+
+# Besides tabs and line breaks, two are allowed: a form feed ends a page of OCR text, and an escape colours a terminal.
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b\x0e-\x1a\x1c-\x1f\x7f]")
+# This is what is left of `\frac` once its `\f` has been read as an escape.
+_BROKEN_FRAC = "\N{FORM FEED}rac"
+_UNDECODED = re.compile(
+    r"(?:\\u[0-9a-f]{4}){4}"  # JSON's escapes
+    r"|^b['\"](?:\\x[89a-f][0-9a-f]){3}"  # The repr of Python's bytes
+    r"|(?:\(cid:\d+\) ?){3}"  # A PDF's glyph numbers
+    r"|^\?{8}"  # Characters that a codec has replaced
+)
 
 
 class Length(Step):
+    """Drops a sample with an empty question, or an answer that is too short or too long. The score is a length."""
+
     min_characters: Count = 1
     # A pack of 16,384 tokens holds about 65,000 characters of English.
     max_characters: PositiveCount = 100_000
 
     def examine(self, item: Item) -> Verdict:
-        lengths = [len(answer.strip(_UNSEEN)) for answer in item.answers]
-        shortest, longest = min(lengths), max(lengths)
+        lengths = [len(answer.strip(_INVISIBLE)) for answer in item.answers]
+        shortest = min(lengths)
+        longest = max(lengths)
         if shortest < self.min_characters:
-            return drop(f"an answer has only {shortest} characters" if shortest else "an answer is empty", shortest)
-        if item.sample.is_document:  # Training splits a long one.
+            reason = f"an answer has only {shortest} characters" if shortest else "an answer is empty"
+            return drop(reason, shortest)
+        if item.sample.is_document:  # Training splits a long document.
             return keep(longest)
         if longest > self.max_characters:
             return drop(f"an answer has {longest:,} characters", longest)
@@ -44,76 +53,66 @@ class Length(Step):
 
 
 class Zeros(Step):
+    """Drops a sample with a long run of zeros in an answer, unless it is in code or the text explains it."""
+
     run: PositiveCount = 40
 
     def examine(self, item: Item) -> Verdict:
         for answer in item.answers:
-            if "000" not in answer and "０" not in answer:
+            if "000" not in answer and _FULL_WIDTH_ZERO not in answer:
                 continue
-            digits = without_code(answer).replace(",000", "000").replace("０", "0")
-            zeros = max(map(len, re.findall("0+", digits))) if "0" * self.run in digits else 0
-            is_meant = zeros <= _MOST_ZEROS_THAT_ARE_MEANT and any(
-                map(_ZEROS_ARE_MEANT.search, item.texts if zeros else ())
-            )
-            if zeros and not is_meant:
+            text = without_code(answer).replace(",000", "000").replace(_FULL_WIDTH_ZERO, "0")
+            if "0" * self.run not in text:
+                continue
+            zeros = max(map(len, _ZEROS.findall(text)))
+            is_explained = zeros <= _MAX_EXPLAINED_ZEROS and any(map(_EXPLAINS_ZEROS.search, item.texts))
+            if not is_explained:
                 return drop(f"an answer has {zeros:,} zeros in a row", zeros)
         return keep()
 
 
 class SpecialCharacters(Step):
-    """Off by default: tables, code and formulas are full of them."""
+    """Drops a sample with an answer that is largely symbols. The score is their share.
+
+    It is off by default: tables, code and formulas are full of them.
+    """
 
     at_most: Share = 0.3
+    # A shorter answer is not judged.
     min_characters: PositiveCount = 20
 
     def examine(self, item: Item) -> Verdict:
-        judged = [answer for answer in item.answers if len(answer) >= self.min_characters]
-        share = max((len(_SPECIAL.findall(answer)) / len(answer) for answer in judged), default=0.0)
-        return (
-            drop(f"{share:.0%} of an answer is neither letters nor digits", share)
-            if share > self.at_most
-            else keep(share)
-        )
+        answers = [answer for answer in item.answers if len(answer) >= self.min_characters]
+        share = max((len(_SPECIAL_CHARACTER.findall(answer)) / len(answer) for answer in answers), default=0.0)
+        if share > self.at_most:
+            return drop(f"{share:.0%} of an answer is neither letters nor digits", share)
+        return keep(share)
 
 
 class Encoding(Step):
+    """Drops a sample with control characters or raw escapes in an answer, or with wrongly decoded text anywhere."""
+
     def examine(self, item: Item) -> Verdict:
         for answer in item.answers:
-            if control := _CONTROL.search(answer):
-                return drop(f"an answer has the control character {control[0]!r}")
-            if ("\\" in answer or "(cid" in answer or "??" in answer) and (
-                raw := _UNDECODED.search(without_code(answer))
-            ):
-                return drop(f"an answer was never decoded: {raw[0]!r}")
-            if "\frac" in answer:
-                return drop("an answer has a form feed where \\frac lost its backslash")
-        for text in (*item.questions, *item.answers):
-            if not text.isascii() and (problem := _garbled(without_code(text))):
+            if problem := _escape_problem(answer):
+                return drop(problem)
+        for text in item.questions + item.answers:
+            if text.isascii():
+                continue
+            if problem := decoding_problem(without_code(text)):
                 return drop(problem)
         return keep()
 
 
-def _garbled(text: str) -> str | None:
-    if lost := _LOST.search(text):
-        return f"characters were lost in decoding: {text[max(0, lost.start() - 20) : lost.end() + 20]!r}"
-    if _MAY_BE_GARBLED.search(text) and is_bad(text) and (fixed := ftfy.fix_encoding(text)) != text:
-        return f"it was decoded with the wrong encoding, and should read {fixed!r:.60}"
-    for run in _NOT_ASCII.findall(text):
-        if meant := _east_asian_meaning(run):
-            return f"it was decoded with the wrong encoding, and should read {meant!r:.60}"
-    return None
-
-
-def _east_asian_meaning(run: str) -> str | None:
-    """ftfy knows none of these mix-ups. Sound text is next to never also East Asian text in another encoding."""
-    if max(run) <= "\xff":
-        is_varied = len(set(run)) >= 5 and list(run) != sorted(run) and not run.islower() and not run.isupper()
-        readings = [(run.encode("latin-1"), "gb2312")] if is_varied else []
-    else:
-        in_gbk = b"\x80".join(piece.encode("gb18030", "ignore") for piece in run.split("€"))
-        readings = [(in_gbk, "utf-8"), (run.encode("cp932", "ignore"), "utf-8")]
-    for stored, codec in readings:
-        meant = "".join(_EAST_ASIAN.findall(stored.decode(codec, "ignore")))
-        if len(meant) >= 3 and len(meant.encode(codec)) >= 0.8 * max(len(stored), len(run)):
-            return meant
+def _escape_problem(answer: str) -> str | None:
+    """Name a control character, an escape that was never decoded, or one that should not have been."""
+    if control := _CONTROL_CHARACTER.search(answer):
+        return f"an answer has the control character {control.group()!r}"
+    # These substrings spare most answers the slower search.
+    may_be_undecoded = "\\" in answer or "(cid" in answer or "??" in answer
+    undecoded = _UNDECODED.search(without_code(answer)) if may_be_undecoded else None
+    if undecoded:
+        return f"an answer was never decoded: {undecoded.group()!r}"
+    if _BROKEN_FRAC in answer:
+        return "an answer has a form feed where \\frac lost its backslash"
     return None

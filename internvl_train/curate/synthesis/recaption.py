@@ -1,22 +1,23 @@
-"""A VLM writes a new caption. It takes the old one's place only if it fits the picture."""
+"""The step in which a VLM writes new captions."""
 
 import hashlib
 import re
 from io import BytesIO
 from typing import Annotated, Any, Literal
 
-from PIL import Image
 from pydantic import Field, field_validator, model_validator
 
 from internvl_train.config.schema import Count, Name, NonNegative, OneOrMany
 from internvl_train.curate.item import Item
-from internvl_train.curate.models.captions import Samples, is_captioned
-from internvl_train.curate.models.loading import version_of_model
-from internvl_train.curate.models.prompted_step import Asker, Reply, Request
-from internvl_train.curate.models.scorers import SIGLIP, on_those, with_threshold
-from internvl_train.curate.rules.loops import looping
+from internvl_train.curate.models.captions import SampleScope, is_captioned
+from internvl_train.curate.models.loading import model_version
+from internvl_train.curate.models.prompted_step import PromptedStep
+from internvl_train.curate.models.request import Reply, Request
+from internvl_train.curate.models.scorers import examine_where
+from internvl_train.curate.models.siglip import SIGLIP, with_default_threshold
+from internvl_train.curate.rules.loops import check_for_loop
 from internvl_train.curate.rules.refusals import is_refusal
-from internvl_train.curate.step import Verdict, review, rewrite
+from internvl_train.curate.step import Verdict, keep, review, rewrite
 from internvl_train.data.sources.sample import TAGS, File
 from internvl_train.distributed.workers import map_in_threads
 
@@ -27,89 +28,122 @@ PROMPTS = [
     "Give a short, factual description of the picture.",
     "Describe the image, with the things in it, their colours and where they are.",
 ]
-# Stricter than for a filter, since a new caption that fails costs no sample. It stops 99% of swapped ones.
+# This is stricter than for a filter, since a new caption that fails costs no sample. It stops 99% of swapped ones.
 _SIGLIP_THRESHOLD = 0.06
-_LONGEST_SIDE = 1344
-_WHOLE_SENTENCES = re.compile(r".*(?:[.!?](?=\s)|[。！？])", re.DOTALL)
+# A larger picture is scaled down before it is sent.
+_MAX_PICTURE_SIDE = 1344
+_UP_TO_LAST_SENTENCE_END = re.compile(r".*(?:[.!?](?=\s)|[。！？])", re.DOTALL)
 
 
-class Recaption(Asker):
+class Recaption(PromptedStep):
+    """Replaces a caption with a generated one, if that fits the picture. The score is their similarity.
+
+    It drops nothing: a sample whose new caption fails stays as it was.
+    """
+
     temperature: NonNegative = 0.7
     prompts: OneOrMany = PROMPTS
     seed: Count = 0
-    samples: Samples = "captions"
+    samples: SampleScope = "captions"
     # Later turns may build on the old caption. Such a sample is left alone, or loses them.
     later_turns: Literal["skip", "cut"] = "skip"
     similarity_model: Name = SIGLIP
+    # This turns the inherited setting off, since no caption fits too well.
     at_most: Annotated[None, Field(exclude=True)] = None
 
     @model_validator(mode="before")
     @classmethod
-    def _threshold(cls, settings: Any) -> Any:
-        return with_threshold(settings, "similarity_model", _SIGLIP_THRESHOLD)
+    def _fill_in_threshold(cls, settings: Any) -> Any:
+        return with_default_threshold(settings, "similarity_model", _SIGLIP_THRESHOLD)
 
     @field_validator("prompts")
     @classmethod
-    def _without_tags(cls, prompts: list[str]) -> list[str]:
+    def _remove_media_tags(cls, prompts: list[str]) -> list[str]:
         return [re.sub("|".join(TAGS.values()), "", prompt).strip() for prompt in prompts]
 
     def inputs(self) -> Any:
-        return [super().inputs(), version_of_model(self.similarity_model)]
+        return [super().inputs(), model_version(self.similarity_model)]
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
-        def applies(item: Item) -> bool:
-            is_alone = sum(turn.role != "system" for turn in item.sample.turns) == 2
-            return is_captioned(item, self.samples) and (is_alone or self.later_turns == "cut")
+        """Keep each sample as it is, with its new texts as the verdict's note and their similarity as its score."""
+        return examine_where(items, self._applies_to, self._recaption)
 
-        return on_those(items, applies, self._recaption)
+    def decide(self, verdict: Verdict) -> Verdict:
+        """Rewrite the sample with the texts in the verdict's note, if their similarity is high enough."""
+        new_texts = verdict.note
+        if new_texts is None or verdict.score is None:
+            return verdict
+        if self.at_least is not None and verdict.score < self.at_least:
+            return Verdict("keep", f"the new caption's similarity is under {self.at_least:g}", verdict.score)
+        return rewrite(new_texts, "a new caption", verdict.score)
 
-    def decide(self, found: Verdict) -> Verdict:
-        """What was found is the old sample, with the new one and its similarity beside it."""
-        if found.note is None or found.score is None:
-            return found
-        if self.at_least is not None and found.score < self.at_least:
-            return Verdict("keep", f"the new caption's similarity is under {self.at_least:g}", found.score)
-        return rewrite(found.note, "a new caption", found.score)
+    def _applies_to(self, item: Item) -> bool:
+        turns = [turn for turn in item.sample.turns if turn.role != "system"]
+        is_one_exchange = len(turns) == 2
+        return is_captioned(item, self.samples) and (is_one_exchange or self.later_turns == "cut")
 
     def _recaption(self, items: list[Item]) -> list[Verdict]:
         from internvl_train.curate.models.encoders import caption_similarities
 
-        requests = map_in_threads(self._request, items)
-        captions = list(map(_caption_in, self.ask(requests, items[0].part.cache)))
-        verdicts = {at: caption for at, caption in enumerate(captions) if isinstance(caption, Verdict)}
-        usable = [(at, caption) for at, caption in enumerate(captions) if isinstance(caption, str)]
+        requests = map_in_threads(self._request_for, items)
+        replies = self.ask(requests, items[0].part.cache)
+        captions = [_caption_of(reply) for reply in replies]
+
+        verdicts = {}
+        usable = []
+        for index, (reply, caption) in enumerate(zip(replies, captions, strict=True)):
+            if rejection := _rejection(reply, caption):
+                verdicts[index] = rejection
+            else:
+                usable.append(index)
+
+        # A server's batch is larger than the similarity model's.
         for start in range(0, len(usable), self.batch_size):
             batch = usable[start : start + self.batch_size]
-            pictures = [Image.open(BytesIO(requests[at].jpeg or b"")) for at, _ in batch]
-            scores = caption_similarities(self.similarity_model, pictures, [caption for _, caption in batch])
-            for (at, caption), score in zip(batch, scores, strict=True):
-                # The question changes too, so that a long answer is not taught as the reply to "be brief".
-                system = [turn.text for turn in items[at].sample.turns[:1] if turn.role == "system"]
-                texts = [*system, f"{TAGS[File]}\n{requests[at].prompt}", caption]
-                verdicts[at] = Verdict("keep", score=round(score, 4), note=texts)
-        return [verdicts[at] for at in range(len(items))]
+            pictures = [requests[index].picture() for index in batch]
+            scores = caption_similarities(self.similarity_model, pictures, [captions[index] for index in batch])
+            for index, score in zip(batch, scores, strict=True):
+                new_texts = _new_texts(items[index], requests[index].prompt, captions[index])
+                verdicts[index] = keep(score)._replace(note=new_texts)
+        return [verdicts[index] for index in range(len(items))]
 
-    def _request(self, item: Item) -> Request:
-        """From the sample alone, so that a row that moves in its file is not paid for again."""
+    def _request_for(self, item: Item) -> Request:
+        """Build the request from the sample alone, so that a row that moves in its file is not paid for again."""
         picture = next(item.pictures())
-        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        picture.save(file := BytesIO(), "JPEG", quality=95, subsampling=0)
-        # Several captions of one picture should not all become the same one.
-        seed = (
-            int.from_bytes(hashlib.sha256(file.getvalue() + repr([self.seed, item.answers[0]]).encode()).digest()[:4])
-            >> 1
-        )
-        return Request(self.prompts[seed % len(self.prompts)], file.getvalue(), seed)
+        picture.thumbnail((_MAX_PICTURE_SIDE, _MAX_PICTURE_SIDE))
+        file = BytesIO()
+        picture.save(file, "JPEG", quality=95, subsampling=0)
+        jpeg = file.getvalue()
+        # The old caption is part of the seed, so that several captions of one picture do not all become the same one.
+        digest = hashlib.sha256(jpeg + repr([self.seed, item.answers[0]]).encode()).digest()
+        seed = int.from_bytes(digest[:4]) >> 1  # It fits a signed 32-bit integer.
+        return Request(self.prompts[seed % len(self.prompts)], jpeg, seed)
 
 
-def _caption_in(reply: Reply) -> str | Verdict:
+def _caption_of(reply: Reply) -> str:
+    """Return the caption, which may be empty. A reply that was cut off ends at its last whole sentence."""
+    text = reply.final_text.strip()
+    if not reply.is_cut_off:
+        return text
+    # The space lets a full stop at the very end count.
+    whole_sentences = _UP_TO_LAST_SENTENCE_END.match(text + " ")
+    return whole_sentences.group() if whole_sentences else ""
+
+
+def _rejection(reply: Reply, caption: str) -> Verdict | None:
+    """Return the sample's verdict if the new caption is of no use, and None if it should be scored."""
     if reply.refusal:
         return review(f"the model did not take it: {reply.refusal}")
-    text = reply.text.rpartition("</think>")[2].strip()
-    if reply.is_cut_off:
-        text = whole[0] if (whole := _WHOLE_SENTENCES.match(text + " ")) else ""
-    if not text or "<think>" in text:
+    if not caption or "<think>" in caption:
         return review(f"the model's reply has no whole sentence: {reply.text!r:.200}")
-    if is_refusal(text) or looping(reply.text)[1]:
+    if is_refusal(caption) or check_for_loop(reply.text).reason:
         return Verdict("keep", "the new caption is a refusal or a loop")
-    return text
+    return None
+
+
+def _new_texts(item: Item, prompt: str, caption: str) -> list[str]:
+    """Return the texts of the sample's turns with the new exchange, after its system turn if it has one."""
+    first_turn = item.sample.turns[0]
+    system_texts = [first_turn.text] if first_turn.role == "system" else []
+    # The question changes too, so that a long answer is not taught as the reply to "be brief".
+    return [*system_texts, f"{TAGS[File]}\n{prompt}", caption]

@@ -1,17 +1,20 @@
-"""What is a copy or a leak, and what only resembles one."""
+"""The `duplicates` step drops copies and leaks, and keeps what only resembles one."""
 
 import random
 
 import numpy as np
 import pytest
 
-from internvl_train.curate.duplicates.neighbours import PRINT, SUSPECTS, near_pairs
+from internvl_train.curate.duplicates.fingerprints import FINGERPRINT
+from internvl_train.curate.duplicates.neighbours import MAX_CANDIDATES, near_pairs
 from internvl_train.errors import UserError
 from tests.builders import read_lines, row, write_source
 from tests.curate.curating import curated, disc, encoded, invoice, photo, prose, rejected, saved
 from tests.data.writers import write_parquet, write_tar, write_video
 
-LONG, PASSAGE = prose("long", 60), prose("passage", 200)
+LONG = prose("long", 60)
+PASSAGE = prose("passage", 200)
+# This is `LONG` with one other word.
 EDITED = LONG.replace(LONG.split()[30], "changed")
 
 
@@ -21,6 +24,7 @@ def is_duplicate(folder, first, second, **settings):
 
 @pytest.fixture
 def pictures(tmp_path):
+    """Save the pictures that the tests' rows name."""
     for name, picture in {
         "a.png": photo(0),
         "a again.bmp": photo(0),
@@ -36,7 +40,7 @@ def pictures(tmp_path):
         saved(tmp_path, name, picture)
 
 
-def test_copies(tmp_path, pictures):
+def test_a_copy_is_dropped_whatever_its_shape_case_or_picture_size(tmp_path, pictures):
     pairs = [
         (
             row("Q?", "A.") | {"id": 1},
@@ -63,7 +67,7 @@ def test_copies(tmp_path, pictures):
     assert not is_duplicate(tmp_path, *pairs[2], text_similarity=0.95)
 
 
-def test_what_is_not_a_copy(tmp_path, pictures):
+def test_a_sample_that_only_resembles_another_is_kept(tmp_path, pictures):
     video = {"video": write_video(tmp_path / "a.mp4", 40)}
     pairs = [
         (row("What is it?", "A.", image="a.png"), row("Where is it?", "A.", image="a.png")),
@@ -91,9 +95,10 @@ def test_copies_are_found_across_sources_and_containers_and_an_exempt_source_win
         return f"Picture {number}."
 
     small = {number: encoded(photo(number).resize((72, 48)), "JPEG") for number in range(5)}
-    members = {
-        f"{n}.{kind}": one for n in (1, 2) for kind, one in {"jpg": small[n], "txt": caption(n).encode()}.items()
-    }
+    members = {}
+    for number in (1, 2):
+        members[f"{number}.jpg"] = small[number]
+        members[f"{number}.txt"] = caption(number).encode()
     files = [{"image": saved(tmp_path, f"{n}.png", photo(n)), "caption": caption(n)} for n in (2, 3, 4, 4)]
     sources = {
         "table": {
@@ -105,17 +110,17 @@ def test_copies_are_found_across_sources_and_containers_and_an_exempt_source_win
         "files": write_source(tmp_path / "rows.jsonl", files, tmp_path, category="trusted"),
     }
 
-    def lost(**settings):
+    def drop_reasons(**settings):
         lines = read_lines(curated(tmp_path, sources, [{"step": "duplicates", **settings}]) / "rejected.jsonl")
         return {(line["source"], line["row"]): line["reason"] for line in lines}
 
-    assert lost() == {
+    assert drop_reasons() == {
         ("tar", 1): "nearly the same as row 2 of 0.parquet (source `table`)",
         ("files", 1): "nearly the same as row 2 of 0.tar (source `tar`)",
         ("files", 2): "the same as row 3 of 0.parquet (source `table`)",
         ("files", 4): "the same as row 3 of rows.jsonl (source `files`)",
     }
-    assert lost(exempt="trusted").keys() == {("table", 3), ("tar", 1), ("tar", 2)}
+    assert drop_reasons(exempt="trusted").keys() == {("table", 3), ("tar", 1), ("tar", 2)}
 
 
 def test_a_dropped_sample_takes_no_copy_with_it_and_rewritten_ones_are_compared_as_they_are_now(tmp_path):
@@ -130,29 +135,34 @@ def test_a_dropped_sample_takes_no_copy_with_it_and_rewritten_ones_are_compared_
 
 @pytest.mark.parametrize("seed", range(3))
 def test_planted_copies_are_found_among_samples_that_share_a_template(tmp_path, seed):
-    draws = random.Random(seed)
-    rows = [
-        row(f"{PASSAGE} {prose(f'q{seed}{n}', 5)}", prose(f"a{seed}{n}", draws.choice([2, 60]))) for n in range(500)
-    ]
-    for original in draws.sample(rows, 60):
+    rng = random.Random(seed)
+    rows = [row(f"{PASSAGE} {prose(f'q{seed}{n}', 5)}", prose(f"a{seed}{n}", rng.choice([2, 60]))) for n in range(500)]
+    for original in rng.sample(rows, 60):
         question, answer = (turn["value"] for turn in original["conversations"])
-        rows.append(row(question, answer.replace(answer.split()[9], "x") if len(answer) > 99 else answer.upper()))
+        is_long = len(answer) > 99
+        copied_answer = answer.replace(answer.split()[9], "x") if is_long else answer.upper()
+        rows.append(row(question, copied_answer))
     assert rejected(curated(tmp_path, rows, ["duplicates"], workers=1)).keys() == set(range(501, 561))
 
 
 def test_a_crowd_of_lookalikes_gives_few_pairs_and_hides_no_copy():
-    draws, count = np.random.default_rng(0), 5000
-    bits = draws.random(256) < 0.5
-    looks = bits ^ (draws.random((count, 256)) < 0.12)
-    prints = np.zeros(count + 200, PRINT)
-    prints["look"] = np.packbits(np.concatenate([looks, looks[:200] ^ (draws.random((200, 256)) < 0.02)]), axis=1)
-    later, earlier = near_pairs(prints, 0.8)
-    assert (earlier < later).all()
-    assert np.bincount(later).max() == SUSPECTS
-    assert len({(count + number, number) for number in range(200)} - set(zip(later, earlier, strict=True))) <= 2
+    rng = np.random.default_rng(0)
+    crowd_size = 5000
+    copy_count = 200
+    shared_bits = rng.random(256) < 0.5
+    crowd = shared_bits ^ (rng.random((crowd_size, 256)) < 0.12)
+    copies = crowd[:copy_count] ^ (rng.random((copy_count, 256)) < 0.02)
+    fingerprints = np.zeros(crowd_size + copy_count, FINGERPRINT)
+    fingerprints["phash"] = np.packbits(np.concatenate([crowd, copies]), axis=1)
+
+    pairs = near_pairs(fingerprints, 0.8)
+    assert (pairs.earlier < pairs.later).all()
+    assert np.bincount(pairs.later).max() == MAX_CANDIDATES
+    planted_pairs = {(crowd_size + original, original) for original in range(copy_count)}
+    assert len(planted_pairs - set(zip(pairs.later, pairs.earlier, strict=True))) <= 2
 
 
-def test_leaks(tmp_path, pictures):
+def test_a_sample_with_a_test_sets_picture_or_question_is_dropped(tmp_path, pictures):
     template = "Answer the following multiple choice question with the letter of the right option and nothing else."
     questions = [prose(f"test {number}", 30) for number in range(5)]
     tests = [row(f"{template} {question}", "A") for question in questions]

@@ -1,4 +1,4 @@
-"""Local models, tiny and random, against stock transformers on one sample at a time."""
+"""Steps with tiny, random local models give what stock transformers gives for one sample at a time."""
 
 import math
 import shutil
@@ -10,9 +10,9 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from internvl_train.curate.models import encoders, generating
+from internvl_train.curate.models import encoders, local_generation
 from internvl_train.curate.models.judges import Quality
-from internvl_train.curate.models.prompted_step import Request
+from internvl_train.curate.models.request import Request
 from internvl_train.curate.synthesis.recaption import Recaption
 from internvl_train.errors import UserError
 from tests.builders import REFERENCE, jolt, make_tokenizer, row, save_whole, write_truncated_image
@@ -26,9 +26,8 @@ def save_siglip(folder):
     torch.manual_seed(0)
     tokenizer = make_tokenizer()
     text = SHAPE | {"vocab_size": len(tokenizer), "max_position_embeddings": 16}
-    jolt(transformers.SiglipModel(transformers.SiglipConfig(text_config=text, vision_config=VISION))).save_pretrained(
-        folder
-    )
+    config = transformers.SiglipConfig(text_config=text, vision_config=VISION)
+    jolt(transformers.SiglipModel(config)).save_pretrained(folder)
     transformers.SiglipImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -48,8 +47,10 @@ def pixels(name, picture):
 
 @torch.no_grad()
 def test_similarity_is_the_cosine_of_captions_only_and_a_new_threshold_asks_no_model(tmp_path):
-    name, captions = save_siglip(tmp_path / "siglip"), ["Red.", "A Blue circle.", prose(0)]
-    model, tokenizer = transformers.SiglipModel.from_pretrained(name), make_tokenizer()
+    name = save_siglip(tmp_path / "siglip")
+    model = transformers.SiglipModel.from_pretrained(name)
+    tokenizer = make_tokenizer()
+    captions = ["Red.", "A Blue circle.", prose(0)]
     expected = []
     for number, caption in enumerate(captions):
         texts = tokenizer(caption.lower(), padding="max_length", max_length=16, truncation=True, return_tensors="pt")
@@ -76,23 +77,16 @@ def test_similarity_is_the_cosine_of_captions_only_and_a_new_threshold_asks_no_m
 
 @torch.no_grad()
 def test_perplexity_is_that_of_each_text_alone(tmp_path, parts):
-    model, answers = (
-        transformers.AutoModelForCausalLM.from_pretrained(parts["llm"]),
-        [prose(n, 3 + 9 * n) for n in range(3)],
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(parts["llm"])
+    answers = [prose(seed, 3 + 9 * seed) for seed in range(3)]
     encoded_answers = [make_tokenizer()(answer, return_tensors="pt").input_ids[:, :90] for answer in answers]
     expected = [math.exp(model(ids, labels=ids).loss) for ids in encoded_answers]
-    rows, step = (
-        [row("?", answer) for answer in [*answers, "A"]],
-        {"step": "perplexity", "model": parts["llm"], "max_tokens": 90},
-    )
-    assert scores(curated(tmp_path, rows, [step]), "perplexity") == [
-        *(pytest.approx(one, rel=1e-4) for one in expected),
-        None,
-    ]
-    assert rejected(curated(tmp_path, rows, [step | {"at_most": max(expected) - 0.1}])).keys() == {
-        expected.index(max(expected)) + 1
-    }
+    rows = [row("?", answer) for answer in [*answers, "A"]]
+    step = {"step": "perplexity", "model": parts["llm"], "max_tokens": 90}
+    output = curated(tmp_path, rows, [step])
+    assert scores(output, "perplexity") == [*(pytest.approx(score, rel=1e-4) for score in expected), None]
+    output = curated(tmp_path, rows, [step | {"at_most": max(expected) - 0.1}])
+    assert rejected(output).keys() == {expected.index(max(expected)) + 1}
 
 
 @pytest.mark.parametrize(
@@ -107,23 +101,20 @@ def test_perplexity_is_that_of_each_text_alone(tmp_path, parts):
 def test_a_classifier_gates_on_a_samples_worst_picture(tmp_path, labels, problem, score_of):
     name = save_classifier(tmp_path / "gate", labels, problem_type=problem)
     model = transformers.ViTForImageClassification.from_pretrained(name)
-    each = [float(score_of(model(**pixels(name, photo(number))).logits[0])) for number in range(3)]
+    picture_scores = [float(score_of(model(**pixels(name, photo(number))).logits[0])) for number in range(3)]
     images = [saved(tmp_path, f"{number}.png", photo(number)) for number in range(3)]
     rows = [row("?", "x", image=images[0]), row("?", "x"), row("?", "x", image=images)]
     step = {"step": "classifier", "model": name, "labels": ["gore", "nsfw"] if labels[1:] else [], "batch_size": 3}
     for bound, worst in (({"at_most": 99}, max), ({"at_least": -99}, min)):
-        found = scores(curated(tmp_path, rows, [step | bound]), "classifier")
-        assert found == pytest.approx([each[0], None, worst(each)], abs=1e-4)
+        sample_scores = scores(curated(tmp_path, rows, [step | bound]), "classifier")
+        assert sample_scores == pytest.approx([picture_scores[0], None, worst(picture_scores)], abs=1e-4)
 
 
 def test_a_model_that_does_not_suit_its_step_is_refused(tmp_path, parts):
-    gate, rows = (
-        save_classifier(tmp_path / "gate", ["safe", "nsfw"]),
-        [{"image": saved(tmp_path, "a.png", photo(0)), "caption": "x"}],
-    )
-    pickled, headless = (
-        shutil.copytree(one, tmp_path / name) for one, name in ((gate, "pickled"), (parts["vision"], "headless"))
-    )
+    gate = save_classifier(tmp_path / "gate", ["safe", "nsfw"])
+    rows = [{"image": saved(tmp_path, "a.png", photo(0)), "caption": "x"}]
+    headless = shutil.copytree(parts["vision"], tmp_path / "headless")
+    pickled = shutil.copytree(gate, tmp_path / "pickled")
     torch.save(load_file(pickled / "model.safetensors"), pickled / "pytorch_model.bin")
     (pickled / "model.safetensors").unlink()
     for step, model, message in [
@@ -138,12 +129,13 @@ def test_a_model_that_does_not_suit_its_step_is_refused(tmp_path, parts):
 
 
 def test_embeddings_have_the_last_word_on_near_copies(tmp_path, parts):
-    marked = invoice(1274)
     text = prose(0, 60)
     rows = [
-        row("?", "x", image=saved(tmp_path, name, one)) for name, one in (("a.png", invoice(1234)), ("b.png", marked))
+        row("?", "x", image=saved(tmp_path, "a.png", invoice(1234))),
+        row("?", "x", image=saved(tmp_path, "b.png", invoice(1274))),
+        row("?", text),
+        row("?", f"Well, {text}"),
     ]
-    rows += [row("?", text), row("?", f"Well, {text}")]
     models = {"step": "duplicates", "image_model": save_siglip(tmp_path / "siglip"), "text_model": parts["llm"]}
     assert rejected(curated(tmp_path, rows, ["duplicates"])).keys() == {4}
     assert rejected(curated(tmp_path, rows, [models | {"embedding_similarity": 0.9}])).keys() == {2, 4}
@@ -151,43 +143,45 @@ def test_embeddings_have_the_last_word_on_near_copies(tmp_path, parts):
     assert encoders.picture_similarity(models["image_model"], photo(0), photo(1)) < 0.999
 
 
-@pytest.mark.parametrize("sees", [False, True])
-def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(tmp_path, parts, sees):
-    name = str(save_whole({"path": str(REFERENCE / "model")}, tmp_path / "vlm")) if sees else parts["llm"]
-    jpegs = [encoded(photo(number), "JPEG") if sees else None for number in range(3)]
+@pytest.mark.parametrize("has_pictures", [False, True])
+def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(tmp_path, parts, has_pictures):
+    name = str(save_whole({"path": str(REFERENCE / "model")}, tmp_path / "vlm")) if has_pictures else parts["llm"]
+    jpegs = [encoded(photo(number), "JPEG") if has_pictures else None for number in range(3)]
     requests = [Request(prose(number, 1 + 4 * number), jpeg, number) for number, jpeg in enumerate(jpegs)]
     processor = transformers.AutoProcessor.from_pretrained(name)
-    model = (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM).from_pretrained(
-        name
-    )
+    auto_class = transformers.AutoModelForImageTextToText if has_pictures else transformers.AutoModelForCausalLM
+    model = auto_class.from_pretrained(name)
     expected = []
     for request in requests:
-        if sees:
+        content = request.prompt
+        if has_pictures:
             (tmp_path / "a.jpg").write_bytes(request.jpeg)
-            parts = [
+            content = [
                 {"type": "image", "image": Image.open(tmp_path / "a.jpg")},
                 {"type": "text", "text": request.prompt},
             ]
-        messages = [{"role": "user", "content": parts if sees else request.prompt}]
+        messages = [{"role": "user", "content": content}]
         inputs = processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         )
         ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         expected.append(processor.decode(ids, skip_special_tokens=True))
 
-    def texts(temperature, own, cache):
-        return [reply.text for reply in Recaption(model=name, temperature=temperature).ask(own, tmp_path / cache, 6)]
+    def reply_texts(temperature, batch, cache_name):
+        step = Recaption(model=name, temperature=temperature)
+        return [reply.text for reply in step.ask(batch, tmp_path / cache_name, max_new_tokens=6)]
 
-    assert texts(0, requests, "greedy") == expected
-    sampled = texts(1, requests, "together")
-    assert sampled == [texts(1, [request], "apart")[0] for request in requests] != expected
-    with patch.object(generating, "load_model", side_effect=AssertionError):
-        assert texts(1, requests, "apart") == sampled
+    assert reply_texts(0, requests, "greedy") == expected
+    sampled = reply_texts(1, requests, "together")
+    assert sampled == [reply_texts(1, [request], "apart")[0] for request in requests] != expected
+    with patch.object(local_generation, "load_model", side_effect=AssertionError):
+        assert reply_texts(1, requests, "apart") == sampled
 
 
 def test_the_noise_samples_by_the_softmax_at_that_temperature():
     logits = torch.tensor([0.0, 1.0, 2.0])
-    drawn = generating._OwnNoise(list(range(5000)), 0.7, torch.device("cpu"))(None, logits.expand(5000, 3)).argmax(1)
+    add_noise = local_generation._GumbelNoise(list(range(5000)), 0.7, torch.device("cpu"))
+    drawn = add_noise(None, logits.expand(5000, 3)).argmax(1)
     assert (drawn.bincount() / 5000).tolist() == pytest.approx((logits / 0.7).softmax(0).tolist(), abs=0.02)
 
 
@@ -195,8 +189,7 @@ def test_a_judge_that_talks_nonsense_or_lacks_room_sends_samples_to_review(tmp_p
     step = {"step": "repetition", "model": parts["llm"], "max_new_tokens": 4}
     with pytest.raises(UserError, match="Nothing is left"):
         curated(tmp_path, [row("?", "x"), row("?", prose(0, 1000))], [step])
-    assert (rejected(tmp_path / "out"), rejected(tmp_path / "out", "undecided.jsonl").keys()) == ({}, {1, 2})
-    assert (
-        "the model has room for 2,044"
-        in Quality(model=parts["llm"]).ask([Request("x " * 3000)], tmp_path, 4)[0].refusal
-    )
+    assert rejected(tmp_path / "out") == {}
+    assert rejected(tmp_path / "out", "undecided.jsonl").keys() == {1, 2}
+    (reply,) = Quality(model=parts["llm"]).ask([Request("x " * 3000)], tmp_path, max_new_tokens=4)
+    assert "the model has room for 2,044" in reply.refusal

@@ -1,4 +1,4 @@
-"""Judges and re-captioning, behind a scripted OpenAI-compatible server on loopback."""
+"""The judges and `recaption` run against a scripted OpenAI-compatible server on loopback."""
 
 import base64
 import json
@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 
 from internvl_train.curate.models import encoders
-from internvl_train.curate.models.judges import score_in
-from internvl_train.curate.models.prompted_step import Reply
-from internvl_train.curate.synthesis.recaption import PROMPTS
+from internvl_train.curate.models.judges import Repetition, parse_score
+from internvl_train.curate.models.request import Reply, Request
+from internvl_train.curate.synthesis.recaption import PROMPTS, Recaption
 from internvl_train.errors import UserError
 from tests.builders import read_lines, row, snapshot, write_source
 from tests.curate.curating import LOOP, curated, kept, photo, rejected, saved, scores
@@ -25,6 +25,8 @@ KEY = "sk-not-a-real-key-123"
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Records each request, and answers it as the server's `answer` says."""
+
     def log_message(self, *arguments):
         pass
 
@@ -33,10 +35,13 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request | {"authorization": self.headers["Authorization"]})
         reply = self.server.answer(request["messages"][0]["content"])
         if isinstance(reply, int):
-            status, body = reply, {"error": {"message": f"No, {self.headers['Authorization']}"}}
+            status = reply
+            body = {"error": {"message": f"No, {self.headers['Authorization']}"}}
         else:
-            choice = {"message": {"role": "assistant", "content": reply.removesuffix("…")}}
-            status, body = 200, {"choices": [choice | {"finish_reason": "length" if reply.endswith("…") else "stop"}]}
+            status = 200
+            message = {"role": "assistant", "content": reply.removesuffix("…")}
+            finish_reason = "length" if reply.endswith("…") else "stop"
+            body = {"choices": [{"message": message, "finish_reason": finish_reason}]}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("retry-after-ms", "1")
@@ -46,9 +51,13 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(answer):
-    """`answer` gives a prompt's reply, which `…` cuts off, or a status. Yields the server, with a step's `settings`."""
+    """Yield a running server, whose `settings` point a step at it.
+
+    `answer` maps a prompt to an HTTP status or to a reply. A reply that ends in `…` counts as cut off.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.answer, server.requests = answer, []
+        server.answer = answer
+        server.requests = []
         server.settings = {"model": "m", "url": f"http://127.0.0.1:{server.server_port}/v1"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
@@ -58,12 +67,12 @@ def serving(answer):
 
 
 @pytest.fixture(autouse=True)
-def key(monkeypatch):
+def api_key(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
 
-def said_in(prompt):
-    """The samples here spell out the reply to them."""
+def scripted_reply(prompt):
+    """Return the answer of the sample in the prompt, which spells out the reply or the status that it should get."""
     reply = re.search("Assistant: (.*)", prompt)[1] if "Assistant: " in prompt else "Hello."
     return int(reply) if re.fullmatch(r"\d{3}", reply) else reply
 
@@ -77,8 +86,10 @@ def test_a_score_is_read_only_where_there_is_no_doubt():
         "6.5 out of 10": 6.5,
         "评分：9分": 9,
         '{"score": 3}': 3,
+        "It has 3 errors. My score is 4.": 4,
+        "<think>Score: 2?</think>Score: 9": 9,
+        "Score: 5\nScore: 5": 5,
     }
-    readable |= {"It has 3 errors. My score is 4.": 4, "<think>Score: 2?</think>Score: 9": 9, "Score: 5\nScore: 5": 5}
     doubtful = [
         "",
         "Fine.",
@@ -89,15 +100,19 @@ def test_a_score_is_read_only_where_there_is_no_doubt():
         "Score: 85%",
         "Score: 6-7",
         "Score: 0 to 10",
+        "Score: 2. No, score: 9",
+        "It has 3 errors.",
+        "<think>Score: 2",
+        "1. The sample is",
+        "Score: 7,5",
     ]
-    doubtful += ["Score: 2. No, score: 9", "It has 3 errors.", "<think>Score: 2", "1. The sample is", "Score: 7,5"]
-    assert {text: score_in(Reply(text)) for text in [*readable, *doubtful]} == readable | dict.fromkeys(doubtful)
-    assert [score_in(Reply(text, is_cut_off=True)) for text in ("Score: 1", "Score: 1\nBecause")] == [None, 1]
+    assert {text: parse_score(Reply(text)) for text in [*readable, *doubtful]} == readable | dict.fromkeys(doubtful)
+    assert [parse_score(Reply(text, is_cut_off=True)) for text in ("Score: 1", "Score: 1\nBecause")] == [None, 1]
 
 
 def test_a_judge_keeps_drops_or_holds_back_and_pays_once(tmp_path):
     rows = [row("Half: \ud83d", reply) for reply in ("Score: 3", "Score: 2", "Score: 0", "I like it.", "400")]
-    with serving(said_in) as server:
+    with serving(scripted_reply) as server:
         step = {
             "step": "repetition",
             "options": {"top_k": 5, "template": {"think": False}, "stop": ["10"]},
@@ -121,7 +136,8 @@ def test_a_judge_keeps_drops_or_holds_back_and_pays_once(tmp_path):
         assert [expected.items() <= request.items() for request in server.requests] == [True] * 5
         assert not [path for path, content in snapshot(tmp_path).items() if KEY.encode() in content]
 
-        server.answer, server.requests = lambda prompt: "Score: 9", []
+        server.answer = lambda prompt: "Score: 9"
+        server.requests = []
         output = curated(
             tmp_path, [row("New?", "x"), *rows], [step | {"at_least": 1}], output_dir=str(tmp_path / "other")
         )
@@ -131,8 +147,10 @@ def test_a_judge_keeps_drops_or_holds_back_and_pays_once(tmp_path):
 
 def test_quality_has_a_prompt_for_each_domain_and_leaves_pictures_alone(tmp_path):
     def answer(prompt):
-        words = ["arithmetic right", "code run", "facts and terms", "truthful"]
-        return said_in(prompt) if "Which domain" in prompt else str(7 + [word in prompt for word in words].index(True))
+        if "Which domain" in prompt:
+            return scripted_reply(prompt)
+        score_by_criterion = {"arithmetic right": "7", "code run": "8", "facts and terms": "9", "truthful": "10"}
+        return next(score for criterion, score in score_by_criterion.items() if criterion in prompt)
 
     rows = [row("?", reply) for reply in ("Math.", "code", "**Subjects**", "Hmm.")]
     sources = {
@@ -151,7 +169,9 @@ def test_quality_has_a_prompt_for_each_domain_and_leaves_pictures_alone(tmp_path
 
 
 def test_requests_overlap_up_to_the_limit_and_are_retried(tmp_path):
-    three, slots, failed = threading.Barrier(3, timeout=60), threading.Semaphore(3), set()
+    three_are_open = threading.Barrier(3, timeout=60)
+    slots = threading.Semaphore(3)
+    failed = set()
 
     def answer(prompt):
         if prompt not in failed:
@@ -159,25 +179,23 @@ def test_requests_overlap_up_to_the_limit_and_are_retried(tmp_path):
             return 429 if len(failed) % 2 else 503
         if not slots.acquire(blocking=False):
             return "Too many at once."
-        three.wait()
+        three_are_open.wait()
         slots.release()
         return "9"
 
     with serving(answer) as server:
         rows = [row(f"{number}?", "x") for number in range(3)] * 2
-        assert (
-            scores(curated(tmp_path, rows, [{"step": "repetition", "concurrency": 3, **server.settings}]), "repetition")
-            == [9] * 6
-        )
+        output = curated(tmp_path, rows, [{"step": "repetition", "concurrency": 3, **server.settings}])
+        assert scores(output, "repetition") == [9] * 6
         assert len(server.requests) == 6
 
 
 def test_no_more_requests_are_open_than_allowed(tmp_path):
-    five = threading.Barrier(5)
+    five_are_open = threading.Barrier(5)
 
     def answer(prompt):
         try:
-            five.wait(0.5)
+            five_are_open.wait(0.5)
         except threading.BrokenBarrierError:
             return "9"
         return "0"
@@ -189,7 +207,7 @@ def test_no_more_requests_are_open_than_allowed(tmp_path):
 
 def test_a_failing_server_stops_the_run_and_loses_no_reply(tmp_path):
     rows = [row("?", reply) for reply in ("9", "8", "401", "7")]
-    with serving(said_in) as server:
+    with serving(scripted_reply) as server:
         step = {"step": "repetition", "concurrency": 1, "retries": 0, **server.settings}
         with pytest.raises(UserError, match=r"step `repetition`: http.*401.*Bearer \*\*\*.*\$OPENAI_API_KEY"):
             curated(tmp_path, rows, [step])
@@ -224,31 +242,34 @@ def test_a_new_caption_is_taken_only_if_it_fits(tmp_path, monkeypatch):
 
     with serving(answer) as server, patch.object(encoders, "caption_similarities", similarities):
         output = curated(tmp_path, rows, [{"step": "recaption", **server.settings}])
-        found = kept(output)
-        answers = [one["conversations"][1]["value"] for one in found[:7]]
+        kept_rows = kept(output)
+        answers = [kept_row["conversations"][1]["value"] for kept_row in kept_rows[:7]]
         assert answers == ["Good one.", "Old.", "Good start.", "Old.", "Old.", "Two.", "Older."]
         assert rejected(output, "undecided.jsonl") == {4: "recaption"}
-        assert found[0]["curation"][0]["before"] == ["<image>\nDescribe the picture.", "Old."]
+        assert kept_rows[0]["curation"][0]["before"] == ["<image>\nDescribe the picture.", "Old."]
         asked = {request["messages"][0]["content"][1]["text"] for request in server.requests}
-        assert {one["messages"][0]["content"].removeprefix("<image>\n") for one in found[7:]} == asked == set(PROMPTS)
+        new_questions = {kept_row["messages"][0]["content"].removeprefix("<image>\n") for kept_row in kept_rows[7:]}
+        assert new_questions == asked == set(PROMPTS)
         assert {request["temperature"] for request in server.requests} == {0.7}
 
-        found = kept(
-            curated(
-                tmp_path,
-                rows,
-                [
-                    {
-                        "step": "recaption",
-                        "later_turns": "cut",
-                        "at_least": -1,
-                        "prompts": "<image>\nSay.",
-                        **server.settings,
-                    }
-                ],
-            )
-        )
-        assert [[turn["value"] for turn in found[at]["conversations"][1:]] for at in (1, 6)] == [
-            ["Poor one."],
-            ["Good one."],
-        ]
+        step = {"step": "recaption", "later_turns": "cut", "at_least": -1, "prompts": "<image>\nSay."}
+        kept_rows = kept(curated(tmp_path, rows, [step | server.settings]))
+        assert [turn["value"] for turn in kept_rows[1]["conversations"][1:]] == ["Poor one."]
+        assert [turn["value"] for turn in kept_rows[6]["conversations"][1:]] == ["Good one."]
+
+
+@pytest.mark.parametrize(
+    ("step_class", "jpeg", "stored_at"),
+    [
+        (Repetition, None, "ada/3f8d3e64efb92cbbe19606cc5dc0e.json"),
+        (Recaption, b"jpeg", "68b/c6aaaade36c3157a5a04ad6f238a7.json"),
+    ],
+)
+def test_a_reply_that_was_paid_for_keeps_its_key(tmp_path, step_class, jpeg, stored_at):
+    path = tmp_path / "replies" / stored_at
+    path.parent.mkdir(parents=True)
+    path.write_text('["Stored", true]')
+    step = step_class(model="m", url="http://127.0.0.1:8000/v1", options={"top_k": 5, "stop": ["10"]})
+    # The URL is only part of the key: nothing is sent to it.
+    with patch.object(step_class, "_generate", side_effect=AssertionError):
+        assert step.ask([Request("Say.", jpeg, seed=7)], tmp_path) == [Reply("Stored", is_cut_off=True)]

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
-from internvl_train.curate.rules.loops import looping
+from internvl_train.curate.rules.loops import check_for_loop
 from tests.builders import read_lines, row, write_truncated_image
 from tests.curate.curating import curated, disc, invoice, photo, prose, rejected, saved, scores
 from tests.data.writers import write_video
 
+# These answers must be dropped, each by the step that it is listed under.
 FAULTS = {
     "length": ["", " \n", prose(0, 15_000)],
     "encoding": [
@@ -81,6 +82,7 @@ FAULTS = {
         "[0.12, 0.3, 0.5, 0.9]",
     ],
 }
+# These only look like faults, and must pass every default step.
 SOUND = [
     "A",
     "0",
@@ -132,33 +134,35 @@ SOUND = [
 
 
 @pytest.fixture(scope="module")
-def outcome(tmp_path_factory):
-    """The step that dropped each answer."""
-    folder, answers = tmp_path_factory.mktemp("rules"), [*SOUND, *(one for own in FAULTS.values() for one in own)]
-    question, image = "Give its bounding box as <box>[[x1, y1, x2, y2]]</box>.", saved(folder, "a.png", photo(0))
-    dropped = rejected(curated(folder, [row(question, answer, image=image) for answer in answers]))
-    return {answer: dropped.get(number) for number, answer in enumerate(answers, 1)}
+def dropped_by(tmp_path_factory):
+    """Map each answer to the step that dropped it, or to None."""
+    folder = tmp_path_factory.mktemp("rules")
+    answers = SOUND + [answer for faults in FAULTS.values() for answer in faults]
+    question = "Give its bounding box as <box>[[x1, y1, x2, y2]]</box>."
+    image = saved(folder, "a.png", photo(0))
+    step_by_row = rejected(curated(folder, [row(question, answer, image=image) for answer in answers]))
+    return {answer: step_by_row.get(number) for number, answer in enumerate(answers, 1)}
 
 
 @pytest.mark.parametrize("step", FAULTS)
-def test_a_rule_catches_its_faults(outcome, step):
-    assert [answer[:80] for answer in FAULTS[step] if outcome[answer] != step] == []
+def test_a_rule_catches_its_faults(dropped_by, step):
+    assert [answer[:80] for answer in FAULTS[step] if dropped_by[answer] != step] == []
 
 
-def test_the_defaults_keep_tables_code_formulas_and_ocr_text(outcome):
-    assert {answer[:80]: outcome[answer] for answer in SOUND if outcome[answer]} == {}
+def test_the_defaults_keep_tables_code_formulas_and_ocr_text(dropped_by):
+    assert {answer[:80]: dropped_by[answer] for answer in SOUND if dropped_by[answer]} == {}
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_loop_is_found_wherever_it_starts_and_whatever_its_length(seed):
-    draws = random.Random(seed)
-    before, unit, after = (prose(f"{seed}{part}", draws.randint(3, 120)) + ". " for part in "abc")
-    repeats = draws.randint(8, 40)
-    text = before + unit * repeats + draws.choice(["", after])
-    share, reason = looping(text)
-    assert f"repeated {repeats} times" in reason
-    assert share == pytest.approx(repeats * len(unit) / len(text), abs=0.03)
-    assert looping(before + unit * 2 + after)[1] == ""
+    rng = random.Random(seed)
+    before, unit, after = (prose(f"{seed}{part}", rng.randint(3, 120)) + ". " for part in "abc")
+    repeats = rng.randint(8, 40)
+    text = before + unit * repeats + rng.choice(["", after])
+    report = check_for_loop(text)
+    assert f"repeated {repeats} times" in report.reason
+    assert report.share == pytest.approx(repeats * len(unit) / len(text), abs=0.03)
+    assert check_for_loop(before + unit * 2 + after).reason == ""
 
 
 def test_only_what_is_learned_is_judged_and_a_refusal_in_plain_text_is_meant(tmp_path):
@@ -221,7 +225,8 @@ def test_blur_is_the_variance_of_the_laplacian(tmp_path):
     from scipy.ndimage import laplace
 
     sharp = invoice(1).crop((0, 0, 400, 300))
-    rows = [row("?", "x", image=saved(tmp_path, f"{n}.png", sharp.filter(ImageFilter.GaussianBlur(n)))) for n in (0, 3)]
+    images = [saved(tmp_path, f"{radius}.png", sharp.filter(ImageFilter.GaussianBlur(radius))) for radius in (0, 3)]
+    rows = [row("?", "x", image=image) for image in images]
     output = curated(tmp_path, rows, ["blurred"])
     assert rejected(output) == {2: "blurred"}
     assert scores(output, "blurred") == [pytest.approx(laplace(np.asarray(sharp.convert("L"), float)).var(), rel=1e-4)]

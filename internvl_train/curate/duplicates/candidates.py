@@ -1,0 +1,151 @@
+"""Gathers all parts' fingerprints on one rank, and lists for each sample the earlier ones that it may be a copy of."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from internvl_train.curate.duplicates.fingerprints import FINGERPRINT
+from internvl_train.curate.duplicates.neighbours import first_copies, near_pairs
+from internvl_train.curate.duplicates.step import Duplicates
+from internvl_train.curate.runner.ledger import Ledger
+from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.workers import PartWorkers
+from internvl_train.data.tables import IntArray
+from internvl_train.io.atomic import build_once
+from internvl_train.io.cache import cache_key
+
+# Stored work is found by these names. A part's export is a folder with the three files.
+_CANDIDATES_FOLDER = "suspects"
+_FINGERPRINTS_FILE = "prints"
+_ROW_INDICES_FILE = "places"
+_REWRITTEN_TEXTS_FILE = "texts"
+_ROW_INDEX = np.dtype("<i4")
+
+
+class Candidate(NamedTuple):
+    """An earlier sample that a sample may be a copy of. It is stored as a JSON list of these fields."""
+
+    part_key: str
+    # Rows count from 0 in their part.
+    row_index: int
+    is_exact: bool
+    # Its turns' texts, if a step has rewritten them and a comparison needs them.
+    rewritten_texts: list[str] | None
+
+
+class _Matches(NamedTuple):
+    """Pairs of samples, as arrays of shape [pairs] sorted by `later`. Samples are numbered through all the parts."""
+
+    later: IntArray
+    earlier: IntArray
+    is_exact: NDArray[np.bool_]
+
+
+def find_candidates(
+    step: Duplicates,
+    examined_sources: frozenset[str],
+    ledger: Ledger,
+    parts: Sequence[Part],
+    work_dir: Path,
+    workers: PartWorkers,
+) -> Path:
+    """Return a folder with a JSON file for each part, which holds `[[row index, [Candidate, ...]], ...]`."""
+    # Of two copies the earlier stays, so the sources that cannot lose any come first.
+    exempt_parts = [part for part in parts if part.source_name not in examined_sources]
+    examined_parts = [part for part in parts if part.source_name in examined_sources]
+    parts = exempt_parts + examined_parts
+
+    exports = workers.map(f"{step.name}: gathering", partial(_export_fingerprints, ledger, str(step.name)), parts)
+    settings = [step.VERSION, step.near, step.text_similarity]
+    key = cache_key([str(export) for export in exports], [part.key for part in parts], settings)
+    folder = work_dir / _CANDIDATES_FOLDER / key
+    workers.distributed.on_main(lambda: build_once(folder, partial(_write_candidates, step, parts, exports)))
+    return folder
+
+
+def _export_fingerprints(ledger: Ledger, step_name: str, part: Part) -> Path:
+    """Write the fingerprints of the part's samples that no step has stopped. The folder is named for its contents."""
+    entries = [entry for entry in ledger.entries(part) if not entry.stopped_by]
+    contents = {
+        _FINGERPRINTS_FILE: bytes.fromhex("".join(entry.verdicts[step_name].note for entry in entries)),
+        _ROW_INDICES_FILE: np.array([entry.place for entry in entries], _ROW_INDEX).tobytes(),
+        _REWRITTEN_TEXTS_FILE: json.dumps([(entry.place, entry.texts) for entry in entries if entry.texts]).encode(),
+    }
+    folder = part.folder / hashlib.sha256(b"".join(contents.values())).hexdigest()[:32]
+
+    def write(draft: Path) -> None:
+        for file_name, content in contents.items():
+            (draft / file_name).write_bytes(content)
+
+    build_once(folder, write)
+    return folder
+
+
+def _write_candidates(step: Duplicates, parts: Sequence[Part], exports: Sequence[Path], folder: Path) -> None:
+    row_indices_by_part = [np.fromfile(export / _ROW_INDICES_FILE, _ROW_INDEX) for export in exports]
+    row_indices = np.concatenate(row_indices_by_part)  # [samples]
+    # Part p has the samples from `part_bounds[p]` up to `part_bounds[p + 1]`.
+    part_bounds = np.cumsum([0, *map(len, row_indices_by_part)])
+    matches = _find_matches(step, exports, part_bounds)
+
+    # Only a near copy is compared, so only its candidates need their texts.
+    needs_texts = np.zeros(len(row_indices), bool)
+    needs_texts[matches.earlier[~matches.is_exact]] = True
+    texts_by_part = [
+        _read_rewritten_texts(export, row_indices[start:stop][needs_texts[start:stop]])
+        for export, (start, stop) in zip(exports, pairwise(part_bounds), strict=True)
+    ]
+
+    earlier_parts = np.searchsorted(part_bounds, matches.earlier, "right") - 1
+    match_bounds = np.searchsorted(matches.later, part_bounds)
+    for part, (start, stop) in zip(parts, pairwise(match_bounds), strict=True):
+        candidates: dict[int, list[Candidate]] = {}
+        for later_row, earlier_part, earlier_row, is_exact in zip(
+            row_indices[matches.later[start:stop]].tolist(),
+            earlier_parts[start:stop].tolist(),
+            row_indices[matches.earlier[start:stop]].tolist(),
+            matches.is_exact[start:stop].tolist(),
+            strict=True,
+        ):
+            texts = texts_by_part[earlier_part].get(earlier_row)
+            candidate = Candidate(parts[earlier_part].key, earlier_row, is_exact, texts)
+            candidates.setdefault(later_row, []).append(candidate)
+        (folder / f"{part.key}.json").write_text(json.dumps(list(candidates.items())))
+
+
+def _find_matches(step: Duplicates, exports: Sequence[Path], part_bounds: IntArray) -> _Matches:
+    """Pair each exact copy with its original, and each original with the earlier originals that resemble it."""
+    fingerprints = np.empty(part_bounds[-1], FINGERPRINT)
+    for export, (start, stop) in zip(exports, pairwise(part_bounds), strict=True):
+        fingerprints[start:stop] = np.fromfile(export / _FINGERPRINTS_FILE, FINGERPRINT)
+
+    first_copy = first_copies(fingerprints)
+    is_original = first_copy == np.arange(len(first_copy))
+    later = np.flatnonzero(~is_original)
+    earlier = first_copy[later]
+    if step.near:
+        originals = np.flatnonzero(is_original)
+        fingerprints = fingerprints[is_original]  # This frees the full array before the sorts.
+        near = near_pairs(fingerprints, step.text_similarity)
+        later = np.concatenate([later, originals[near.later]])
+        earlier = np.concatenate([earlier, originals[near.earlier]])
+
+    order = np.argsort(later, kind="stable")
+    later = later[order]
+    return _Matches(later, earlier[order], is_exact=~is_original[later])
+
+
+def _read_rewritten_texts(export: Path, row_indices: NDArray[np.int32]) -> dict[int, list[str]]:
+    """Return by row index the texts of those of the rows that a step has rewritten."""
+    wanted = set(row_indices.tolist())
+    if not wanted:
+        return {}
+    rewritten = json.loads((export / _REWRITTEN_TEXTS_FILE).read_bytes())
+    return {row_index: texts for row_index, texts in rewritten if row_index in wanted}

@@ -1,0 +1,49 @@
+"""Reduces a sample to a fingerprint: a few hashes, small enough for one rank to hold those of all samples."""
+
+import hashlib
+
+import numpy as np
+
+from internvl_train.curate.duplicates.texts import SIGNATURE_BYTES, NormalizedText
+from internvl_train.curate.image_statistics import PHASH_BYTES
+from internvl_train.curate.item import Item
+
+_EXACT_DIGEST_BYTES = 16
+_TEXT_DIGEST_BYTES = 4
+
+# Fingerprints are stored in this layout.
+FINGERPRINT = np.dtype(
+    [
+        # This is equal for samples with identical text and pixels.
+        ("exact_digest", f"S{_EXACT_DIGEST_BYTES}"),
+        # This is equal for samples with the same normalized text.
+        ("text_digest", "u1", _TEXT_DIGEST_BYTES),
+        # These two are close for samples with similar texts, and with similar pictures.
+        ("text_signature", "u1", SIGNATURE_BYTES),
+        ("phash", "u1", PHASH_BYTES),
+    ]
+)
+
+
+def fingerprint_of(item: Item, near: bool) -> bytes:
+    """Return one `FINGERPRINT` record. Without `near`, all but the exact digest is zeros."""
+    exact_digest = _exact_digest(item)
+    if not near:
+        return exact_digest.ljust(FINGERPRINT.itemsize, b"\0")
+    text = NormalizedText.of(item)
+    return exact_digest + text.digest()[:_TEXT_DIGEST_BYTES] + text.signature() + _combined_phash(item)
+
+
+def _exact_digest(item: Item) -> bytes:
+    turns = [(turn.role, turn.supervised, turn.text) for turn in item.sample.turns]
+    digest = hashlib.sha256(repr([item.sample.system_prompt, turns]).encode())
+    digest.update(b"".join(statistics.digest for statistics in item.glances))
+    return digest.digest()[:_EXACT_DIGEST_BYTES]
+
+
+def _combined_phash(item: Item) -> bytes:
+    """Return one pHash for all of a sample's pictures, which take turns to give a byte. Without any, it is zeros."""
+    phashes = [statistics.phash for statistics in item.glances]
+    if not phashes:
+        return bytes(PHASH_BYTES)
+    return bytes(phashes[index % len(phashes)][index] for index in range(PHASH_BYTES))

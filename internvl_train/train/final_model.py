@@ -1,14 +1,13 @@
-"""Saves a finished stage: `model/`, and before it `adapter/` if the stage trained by LoRA."""
+"""This saves a finished stage: `model/`, and before it `adapter/` if the stage trained by LoRA."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import InternVLForConditionalGeneration
 
 from internvl_train.config import Config
 from internvl_train.config.recipe import TrainedParts
@@ -24,46 +23,64 @@ from internvl_train.train.engines import Engine
 
 @dataclass(frozen=True)
 class FinalModel:
+    """This gathers the trained model from the engine one tensor at a time, while rank 0 writes it."""
+
     config: Config
     blueprint: Blueprint
     plan: Plan
-    # For its settings. The engine has the weights.
-    vlm: Any
-    weights: WeightMap
+    # Only its settings are used. The engine has the weights.
+    vlm: InternVLForConditionalGeneration
+    weight_map: WeightMap
     engine: Engine
     dtype: torch.dtype
     distributed: DistributedContext
 
+    def save(self, shapes_without_adapters: Shapes) -> None:
+        """Save any adapters, and then the model with those merged into it. Every rank must call this."""
+        gather_tensor = self.engine.gather_tensor
+        if self.config.train.lora_ranks:
+            adapter_tensors = (gather_tensor(name) for name in lora.adapter_names(self.weight_map).values())
+            self._write_on_main(adapter_tensors, self._write_adapter)
+
+        def write_model(tensors: Iterator[Tensor]) -> None:
+            folder = self.config.output_dir / "model"
+            save_model(self.vlm, shapes_without_adapters, tensors, self.dtype, self.blueprint, self._max_tiles, folder)
+
+        names = list(shapes_without_adapters)
+        merged_tensors = lora.merged_weights(names, self.weight_map.shapes, gather_tensor, self.config.train)
+        self._write_on_main(merged_tensors, write_model)
+
     @property
     def _max_tiles(self) -> int:
-        """A processor has one tile limit: that of the source that most tiles came from."""
-        return self.config.data.max_tiles_of(self.plan.sources[np.argmax(self.plan.totals["tiles"])])
+        """Return the tile limit of the source that most tiles came from, as a processor has only one limit."""
+        source_name = self.plan.sources[np.argmax(self.plan.totals["tiles"])]
+        return self.config.data.max_tiles_of(source_name)
 
-    def save(self, plain_shapes: Shapes) -> None:
-        """`plain_shapes` are those from before any adapters were added."""
-        folder, whole = self.config.output_dir, self.engine.whole
-        if self.config.train.lora_ranks:
-            trained = map(whole, lora.adapter_names(self.weights).values())
-            self._together(trained, lambda: self._save_adapter(trained, folder / "adapter"))
-        tensors = lora.merged_weights(list(plain_shapes), self.weights.shapes, whole, self.config.train)
-        settings = self.dtype, self.blueprint, self._max_tiles, folder / "model"
-        self._together(tensors, lambda: save_model(self.vlm, plain_shapes, tensors, *settings))
-
-    def _together(self, tensors: Iterator[Tensor], write: Callable[[], None]) -> None:
+    def _write_on_main(self, tensors: Iterator[Tensor], write: Callable[[Iterator[Tensor]], None]) -> None:
+        """Let rank 0 write the tensors. Each is gathered as it is drawn, so the other ranks must draw them too."""
         with torch.no_grad():
             if self.distributed.is_main:
-                write()
+                write(tensors)
             else:
-                deque(tensors, maxlen=0)  # Every rank takes part in gathering.
+                for tensor in tensors:
+                    del tensor  # It is freed before the next one is gathered.
         self.distributed.wait_for_all()
 
-    def _save_adapter(self, tensors: Iterator[Tensor], folder: Path) -> None:
-        model = self.config.model.model_dump(mode="json")
+    def _write_adapter(self, tensors: Iterator[Tensor]) -> None:
+        base_model = self.config.model.model_dump(mode="json")
         for key in ("path", "vision", "llm"):
-            if model[key] and (local := Path(model[key]).expanduser()).is_dir():
-                model[key] = str(local.absolute())
-        record = {"model": model, "seed": self.config.seed, "weights_fingerprint": self.blueprint.weights_fingerprint()}
-        record |= {"max_tiles": self._max_tiles, "scales": lora.scales_of(self.config.train)}
+            if base_model[key]:
+                local_folder = Path(base_model[key]).expanduser()
+                if local_folder.is_dir():
+                    base_model[key] = str(local_folder.absolute())
+        record = {
+            "model": base_model,
+            "seed": self.config.seed,
+            "weights_fingerprint": self.blueprint.weights_fingerprint(),
+            "max_tiles": self._max_tiles,
+            "scales": lora.scales_of(self.config.train),
+        }
+        folder = self.config.output_dir / "adapter"
         if folder.exists():  # The stage was stopped between its two saves.
             remove_folder(folder)
-        lora.save_adapter(self.vlm, self.weights, tensors, record, TrainedParts.of(self.config), folder)
+        lora.save_adapter(self.vlm, self.weight_map, tensors, record, TrainedParts.of(self.config), folder)

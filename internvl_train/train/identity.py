@@ -1,8 +1,7 @@
-"""What decides a run's result, and the refusals when that has changed."""
+"""A run's identity is all that decides its result. A resume or a branch compares it with the one that was stored."""
 
-import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -11,98 +10,129 @@ from internvl_train.config.effects import Effect, deciding_values, effect_of
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.index.media_checksums import media_checksums
 from internvl_train.errors import UserError
-from internvl_train.train.checkpoints.stored import checkpoint_path, saved_steps
+from internvl_train.train.checkpoints.stored import branch_override, saved_steps
 
+# Most of its keys are the dotted names of settings. Runs store them, and messages show them.
 Identity = dict[str, Any]
 
-PRECISION = "engine.precision"
-_WEIGHTS = "the model's weights"
-_SOURCES = "data.sources."
+PRECISION_KEY = "engine.precision"
+_WEIGHTS_KEY = "the model's weights"
+_CHAT_FORMAT_KEY = "the chat format"
+_SOURCES_PREFIX = "data.sources."
+_CHAT_FINGERPRINT_DIGITS = 16
+_CHANGES_TO_SHOW = 10
 
 
-def _sections(config: Config) -> dict[str, BaseModel]:
-    """Return the config and its sections, each under the prefix of its keys."""
-    return {"": config} | {f"{name}.": value for name, value in config if isinstance(value, BaseModel)}
+class _Setting(NamedTuple):
+    """This is a field of the config, or of one of its sections."""
+
+    section: type[BaseModel]
+    name: str
 
 
-def identity_of(config: Config, sources: list[EntryTable], weights: str, chat: str, precision: str) -> Identity:
+def identity_of(
+    config: Config, sources: list[EntryTable], weights_fingerprint: str, chat_fingerprint: str, precision: str
+) -> Identity:
     """Collect all that decides the result. Data and models count by content, so that a run survives a move."""
-    settings = {prefix: deciding_values(section) for prefix, section in _sections(config).items()}
+    values_by_prefix = {"": deciding_values(config)}
+    for section_name, section in config:
+        if isinstance(section, BaseModel):
+            values_by_prefix[f"{section_name}."] = deciding_values(section)
     for source in sources:
-        entry = deciding_values(config.data.sources[source.name])
-        entry |= dict(zip(("min_frames", "max_frames", "frame_timestamps"), source.frame_limits, strict=True))
-        entry["curriculum"] = [
-            [phase.start, config.data.weight_of(source.name, phase)] for phase in config.data.curriculum
-        ]
-        entry["content"] = source.index.fingerprint
-        settings[f"{_SOURCES}{source.name}."] = entry
-    identity = {prefix + name: value for prefix, values in settings.items() for name, value in values.items()}
-    return identity | {PRECISION: precision, _WEIGHTS: weights, "the chat format": chat[:16]}
+        values_by_prefix[f"{_SOURCES_PREFIX}{source.name}."] = _source_values(config, source)
+
+    identity = {prefix + name: value for prefix, values in values_by_prefix.items() for name, value in values.items()}
+    identity[PRECISION_KEY] = precision
+    identity[_WEIGHTS_KEY] = weights_fingerprint
+    identity[_CHAT_FORMAT_KEY] = chat_fingerprint[:_CHAT_FINGERPRINT_DIGITS]
+    return identity
 
 
-def _setting_of(key: str) -> tuple[type[BaseModel], str] | None:
-    """Return the section and the name of the setting that a key of an identity stands for, if there is one."""
+def _source_values(config: Config, source: EntryTable) -> dict[str, Any]:
+    """Return one source's deciding settings, with those that it takes from the `data` section, and its content."""
+    data = config.data
+    return deciding_values(data.sources[source.name]) | {
+        "min_frames": source.frame_limits.fewest,
+        "max_frames": source.frame_limits.most,
+        "frame_timestamps": source.frame_limits.timestamps,
+        "curriculum": [[phase.start, data.weight_of(source.name, phase)] for phase in data.curriculum],
+        "content": source.index.fingerprint,
+    }
+
+
+def _setting_of(key: str) -> _Setting | None:
+    """Return the setting that a key of an identity stands for, if there is one."""
     prefix, _, name = key.rpartition(".")
     section: Any = Config
-    if key.startswith(_SOURCES):
+    if key.startswith(_SOURCES_PREFIX):
         section = Source
     elif prefix in Config.model_fields:
         section = Config.model_fields[prefix].annotation
-    return (section, name) if name in section.model_fields else None
+    return _Setting(section, name) if name in section.model_fields else None
 
 
 def _default_of(key: str) -> Any:
-    if setting := _setting_of(key):
-        section, name = setting
-        return deciding_values(section.model_construct()).get(name)
-    return None
+    setting = _setting_of(key)
+    if setting is None:
+        return None
+    return deciding_values(setting.section.model_construct()).get(setting.name)
 
 
 def _binds_a_branch(key: str) -> bool:
-    """A checkpoint lacks the frozen weights, so a branch must have the same ones."""
+    """Return whether a branch must keep this value. A checkpoint lacks the frozen weights, so those must not change."""
     setting = _setting_of(key)
-    return effect_of(*setting) is Effect.WEIGHTS if setting else key == _WEIGHTS
+    if setting is None:
+        return key == _WEIGHTS_KEY
+    return effect_of(setting.section, setting.name) is Effect.WEIGHTS
 
 
-def _changes(before: Identity, now: Identity) -> dict[str, str]:
+def _changes(stored: Identity, current: Identity) -> dict[str, str]:
     """Describe each difference in a line. A run from before a setting existed counts as having its default."""
     changes = {}
-    for key in before | now:
-        old = before[key] if key in before else _default_of(key)
-        if old != now.get(key):
-            changes[key] = f"\n  {key}: was {old!r:.60}, is {now.get(key)!r:.60}"
+    for key in stored | current:
+        old = stored[key] if key in stored else _default_of(key)
+        new = current.get(key)
+        if old != new:
+            changes[key] = f"\n  {key}: was {old!r:.60}, is {new!r:.60}"
     return changes
 
 
-def refuse_change(folder: Path, before: Identity, now: Identity) -> None:
-    if not (changes := _changes(before, now)):
+def refuse_change(folder: Path, stored: Identity, current: Identity) -> None:
+    """Refuse to go on in a folder whose run has another identity, and say how to branch if that would work."""
+    changes = _changes(stored, current)
+    if not changes:
         return
-    way = "For a new one, set another output_dir."
-    if (steps := saved_steps(folder)) and not any(map(_binds_a_branch, changes)):
-        checkpoint = shlex.quote(f"branch.checkpoint={checkpoint_path(folder, steps[-1])}")
-        way += f" To start that from this run's weights and optimizer state, also add\n  {checkpoint}"
-    raise UserError(
-        f"{folder}: holds a run with other settings:{''.join(list(changes.values())[:10])}\n"
-        f"Restore them to go on with that run. {way}"
-    )
+    advice = "For a new one, set another output_dir."
+    steps = saved_steps(folder)
+    if steps and not any(_binds_a_branch(key) for key in changes):
+        override = branch_override(folder, steps[-1])
+        advice += f" To start that from this run's weights and optimizer state, also add\n  {override}"
+    shown = "".join(list(changes.values())[:_CHANGES_TO_SHOW])
+    raise UserError(f"{folder}: holds a run with other settings:{shown}\nRestore them to go on with that run. {advice}")
 
 
-def refuse_unrelated_branch(checkpoint: Path, theirs: Identity, ours: Identity) -> None:
-    if changes := [line for key, line in _changes(theirs, ours).items() if _binds_a_branch(key)]:
+def refuse_unrelated_branch(checkpoint: Path, origin: Identity, branch: Identity) -> None:
+    """Refuse a branch that would not start from the same weights as its origin has."""
+    changes = [line for key, line in _changes(origin, branch).items() if _binds_a_branch(key)]
+    if changes:
         raise UserError(
             f"branch.checkpoint: {checkpoint} is from a run with other settings:{''.join(changes)}\n"
             "A checkpoint holds only what its stage trains, so these must stay. Restore them."
         )
 
 
-def refuse_other_pictures(folder: Path, before: dict[str, dict[str, int]], sources: list[EntryTable]) -> None:
-    """A file that is gone is left to the loader, which skips its row as it would have without the stop."""
+def refuse_changed_media(folder: Path, stored_checksums: dict[str, dict[str, int]], sources: list[EntryTable]) -> None:
+    """Refuse to go on if an image or video differs from its checksum, which is stored by source and row.
+
+    A file that is gone is left to the loader, which skips its row as it would have without the stop.
+    """
     for source in sources:
-        known = before.get(source.name, {})
-        for row, checksum in media_checksums(source.index, map(int, known)).items():
-            if checksum != known[row]:
-                file, own_row = source.index.locate(int(row))
+        expected = stored_checksums.get(source.name, {})
+        for row, checksum in media_checksums(source.index, map(int, expected)).items():
+            if checksum != expected[row]:
+                file, row_in_file = source.index.locate(int(row))
                 raise UserError(
-                    f"{folder}: holds a run on other data: the image or video of {file}, row {own_row}, has changed. "
-                    f"Restore it, or check data.sources.{source.name}.root. For a new run, set another output_dir."
+                    f"{folder}: holds a run on other data: the image or video of {file}, row {row_in_file}, has "
+                    f"changed. Restore it, or check data.sources.{source.name}.root. For a new run, set another "
+                    "output_dir."
                 )

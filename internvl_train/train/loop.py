@@ -1,31 +1,37 @@
-"""The training loop."""
+"""The training loop takes a stage's steps, and records, saves and validates between them. `step.py` is next."""
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from internvl_train.config.recipe import Optimization
 from internvl_train.data.plan.flop_cost import FlopCost
+from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import Stopped
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine
+from internvl_train.train.guards import Guards
 from internvl_train.train.guards.non_finite import NonFiniteSteps
-from internvl_train.train.logs import SkipLog, metrics_of
-from internvl_train.train.metrics import StepMetrics
+from internvl_train.train.logs import metrics_of_step
 from internvl_train.train.objectives.supervised import SupervisedObjective
-from internvl_train.train.optimizer import learning_rate_at, set_learning_rate
-from internvl_train.train.pack_loader import Guards, PackLoader
+from internvl_train.train.optimizer import set_learning_rate
+from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.reporting import Recorder
 from internvl_train.train.run_folder import Run
+from internvl_train.train.schedule import learning_rate_at
+from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.step import train_step
+from internvl_train.train.step_metrics import StepMetrics
 from internvl_train.train.validation import Validation
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
+    """This runs the steps that a stage has left, on every rank. Only rank 0 has a recorder."""
+
     run: Run
     objective: SupervisedObjective
     engine: Engine
@@ -35,16 +41,17 @@ class Loop:
     skip_log: SkipLog
     guards: Guards
     distributed: DistributedContext
-    cost: FlopCost
-    # In FLOP/s, of all ranks together.
-    peak_rate: float
-    # The last step that changed the weights, how many have, and the last one that has a checkpoint here.
-    updated: int
-    updates: int
-    saved: int
+    flop_cost: FlopCost
+    # This is in FLOP/s, of all ranks together.
+    total_peak_rate: float
+    # A step that is skipped, such as for a gradient that is not finite, is no update.
+    last_updated_step: int
+    num_updates: int
+    # This is the last step that has a checkpoint in this run's folder.
+    last_saved_step: int
 
     def train(self, recorder: Recorder | None) -> None:
-        """Ends with a checkpoint, also when it is asked to stop. Packs of an unfinished step are then dropped."""
+        """Take the steps, and end with a checkpoint. So does a stop, which drops the packs of an unfinished step."""
         try:
             self._catch_up(recorder)
             self._take_steps(recorder)
@@ -53,69 +60,104 @@ class Loop:
             raise
         self._save(in_background=False)
 
+    @property
+    def _plan(self) -> Plan:
+        return self.loader.reader.plan
+
     def _catch_up(self, recorder: Recorder | None) -> None:
-        if self.saved < self.updated:  # A branch should not depend on the other run's pruning.
+        """Give the step that the run starts from the checkpoint and the validation that it may still lack."""
+        if self.last_saved_step < self.last_updated_step:  # A branch should not depend on the other run's pruning.
             self._save(in_background=True)
-        line = self.distributed.on_main(partial(metrics_of, self.run.folder, self.updated))
-        if line and "validation_loss" not in line:  # A stop may have cut it short.
-            self._validate_if_due(self.updated, recorder)
+        line = self.distributed.on_main(partial(metrics_of_step, self.run.folder, self.last_updated_step))
+        if line and "validation_loss" not in line:  # A stop may have cut the validation short.
+            self._validate_if_due(self.last_updated_step, recorder)
 
     def _take_steps(self, recorder: Recorder | None) -> None:
-        plan, train = self.loader.reader.plan, self.run.config.train
         non_finite = NonFiniteSteps(self.run.folder, self.loader.reader, self.distributed)
-        for step in self.run.steps_after(self.updated, plan.steps):
+        for step in self.run.steps_after(self.last_updated_step, self._plan.steps):
             started = time.perf_counter()
-            rate_at, settings = partial(learning_rate_at, step, plan.steps), Optimization.of(train)
-            part_rates = {
-                part: rate_at(replace(settings, learning_rate=peak)) for part, peak in train.own_learning_rates.items()
-            }
-            set_learning_rate(self.engine.optimizer, learning_rate := rate_at(settings), **part_rates)
-            sums, grad_norm = train_step(step, self.objective, self.engine, self.loader, self.cost, self.distributed)
+            learning_rate = self._set_learning_rates(step)
+            metrics, grad_norm = train_step(
+                step, self.objective, self.engine, self.loader, self.flop_cost, self.distributed
+            )
             seconds = time.perf_counter() - started
 
-            if sums.skipped:
-                self.distributed.on_main(partial(self.skip_log.add, sums.skipped, step, plan.step_entries(step)))
+            if metrics.skipped:
+                planned = self._plan.step_entries(step)
+                self.distributed.on_main(partial(self.skip_log.add, metrics.skipped, step, planned))
             if math.isfinite(grad_norm):
-                self.updated, self.updates, non_finite.streak = step, self.updates + 1, []
+                self.last_updated_step = step
+                self.num_updates += 1
+                non_finite.end_streak()
             else:
-                non_finite.add(step, sums)
+                non_finite.add(step, metrics)
             if recorder:
-                recorder.add_step(self._metrics(step, sums, grad_norm, learning_rate, seconds))
-            if non_finite.are_too_many(self._is_last(step), self.updates):
+                recorder.add_step(self._metrics_line(step, metrics, grad_norm, learning_rate, seconds))
+            if non_finite.are_too_many(self._is_last(step), self.num_updates):
                 self.checkpoints.finish()
-                raise non_finite.refusal()
+                raise non_finite.error()
 
-            self.checkpoints.check()
-            if self.updated // train.save_steps > self.saved // train.save_steps:
-                self._save(in_background=not self._is_last(step))
+            self._save_if_due(step)
             self._validate_if_due(step, recorder)
             if recorder:
-                self.guards.stalls.note(lambda: "in the caller's `on_step`.", patient=True)
+                self.guards.stalls.begin("in the caller's `on_step`.", may_be_slow=True)
                 recorder.end_step()
-            self.guards.stops.enforce(train.time_limit)
+            self.guards.stop_requests.set_time_limit(self.run.config.train.time_limit)
+
+    def _set_learning_rates(self, step: int) -> float:
+        """Set the rate of each part of the model for this step, and return the rate of those without their own."""
+        train_config = self.run.config.train
+        optimization = Optimization.of(train_config)
+        scheduled = partial(learning_rate_at, step, self._plan.steps, optimization.warmup_steps)
+        learning_rate = scheduled(optimization.learning_rate)
+        by_part = {part: scheduled(peak) for part, peak in train_config.own_learning_rates.items()}
+        set_learning_rate(self.engine.optimizer, learning_rate, by_part)
+        return learning_rate
 
     def _is_last(self, step: int) -> bool:
-        return next(self.run.steps_after(step, self.loader.reader.plan.steps), None) is None
+        return next(self.run.steps_after(step, self._plan.steps), None) is None
+
+    def _save_if_due(self, step: int) -> None:
+        self.checkpoints.raise_if_failed()
+        # The step at a multiple of the interval may have been skipped. The first update after it is then saved.
+        interval = self.run.config.train.save_steps
+        if self.last_updated_step // interval > self.last_saved_step // interval:
+            self._save(in_background=not self._is_last(step))
+
+    def _save(self, in_background: bool) -> None:
+        """Save the last update, unless it is saved. In the foreground, also wait for a checkpoint that is under way."""
+        self.guards.stalls.begin(f"saving step {self.last_updated_step:,}.", may_be_slow=True)
+        if self.last_saved_step < self.last_updated_step:
+            self.checkpoints.save(self.last_updated_step, self.num_updates, in_background)
+            self.last_saved_step = self.last_updated_step
+        if not in_background:
+            self.checkpoints.finish()
 
     def _validate_if_due(self, step: int, recorder: Recorder | None) -> None:
-        train = self.run.config.train
-        if self.validation and (step % (train.validate_steps or train.save_steps) == 0 or self._is_last(step)):
+        train_config = self.run.config.train
+        interval = train_config.validate_steps or train_config.save_steps
+        if self.validation and (step % interval == 0 or self._is_last(step)):
             losses = self.validation.measure(self.objective, self.engine, self.guards, step)
             if recorder and losses:
                 recorder.add_validation(step, losses)
 
-    def _save(self, in_background: bool) -> None:
-        self.guards.stalls.note(lambda: f"saving step {self.updated:,}.", patient=True)
-        if self.saved < self.updated:
-            self.checkpoints.save(self.updated, self.updates, in_background)
-            self.saved = self.updated
-        if not in_background:
-            self.checkpoints.finish()
-
-    def _metrics(self, step: int, sums: StepMetrics, grad_norm: float, rate: float, seconds: float) -> dict[str, Any]:
-        plan = self.loader.reader.plan
-        line = {"step": step, "loss": sums.loss, "grad_norm": grad_norm, "learning_rate": rate}
-        line |= {"packs": plan.packs_in(step), "samples": sums.samples, "tokens": sums.tokens, "tiles": sums.tiles}
-        by_source = {f"loss/{name}": loss for name, loss in sums.loss_by_source(plan.sources).items()}
-        line |= {"seconds": round(seconds, 4), "data_seconds": round(sums.seconds_waited, 4)}
-        return line | {"mfu": round(sums.flops / seconds / self.peak_rate, 5)} | by_source
+    def _metrics_line(
+        self, step: int, metrics: StepMetrics, grad_norm: float, learning_rate: float, seconds: float
+    ) -> dict[str, Any]:
+        """Return the step's line of metrics.jsonl. `step` must come first, as a resume finds the line by it."""
+        line = {
+            "step": step,
+            "loss": metrics.loss,
+            "grad_norm": grad_norm,
+            "learning_rate": learning_rate,
+            "packs": self._plan.packs_in(step),
+            "samples": metrics.samples,
+            "tokens": metrics.tokens,
+            "tiles": metrics.tiles,
+            "seconds": round(seconds, 4),
+            "data_seconds": round(metrics.seconds_waited, 4),
+            "mfu": round(metrics.flops / seconds / self.total_peak_rate, 5),
+        }
+        for source_name, loss in metrics.loss_by_source(self._plan.sources).items():
+            line[f"loss/{source_name}"] = loss
+        return line

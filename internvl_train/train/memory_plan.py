@@ -1,4 +1,8 @@
-"""What a rank will hold, and how a pack that does not fit is run: in several passes first, and recomputed last."""
+"""The memory plan estimates what a rank will hold, and decides how a pack that does not fit is run.
+
+Such a pack is first split into several passes. Recomputing layers (activation checkpointing) is the last resort,
+unless the engine communicates in every pass and more passes would cost more time.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,22 +17,24 @@ from internvl_train.model.estimates.activation_memory import ActivationMemory
 from internvl_train.model.estimates.flops import training_cost, vision_layer_flops
 from internvl_train.model.estimates.sizes import Sizes
 from internvl_train.model.packed import Recomputed
-from internvl_train.train.engines import EngineLayout
 from internvl_train.train.engines.choice import Hardware, state_bytes
+from internvl_train.train.engines.layout import GRADIENT_BYTES, OPTIMIZER_BYTES, EngineLayout
 
-# Of a device's memory. The rest is for the driver, for communication and for the gaps between tensors.
+# Tensors may take this share of a device's memory. The rest is for the driver, communication and gaps between tensors.
 SHARE_FOR_TENSORS = 0.8
-# DeepSpeed's, under ZeRO-1 and 2.
+# This is the size of DeepSpeed's gradient bucket, under ZeRO-1 and 2.
 _BUCKET_ELEMENTS = 5e8
-# The FLOPs that a GPU does while a byte is gathered or reduced. Assumed: 400 TFLOP/s, and 200 GB/s within a node, or
-# 50 GB/s between nodes and to the host.
+# An engine that shards weights is taken to hold this many gathered layers at one time.
+_GATHERED_LAYERS = 3
+# A GPU does this many FLOPs while a byte is gathered or reduced. That assumes 400 TFLOP/s, and 200 GB/s within a node
+# (near), or 50 GB/s between nodes and to the host (far).
 _FLOPS_PER_NEAR_BYTE = 2000
 _FLOPS_PER_FAR_BYTE = 8000
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Memory is in bytes of tensors, while gradients are being accumulated."""
+    """This plans one rank's memory. It counts the bytes of tensors, at a time when gradients are being accumulated."""
 
     config: Config
     sizes: Sizes
@@ -44,34 +50,44 @@ class MemoryPlan:
 
     @cached_property
     def state(self) -> float:
-        """Count weights, gradients and Adam's state, with what the engine gathers and reduces at one time."""
-        layout, sizes, ranks = self.layout, self.sizes, self.hardware.ranks
+        """Return the bytes of weights, gradients and Adam's state, with what the engine has in transit at one time."""
+        layout = self.layout
+        ranks = self.hardware.ranks
         itemsize = layout.dtype.itemsize
-        trained = sizes.count_trained(self.trained)
-        held = state_bytes(layout, sizes.count(), trained, ranks)
+        num_trained = self.sizes.count_trained(self.trained)
+        resident = state_bytes(layout, self.sizes.count(), num_trained, ranks)
         if layout.backend == "ddp":
-            return held
-        if not layout.shards_weights:
-            return held - layout.offload * 12 * trained / ranks + itemsize * min(trained, _BUCKET_ELEMENTS)
-        layers = {"vision": sizes.vision.layer_parameters, "llm": sizes.llm.layer_parameters}
-        reduced = max(layers.get(part, 0) for part in (*self.trained.whole, "projector")) * (itemsize + 4)
-        gathered = itemsize * (sizes.vocabulary * sizes.llm.width + 3 * max(layers.values()))
-        return held * (not layout.offload) + gathered + reduced
+            return resident
+
+        if not layout.shards_weights:  # ZeRO-1 and 2 offload only the optimizer.
+            if layout.offload:
+                resident -= OPTIMIZER_BYTES * num_trained / ranks
+            return resident + itemsize * min(num_trained, _BUCKET_ELEMENTS)
+
+        if layout.offload:
+            resident = 0.0
+        layer_parameters = {"vision": self.sizes.vision.layer_parameters, "llm": self.sizes.llm.layer_parameters}
+        largest_trained_layer = max((layer_parameters.get(part, 0) for part in self.trained.whole), default=0)
+        being_reduced = largest_trained_layer * (itemsize + GRADIENT_BYTES)
+        head_parameters = self.sizes.vocabulary * self.sizes.llm.width
+        gathered = itemsize * (head_parameters + _GATHERED_LAYERS * max(layer_parameters.values()))
+        return resident + gathered + being_reduced
 
     @cached_property
     def room(self) -> float:
-        """Return what is left for the activations that one pass keeps."""
+        """Return the bytes that are left for the activations that one pass keeps. The number may be negative."""
         return SHARE_FOR_TENSORS * self.hardware.bytes_per_rank - self.state - self.activations.working
 
     def fits(self, size: PackSize, recomputed: Recomputed) -> bool:
+        """Return whether so many tokens and tiles fit in one pass."""
         return self.activations.kept(size, recomputed) <= self.room
 
     @property
     def total(self) -> float:
-        """Return the most that a rank holds: for the fullest pass, or for the largest sample if even that is more."""
-        fullest = min(self.room, self.activations.kept(self.largest_pack, self.recomputed))
-        alone = self.activations.kept(self.largest_sample, self.recomputed_for(self.largest_sample))
-        return self.state + self.activations.working + max(fullest, alone)
+        """Return the most bytes that a rank holds: in the fullest pass, or for the largest sample if that is more."""
+        fullest_pass = min(self.room, self.activations.kept(self.largest_pack, self.recomputed))
+        sample_alone = self.activations.kept(self.largest_sample, self.recomputed_for(self.largest_sample))
+        return self.state + self.activations.working + max(fullest_pass, sample_alone)
 
     @property
     def fits_every_sample(self) -> bool:
@@ -82,22 +98,19 @@ class MemoryPlan:
         """Return what every pass recomputes: what the config asks for, and what costs less than more passes would."""
         if not self.layout.communicates_in_every_pass:
             return self._choices[0]
-        choices = self._choices
-        if self.layout.zero_stage == 3:
-            choices = [choice for choice in choices if self.fits(self.largest_sample, choice)] or choices[-1:]
-        return min(choices, key=self._time_in_flops)
+        choices = self._choices_that_fit(self.largest_sample) if self.layout.zero_stage == 3 else self._choices
+        return min(choices, key=self._time_and_work)
 
     def recomputed_for(self, size: PackSize) -> Recomputed:
         """Return what a pass of this size recomputes. It is more than usual only for a sample that does not fit."""
         # ZeRO-3 gathers weights again for what is recomputed, so all ranks must recompute alike.
         if self.fits(size, self.recomputed) or self.layout.zero_stage == 3:
             return self.recomputed
-        fitting = [choice for choice in self._choices if self.fits(size, choice)] or self._choices[-1:]
-        return min(fitting, key=lambda choice: self.added_flops(size, choice))
+        return min(self._choices_that_fit(size), key=lambda choice: self.added_flops(size, choice))
 
     @cached_property
     def splitter(self) -> PackSplitter | None:
-        """Return None if every pack fits in one pass."""
+        """Return what splits a pack into passes, or None if every pack fits in one."""
         return None if self.fits(self.largest_pack, self.recomputed) else self._splitter_for(self.recomputed)
 
     def passes(self, recomputed: Recomputed) -> int:
@@ -108,35 +121,42 @@ class MemoryPlan:
         return math.ceil(self.activations.kept(self.largest_pack, recomputed) / splitter.bytes_per_pass)
 
     def _splitter_for(self, recomputed: Recomputed) -> PackSplitter:
-        per_tile = self.activations.vision.kept(recomputed.vision)
-        per_token = self.activations.llm.kept(recomputed.llm)
+        bytes_per_tile = self.activations.vision.kept(recomputed.vision)
+        bytes_per_token = self.activations.llm.kept(recomputed.llm)
         # A pass without images runs one blank tile.
-        bytes_per_pass = max(1, self.room - per_tile)
-        return PackSplitter(per_token, per_tile, bytes_per_pass, self.layout.communicates_in_every_pass)
+        bytes_per_pass = max(1, self.room - bytes_per_tile)
+        return PackSplitter(bytes_per_token, bytes_per_tile, bytes_per_pass, self.layout.communicates_in_every_pass)
 
     @cached_property
     def _choices(self) -> list[Recomputed]:
-        """List all that the config allows, from the least to the most."""
+        """List every way of recomputing that the config allows, from the least to the most."""
         engine = self.config.engine
-        vision = self._counts(engine.recompute_vision_layers, self.activations.vision.blocks)
-        llm = self._counts(engine.recompute_llm_layers, self.activations.llm.blocks)
-        return [Recomputed(*pair) for pair in product(vision, llm)]
+        vision_counts = self._allowed_counts(engine.recompute_vision_layers, self.activations.vision.blocks)
+        llm_counts = self._allowed_counts(engine.recompute_llm_layers, self.activations.llm.blocks)
+        return [Recomputed(vision, llm) for vision, llm in product(vision_counts, llm_counts)]
 
-    def _counts(self, asked: int | None, layers: int) -> range:
-        default = self.config.engine.activation_checkpointing
-        if asked is None and default == "auto":
-            return range(layers + 1)
-        if asked is None:
-            asked = layers if default else 0
-        return range(min(layers, asked), min(layers, asked) + 1)
+    def _choices_that_fit(self, size: PackSize) -> list[Recomputed]:
+        """List the choices with which this size fits in one pass. If none does, list the one that recomputes most."""
+        fitting = [choice for choice in self._choices if self.fits(size, choice)]
+        return fitting or [self._choices[-1]]
+
+    def _allowed_counts(self, configured: int | None, layers: int) -> list[int]:
+        """List how many of a part's layers may be recomputed. A configured count wins over the general switch."""
+        if configured is not None:
+            return [min(layers, configured)]
+        switch = self.config.engine.activation_checkpointing
+        if switch == "auto":
+            return list(range(layers + 1))
+        return [layers if switch else 0]
 
     def added_flops(self, size: PackSize, recomputed: Recomputed) -> float:
         """Count what recomputing costs, without the LLM's attention, which depends on the samples' lengths."""
-        vision_layer = max(1, size.tiles) * vision_layer_flops(self.sizes)
-        return recomputed.vision * vision_layer + recomputed.llm * size.tokens * 2 * self.sizes.llm.multiplied
+        per_vision_layer = max(1, size.tiles) * vision_layer_flops(self.sizes)
+        per_llm_layer = size.tokens * 2 * self.sizes.llm.multiplied  # Each weight is multiplied and added.
+        return recomputed.vision * per_vision_layer + recomputed.llm * per_llm_layer
 
-    def _time_in_flops(self, recomputed: Recomputed) -> tuple[float, float]:
-        """Estimate how long the largest pack takes, as the FLOPs that the time would do. Ties go to less work."""
+    def _time_and_work(self, recomputed: Recomputed) -> tuple[float, float]:
+        """Return a sort key: how long the largest pack takes, and for ties, how much it computes. Both are in FLOPs."""
         computing = self._flops_of_largest_pack + self.added_flops(self.largest_pack, recomputed)
         communicating = self.passes(recomputed) * self._communication_per_pass
         # FSDP2 communicates while it computes. ZeRO's overlap is off.
@@ -150,19 +170,24 @@ class MemoryPlan:
 
     @cached_property
     def _communication_per_pass(self) -> float:
+        """Estimate how long one pass communicates, as the FLOPs that a GPU would do in that time."""
         layout = self.layout
-        group = layout.shard_group_size if layout.backend == "fsdp" else self.hardware.ranks
-        moved = 4 * self.sizes.count_trained(self.trained)
+        group_size = layout.shard_group_size if layout.backend == "fsdp" else self.hardware.ranks
+        bytes_moved = GRADIENT_BYTES * self.sizes.count_trained(self.trained)
         if layout.shards_weights:  # They are gathered for the forward pass, and again for the backward pass.
-            moved += 2 * layout.dtype.itemsize * self.sizes.count()
-        per_byte = _FLOPS_PER_FAR_BYTE if group > self.hardware.ranks_per_node else _FLOPS_PER_NEAR_BYTE
-        between_ranks = moved * per_byte * (group - 1) / group
-        to_the_host = moved * _FLOPS_PER_FAR_BYTE / group if layout.offload else 0
+            bytes_moved += 2 * layout.dtype.itemsize * self.sizes.count()
+        flops_per_byte = _FLOPS_PER_FAR_BYTE if group_size > self.hardware.ranks_per_node else _FLOPS_PER_NEAR_BYTE
+        between_ranks = bytes_moved * flops_per_byte * (group_size - 1) / group_size
+        to_the_host = bytes_moved * _FLOPS_PER_FAR_BYTE / group_size if layout.offload else 0
         return between_ranks + to_the_host
 
     def describe(self, recomputed: Recomputed) -> str:
-        counts = [(recomputed.vision, self.sizes.vision.layers, "ViT"), (recomputed.llm, self.sizes.llm.layers, "LLM")]
-        parts = [f"{count} of {layers} {part} layers" for count, layers, part in counts if count]
+        """Name the recomputed layers, such as `4 of 24 ViT layers`."""
+        parts = []
+        if recomputed.vision:
+            parts.append(f"{recomputed.vision} of {self.sizes.vision.layers} ViT layers")
+        if recomputed.llm:
+            parts.append(f"{recomputed.llm} of {self.sizes.llm.layers} LLM layers")
         return " and ".join(parts) or "no layers"
 
     def summary(self) -> str:
@@ -170,9 +195,12 @@ class MemoryPlan:
         passes = self.passes(self.recomputed)
         if self.room <= 0:
             split = "one sample at a time"
+        elif passes == 1:
+            split = "in one pass"
         else:
-            split = "in one pass" if passes == 1 else f"in about {passes} passes"
+            split = f"in about {passes} passes"
         text = f"{split}, recomputing {self.describe(self.recomputed)}"
-        if (most := self.recomputed_for(self.largest_sample)) != self.recomputed:
-            text += f" (up to {self.describe(most)} for a sample that does not fit)"
+        for_largest_sample = self.recomputed_for(self.largest_sample)
+        if for_largest_sample != self.recomputed:
+            text += f" (up to {self.describe(for_largest_sample)} for a sample that does not fit)"
         return text

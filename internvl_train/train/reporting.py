@@ -1,4 +1,4 @@
-"""Where a step's metrics go: metrics.jsonl, the trackers and the progress bar."""
+"""The recorder sends each step's metrics to metrics.jsonl, the trackers, the progress bar and the caller."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,21 +11,22 @@ from internvl_train.io.atomic import append_lines
 from internvl_train.io.progress import ProgressCallback, print_line, progress
 from internvl_train.train.logs import METRICS, extend_last_metrics, finite_or_none
 from internvl_train.train.run_folder import Run
-from internvl_train.train.trackers import Track, tracking
+from internvl_train.train.trackers import LogToTrackers, tracking
 
+# The progress bar shows the wait for data once it is this share of a step.
 _WAIT_WORTH_SHOWING = 0.05
 
 
 @dataclass(frozen=True)
 class StepReport:
-    """A finished step, as a caller's `on_step` gets it."""
+    """This is a finished step, as a caller's `on_step` gets it."""
 
     stage: str
     step: int
-    # The stage's last step.
+    # This is the stage's last step.
     steps: int
     loss: float
-    # The step's line of metrics.jsonl, with the validation's figures if one followed the step.
+    # This is the step's line of metrics.jsonl, with the validation's figures if one followed the step.
     metrics: dict[str, Any] = field(repr=False)
 
 
@@ -34,53 +35,67 @@ OnStep = Callable[[StepReport], object]
 
 @dataclass
 class Recorder:
-    """For rank 0."""
+    """This records one stage's steps. Only rank 0 has one."""
 
     folder: Path
-    title: str
-    first_and_last: tuple[int, int]
-    track: Track
-    report: ProgressCallback
+    stage_name: str
+    first_step: int
+    last_step: int
+    log_to_trackers: LogToTrackers
+    show_progress: ProgressCallback
     on_step: OnStep | None
     _last_line: dict[str, Any] = field(default_factory=dict)
 
     def add_step(self, line: dict[str, Any]) -> None:
-        step, stored = line["step"], _storable(line)
-        append_lines(self.folder / METRICS, [stored])
-        self.track(stored)
+        """Record a step, given its line of metrics.jsonl."""
+        step = line["step"]
+        json_line = _json_safe(line)
+        append_lines(self.folder / METRICS, [json_line])
+        self.log_to_trackers(json_line)
         self._last_line = dict(line)
-        note = f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s  MFU {line['mfu']:.0%}"
-        if (waited := line["data_seconds"] / line["seconds"]) >= _WAIT_WORTH_SHOWING:
-            note += f"  waited {waited:.0%} for data"
-        self.report(step, note, always=step in self.first_and_last)
+        self.show_progress(step, _progress_note(line), always=step in (self.first_step, self.last_step))
 
     def add_validation(self, step: int, losses: dict[str, float]) -> None:
-        """To the line of the step that was added last."""
+        """Add validation losses to the line of the step that was added last."""
         self._last_line |= losses
-        extend_last_metrics(self.folder, step, _storable(losses))
-        self.track({"step": step} | _storable(losses))
-        print_line(f"{self.title}: validation loss {losses['validation_loss']:.4f} after step {step:,}")
+        json_losses = _json_safe(losses)
+        extend_last_metrics(self.folder, step, json_losses)
+        self.log_to_trackers({"step": step} | json_losses)
+        print_line(f"{self.stage_name}: validation loss {losses['validation_loss']:.4f} after step {step:,}")
 
     def end_step(self) -> None:
         """Tell the caller of the step that was added last, once it is saved and validated where that is due."""
         if self.on_step:
             line = self._last_line
-            self.on_step(StepReport(self.title, line["step"], self.first_and_last[1], line["loss"], line))
+            self.on_step(
+                StepReport(
+                    stage=self.stage_name, step=line["step"], steps=self.last_step, loss=line["loss"], metrics=line
+                )
+            )
 
 
-def _storable(values: dict[str, float]) -> dict[str, Any]:
+def _json_safe(values: dict[str, float]) -> dict[str, Any]:
     return {key: finite_or_none(value) for key, value in values.items()}
+
+
+def _progress_note(line: dict[str, Any]) -> str:
+    note = f"loss {line['loss']:.4f}  {line['tokens'] / line['seconds']:,.0f} tokens/s  MFU {line['mfu']:.0%}"
+    share_waited = line["data_seconds"] / line["seconds"]
+    if share_waited >= _WAIT_WORTH_SHOWING:
+        note += f"  waited {share_waited:.0%} for data"
+    return note
 
 
 @contextmanager
 def recording(
-    run: Run, title: str, steps_done: int, steps: int, distributed: DistributedContext, on_step: OnStep | None
+    run: Run, stage_name: str, steps_done: int, last_step: int, distributed: DistributedContext, on_step: OnStep | None
 ) -> Iterator[Recorder | None]:
+    """Open the trackers and the progress bar, and yield the recorder. Every rank but 0 gets None."""
     if not distributed.is_main:
         yield None
         return
     with (
-        tracking(run.config, run.id, str(run.folder), steps_done) as track,
-        progress(title, steps, steps_done) as report,
+        tracking(run.config, run.id, str(run.folder), steps_done) as log_to_trackers,
+        progress(stage_name, last_step, steps_done) as show_progress,
     ):
-        yield Recorder(run.folder, title, (steps_done + 1, steps), track, report, on_step)
+        yield Recorder(run.folder, stage_name, steps_done + 1, last_step, log_to_trackers, show_progress, on_step)

@@ -1,4 +1,4 @@
-"""One stage, from its open folder to its saved model."""
+"""This trains one stage, from its open folder to its saved model. `loop.py` is next."""
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -6,14 +6,12 @@ from functools import cached_property, partial
 from itertools import chain
 
 import torch
+from transformers import InternVLForConditionalGeneration
 
 from internvl_train.config import Stage
-from internvl_train.config.recipe import Optimization, TrainedParts
+from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.index.entry_table import EntryTable
-from internvl_train.data.loader.pack import PackFormat
-from internvl_train.data.loader.random_packs import random_pack
 from internvl_train.data.plan.plan import Plan
-from internvl_train.data.sources.skipped import SKIPPED
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.distributed.devices import compute_dtype, reusing_freed_memory
 from internvl_train.errors import Stopped
@@ -24,213 +22,228 @@ from internvl_train.model.estimates.activation_memory import trace_activations
 from internvl_train.model.formats.loading import map_model
 from internvl_train.model.layers import has_our_blocks
 from internvl_train.model.prepare import prepare_model
-from internvl_train.model.weight_map import stored_shapes
-from internvl_train.train.branching import open_origin
-from internvl_train.train.checkpoints.reading import Checkpoint, load_checkpoint, newest_checkpoint
+from internvl_train.model.weight_map import Shapes, WeightMap, stored_shapes
+from internvl_train.train.announcement import describe_stage
 from internvl_train.train.checkpoints.writing import CheckpointWriter
-from internvl_train.train.engines import Engine, Objective, build_engine
+from internvl_train.train.engine_startup import start_engine
+from internvl_train.train.engines import Engine, EngineLayout
 from internvl_train.train.engines.choice import choose_layout, detect_hardware
 from internvl_train.train.final_model import FinalModel
-from internvl_train.train.guards.failures import Failures
+from internvl_train.train.guards import Guards
 from internvl_train.train.guards.fast_path import FastPathCheck, has_native_kernels, wanted_kernels
-from internvl_train.train.guards.memory import advising, full_pass, trial_passes, try_passes
-from internvl_train.train.guards.stalls import StallWatch
-from internvl_train.train.guards.stopping import StopRequests
-from internvl_train.train.logs import SkipLog, start_logs
-from internvl_train.train.loop import Loop
+from internvl_train.train.guards.memory import full_pass
+from internvl_train.train.guards.out_of_memory import explaining_out_of_memory
+from internvl_train.train.logs import start_logs
+from internvl_train.train.loop import TrainingLoop
 from internvl_train.train.memory_plan import MemoryPlan
 from internvl_train.train.objectives.supervised import SupervisedObjective
-from internvl_train.train.pack_loader import Guards, PackLoader
+from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.peak_rate import peak_rate
-from internvl_train.train.planning import cost_of, pack_reader, remarks
+from internvl_train.train.planning import cost_of, pack_reader
 from internvl_train.train.reporting import OnStep, recording
 from internvl_train.train.run_folder import Run
+from internvl_train.train.skip_log import SkipLog
+from internvl_train.train.starting_point import StartingPoint, find_starting_point
 from internvl_train.train.validation import Validation
-from internvl_train.wording import counted
 
 
 @dataclass
 class StageTrainer:
+    """This takes a stage through its phases, which `train` lists. Every rank runs all of them, in the same order."""
+
+    # `stage.config` is as the user wrote it, and `run.config` has every default written in.
     stage: Stage
     run: Run
     blueprint: Blueprint
     sources: list[EntryTable]
-    held_out: list[EntryTable]
+    validation_sources: list[EntryTable]
     distributed: DistributedContext
+    guards: Guards
     on_step: OnStep | None
+
+    def train(self, is_last_stage: bool) -> None:
+        """Train the steps that are left, and save the model. Raise `Stopped` if the run is asked to stop."""
+        with self.guards.stalls.watching(), ExitStack() as cleanup:
+            # 1. Decide where to start, and how the packs will fit in memory.
+            start = find_starting_point(self.run, self._plan, self.distributed)
+            memory_plan = self._plan_memory()
+            layout = memory_plan.layout
+
+            # 2. Start the loader before the model exists: a forked worker keeps its own copy of all the memory that
+            # is rewritten after it starts.
+            loader = cleanup.enter_context(closing(self._start_loader(start, memory_plan)))
+
+            # 3. Build the model. Its weights stay in their files.
+            vlm = self._map_model()
+            shapes_without_adapters = stored_shapes(vlm)
+            self._announce(memory_plan)
+            kernels = self._choose_kernels(memory_plan)
+            cleanup.enter_context(using_kernels(kernels))
+            objective = self._build_objective(vlm, kernels, memory_plan)
+
+            # 4. Rewind the logs, plan the validation, and load the weights and the checkpoint.
+            self._start_logs(start)
+            validation = self._plan_validation()
+            engine = start_engine(
+                self.run, objective, memory_plan, loader.reader, start.checkpoint, self.distributed, self.guards.stalls
+            )
+
+            # 5. Take the steps.
+            weight_map = objective.model.weights
+            checkpoints = CheckpointWriter(self.run, weight_map.shapes, engine, layout.offload, self.distributed)
+            cleanup.enter_context(checkpoints)
+            cleanup.enter_context(self.guards.stop_requests.listening([self.run.folder, self.stage.run_dir]))
+            loop = self._build_loop(start, objective, engine, loader, validation, checkpoints, layout)
+            if self.distributed.device.type == "cpu" and layout.backend == "ddp":
+                cleanup.enter_context(reusing_freed_memory())
+            self._run_loop(loop, layout)
+
+            # 6. Save the model.
+            self._save_model(vlm, shapes_without_adapters, weight_map, engine, layout)
+            engine.close()  # A failure skips this, as it may wait for a device that waits for other ranks.
+            self._stop_if_asked(is_last_stage)
 
     @cached_property
     def _plan(self) -> Plan:
         return Plan(self.run.folder / "plan")
 
-    def train(self, stops: StopRequests, failures: Failures, is_last: bool) -> None:
-        run, plan, distributed = self.run, self._plan, self.distributed
-        guards = Guards(stops, StallWatch(run.config.train.stall_limit, distributed.rank, failures))
-        with guards.stalls.watching(), ExitStack() as stack:
-            start = newest_checkpoint(run.folder, distributed)
-            resumes = start is not None
-            if not resumes and run.config.branch.checkpoint:
-                start = open_origin(run.config.branch, run.identity, plan, distributed)
-            done, updates = (start.manifest.step, start.manifest.updates) if start else (0, 0)
-            memory_plan = self._memory_plan()
-            layout = memory_plan.layout
-            # Before the model: a forked worker keeps its own copy of all the memory that is rewritten after it starts.
-            reader = pack_reader(plan, self.sources, run.config, self.blueprint)
-            reader = replace(reader, splitter=memory_plan.splitter, world_size=distributed.world_size)
-            loader = PackLoader(reader, run.steps_after(done, plan.steps), distributed, guards, "step {:,}")
-            stack.enter_context(closing(loader))
+    @property
+    def _all_sources(self) -> list[EntryTable]:
+        return self.sources + self.validation_sources
 
-            vlm = map_model(self.blueprint, run.config.seed)
-            plain_shapes = stored_shapes(vlm)  # Before any adapters are added.
-            if not has_our_blocks(vlm.config.text_config):
-                check_isolation(vlm.model.language_model)
-            self._announce(memory_plan)
-            kernels = self._choose_kernels(memory_plan, guards.stalls)
-            stack.enter_context(using_kernels(kernels))
-            model = prepare_model(vlm, self.blueprint.preprocessing, run.config, kernels, memory_plan.recomputed_for)
-            objective = SupervisedObjective(model, run.config.train.loss_average)
-
-            if start:
-                distributed.print_on_main(
-                    f"  Resuming after step {done:,}." if resumes else f"  Branching from {start.folder}."
-                )
-            saved = done if resumes else 0
-            unusable = (skip for source in chain(self.sources, self.held_out) for skip in source.skipped())
-            distributed.on_main(partial(start_logs, run.folder, saved, unusable))
-            validation = Validation(run.config, self.held_out, self.blueprint, distributed) if self.held_out else None
-            engine = self._start_engine(objective, memory_plan, reader.pack_format, start, guards.stalls)
-
-            writer = stack.enter_context(
-                CheckpointWriter(run, model.weights.shapes, engine, layout.offload, distributed)
-            )
-            stack.enter_context(stops.listening([run.folder, self.stage.run_dir]))
-            loop = Loop(
-                run=run,
-                objective=objective,
-                engine=engine,
-                loader=loader,
-                validation=validation,
-                checkpoints=writer,
-                skip_log=SkipLog(run.folder, self.sources, plan),
-                guards=guards,
-                distributed=distributed,
-                cost=cost_of(run.config, self.blueprint, run.config.train.drop_path or 0),
-                peak_rate=sum(distributed.gather(peak_rate(distributed.device, layout.dtype))),
-                updated=done,
-                updates=updates,
-                saved=saved,
-            )
-            if distributed.device.type == "cpu" and layout.backend == "ddp":
-                stack.enter_context(reusing_freed_memory())
-            with advising("while training", run.config, layout, started=True):
-                self._loop(loop)
-            guards.stalls.note(lambda: "saving the model.", patient=True)
-            FinalModel(run.config, self.blueprint, plan, vlm, model.weights, engine, layout.dtype, distributed).save(
-                plain_shapes
-            )
-            distributed.print_on_main(f"{self.stage.name}: saved {run.folder / 'model'}")
-            engine.close()  # Not after a failure, as it may wait for a device that waits for other ranks.
-            self._stop_if_asked(stops, is_last)
-
-    def _memory_plan(self) -> MemoryPlan:
-        config, device, sizes = self.run.config, self.distributed.device, self.blueprint.sizes
+    def _plan_memory(self) -> MemoryPlan:
+        """Choose the engine's layout for this hardware, and estimate what a rank will hold under it."""
+        config = self.run.config
+        device = self.distributed.device
+        sizes = self.blueprint.sizes
         hardware = detect_hardware(self.distributed)
         dtype = compute_dtype(config.engine.precision, device)
-        trained = sizes.count_trained(TrainedParts.of(config))
-        layout = choose_layout(self.stage.config, dtype, sizes.count(), trained, hardware)
-        pack = self._plan.largest(config.data)
-        # All ranks must split alike, also where their GPUs differ.
+        num_trained = sizes.count_trained(TrainedParts.of(config))
+        layout = choose_layout(self.stage.config, dtype, sizes.count(), num_trained, hardware)
+
+        largest_pack = self._plan.largest(config.data)
+        largest_sample = self._plan.largest_sample(config.data)
+        # All ranks must split their packs alike, also where their GPUs differ.
         native = all(self.distributed.gather(has_native_kernels(device, dtype)))
-        activations = trace_activations(self.blueprint.config, config, pack, dtype, native)
-        return MemoryPlan(config, sizes, activations, pack, self._plan.largest_sample(config.data), layout, hardware)
+        activations = trace_activations(self.blueprint.config, config, largest_pack, dtype, native)
+        return MemoryPlan(config, sizes, activations, largest_pack, largest_sample, layout, hardware)
+
+    def _start_loader(self, start: StartingPoint, memory_plan: MemoryPlan) -> PackLoader:
+        reader = pack_reader(self._plan, self.sources, self.run.config, self.blueprint)
+        reader = replace(reader, splitter=memory_plan.splitter, world_size=self.distributed.world_size)
+        steps = self.run.steps_after(start.step, self._plan.steps)
+        return PackLoader(reader, steps, self.distributed, self.guards, step_label="step {step:,}")
+
+    def _map_model(self) -> InternVLForConditionalGeneration:
+        """Return transformers' model, once it is known to keep the samples of a pack apart."""
+        vlm = map_model(self.blueprint, self.run.config.seed)
+        if not has_our_blocks(vlm.config.text_config):
+            check_isolation(vlm.model.language_model)
+        return vlm
 
     def _announce(self, memory_plan: MemoryPlan) -> None:
-        run, plan, distributed, layout = self.run, self._plan, self.distributed, memory_plan.layout
-        parameters, trained = memory_plan.sizes.count(), memory_plan.sizes.count_trained(memory_plan.trained)
-        needed, memory = memory_plan.total / 2**30, memory_plan.hardware.bytes_per_rank / 2**30
-        lines = [
-            f"{self.stage.name}: training {memory_plan.trained} ({trained / 1e6:,.1f}M "
-            f"of {parameters / 1e6:,.1f}M parameters) "
-            f"on {distributed.world_size} x {distributed.device.type} with {layout}",
-            f"{counted(plan.steps, 'step')}, {counted(plan.packs, 'pack')}, {counted(len(plan.entries), 'sample')}",
-            f"A full pack runs {memory_plan.summary()}. A rank should need {needed:,.1f} of its {memory:,.1f} GiB.",
-        ]
-        if run.config.engine.compile is True and layout.zero_stage == 3:
-            lines.append("engine.compile has no effect under ZeRO-3. FSDP2 shards as much, and compiles.")
-        if run.config.engine.precision == "fp8":
-            emulated = "" if distributed.device.type == "cuda" else ", which a CPU emulates, more slowly than bf16"
-            lines.append(f"The large products run in FP8{emulated}.")
-            if layout.shards_weights and parameters > trained:
-                lines.append("Frozen weights are sharded in bf16, so they are quantized each time they are gathered.")
-        if skipped := sum(source.counts["skipped"] for source in chain(self.sources, self.held_out)):
-            lines.append(f"Unusable rows: {skipped:,}, listed in {run.folder / SKIPPED}")
-        distributed.print_on_main(
-            "\n  ".join(lines + remarks(self.stage.config, self.blueprint, plan, distributed.world_size))
+        self.distributed.print_on_main(
+            describe_stage(self.stage, self.blueprint, self._plan, memory_plan, self._all_sources, self.distributed)
         )
 
-    def _choose_kernels(self, memory_plan: MemoryPlan, stalls: StallWatch) -> Kernels:
-        config, layout, distributed = self.run.config, memory_plan.layout, self.distributed
-        wanted = wanted_kernels(config.engine, layout, distributed.device)
+    def _choose_kernels(self, memory_plan: MemoryPlan) -> Kernels:
+        """Return the fastest kernels that agree with the plain ones on every rank."""
+        config = self.run.config
+        layout = memory_plan.layout
+        device = self.distributed.device
+        wanted = wanted_kernels(config.engine, layout, device)
         if wanted.compiled:
-            distributed.print_on_main("  Compiling the blocks, and checking them against the plain ones.")
-        stalls.note(lambda: "compiling and checking the fast path.", patient=True)
-        with advising("while checking the fast path", config, layout, started=False):
-            check = FastPathCheck(self.blueprint.config, config, layout, full_pass(memory_plan), distributed.device)
-            kernels = check.choose(wanted, distributed)
+            self.distributed.print_on_main("  Compiling the blocks, and checking them against the plain ones.")
+        self.guards.stalls.begin("compiling and checking the fast path.", may_be_slow=True)
+        with explaining_out_of_memory("while checking the fast path", config, layout, has_checkpoint=False):
+            check = FastPathCheck(self.blueprint.config, config, layout, full_pass(memory_plan), device)
+            kernels = check.choose(wanted, self.distributed)
         torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
         return kernels
 
-    def _start_engine(
+    def _build_objective(
+        self, vlm: InternVLForConditionalGeneration, kernels: Kernels, memory_plan: MemoryPlan
+    ) -> SupervisedObjective:
+        config = self.run.config
+        model = prepare_model(vlm, self.blueprint.preprocessing, config, kernels, memory_plan.recomputed_for)
+        return SupervisedObjective(model, config.train.loss_average)
+
+    def _start_logs(self, start: StartingPoint) -> None:
+        """Say where the stage goes on from, and drop the log lines of the steps that will run again."""
+        if start.is_resume:
+            self.distributed.print_on_main(f"  Resuming after step {start.step:,}.")
+        elif start.checkpoint:
+            self.distributed.print_on_main(f"  Branching from {start.checkpoint.folder}.")
+        unusable_rows = chain.from_iterable(source.skipped() for source in self._all_sources)
+        self.distributed.on_main(partial(start_logs, self.run.folder, start.saved_step, unusable_rows))
+
+    def _plan_validation(self) -> Validation | None:
+        if not self.validation_sources:
+            return None
+        return Validation(self.run.config, self.validation_sources, self.blueprint, self.distributed)
+
+    def _build_loop(
         self,
-        objective: Objective,
-        memory_plan: MemoryPlan,
-        pack_format: PackFormat,
-        start: Checkpoint | None,
-        stalls: StallWatch,
-    ) -> Engine:
-        config, plan, distributed, layout = self.run.config, self._plan, self.distributed, memory_plan.layout
-        advice = partial(advising, config=config, layout=layout, started=start is not None)
-        stalls.note(lambda: "reading the weights.", patient=True)
-        with advice("while loading the model"):
-            decay = Optimization.of(config.train).weight_decay
-            engine = build_engine(layout, objective, distributed, decay, config.train.max_grad_norm)
-        distributed.wait_for_all()  # Some nodes read more slowly than others, which is no stall.
+        start: StartingPoint,
+        objective: SupervisedObjective,
+        engine: Engine,
+        loader: PackLoader,
+        validation: Validation | None,
+        checkpoints: CheckpointWriter,
+        layout: EngineLayout,
+    ) -> TrainingLoop:
+        config = self.run.config
+        return TrainingLoop(
+            run=self.run,
+            objective=objective,
+            engine=engine,
+            loader=loader,
+            validation=validation,
+            checkpoints=checkpoints,
+            skip_log=SkipLog(self.run.folder, self.sources, self._plan),
+            guards=self.guards,
+            distributed=self.distributed,
+            flop_cost=cost_of(config, self.blueprint, config.train.drop_path or 0),
+            total_peak_rate=sum(self.distributed.gather(peak_rate(self.distributed.device, layout.dtype))),
+            last_updated_step=start.step,
+            last_saved_step=start.saved_step,
+            num_updates=start.num_updates,
+        )
 
-        entries = plan.pack_entries(*plan.place_of(self.run.heaviest_pack))
-        size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), 'tile')}"
-        distributed.print_on_main(f"  Trying the heaviest pack: {size}.")
-        stalls.note(lambda: "trying the heaviest pack.")
-        made_up = partial(random_pack, pack_format=pack_format, vocabulary=memory_plan.sizes.vocabulary)
-        with advice(f"on the heaviest pack, of {size}"):
-            passes = [made_up(sizes).to(distributed.device) for sizes in trial_passes(entries, memory_plan)]
-            # DDP's gradient sums exist from the start.
-            accumulates = layout.backend != "ddp" and (plan.packs_per_step > distributed.world_size or len(passes) > 1)
-            try_passes(engine, passes, made_up([]).to(distributed.device) if accumulates else None)
-
-        stalls.note(lambda: "reading the checkpoint.", patient=True)
-        if start:
-            load_checkpoint(start, objective.model.weights.shapes, engine)
-        distributed.wait_for_all()
-        return engine
-
-    def _loop(self, loop: Loop) -> None:
+    def _run_loop(self, loop: TrainingLoop, layout: EngineLayout) -> None:
+        name = self.stage.name
+        steps_done = loop.last_updated_step
         try:
-            with recording(
-                self.run, self.stage.name, loop.updated, self._plan.steps, self.distributed, self.on_step
-            ) as recorder:
+            with (
+                explaining_out_of_memory("while training", self.run.config, layout, has_checkpoint=True),
+                recording(self.run, name, steps_done, self._plan.steps, self.distributed, self.on_step) as recorder,
+            ):
                 loop.train(recorder)
         except Stopped as reason:
-            saved = f"step {loop.saved:,} is saved" if loop.saved else "no step was done"
-            self.distributed.print_on_main(
-                f"{self.stage.name}: stopped by {reason}; {saved}. The same command goes on."
-            )
+            saved = f"step {loop.last_saved_step:,} is saved" if loop.last_saved_step else "no step was done"
+            self.distributed.print_on_main(f"{name}: stopped by {reason}; {saved}. The same command goes on.")
             raise
 
-    def _stop_if_asked(self, stops: StopRequests, is_last: bool) -> None:
-        """A request that came too late for this stage holds for the next."""
+    def _save_model(
+        self,
+        vlm: InternVLForConditionalGeneration,
+        shapes_without_adapters: Shapes,
+        weight_map: WeightMap,
+        engine: Engine,
+        layout: EngineLayout,
+    ) -> None:
+        self.guards.stalls.begin("saving the model.", may_be_slow=True)
+        final_model = FinalModel(
+            self.run.config, self.blueprint, self._plan, vlm, weight_map, engine, layout.dtype, self.distributed
+        )
+        final_model.save(shapes_without_adapters)
+        self.distributed.print_on_main(f"{self.stage.name}: saved {self.run.folder / 'model'}")
+
+    def _stop_if_asked(self, is_last_stage: bool) -> None:
+        """Obey a request to stop that came too late for this stage, if another stage follows."""
         try:
-            stops.check(at_once=True)
+            self.guards.stop_requests.check(at_once=True)
         except Stopped as reason:
-            if not is_last:
+            if not is_last_stage:
                 self.distributed.print_on_main(f"Stopped by {reason} before the next stage. The same command goes on.")
                 raise

@@ -1,10 +1,11 @@
-"""Runs a config's stages, each from the model that the one before it saved."""
+"""A job trains a config's stages in turn, each from the model that the one before it saved. `stage.py` is next."""
 
 import gc
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 from internvl_train.config import ModelConfig, Stage
 from internvl_train.distributed.context import DistributedContext, join_ranks
@@ -12,8 +13,10 @@ from internvl_train.distributed.devices import resolve_precision
 from internvl_train.errors import UserError
 from internvl_train.io.locks import lock_folder
 from internvl_train.model.blueprint import Blueprint, read_blueprint
-from internvl_train.train.guards.failures import Failures
-from internvl_train.train.guards.stopping import StopRequests
+from internvl_train.train.guards import Guards
+from internvl_train.train.guards.failures import FailureReporter
+from internvl_train.train.guards.stalls import StallWatch
+from internvl_train.train.guards.stopping import STOP_FILE, StopRequests
 from internvl_train.train.planning import measure_sources, measure_validation
 from internvl_train.train.reporting import OnStep
 from internvl_train.train.run_folder import is_finished, open_run
@@ -26,21 +29,28 @@ def train(stages: Sequence[Stage], on_step: OnStep | None = None, owns_process: 
     # `accelerate launch` may set it, and transformers would then give all ranks but one blank weights.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     prepare_trackers(stages)
-    with join_ranks() as distributed, (failures := Failures(distributed, owns_process)).shared():
-        stops = StopRequests(distributed, owns_process)
-        # A fault in the last stage's data should not wait for the first stage to finish.
-        for stage in stages[1:]:
-            blueprint = _describe(stage.stand_in, distributed)
-            measure_sources(stage.config, blueprint, distributed)
-            measure_validation(stage.config, blueprint, distributed)
-        for stage in stages:
-            _train_stage(stage, distributed, stops, failures, on_step, is_last=stage is stages[-1])
-            # Engines and hooks form cycles, which would keep this stage's model on the GPU beside the next one's.
-            gc.collect()
+    with join_ranks() as distributed:
+        failures = FailureReporter(distributed, owns_process)
+        with failures.watching():
+            stop_requests = StopRequests(distributed, owns_process)
+            # A fault in the last stage's data should not wait for the first stage to finish.
+            for stage in stages[1:]:
+                _check_data(stage, distributed)
+            for stage in stages:
+                _train_stage(stage, distributed, stop_requests, failures, on_step, is_last_stage=stage is stages[-1])
+                # Engines and hooks form cycles, which would keep this stage's model on the GPU beside the next one's.
+                gc.collect()
 
 
-def _describe(model: ModelConfig, distributed: DistributedContext) -> Blueprint:
-    """Rank 0 goes first, so that one rank downloads, and a refusal comes once."""
+def _check_data(stage: Stage, distributed: DistributedContext) -> None:
+    """Index the sources of a stage whose starting model does not exist yet."""
+    blueprint = _read_blueprint_main_first(stage.stand_in, distributed)
+    measure_sources(stage.config, blueprint, distributed)
+    measure_validation(stage.config, blueprint, distributed)
+
+
+def _read_blueprint_main_first(model: ModelConfig, distributed: DistributedContext) -> Blueprint:
+    """Read the blueprint on rank 0 before the others, so that one rank downloads, and a refusal comes once."""
     if distributed.world_size > 1:
         distributed.on_main(lambda: read_blueprint(model).tile_size)
     return read_blueprint(model)
@@ -49,24 +59,40 @@ def _describe(model: ModelConfig, distributed: DistributedContext) -> Blueprint:
 def _train_stage(
     stage: Stage,
     distributed: DistributedContext,
-    stops: StopRequests,
-    failures: Failures,
+    stop_requests: StopRequests,
+    failures: FailureReporter,
     on_step: OnStep | None,
-    is_last: bool,
+    is_last_stage: bool,
 ) -> None:
-    folder, blueprint = stage.config.output_dir, _describe(stage.config.model, distributed)
+    """Index the stage's data, lock and open its folder, and train it unless it is finished."""
+    folder = stage.config.output_dir
+    blueprint = _read_blueprint_main_first(stage.config.model, distributed)
     sources = measure_sources(stage.config, blueprint, distributed)
-    held_out = measure_validation(stage.config, blueprint, distributed)
+    validation_sources = measure_validation(stage.config, blueprint, distributed)
     precision = resolve_precision(stage.config.engine.precision, distributed.device)
-    with ExitStack() as lock:
-        taken = f"another job is training there. Wait for it, stop it by creating {folder / 'STOP'}"
-        distributed.on_main(lambda: is_finished(folder) or lock.enter_context(lock_folder(folder, taken)))
+    with ExitStack() as held_locks:
+        distributed.on_main(partial(_lock_unless_finished, folder, held_locks))
         run = distributed.on_main(partial(open_run, stage, blueprint, sources, precision))
         if run is None:
             distributed.print_on_main(f"{stage.name}: already finished. The model is in {folder / 'model'}")
             return
-        if not all(distributed.gather((folder / "plan").is_dir())):
-            raise UserError(f"output_dir: not every node sees {folder}. Use a folder that all of them share.")
-        if len(set(distributed.gather(blueprint.weights_fingerprint()))) > 1:  # Each rank reads its own share of them.
-            raise UserError("model: the nodes have different weights under that name. Copy the same files to all.")
-        StageTrainer(stage, run, blueprint, sources, held_out, distributed, on_step).train(stops, failures, is_last)
+        _check_nodes_agree(folder, blueprint, distributed)
+        guards = Guards(stop_requests, StallWatch(run.config.train.stall_limit, distributed.rank, failures))
+        trainer = StageTrainer(stage, run, blueprint, sources, validation_sources, distributed, guards, on_step)
+        trainer.train(is_last_stage)
+
+
+def _lock_unless_finished(folder: Path, held_locks: ExitStack) -> None:
+    if not is_finished(folder):
+        if_taken = f"another job is training there. Wait for it, stop it by creating {folder / STOP_FILE}"
+        held_locks.enter_context(lock_folder(folder, if_taken))
+
+
+def _check_nodes_agree(folder: Path, blueprint: Blueprint, distributed: DistributedContext) -> None:
+    """Refuse nodes that do not see the same output folder, or the same starting weights."""
+    if not all(distributed.gather((folder / "plan").is_dir())):
+        raise UserError(f"output_dir: not every node sees {folder}. Use a folder that all of them share.")
+    # Each rank reads its own share of the weights.
+    fingerprints = set(distributed.gather(blueprint.weights_fingerprint()))
+    if len(fingerprints) > 1:
+        raise UserError("model: the nodes have different weights under that name. Copy the same files to all.")

@@ -1,4 +1,19 @@
-"""One training step."""
+"""One training step turns the packs that the plan gives it into one update of the weights.
+
+In come this rank's packs (micro-batches), from `pack_loader.py`. Out go the step's metrics and the gradient's norm, to
+`loop.py`. The step's loss is a weighted mean over the target tokens of all packs on all ranks:
+
+    loss = sum(weight * cross_entropy) / denominator,  where denominator = sum(weight)
+
+By default ("square" averaging), each target of a sample with n targets has the weight 1 / sqrt(n). The plan knows every
+sample's n, so every rank knows the whole step's denominator before it loads anything. Each pack's loss sum is divided
+by that same number, and the gradients are then summed, not averaged, over packs and ranks. The update is therefore the
+same however the samples are spread over packs and ranks.
+
+Read `objectives/supervised.py` next for the loss sum, and then `engines/ddp.py` for the gradient sum and the update.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -7,9 +22,15 @@ from internvl_train.data.loader.pack import Pack
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.train.engines import Engine
-from internvl_train.train.metrics import MetricSums, StepMetrics
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.pack_loader import PackLoader
+from internvl_train.train.step_metrics import MetricSums, StepMetrics
+
+
+class StepResult(NamedTuple):
+    metrics: StepMetrics
+    # This is the norm before clipping. If it is not finite, the weights were not updated.
+    grad_norm: float
 
 
 def train_step(
@@ -17,31 +38,37 @@ def train_step(
     objective: SupervisedObjective,
     engine: Engine,
     loader: PackLoader,
-    cost: FlopCost,
+    flop_cost: FlopCost,
     distributed: DistributedContext,
-) -> tuple[StepMetrics, float]:
-    """Accumulate gradients over this rank's packs (micro-batches), then update the weights once.
-
-    Return the step's metrics, and the gradient's norm before clipping.
-    """
+) -> StepResult:
+    """Accumulate gradients over this rank's packs, then update the weights once."""
     plan = loader.reader.plan
-    sums = MetricSums(len(plan.sources), objective.loss_average, cost)
-    denominator = objective.denominator(plan.step_entries(step))  # Over all ranks and packs.
+    sums = MetricSums(len(plan.sources), objective.loss_average, flop_cost)
+    denominator = objective.denominator(plan.step_entries(step))  # It covers all packs of all ranks.
+
+    # A pack is one pass, unless it is too large for the device's memory and comes in several.
     for pack, is_last in loader.passes_of(step):
         token_losses = accumulate_gradient(engine, pack.to(distributed.device), 1 / denominator, sync=is_last)
         sums.add(pack, token_losses)
     metrics = sums.all_reduce(distributed, loader.seconds_waited)
-    # Samples that failed to load were in the planned denominator, and must leave it.
-    rescale = denominator / metrics.loaded_weight if metrics.skipped and metrics.samples else 1
-    return metrics, engine.step(rescale)
+
+    rescale = 1.0
+    if metrics.skipped and metrics.samples:
+        # Samples that failed to load were in the planned denominator, and must leave it.
+        rescale = denominator / metrics.loaded_weight
+    grad_norm = engine.step(rescale)
+    return StepResult(metrics, grad_norm)
 
 
-def accumulate_gradient(engine: Engine, pack: Pack, scale: float, sync: bool) -> Tensor:
-    """Run one pass forward and backward, with its loss times `scale`. Return each target's loss, unscaled."""
-    # For dropout. Drop path draws from the pack's seed itself.
+def accumulate_gradient(engine: Engine, pack: Pack, scale: float, sync: bool) -> Tensor:  # [supervised]
+    """Run one pass forward and backward, with its loss sum times `scale`. Return each target's weighted loss.
+
+    `sync` marks the step's last pass, after which the gradient is the sum over all ranks.
+    """
+    # This seeds dropout. Drop path draws from the pack's seed itself.
     torch.manual_seed(pack.origin.seed + 1 + pack.origin.pass_number)
     with engine.accumulate(sync):
-        output = engine.module(pack)
+        output = engine.module(pack)  # This calls the objective's `forward`, which runs the model.
         engine.backward(output.loss_sum * scale)
     token_losses: Tensor = output.token_losses
     return token_losses

@@ -1,4 +1,4 @@
-"""Copies the metrics to TensorBoard and W&B, through accelerate's trackers."""
+"""This copies the metrics to TensorBoard and W&B, through accelerate's trackers."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +9,12 @@ from internvl_train.config import Config, Stage
 from internvl_train.errors import UserError
 from internvl_train.extras import require_extra
 
-Track = Callable[[dict[str, Any]], None]
+# Such a function takes a line of metrics.jsonl, or a part of one with its `step`.
+LogToTrackers = Callable[[dict[str, Any]], None]
 
 
 def prepare_trackers(stages: Sequence[Stage]) -> None:
-    """Before the ranks meet, and before hours of indexing."""
+    """Check that the trackers are installed, and set them up. Call this before the ranks meet and index for hours."""
     names = {name for stage in stages for name in stage.config.train.trackers}
     for name in sorted(names):
         require_extra(name, "train.trackers")
@@ -27,33 +28,39 @@ def prepare_trackers(stages: Sequence[Stage]) -> None:
 
 
 @contextmanager
-def tracking(config: Config, run_id: str, title: str, steps_done: int) -> Iterator[Track]:
-    """For rank 0. A resumed run continues its curves."""
-    trackers = []
-    with ExitStack() as stack:
+def tracking(config: Config, run_id: str, title: str, steps_done: int) -> Iterator[LogToTrackers]:
+    """Start the config's trackers on rank 0, and yield what logs to them. A resumed run continues its curves."""
+    with ExitStack() as cleanup:
+        trackers = []
         for name in dict.fromkeys(config.train.trackers):
-            trackers.append(_start(name, config, run_id, title, steps_done))
-            stack.callback(trackers[-1].finish)
+            if name == "tensorboard":
+                tracker = _start_tensorboard(config, steps_done)
+            else:
+                tracker = _start_wandb(config, run_id, title)
+            cleanup.callback(tracker.finish)
+            trackers.append(tracker)
 
-        def track(line: dict[str, Any]) -> None:
+        def log_to_trackers(line: dict[str, Any]) -> None:
             values = {key: value for key, value in line.items() if key != "step" and value is not None}
             for tracker in trackers:
                 tracker.log(values, step=line["step"])
 
-        yield track
+        yield log_to_trackers
 
 
-def _start(name: str, config: Config, run_id: str, title: str, steps_done: int) -> Any:
-    from accelerate.tracking import TensorBoardTracker, WandBTracker
+def _start_tensorboard(config: Config, steps_done: int) -> Any:
+    from accelerate.tracking import TensorBoardTracker
 
-    if name == "tensorboard":
-        tracker = TensorBoardTracker("tensorboard", config.output_dir, purge_step=steps_done + 1)
-        tracker.start()
-        return tracker
+    tracker = TensorBoardTracker("tensorboard", config.output_dir, purge_step=steps_done + 1)
+    tracker.start()
+    return tracker
 
+
+def _start_wandb(config: Config, run_id: str, title: str) -> Any:
     import wandb
+    from accelerate.tracking import WandBTracker
 
-    # Without the sources, whose URLs may hold credentials.
+    # The sources are left out, as their URLs may hold credentials.
     settings = config.model_dump(mode="json", exclude={"data": {"sources", "validation"}})
     project = os.environ.get("WANDB_PROJECT", "internvl-train")
     tracker = WandBTracker(project, id=run_id, resume="allow", name=title, dir=config.output_dir, config=settings)

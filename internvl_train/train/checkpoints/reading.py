@@ -1,4 +1,4 @@
-"""Finds the newest whole checkpoint, and reads from it only what this rank holds."""
+"""This finds the newest intact checkpoint, and reads from it only what this rank holds."""
 
 import errno
 import uuid
@@ -19,50 +19,64 @@ from internvl_train.train.checkpoints.stored import (
     read_manifest,
     saved_steps,
     shard_file,
+    tensor_key,
 )
 from internvl_train.train.engines import Engine
 from internvl_train.train.optimizer import set_update_count
 
 
 class Checkpoint(NamedTuple):
+    """This is a checkpoint whose files match their checksums."""
+
     folder: Path
     manifest: Manifest
 
 
 def open_checkpoint(folder: Path, distributed: DistributedContext) -> Checkpoint:
-    """The ranks share the work of checking its files. All raise `DamagedFile` if one finds damage."""
+    """Check a checkpoint's files, each rank a share of them. All ranks raise `DamagedFile` if one finds damage."""
     manifest = None
 
-    def damage_in_share(rank: int, size: int) -> str | None:
+    def find_damage(rank: int, world_size: int) -> str | None:
         nonlocal manifest
         try:
             manifest = read_manifest(folder)
+            for name, checksum in list(manifest.files.items())[rank::world_size]:
+                _check_file(folder / name, checksum)
         except DamagedFile as damage:
             return str(damage)
-        for name, checksum in list(manifest.files.items())[rank::size]:
-            try:
-                if file_checksum(folder / name) != checksum:
-                    return f"{name} does not match its checksum"
-            except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.EIO):  # Such as a permission, which the user can grant.
-                    raise
-                return f"{name} cannot be read ({error.strerror})"
         return None
 
-    for damage in filter(None, distributed.on_each(damage_in_share)):
-        raise DamagedFile(damage)
+    damages = [damage for damage in distributed.on_each(find_damage) if damage]
+    if damages:
+        raise DamagedFile(damages[0])
     assert manifest
     return Checkpoint(folder, manifest)
 
 
+def _check_file(file: Path, expected_checksum: str) -> None:
+    try:
+        checksum = file_checksum(file)
+    except OSError as error:
+        # Another error is no damage. It may be about a permission, which the user can grant.
+        if error.errno not in (errno.ENOENT, errno.EIO):
+            raise
+        raise DamagedFile(f"{file.name} cannot be read ({error.strerror})") from None
+    if checksum != expected_checksum:
+        raise DamagedFile(f"{file.name} does not match its checksum")
+
+
 def newest_checkpoint(run_folder: Path, distributed: DistributedContext) -> Checkpoint | None:
-    """Damaged ones after it are set aside. If all are damaged, nothing is touched."""
+    """Return the run's newest intact checkpoint, or None if the run has no checkpoints.
+
+    Damaged ones after it are set aside. If all are damaged, nothing is touched, and the run is refused.
+    """
     damaged: dict[Path, DamagedFile] = {}
     for step in reversed(distributed.on_main(partial(saved_steps, run_folder))):
+        folder = checkpoint_path(run_folder, step)
         try:
-            checkpoint = open_checkpoint(checkpoint_path(run_folder, step), distributed)
+            checkpoint = open_checkpoint(folder, distributed)
         except DamagedFile as damage:
-            damaged[checkpoint_path(run_folder, step)] = damage
+            damaged[folder] = damage
             continue
         distributed.on_main(partial(_set_aside, damaged))
         return checkpoint
@@ -82,29 +96,37 @@ def _set_aside(damaged: dict[Path, DamagedFile]) -> None:
 
 
 def load_checkpoint(checkpoint: Checkpoint, shapes: Shapes, engine: Engine) -> None:
-    folder, manifest = checkpoint
+    """Fill each of this rank's shards from the stored pieces that overlap it, however those were sharded."""
     shards = engine.shards()
-    stored = {name: tuple(tensor["shape"]) for name, tensor in manifest.tensors.items()}
-    if others := sorted(dict(stored.items() ^ {(name, shapes[name]) for name in shards})):
-        raise UserError(
-            f"{folder}: holds other tensors than this stage trains, such as {others[0]}. "
-            "Use the model and the train.stage that it was written with."
-        )
+    _check_same_tensors(checkpoint, {name: shapes[name] for name in shards})
 
     @cache
-    def opened(file: str) -> Any:
-        return safe_open(folder / file, "pt")
+    def file_of(rank: int) -> Any:
+        return safe_open(checkpoint.folder / shard_file(rank), "pt")
 
     for name, shard in shards.items():
-        for kind, own in shard.state.items():
+        for kind, destination in shard.state.items():
             filled = 0
-            for number, start, stop in manifest.tensors[name]["pieces"]:
-                low, high = max(start, shard.start), min(stop, shard.start + len(own))
+            for rank, piece_start, piece_stop in checkpoint.manifest.tensors[name]["pieces"]:
+                # The piece and the shard overlap at low:high in the flattened tensor.
+                low = max(piece_start, shard.start)
+                high = min(piece_stop, shard.start + len(destination))
                 if low < high:
-                    # The file is mapped, so only the slice is read.
-                    piece = opened(shard_file(number)).get_tensor(f"{kind}/{name}").flatten()
-                    own[low - shard.start : high - shard.start].copy_(piece[low - start : high - start])
+                    # The file is mapped, so only the overlap is read.
+                    piece = file_of(rank).get_tensor(tensor_key(kind, name)).flatten()
+                    overlap = piece[low - piece_start : high - piece_start]
+                    destination[low - shard.start : high - shard.start].copy_(overlap)
                     filled += high - low
-            assert filled == len(own), name
-    set_update_count(engine.optimizer, manifest.updates)
-    engine.adopt_shards()
+            assert filled == len(destination), name
+    set_update_count(engine.optimizer, checkpoint.manifest.updates)
+    engine.apply_master_weights()
+
+
+def _check_same_tensors(checkpoint: Checkpoint, trained: Shapes) -> None:
+    stored = {name: tuple(tensor["shape"]) for name, tensor in checkpoint.manifest.tensors.items()}
+    differing = sorted(name for name in stored | trained if stored.get(name) != trained.get(name))
+    if differing:
+        raise UserError(
+            f"{checkpoint.folder}: holds other tensors than this stage trains, such as {differing[0]}. "
+            "Use the model and the train.stage that it was written with."
+        )

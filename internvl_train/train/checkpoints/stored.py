@@ -1,7 +1,8 @@
-"""A checkpoint's folder, and what its manifest says."""
+"""This defines a checkpoint on disk: a folder `checkpoints/step-N`, with one file for each rank and a manifest."""
 
 import hashlib
 import json
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,16 @@ CHECKPOINT_FORMAT = 2
 
 @dataclass(frozen=True)
 class Manifest:
+    """The manifest says what a checkpoint's files hold. Its fields' names are the keys of checkpoint.json."""
+
     step: int
-    # Adam's own count: the steps that were not skipped.
+    # This is Adam's own count: the steps that were not skipped.
     updates: int
-    # Of the run that wrote it. A branch compares its own with it.
+    # This is the identity of the run that wrote it. A branch compares its own with it.
     identity: dict[str, Any]
-    # Each one's SHA-256, by name.
+    # Each file has its SHA-256 here, by name.
     files: dict[str, str]
-    # For each trained parameter: its `shape`, and the `pieces` of it when flat, as [file number, start, stop].
+    # Each trained tensor has its `shape` here, and the `pieces` of it when flat, as [file's rank, start, stop].
     tensors: dict[str, dict[str, Any]]
     format: int = CHECKPOINT_FORMAT
 
@@ -31,13 +34,24 @@ def shard_file(rank: int) -> str:
     return f"shard-{rank:05}.safetensors"
 
 
+def tensor_key(kind: str, name: str) -> str:
+    """Return the key in a shard file of one tensor's master `weights`, or of one of its moments."""
+    return f"{kind}/{name}"
+
+
 def checkpoint_path(run_folder: Path, step: int) -> Path:
     return run_folder / CHECKPOINTS / f"step-{step}"
 
 
+def branch_override(run_folder: Path, step: int) -> str:
+    """Return the override that branches from this step's checkpoint, quoted for a shell."""
+    return shlex.quote(f"branch.checkpoint={checkpoint_path(run_folder, step)}")
+
+
 def saved_steps(run_folder: Path) -> list[int]:
-    numbers = (path.name.removeprefix("step-") for path in (run_folder / CHECKPOINTS).glob("step-*"))
-    return sorted(int(number) for number in numbers if number.isdecimal())
+    """Return the steps that have a checkpoint, oldest first."""
+    suffixes = (path.name.removeprefix("step-") for path in (run_folder / CHECKPOINTS).glob("step-*"))
+    return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
 
 
 def file_checksum(file: Path) -> str:
@@ -45,27 +59,31 @@ def file_checksum(file: Path) -> str:
         return hashlib.file_digest(content, "sha256").hexdigest()
 
 
-def content_checksum(fields: dict[str, Any]) -> str:
+def manifest_checksum(fields: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     fields = vars(manifest)
-    (folder / MANIFEST).write_text(json.dumps(fields | {"checksum": content_checksum(fields)}))
+    (folder / MANIFEST).write_text(json.dumps(fields | {"checksum": manifest_checksum(fields)}))
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Return a checkpoint's manifest. Raise `DamagedFile` if it is missing, or is not as it was written."""
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
     except FileNotFoundError:
         raise DamagedFile(f"{MANIFEST} is missing") from None
     except ValueError:
         raise DamagedFile(f"{MANIFEST} is not JSON") from None
-    if isinstance(fields, dict) and isinstance(fields.get("format"), int) and fields["format"] > CHECKPOINT_FORMAT:
-        raise UserError(
-            f"{folder / MANIFEST}: has format {fields['format']}, and this version reads up to {CHECKPOINT_FORMAT}. "
-            "Upgrade internvl-train."
-        )
-    if not isinstance(fields, dict) or fields.pop("checksum", None) != content_checksum(fields):
-        raise DamagedFile(f"{MANIFEST} does not match its checksum")
-    return Manifest(**fields)
+    if isinstance(fields, dict):
+        stored_format = fields.get("format")
+        if isinstance(stored_format, int) and stored_format > CHECKPOINT_FORMAT:
+            raise UserError(
+                f"{folder / MANIFEST}: has format {stored_format}, and this version reads up to {CHECKPOINT_FORMAT}. "
+                "Upgrade internvl-train."
+            )
+        stored_checksum = fields.pop("checksum", None)
+        if stored_checksum == manifest_checksum(fields):
+            return Manifest(**fields)
+    raise DamagedFile(f"{MANIFEST} does not match its checksum")

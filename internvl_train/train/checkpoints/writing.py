@@ -1,11 +1,11 @@
-"""Writes checkpoints: every rank its own file, while training goes on."""
+"""This writes checkpoints. Every rank writes its own file, on another thread, while training goes on."""
 
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError
@@ -23,54 +23,65 @@ from internvl_train.train.checkpoints.stored import (
     file_checksum,
     saved_steps,
     shard_file,
+    tensor_key,
     write_manifest,
 )
 from internvl_train.train.engines import Engine
 from internvl_train.train.logs import METRICS
 from internvl_train.train.run_folder import Run
 
-# How long a failing rank lets a checkpoint finish. It may be waiting for ranks that will never write theirs.
+# A failing rank lets a checkpoint finish for this long. It may be waiting for ranks that will never write theirs.
 _SECONDS_TO_FINISH = 60
+_READ_AND_WRITE_BITS = 0o666
+
+
+class _LocalPart(NamedTuple):
+    """This is what one rank writes of a checkpoint."""
+
+    # These are flat and on the host, under their keys in the file.
+    pieces: dict[str, Tensor]
+    # For every trained tensor, this rank's piece has this start and stop in the flattened tensor. It may be empty.
+    spans: dict[str, tuple[int, int]]
+
+
+class _WrittenFile(NamedTuple):
+    """This is what the manifest needs to know of one rank's file."""
+
+    checksum: str
+    spans: IntArray  # [tensors, 2]
 
 
 class CheckpointWriter:
-    """All ranks make the same calls of `save`. Only one checkpoint is under way at a time."""
+    """This writes one checkpoint at a time, and removes old ones. All ranks make the same calls of `save`."""
 
     def __init__(
-        self, run: Run, shapes: Shapes, engine: Engine, offloaded: bool, distributed: DistributedContext
+        self, run: Run, shapes: Shapes, engine: Engine, is_offloaded: bool, distributed: DistributedContext
     ) -> None:
-        self._run_folder, self._identity, self._keep = run.folder, run.identity, run.config.train.keep_checkpoints
-        self._shapes, self._engine, self._offloaded, self._distributed = (
-            shapes,
-            engine,
-            offloaded,
-            distributed.in_background(),
-        )
-        self._thread = ThreadPoolExecutor(1)
+        self._run = run
+        self._shapes = shapes
+        self._engine = engine
+        self._is_offloaded = is_offloaded
+        self._distributed = distributed.in_background()
+        self._thread = ThreadPoolExecutor(max_workers=1)
         self._pending: Future[None] | None = None
 
-    def save(self, step: int, updates: int, in_background: bool) -> None:
-        """In the background, it holds a copy of this rank's part in host memory until that is written."""
+    def save(self, step: int, num_updates: int, in_background: bool) -> None:
+        """Write a checkpoint. In the background, it holds a copy of this rank's part in host memory until then."""
         self.finish()
-        in_background &= not self._offloaded  # The state fills the host's memory already.
-        number, replicas = self._engine.replica
-        pieces, spans = {}, {}
-        for name, shard in self._engine.shards().items():
-            size = len(shard.state["weights"])
-            low, high = size * number // replicas, size * (number + 1) // replicas
-            spans[name] = (shard.start + low, shard.start + high)
-            for kind, value in shard.state.items() if low < high else ():
-                pieces[f"{kind}/{name}"] = value[low:high].to("cpu", copy=in_background)
-        self._pending = self._thread.submit(self._write, step, updates, pieces, spans)
+        if self._is_offloaded:  # The state fills the host's memory already.
+            in_background = False
+        part = self._local_part(copy=in_background)
+        self._pending = self._thread.submit(self._write, step, num_updates, part)
         if not in_background:
             self.finish()
 
-    def check(self) -> None:
-        """Raises the failure of a checkpoint that has ended."""
+    def raise_if_failed(self) -> None:
+        """Raise the error of a checkpoint that has failed, without waiting for one that is under way."""
         if self._pending and self._pending.done():
             self.finish()
 
     def finish(self) -> None:
+        """Wait for the checkpoint that is under way, and raise its error if it fails."""
         if self._pending:
             self._pending.result()
             self._pending = None
@@ -78,65 +89,93 @@ class CheckpointWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        if self._pending and failure is not KeyboardInterrupt:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._pending and error_type is not KeyboardInterrupt:
             wait([self._pending], timeout=_SECONDS_TO_FINISH)
         self._thread.shutdown(wait=False)
 
-    def _write(self, step: int, updates: int, pieces: dict[str, Tensor], spans: dict[str, tuple[int, int]]) -> None:
-        distributed, path = self._distributed, checkpoint_path(self._run_folder, step)
-        with ExitStack() as on_main_only:
+    def _local_part(self, copy: bool) -> _LocalPart:
+        """Return what this rank writes. Replicas hold the same shards, so each takes an equal slice of every shard."""
+        replica_rank = self._engine.replica_rank
+        num_replicas = self._engine.num_replicas
+        part = _LocalPart(pieces={}, spans={})
+        for name, shard in self._engine.shards().items():
+            low = shard.size * replica_rank // num_replicas
+            high = shard.size * (replica_rank + 1) // num_replicas
+            part.spans[name] = (shard.start + low, shard.start + high)
+            if low < high:
+                for kind, flat in shard.state.items():
+                    part.pieces[tensor_key(kind, name)] = flat[low:high].to("cpu", copy=copy)
+        return part
 
-            def start() -> Path:
-                with _explaining(path):
-                    return on_main_only.enter_context(atomic_folder(path))
+    def _write(self, step: int, num_updates: int, part: _LocalPart) -> None:
+        """Let rank 0 open a draft folder, every rank write its file there, and rank 0 make it the checkpoint."""
+        path = checkpoint_path(self._run.folder, step)
+        with ExitStack() as open_draft:  # It stays empty on every rank but 0.
 
-            def write_own(rank: int, _: int) -> tuple[str, IntArray]:
-                if bad := next((key for key, piece in pieces.items() if not _is_finite(piece)), None):
-                    raise UserError(
-                        f"{path}: not written, as {bad} is not finite. Branch from an earlier checkpoint with a lower "
-                        "train.learning_rate."
-                    )
-                with _explaining(path):
-                    file = draft / shard_file(rank)
-                    save_file(pieces, file)
-                    pieces.clear()
-                    file.chmod(draft.stat().st_mode & 0o666)  # safetensors ignores the umask, and shuts colleagues out.
-                    flush_to_disk(file)
-                    return file_checksum(file), np.array(list(spans.values()))
+            def start_draft() -> Path:
+                with _explaining_write_errors(path):
+                    return open_draft.enter_context(atomic_folder(path))
+
+            def write_file(rank: int, _world_size: int) -> _WrittenFile:
+                _check_finite(part, path)
+                with _explaining_write_errors(path):
+                    return _write_shard_file(part, draft / shard_file(rank))
 
             def commit() -> None:
-                with _explaining(path):
-                    write_manifest(draft, self._manifest(step, updates, list(spans), written))
+                with _explaining_write_errors(path):
+                    write_manifest(draft, self._manifest(step, num_updates, list(part.spans), files))
                     # After a power cut, the metrics must reach as far as the checkpoint.
-                    flush_to_disk(self._run_folder / METRICS)
-                    on_main_only.close()
-                    for old in saved_steps(self._run_folder)[: -self._keep]:
-                        remove_folder(checkpoint_path(self._run_folder, old))
+                    flush_to_disk(self._run.folder / METRICS)
+                    open_draft.close()  # This gives the draft its final name.
+                    self._remove_old_checkpoints()
 
-            draft = distributed.on_main(start)
-            written = distributed.on_each(write_own)
-            distributed.on_main(commit)
+            draft = self._distributed.on_main(start_draft)
+            files = self._distributed.on_each(write_file)
+            self._distributed.on_main(commit)
 
-    def _manifest(self, step: int, updates: int, names: list[str], written: list[tuple[str, IntArray]]) -> Manifest:
+    def _manifest(self, step: int, num_updates: int, names: list[str], files: list[_WrittenFile]) -> Manifest:
+        spans = np.stack([file.spans for file in files], axis=1)  # [tensors, ranks, 2]
         tensors = {}
-        for name, spans in zip(names, np.stack([spans for _, spans in written], axis=1).tolist(), strict=True):
-            pieces = [[rank, start, stop] for rank, (start, stop) in enumerate(spans) if start < stop]
-            # An engine that lays out its shards otherwise than we think must not get as far as a checkpoint.
-            starts, stops = sorted(piece[1] for piece in pieces), sorted(piece[2] for piece in pieces)
-            assert [*starts, math.prod(self._shapes[name])] == [0, *stops], name
-            tensors[name] = {"shape": list(self._shapes[name]), "pieces": pieces}
-        files = {shard_file(rank): checksum for rank, (checksum, _) in enumerate(written)}
-        return Manifest(step, updates, self._identity, files, tensors)
+        for name, span_of_each_rank in zip(names, spans.tolist(), strict=True):
+            shape = self._shapes[name]
+            pieces = [[rank, start, stop] for rank, (start, stop) in enumerate(span_of_each_rank) if start < stop]
+            # The pieces must cover the tensor exactly once. An engine that lays out its shards otherwise than we
+            # think must not get as far as a checkpoint.
+            starts = sorted(start for _, start, _ in pieces)
+            stops = sorted(stop for _, _, stop in pieces)
+            assert [*starts, math.prod(shape)] == [0, *stops], name
+            tensors[name] = {"shape": list(shape), "pieces": pieces}
+        checksums = {shard_file(rank): file.checksum for rank, file in enumerate(files)}
+        return Manifest(step=step, updates=num_updates, identity=self._run.identity, files=checksums, tensors=tensors)
+
+    def _remove_old_checkpoints(self) -> None:
+        keep = self._run.config.train.keep_checkpoints
+        for step in saved_steps(self._run.folder)[:-keep]:
+            remove_folder(checkpoint_path(self._run.folder, step))
 
 
-def _is_finite(tensor: Tensor) -> bool:
-    """Without a mask as large as the tensor."""
-    return all(math.isfinite(extreme) for extreme in tensor.aminmax())
+def _write_shard_file(part: _LocalPart, file: Path) -> _WrittenFile:
+    save_file(part.pieces, file)
+    part.pieces.clear()  # This frees the host's memory as early as can be.
+    # safetensors ignores the umask, and would shut colleagues out.
+    file.chmod(file.parent.stat().st_mode & _READ_AND_WRITE_BITS)
+    flush_to_disk(file)
+    return _WrittenFile(file_checksum(file), np.array(list(part.spans.values())))
+
+
+def _check_finite(part: _LocalPart, path: Path) -> None:
+    for key, piece in part.pieces.items():
+        # Unlike `isfinite`, the extremes need no mask as large as the tensor.
+        if not all(math.isfinite(extreme) for extreme in piece.aminmax()):
+            raise UserError(
+                f"{path}: not written, as {key} is not finite. Branch from an earlier checkpoint with a lower "
+                "train.learning_rate."
+            )
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def _explaining_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError) as error:

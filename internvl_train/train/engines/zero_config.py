@@ -1,32 +1,34 @@
-"""The config that DeepSpeed gets."""
+"""This builds the config that DeepSpeed gets: our defaults, then the user's JSON, then what the trainer relies on."""
 
 from typing import Any
 
 import torch
 
 from internvl_train.config.deepspeed import ZERO
-from internvl_train.train.engines import EngineLayout
+from internvl_train.train.engines.layout import EngineLayout
+
+# By default, ZeRO-3 keeps this many parameters gathered, which is all of a small model.
+_DEFAULT_LIVE_PARAMETERS = 10**9
 
 
 def zero_config(layout: EngineLayout, max_grad_norm: float, hidden_size: int) -> dict[str, Any]:
-    two_layers = min(10**9, 24 * hidden_size**2)
-    sizes = {
-        # By default ZeRO-3 keeps a billion parameters gathered, which is all of a small model.
-        ZERO + "stage3_max_live_parameters": two_layers,
-        ZERO + "stage3_max_reuse_distance": two_layers,
-        # These are what transformers' Trainer makes of `auto`.
-        ZERO + "reduce_bucket_size": hidden_size**2,
-        ZERO + "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
-        ZERO + "stage3_param_persistence_threshold": 10 * hidden_size,
-    }
+    """Return the `config` for `deepspeed.initialize`."""
+    auto_sizes = _auto_sizes(hidden_size)
     # Users report NaNs with overlapped communication.
-    settings: dict[str, Any] = {ZERO + "overlap_comm": False} | (sizes if layout.zero_stage == 3 else {})
+    settings: dict[str, Any] = {ZERO + "overlap_comm": False}
+    if layout.zero_stage == 3:
+        settings |= auto_sizes
     if layout.offload and layout.deepspeed.get(ZERO + "offload_optimizer.device") != "cpu":
-        for part in ("offload_optimizer", "offload_param") if layout.zero_stage == 3 else ("offload_optimizer",):
-            settings |= {f"{ZERO}{part}.device": "cpu", f"{ZERO}{part}.pin_memory": True}
+        settings |= _offload_to_cpu("offload_optimizer")
+        if layout.zero_stage == 3:
+            settings |= _offload_to_cpu("offload_param")
+
     for key, value in layout.deepspeed.items():
-        if value != "auto" or key in sizes:
-            settings[key] = sizes[key] if value == "auto" else value
+        if value != "auto":
+            settings[key] = value
+        elif key in auto_sizes:
+            settings[key] = auto_sizes[key]
+
     settings |= {
         ZERO + "stage": layout.zero_stage,
         # The loop decides how many packs make a step, so DeepSpeed's batch arithmetic is unused.
@@ -38,9 +40,32 @@ def zero_config(layout: EngineLayout, max_grad_norm: float, hidden_size: int) ->
         # Both default to bf16, which loses small gradients in a sum over many packs and ranks.
         "data_types.grad_accum_dtype": "fp32",
         "communication_data_type": "fp32",
-        # One AdamW for all engines, and nothing to compile.
+        # All engines then use the same AdamW, and there is nothing to compile.
         "zero_force_ds_cpu_optimizer": False,
     }
+    return _nested(settings)
+
+
+def _auto_sizes(hidden_size: int) -> dict[str, int]:
+    """Return the buffer sizes that suit a model of this width, by dotted key."""
+    layer_parameters = 12 * hidden_size**2  # This is the usual estimate for a transformer's layer.
+    live_parameters = min(_DEFAULT_LIVE_PARAMETERS, 2 * layer_parameters)
+    return {
+        ZERO + "stage3_max_live_parameters": live_parameters,
+        ZERO + "stage3_max_reuse_distance": live_parameters,
+        # These are what transformers' Trainer makes of `auto`.
+        ZERO + "reduce_bucket_size": hidden_size**2,
+        ZERO + "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        ZERO + "stage3_param_persistence_threshold": 10 * hidden_size,
+    }
+
+
+def _offload_to_cpu(section: str) -> dict[str, Any]:
+    return {f"{ZERO}{section}.device": "cpu", f"{ZERO}{section}.pin_memory": True}
+
+
+def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turn dotted keys into nested dictionaries."""
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         *sections, name = key.split(".")

@@ -1,4 +1,4 @@
-"""Chooses a stage's kernels, and checks them against the plain ones on this very hardware before anything trains."""
+"""This chooses a stage's kernels, and checks them against the plain ones on the very hardware that will train."""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,6 +18,7 @@ from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.vocabulary import ROW_MULTIPLE
 from internvl_train.model.formats.layouts import Preprocessing
 from internvl_train.model.layers import has_our_blocks
+from internvl_train.model.packed import PackedModel
 from internvl_train.model.prepare import prepare_model
 from internvl_train.model.shallow import random_model, random_pack_format, shallow_config, with_dense_llm
 from internvl_train.train.engines import EngineLayout
@@ -27,19 +28,29 @@ from internvl_train.train.optimizer import trained_parameters
 from internvl_train.wording import shortened
 
 PLAIN = Kernels()
-# The relative error that any one weight's gradient may have. Rounding gives half of it or less, and the loss
-# must be ten times as close.
+# Any one weight's gradient may have this relative error. Rounding gives half of it or less.
 TOLERANCES = {"fp32": 1e-3, "bf16": 0.08, "fp8": 0.3}
-# Enough for the loss kernel to loop over a row. The real one would take gigabytes on every rank.
+# The loss must be this many times as close as a gradient.
+_LOSS_STRICTNESS = 10
+# A gradient below this share of the largest one is zero but for rounding.
+_NEGLIGIBLE_SHARE = 1e-5
+# This is enough for the loss kernel to loop over a row. The real vocabulary would take gigabytes on every rank.
 _VOCABULARY = 16384
 _LARGEST_PACK = PackSize(tokens=16384, tiles=48, supervised=4096)
+# The check's three samples fill a half, a third and a sixth of its pack.
+_SAMPLE_DIVISORS = (2, 3, 6)
+_WEIGHT_NOISE = 0.01
+_MAX_REASON_LENGTH = 200
+_AMPERE = (8, 0)
 
 
 def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= (8, 0)
+    """Return whether torch's own fast GPU kernels run on this device in this precision."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= _AMPERE
 
 
 def wanted_kernels(engine: EngineConfig, layout: EngineLayout, device: torch.device) -> Kernels:
+    """Return the fastest kernels that the config and the device allow. They are not checked yet."""
     on_gpu = device.type == "cuda"
     native = has_native_kernels(device, layout.dtype)
     compiled = on_gpu if engine.compile == "auto" else engine.compile
@@ -52,20 +63,14 @@ def wanted_kernels(engine: EngineConfig, layout: EngineLayout, device: torch.dev
     )
 
 
-def _lacking(kernels: Kernels, wanted: Kernels) -> str:
-    if kernels == PLAIN:
-        return "on the plain path"
-    return "without flash-attn" if kernels == replace(wanted, flash_version=None) else "uncompiled"
-
-
-class _Outcome(NamedTuple):
+class _LossAndGradients(NamedTuple):
     loss: float
     gradients: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class FastPathCheck:
-    """It runs two blocks of each kind, with the real widths and random weights, so it reads no file."""
+    """The check runs two blocks of each kind, with the real widths and random weights, so it reads no file."""
 
     model_config: InternVLConfig
     config: Config
@@ -79,32 +84,38 @@ class FastPathCheck:
         if all(distributed.gather(wanted == PLAIN)):
             return PLAIN
         expected = self.run(PLAIN)
-        problems: dict[Kernels, str | None] = {PLAIN: None}
+        without_flash = replace(wanted, flash_version=None)
+        native_only = Kernels(native=wanted.native)  # torch's own GPU kernels need no compiler.
+        # Some candidates may be equal. Each runs once, but is gathered each time, as it may differ on other ranks.
+        local_problems: dict[Kernels, str | None] = {PLAIN: None}
         first_problem = None
-        # The third is torch's own GPU kernels, which need no compiler.
-        for kernels in (wanted, replace(wanted, flash_version=None), Kernels(native=wanted.native), PLAIN):
-            if kernels not in problems:
-                problems[kernels] = self.problem_with(kernels, expected)
-            problem = next(filter(None, distributed.gather(problems[kernels])), None)
-            if problem is None:
+        for kernels in (wanted, without_flash, native_only, PLAIN):
+            if kernels not in local_problems:
+                local_problems[kernels] = self.problem_with(kernels, expected)
+            problems = [problem for problem in distributed.gather(local_problems[kernels]) if problem]
+            if not problems:
                 break
-            first_problem = first_problem or problem
+            first_problem = first_problem or problems[0]
             torch.compiler.reset()
         if first_problem:
+            fallback = _describe_fallback(kernels, wanted)
             distributed.print_on_main(
-                f"  The fast path {first_problem}, so this stage runs {_lacking(kernels, wanted)}, which is slower."
+                f"  The fast path {first_problem}, so this stage runs {fallback}, which is slower."
             )
         return kernels
 
-    def problem_with(self, kernels: Kernels, expected: _Outcome) -> str | None:
+    def problem_with(self, kernels: Kernels, expected: _LossAndGradients) -> str | None:
+        """Return what is wrong with these kernels on this rank, as words that follow "The fast path", or None."""
         try:
-            found = self.run(kernels)
+            actual = self.run(kernels)
         except Exception as error:  # Compilers and kernels raise errors of any kind.
-            reason = shortened(" ".join(str(error).strip().partition("\n\n")[0].split()), 200)
+            first_paragraph = str(error).strip().partition("\n\n")[0]
+            reason = shortened(" ".join(first_paragraph.split()), _MAX_REASON_LENGTH)
             return f"cannot run here ({type(error).__name__}: {reason})"
-        name, difference = max(differences(found, expected).items(), key=lambda item: item[1])
-        if difference > self.tolerance:
-            return f"disagrees with the plain one (in {name})"
+        errors = relative_errors(actual, expected)
+        worst = max(errors, key=lambda name: errors[name])
+        if errors[worst] > self.tolerance:
+            return f"disagrees with the plain one (in {worst})"
         return None
 
     @property
@@ -113,34 +124,29 @@ class FastPathCheck:
             return TOLERANCES["fp8"]
         return TOLERANCES["fp32" if self.layout.dtype == torch.float32 else "bf16"]
 
-    def run(self, kernels: Kernels) -> _Outcome:
-        """Take one pack's loss and gradients, on the same weights in every call."""
+    def run(self, kernels: Kernels) -> _LossAndGradients:
+        """Return one pack's loss and gradients, on the same weights and pack in every call."""
         shallow = self._shallow_config()
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(0)
-            vlm = random_model(shallow, self.device, self.layout.dtype)
-            model = prepare_model(vlm, Preprocessing(), self.config, kernels)
-            model.load_whole(self.device, self.layout.dtype)
-            for parameter in model.parameters():
-                # Biases and adapters start at zero, which would hide a fault in what they multiply.
-                parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
-            if not self.layout.shards_weights:
-                model.quantize_frozen()
-            pack = self._pack(shallow)
-            # With so few words, all positions would fit in one chunk.
+            model = self._random_model(shallow, kernels)
+            pack = self._random_pack(shallow)
+            # With so small a vocabulary, all positions would fit in one chunk.
             model.head.chunk_size = math.ceil(len(pack.targets) / 2)
             trained = trained_parameters(model)
-            sums = GradientSums(list(trained.values())) if self.layout.backend == "ddp" and kernels != PLAIN else None
+            gradient_sums = None
+            if self.layout.backend == "ddp" and kernels != PLAIN:  # Adding to these sums is part of DDP's fast path.
+                gradient_sums = GradientSums(list(trained.values()))
             try:
                 with flash_attention(kernels.flash_version):
                     loss = SupervisedObjective(model, "square")(pack).loss_sum
                     loss.backward()
             finally:
-                if sums:
-                    sums.close()
-        gradients = sums.sums if sums else [parameter.grad for parameter in trained.values()]
-        named = zip(trained, gradients, strict=True)
-        return _Outcome(loss.item(), {name: gradient for name, gradient in named if gradient is not None})
+                if gradient_sums:
+                    gradient_sums.close()
+        gradients = gradient_sums.sums if gradient_sums else [parameter.grad for parameter in trained.values()]
+        by_name = {name: gradient for name, gradient in zip(trained, gradients, strict=True) if gradient is not None}
+        return _LossAndGradients(loss.item(), by_name)
 
     def _shallow_config(self) -> InternVLConfig:
         shallow = shallow_config(self.model_config)
@@ -148,28 +154,48 @@ class FastPathCheck:
             # Of our code it runs only the attention and the head, and rounding could send a token to another expert.
             shallow = with_dense_llm(shallow)
         llm = shallow.text_config
-        llm.vocab_size = min(llm.vocab_size, _VOCABULARY + llm.vocab_size % ROW_MULTIPLE)  # With the same padding.
+        # The remainder gives the head the same padding as the real one.
+        llm.vocab_size = min(llm.vocab_size, _VOCABULARY + llm.vocab_size % ROW_MULTIPLE)
         llm.pad_token_id = None
         return shallow
 
-    def _pack(self, shallow: InternVLConfig) -> Pack:
-        whole = PackSize(*map(min, self.size, _LARGEST_PACK))
+    def _random_model(self, shallow: InternVLConfig, kernels: Kernels) -> PackedModel:
+        vlm = random_model(shallow, self.device, self.layout.dtype)
+        model = prepare_model(vlm, Preprocessing(), self.config, kernels)
+        model.load_whole(self.device, self.layout.dtype)
+        for parameter in model.parameters():
+            # Biases and adapters start at zero, which would hide a fault in what they multiply.
+            parameter.data.add_(torch.randn_like(parameter), alpha=_WEIGHT_NOISE)
+        if not self.layout.shards_weights:
+            model.quantize_frozen()
+        return model
+
+    def _random_pack(self, shallow: InternVLConfig) -> Pack:
+        pack_tokens = min(self.size.tokens, _LARGEST_PACK.tokens)
+        pack_tiles = min(self.size.tiles, _LARGEST_PACK.tiles)
+        pack_supervised = min(self.size.supervised, _LARGEST_PACK.supervised)
         samples = []
-        for divisor in (2, 3, 6):
-            tokens, tiles, supervised = (math.ceil(part / divisor) for part in whole)
+        for divisor in _SAMPLE_DIVISORS:
             # Even the smallest pass must have several tiles here, or the ViT would run uncompiled, and so unchecked.
-            tiles = max(1, tiles)
-            samples.append(PackSize(max(tokens, tiles * shallow.image_seq_length + 2), tiles, supervised))
+            tiles = max(1, math.ceil(pack_tiles / divisor))
+            fewest_tokens = tiles * shallow.image_seq_length + 2  # A text token stands on each side of the images.
+            tokens = max(math.ceil(pack_tokens / divisor), fewest_tokens)
+            samples.append(PackSize(tokens, tiles, math.ceil(pack_supervised / divisor)))
         return random_pack(samples, random_pack_format(shallow), shallow.text_config.vocab_size).to(self.device)
 
 
-def differences(found: _Outcome, expected: _Outcome) -> dict[str, float]:
-    """Return the relative error of each gradient, and ten times that of the loss. A NaN counts as infinite."""
+def _describe_fallback(kernels: Kernels, wanted: Kernels) -> str:
+    if kernels == PLAIN:
+        return "on the plain path"
+    return "without flash-attn" if kernels == replace(wanted, flash_version=None) else "uncompiled"
+
+
+def relative_errors(actual: _LossAndGradients, expected: _LossAndGradients) -> dict[str, float]:
+    """Return the relative error of each gradient, and that of the loss times its strictness. A NaN is infinite."""
     norms = {name: gradient.float().norm().item() for name, gradient in expected.gradients.items()}
-    # For gradients that are zero but for rounding.
-    floor = 1e-5 * max(norms.values())
-    errors = {"the loss": 10 * abs(found.loss / expected.loss - 1)}
+    negligible_norm = _NEGLIGIBLE_SHARE * max(norms.values())
+    errors = {"the loss": _LOSS_STRICTNESS * abs(actual.loss / expected.loss - 1)}
     for name, gradient in expected.gradients.items():
-        error = (found.gradients.get(name, 0) - gradient.float()).norm().item()
-        errors[f"the gradient of {name}"] = error / (norms[name] + floor)
+        distance = (actual.gradients.get(name, 0) - gradient.float()).norm().item()
+        errors[f"the gradient of {name}"] = distance / (norms[name] + negligible_norm)
     return {name: math.inf if math.isnan(error) else error for name, error in errors.items()}

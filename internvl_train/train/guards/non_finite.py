@@ -1,67 +1,99 @@
-"""Steps whose loss or gradient is not finite. The engine has skipped them; this lists them, and knows when to stop."""
+"""The engine skips a step whose loss or gradient is not finite. This lists such steps, and knows when to stop."""
 
 import math
-import shlex
 from pathlib import Path
+from typing import Any
 
 from internvl_train.config import steps_in
 from internvl_train.data.loader.reader import PackReader
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import append_lines
-from internvl_train.train.checkpoints.stored import checkpoint_path, saved_steps
+from internvl_train.train.checkpoints.stored import branch_override, saved_steps
 from internvl_train.train.logs import NON_FINITE, finite_or_none
-from internvl_train.train.metrics import StepMetrics
+from internvl_train.train.step_metrics import StepMetrics
 
 MAX_IN_A_ROW = 5
-_EXAMPLES = 3
+_ROWS_TO_NAME = 3
 
 
 class NonFiniteSteps:
-    def __init__(self, folder: Path, reader: PackReader, distributed: DistributedContext) -> None:
-        self._folder, self._reader, self._distributed = folder, reader, distributed
-        # Since the last update.
-        self.streak: list[int] = []
+    """This keeps the streak of steps that were skipped since the last update."""
 
-    def add(self, step: int, sums: StepMetrics) -> None:
-        self.streak.append(step)
-        own = []
-        for entry, loss in zip(sums.local_entries, sums.local_losses.tolist(), strict=True):
+    def __init__(self, folder: Path, reader: PackReader, distributed: DistributedContext) -> None:
+        self._folder = folder
+        self._reader = reader
+        self._distributed = distributed
+        self._streak: list[int] = []
+
+    def end_streak(self) -> None:
+        self._streak.clear()
+
+    def add(self, step: int, metrics: StepMetrics) -> None:
+        """Count a skipped step, and list all its samples in non_finite.jsonl. Every rank must call this."""
+        self._streak.append(step)
+        lines_by_rank = self._distributed.gather(self._local_lines(step, metrics))
+        if not self._distributed.is_main:
+            return
+        lines = [line for rank_lines in lines_by_rank for line in rank_lines]
+        append_lines(self._folder / NON_FINITE, lines)
+        suspects = [f"row {line['row']} of {line['file']}" for line in lines if line["loss"] is None]
+        subject = "its gradient" if math.isfinite(metrics.loss) else f"the loss of {len(suspects):,} of its samples"
+        examples = f" ({', '.join(suspects[:_ROWS_TO_NAME])})" if suspects else ""
+        self._distributed.print_on_main(
+            f"Skipped step {step:,}: {subject} is not finite{examples}. Its samples are in {self._folder / NON_FINITE}"
+        )
+
+    def _local_lines(self, step: int, metrics: StepMetrics) -> list[dict[str, Any]]:
+        """Return a line of non_finite.jsonl for each of this rank's samples."""
+        lines = []
+        for entry, loss in zip(metrics.local_entries, metrics.local_losses.tolist(), strict=True):
             index = self._reader.index_of(entry)
             file, row = index.locate(int(entry["row"]))
-            place = {"step": step, "source": index.name, "file": file, "row": row, "rank": self._distributed.rank}
-            own.append(place | {"loss": finite_or_none(loss)})
-        samples = [sample for of_rank in self._distributed.gather(own) for sample in of_rank]
-        if self._distributed.is_main:
-            append_lines(self._folder / NON_FINITE, samples)
-            suspects = [f"row {one['row']} of {one['file']}" for one in samples if one["loss"] is None]
-            what = "its gradient is" if math.isfinite(sums.loss) else f"the loss of {len(suspects):,} of its samples is"
-            examples = f" ({', '.join(suspects[:_EXAMPLES])})" if suspects else ""
-            self._distributed.print_on_main(
-                f"Skipped step {step:,}: {what} not finite{examples}. Its samples are in {self._folder / NON_FINITE}"
+            lines.append(
+                {
+                    "step": step,
+                    "source": index.name,
+                    "file": file,
+                    "row": row,
+                    "rank": self._distributed.rank,
+                    "loss": finite_or_none(loss),
+                }
             )
+        return lines
 
-    def are_too_many(self, at_the_end: bool, updates: int) -> bool:
-        """Before the model is saved, two are enough to doubt it, and one if no step has worked."""
-        return len(self.streak) >= (MAX_IN_A_ROW if not at_the_end else 2 if updates else 1)
+    def are_too_many(self, is_last_step: bool, num_updates: int) -> bool:
+        """Return whether the streak is long enough to stop the run."""
+        if not is_last_step:
+            return len(self._streak) >= MAX_IN_A_ROW
+        # Before the model is saved, two are enough to doubt it, and one if no step has worked.
+        limit = 2 if num_updates else 1
+        return len(self._streak) >= limit
 
-    def refusal(self) -> UserError:
-        first, last = self.streak[0], self.streak[-1]
-        way = (
+    def error(self) -> UserError:
+        """Return the error that stops the run, with the overrides for a branch that leaves out the streak."""
+        first = self._streak[0]
+        last = self._streak[-1]
+        advice = (
             "Check the starting model. If the loss had diverged, lower train.learning_rate, and start again or "
             "branch from before that."
         )
-        if steps := saved_steps(self._folder):
-            # A branch of this run must also leave out what this run did.
-            earlier = [span for span in self._reader.config.branch.skip_steps if steps_in(span)[-1] > steps[0]]
-            spans = [f"{max(steps[0] + 1, steps_in(span)[0])}-{steps_in(span)[-1]}" for span in earlier]
-            branch = shlex.quote(f"branch.checkpoint={checkpoint_path(self._folder, steps[0])}")
-            way += (
+        saved = saved_steps(self._folder)
+        if saved:
+            oldest = saved[0]
+            # A branch of this run must also leave out what this run left out.
+            spans = [*self._spans_left_out_after(oldest), f"{first}-{last}"]
+            advice += (
                 " If those samples are to blame, set another output_dir and add\n"
-                f"  {branch} branch.skip_steps={','.join([*spans, f'{first}-{last}'])}"
+                f"  {branch_override(self._folder, oldest)} branch.skip_steps={','.join(spans)}"
             )
-        span = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
+        streak = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
         return UserError(
-            f"{self._folder}: the loss or gradient was not finite in {span}, so the run has stopped without saving. "
-            f"The samples are in {NON_FINITE}. {way}"
+            f"{self._folder}: the loss or gradient was not finite in {streak}, so the run has stopped without saving. "
+            f"The samples are in {NON_FINITE}. {advice}"
         )
+
+    def _spans_left_out_after(self, step: int) -> list[str]:
+        """Return the part of this run's `branch.skip_steps` that lies after the step."""
+        spans = [steps_in(span) for span in self._reader.config.branch.skip_steps]
+        return [f"{max(step + 1, span[0])}-{span[-1]}" for span in spans if span[-1] > step]

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from internvl_train.data.plan.plan import Plan
-from internvl_train.train import stage as stage_module
+from internvl_train.train import engine_startup
 from internvl_train.train.engines.fixed_order import FixedOrder
 from tests.builders import (
     READABLE_GRADIENT,
@@ -279,7 +279,7 @@ def test_bf16_on_a_gpu(tmp_path, whole_model, stage, variant):
 
 def test_fsdp_keeps_no_whole_weight_beside_its_shards(tmp_path):
     """On a CPU, the blank weights that it shards take no memory. On a GPU they would be a whole fp32 model."""
-    build, alive = stage_module.build_engine, []
+    build, alive = engine_startup.build_engine, []
 
     def watch(layout, objective, *others):
         before = [weakref.ref(parameter) for parameter in objective.parameters()]
@@ -288,7 +288,7 @@ def test_fsdp_keeps_no_whole_weight_beside_its_shards(tmp_path):
         alive.append(sum(parameter() is not None for parameter in before))
         return engine
 
-    with patch.object(stage_module, "build_engine", watch):
+    with patch.object(engine_startup, "build_engine", watch):
         run(write_config(tmp_path, train={"llm_lora_rank": 2}), "engine.backend=fsdp")
     assert alive == [0]
 

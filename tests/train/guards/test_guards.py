@@ -124,7 +124,7 @@ def test_a_pack_that_does_not_fit_fails_before_the_first_step(tmp_path, heaviest
 
 def test_trying_the_heaviest_pack_changes_nothing(tmp_path):
     config = random_config(tmp_path, weight_decay=0.5)
-    with patch("internvl_train.train.stage.try_passes"):
+    with patch("internvl_train.train.engine_startup.try_passes"):
         untried = run(config, f"output_dir={tmp_path / 'untried'}")
     assert_same_run(run(config), untried)
 

@@ -1,4 +1,4 @@
-"""The figures of one step, or of one validation."""
+"""This computes the metrics of one step, or of one validation, by adding up all packs of all ranks."""
 
 from dataclasses import dataclass, field
 
@@ -18,24 +18,26 @@ from internvl_train.distributed.context import DistributedContext
 
 @dataclass(frozen=True)
 class StepMetrics:
-    """Sums over all ranks, unless a comment says otherwise."""
+    """These are sums over the samples that loaded on all ranks, unless a comment says otherwise."""
 
-    # The weighted loss sum and the weight of each source.
-    source_losses: NDArray[np.float64]
-    source_weights: NDArray[np.float64]
+    # Each source has its weighted loss sum, and its total weight.
+    source_losses: NDArray[np.float64]  # [sources]
+    source_weights: NDArray[np.float64]  # [sources]
     samples: int
     tokens: int
     tiles: int
     flops: float
+    # These rows failed to load.
     skipped: list[SkippedRow]
-    # Of the rank that waited longest for its packs.
+    # This is the time of the rank that waited longest for its packs.
     seconds_waited: float
-    # This rank's samples, and the mean loss of each one's tokens.
-    local_entries: Table
-    local_losses: NDArray[np.float64]
+    # These are this rank's samples, and the mean loss of each one's targets.
+    local_entries: Table  # [local samples]
+    local_losses: NDArray[np.float64]  # [local samples]
 
     @property
     def loaded_weight(self) -> float:
+        """Return the total weight of the samples that loaded, which is the true denominator of the loss."""
         return float(self.source_weights.sum())
 
     @property
@@ -44,17 +46,18 @@ class StepMetrics:
         return float(self.source_losses.sum() / (self.loaded_weight or 1))
 
     def loss_by_source(self, names: list[str]) -> dict[str, float]:
+        """Return the mean loss of each source that had a sample."""
         sums = zip(names, self.source_losses.tolist(), self.source_weights.tolist(), strict=True)
-        return {name: loss / weight for name, loss, weight in sums if weight}
+        return {name: loss_sum / weight for name, loss_sum, weight in sums if weight}
 
 
 @dataclass
 class MetricSums:
-    """Collects this rank's packs. Their losses stay on the device until `all_reduce`, so that no pack waits."""
+    """This collects one rank's packs. Their losses stay on the device until `all_reduce`, so that no pack waits."""
 
-    sources: int
+    num_sources: int
     loss_average: LossAverage
-    cost: FlopCost
+    flop_cost: FlopCost
     _entries: list[Table] = field(default_factory=list)
     _token_losses: list[Tensor] = field(default_factory=list)
     _skipped: list[SkippedRow] = field(default_factory=list)
@@ -62,6 +65,7 @@ class MetricSums:
     _tokens_not_run: int = 0
 
     def add(self, pack: Pack, token_losses: Tensor) -> None:
+        """Count one pass, given the weighted loss of each of its targets."""
         self._entries.append(pack.entries)
         self._token_losses.append(token_losses)
         self._skipped += pack.skipped
@@ -69,20 +73,25 @@ class MetricSums:
         self._tokens_not_run += pack.tokens_not_run
 
     def all_reduce(self, distributed: DistributedContext, seconds_waited: float) -> StepMetrics:
+        """Return the sums over all ranks. Every rank must call this."""
         entries = np.concatenate(self._entries)
-        sample_of_token = np.arange(len(entries)).repeat(entries["supervised"])
-        losses = np.bincount(sample_of_token, torch.cat(self._token_losses).cpu().numpy(), len(entries))
-        weights = sample_weights(entries, self.loss_average)
+        token_losses = torch.cat(self._token_losses).cpu().numpy()  # [supervised]
+        sample_of_token = np.arange(len(entries)).repeat(entries["supervised"])  # [supervised]
+        losses = np.bincount(sample_of_token, weights=token_losses, minlength=len(entries))  # [samples]
+        weights = sample_weights(entries, self.loss_average)  # [samples]
+        # Each rank fills in only its own element, so that the sum lists them all.
+        seconds_by_rank = np.zeros(distributed.world_size)
+        seconds_by_rank[distributed.rank] = seconds_waited
+
         sums = distributed.sum_by_name(
-            losses=np.bincount(entries["source"], losses, self.sources),
-            weights=np.bincount(entries["source"], weights, self.sources),
+            losses=np.bincount(entries["source"], weights=losses, minlength=self.num_sources),
+            weights=np.bincount(entries["source"], weights=weights, minlength=self.num_sources),
             samples=len(entries),
             tokens=self._tokens,
             tiles=entries["tiles"].sum(),
-            flops=self.cost.of(entries).sum() - self.cost.per_token * self._tokens_not_run,
+            flops=self.flop_cost.of(entries).sum() - self.flop_cost.per_token * self._tokens_not_run,
             skipped=len(self._skipped),
-            # Each rank fills in its own place, so that the sum lists them all.
-            seconds_waited=seconds_waited * (np.arange(distributed.world_size) == distributed.rank),
+            seconds_waited=seconds_by_rank,
         )
         skipped_by_rank = distributed.gather(self._skipped) if sums["skipped"] else []
         return StepMetrics(
@@ -92,7 +101,7 @@ class MetricSums:
             tokens=int(sums["tokens"]),
             tiles=int(sums["tiles"]),
             flops=float(sums["flops"]),
-            skipped=[skip for of_rank in skipped_by_rank for skip in of_rank],
+            skipped=[row for rows in skipped_by_rank for row in rows],
             seconds_waited=float(sums["seconds_waited"].max()),
             local_entries=entries,
             local_losses=losses / weights,

@@ -1,0 +1,70 @@
+"""This gets an engine ready for the first step: it loads the weights, tries the heaviest pack, and resumes."""
+
+from internvl_train.config.recipe import Optimization
+from internvl_train.data.loader.pack import Pack
+from internvl_train.data.loader.random_packs import random_pack
+from internvl_train.data.loader.reader import PackReader
+from internvl_train.data.plan.plan import PackSize
+from internvl_train.data.tables import Table
+from internvl_train.distributed.context import DistributedContext
+from internvl_train.train.checkpoints.reading import Checkpoint, load_checkpoint
+from internvl_train.train.engines import Engine, build_engine
+from internvl_train.train.guards.memory import trial_passes, try_passes
+from internvl_train.train.guards.out_of_memory import explaining_out_of_memory
+from internvl_train.train.guards.stalls import StallWatch
+from internvl_train.train.memory_plan import MemoryPlan
+from internvl_train.train.objectives import Objective
+from internvl_train.train.run_folder import Run
+from internvl_train.wording import counted
+
+
+def start_engine(
+    run: Run,
+    objective: Objective,
+    memory_plan: MemoryPlan,
+    reader: PackReader,
+    checkpoint: Checkpoint | None,
+    distributed: DistributedContext,
+    stalls: StallWatch,
+) -> Engine:
+    """Return an engine that holds the starting weights, or the checkpoint's state if there is one."""
+    config = run.config
+    layout = memory_plan.layout
+    has_checkpoint = checkpoint is not None
+
+    stalls.begin("reading the weights.", may_be_slow=True)
+    with explaining_out_of_memory("while loading the model", config, layout, has_checkpoint):
+        weight_decay = Optimization.of(config.train).weight_decay
+        engine = build_engine(layout, objective, distributed, weight_decay, config.train.max_grad_norm)
+    distributed.wait_for_all()  # Some nodes read more slowly than others, which is no stall.
+
+    # The trial comes before the checkpoint, as it changes nothing only while Adam's moments are zero.
+    step, slot = reader.plan.place_of(run.heaviest_pack)
+    entries = reader.plan.pack_entries(step, slot)
+    size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), 'tile')}"
+    distributed.print_on_main(f"  Trying the heaviest pack: {size}.")
+    stalls.begin("trying the heaviest pack.")
+    with explaining_out_of_memory(f"on the heaviest pack, of {size}", config, layout, has_checkpoint):
+        _try_pack(engine, entries, memory_plan, reader, distributed)
+
+    stalls.begin("reading the checkpoint.", may_be_slow=True)
+    if checkpoint:
+        load_checkpoint(checkpoint, objective.model.weights.shapes, engine)
+    distributed.wait_for_all()
+    return engine
+
+
+def _try_pack(
+    engine: Engine, entries: Table, memory_plan: MemoryPlan, reader: PackReader, distributed: DistributedContext
+) -> None:
+    """Take a step that changes nothing, on random samples with the sizes of these entries."""
+
+    def random_pass(sample_sizes: list[PackSize]) -> Pack:
+        pack = random_pack(sample_sizes, pack_format=reader.pack_format, vocabulary=memory_plan.sizes.vocabulary)
+        return pack.to(distributed.device)
+
+    passes = [random_pass(sample_sizes) for sample_sizes in trial_passes(entries, memory_plan)]
+    accumulates = reader.plan.packs_per_step > distributed.world_size or len(passes) > 1
+    # DDP's gradient sums exist from the start. The other engines need an earlier pass to allocate theirs.
+    blank_pack = random_pass([]) if accumulates and memory_plan.layout.backend != "ddp" else None
+    try_passes(engine, passes, blank_pack)

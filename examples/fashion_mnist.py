@@ -8,24 +8,42 @@ import argparse
 import gzip
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
-NAMES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
-SIDE = 28
-IMAGES_HEADER_BYTES, LABELS_HEADER_BYTES = 16, 8
+CLASS_NAMES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot")
+IMAGE_SIZE = 28
+# After its header, an IDX file holds one byte for each pixel or label.
+IMAGES_HEADER_BYTES = 16
+LABELS_HEADER_BYTES = 8
+
+
+class Split(NamedTuple):
+    """A part of the data set, and how many of its first photos are used."""
+
+    name: str
+    file_prefix: str
+    photos: int
+
+
+SPLITS = (Split("train", "train", 4000), Split("test", "t10k", 300))
 
 
 def convert(images_file: Path, labels_file: Path, count: int, folder: Path) -> None:
-    """Puts the first `count` photos in `folder`, with FOLDER.jsonl and the meta file FOLDER.json beside it."""
+    """Put the first `count` photos in `folder`, with FOLDER.jsonl and the meta file FOLDER.json beside it."""
     folder.mkdir(parents=True, exist_ok=True)
     annotation = folder.with_suffix(".jsonl")
     with gzip.open(images_file) as images, gzip.open(labels_file) as labels, annotation.open("w") as rows:
         images.seek(IMAGES_HEADER_BYTES)
         labels.seek(LABELS_HEADER_BYTES)
         for number, label in enumerate(labels.read(count)):
-            Image.frombytes("L", (SIDE, SIDE), images.read(SIDE * SIDE)).save(folder / f"{number}.png")
-            turns = [{"from": "human", "value": "<image>\nWhat is this?"}, {"from": "gpt", "value": NAMES[label]}]
+            pixels = images.read(IMAGE_SIZE * IMAGE_SIZE)
+            Image.frombytes("L", (IMAGE_SIZE, IMAGE_SIZE), pixels).save(folder / f"{number}.png")
+            turns = [
+                {"from": "human", "value": "<image>\nWhat is this?"},
+                {"from": "gpt", "value": CLASS_NAMES[label]},
+            ]
             print(json.dumps({"image": f"{number}.png", "conversations": turns}), file=rows)
     meta = {folder.name: {"root": str(folder), "annotation": str(annotation)}}
     folder.with_suffix(".json").write_text(json.dumps(meta, indent=2))
@@ -36,12 +54,13 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     arguments = parser.parse_args()
-    for split, prefix, count in (("train", "train", 4000), ("test", "t10k", 300)):
-        images, labels = (arguments.source / f"{prefix}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1"))
-        for file in (images, labels):
+    for split in SPLITS:
+        images_file = arguments.source / f"{split.file_prefix}-images-idx3-ubyte.gz"
+        labels_file = arguments.source / f"{split.file_prefix}-labels-idx1-ubyte.gz"
+        for file in (images_file, labels_file):
             if not file.is_file():
                 parser.error(f"no {file}. Run `apt-get install dataset-fashion-mnist`, or give --source.")
-        convert(images, labels, count, arguments.output.absolute() / split)
+        convert(images_file, labels_file, split.photos, arguments.output.absolute() / split.name)
 
 
 if __name__ == "__main__":

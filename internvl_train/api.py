@@ -1,18 +1,27 @@
 """What Python programs call: `train`, `plan`, `evaluate`, `curate` and `export`. The command line calls the same.
 
-A config is a file's path, a shipped config's name or a dict. A mistake raises `UserError`, and most do so before torch
-is imported. That is why the heavy imports are inside the functions.
+    from internvl_train import api
+
+    result = api.train("run.yaml", {"train.max_steps": 10}, on_step=print)
+    print(api.evaluate(result.model, "test.json", metrics=["anls"]).scores())
+
+A config is a file's path, a shipped config's name or a dict. Overrides are a dict with dotted keys, or a list of
+`KEY=VALUE`. The types of the results can be imported from here too.
+
+A mistake raises `UserError`, and most do so before torch is imported. That is why the heavy imports are inside the
+functions.
 """
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from types import NoneType
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from internvl_train.config import ModelConfig, load_stages
 from internvl_train.config.documents import ConfigInput
@@ -22,19 +31,59 @@ from internvl_train.config.problems import refusal
 from internvl_train.config.schema import Name, PositiveCount, Section
 from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_world_size
-from internvl_train.errors import Stopped, UserError
+from internvl_train.errors import BadSample, Stopped, UserError
 from internvl_train.extras import require_extra
-from internvl_train.infer.metrics import Metric, metrics_by_name
+from internvl_train.infer.metrics import Metric, Truth, metrics_by_name
 from internvl_train.infer.predictions_file import check_predictions_path, write_predictions
 from internvl_train.process_setup import allow_many_open_files, importing_libraries
+from internvl_train.report.plan_result import PlanResult, StagePlan
 
 if TYPE_CHECKING:
-    from internvl_train.curate.result import CurationResult
-    from internvl_train.infer.evaluation import Evaluation
+    from internvl_train.curate.result import CurationResult as CurationResult
+    from internvl_train.infer.result import EvaluationResult, Prediction
     from internvl_train.model.formats.export.run import ExportResult
-    from internvl_train.train.reporting import OnStep
+    from internvl_train.train.reporting import OnStep, StepReport
+else:
 
-__all__ = ["StageResult", "Stopped", "TrainResult", "UserError", "curate", "evaluate", "export", "plan", "train"]
+    def __getattr__(name: str) -> type:
+        """Import a result's type when it is asked for, because these modules bring in NumPy or torch."""
+        if name == "CurationResult":
+            require_extra("curate", "Curation")
+            from internvl_train.curate.result import CurationResult as result_type
+        elif name == "EvaluationResult":
+            from internvl_train.infer.result import EvaluationResult as result_type
+        elif name == "Prediction":
+            from internvl_train.infer.result import Prediction as result_type
+        elif name == "ExportResult":
+            from internvl_train.model.formats.export.run import ExportResult as result_type
+        elif name == "StepReport":
+            from internvl_train.train.reporting import StepReport as result_type
+        else:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return result_type
+
+
+# `CurationResult` is public too. It is left out so that `import *` works without the `curate` extra.
+__all__ = [
+    "BadSample",
+    "EvaluationResult",
+    "ExportResult",
+    "Metric",
+    "PlanResult",
+    "Prediction",
+    "StagePlan",
+    "StageResult",
+    "StepReport",
+    "Stopped",
+    "TrainResult",
+    "Truth",
+    "UserError",
+    "curate",
+    "evaluate",
+    "export",
+    "plan",
+    "train",
+]
 
 StrPath = str | os.PathLike[str]
 
@@ -71,6 +120,7 @@ def train(
     `on_step` is called on rank 0 after each step. A signal, the stop file or the time limit saves a checkpoint, and
     raises `Stopped`. With `owns_process`, a stall or another rank's failure ends this process, as in the command line.
     """
+    _check_arguments("train", config=config, overrides=overrides, on_step=on_step)
     stages = load_stages(config, overrides)
     allow_many_open_files()
     with importing_libraries():
@@ -78,11 +128,11 @@ def train(
         from internvl_train.train.stages import train as train_stages
 
     train_stages(stages, on_step, owns_process)
-    results = []
+    stage_results = []
     for stage in stages:
         folder = stage.config.output_dir
-        results.append(StageResult(stage.name, folder, folder / "model", last_metrics(folder)))
-    return TrainResult(results[-1].model, results)
+        stage_results.append(StageResult(stage.name, folder, folder / "model", last_metrics(folder)))
+    return TrainResult(stage_results[-1].model, stage_results)
 
 
 def plan(
@@ -92,9 +142,14 @@ def plan(
     world_size: int = 1,
     gpu_memory: float = 80,
     stage: str | None = None,
-) -> dict[str, Any]:
-    """Index the data, and return what `train` would do on that many GPUs of `gpu_memory` GiB. No weights are read."""
-    _check_arguments("plan", world_size=world_size, gpu_memory=gpu_memory)
+) -> PlanResult:
+    """Index the data, and return what `train` would do on `world_size` GPUs of `gpu_memory` GiB. No weights are read.
+
+    `stage` limits it to the stage of that name.
+    """
+    _check_arguments(
+        "plan", config=config, overrides=overrides, world_size=world_size, gpu_memory=gpu_memory, stage=stage
+    )
     stages = select_stages(load_stages(config, overrides), stage)
     allow_many_open_files()
     with importing_libraries():
@@ -107,7 +162,7 @@ def evaluate(
     model: StrPath,
     sources: ConfigInput,
     *,
-    metrics: Sequence[str | Metric] = (),
+    metrics: Sequence[str | Metric] | str | Metric = (),
     cot: bool = False,
     votes: int = 1,
     temperature: float = 0.7,
@@ -116,47 +171,72 @@ def evaluate(
     max_new_tokens: int | None = None,
     output: StrPath | None = None,
     cache_dir: StrPath | None = None,
-) -> Evaluation:
+) -> EvaluationResult:
     """Generate each sample's last answer, and score it by exact match and by `metrics`.
 
     `sources` is a meta file, or a dict like its content. The predictions are also written to `output`, if it is given.
     Under a launcher the ranks share the rows, and each returns the whole result.
+
+    A metric is the name of one of ours, or a function `(answer: str, truth: Truth) -> float`. A function is first
+    called with an empty answer, so that it can raise `BadSample` to skip a row before that row is answered.
+
+    `cot` asks for a chain of thought, and scores its final answer. With several `votes`, that many answers are sampled
+    at `temperature` from `seed`, and the commonest is scored.
     """
+    if isinstance(metrics, str) or callable(metrics):
+        metrics = [metrics]
     _check_arguments(
         "evaluate",
-        model=os.fspath(model),
+        model=model,
+        sources=sources,
+        metrics=metrics,
         votes=votes,
         temperature=temperature,
+        seed=seed,
+        batch_size=batch_size,
+        max_new_tokens=max_new_tokens,
+        output=output,
+        cache_dir=cache_dir,
+    )
+    named_metrics = metrics_by_name(metrics)
+    named_sources = load_sources(sources)
+    output_path = Path(output).expanduser() if output else None
+    if output_path:
+        check_predictions_path(output_path)
+    with importing_libraries():
+        from internvl_train.distributed.context import join_ranks
+        from internvl_train.infer.evaluation import EvaluationSettings
+        from internvl_train.infer.evaluation import evaluate as evaluate_rows
+        from internvl_train.infer.generation import AnswerGenerator
+        from internvl_train.infer.result import EvaluationResult
+        from internvl_train.model.blueprint import read_blueprint
+
+    settings = EvaluationSettings(
+        metrics=named_metrics,
+        chain_of_thought=cot,
+        votes=votes,
+        temperature=temperature,
+        seed=seed,
         batch_size=batch_size,
         max_new_tokens=max_new_tokens,
     )
-    named_metrics = metrics_by_name([metrics] if isinstance(metrics, str) else metrics)
-    named_sources = load_sources(sources)
-    if output:
-        check_predictions_path(Path(output))
-    with importing_libraries():
-        from internvl_train.distributed.context import join_ranks
-        from internvl_train.infer import evaluation
-        from internvl_train.infer.generation import AnswerGenerator
-        from internvl_train.model.blueprint import read_blueprint
+    cache_path = Path(cache_dir) if cache_dir else None
 
-    method = evaluation.Method(named_metrics, cot, votes, temperature, seed, batch_size, max_new_tokens)
-    cache = Path(cache_dir) if cache_dir else None
-
-    def evaluate_share(rank: int, world_size: int) -> Evaluation:
+    def evaluate_on_rank(rank: int, world_size: int) -> EvaluationResult:
         generator = AnswerGenerator(read_blueprint(ModelConfig(path=os.fspath(model))))
-        return evaluation.evaluate(generator, named_sources, method, cache, rank, world_size)
+        return evaluate_rows(generator, named_sources, settings, cache_path, rank, world_size)
 
     with join_ranks() as distributed:
-        shares = distributed.on_each(evaluate_share)
-    result = evaluation.Evaluation.joined(shares, list(named_sources))
-    if output and distributed.is_main:
-        write_predictions(Path(output), map(asdict, result.predictions))
+        rank_results = distributed.on_each(evaluate_on_rank)
+    result = EvaluationResult.merge(rank_results, list(named_sources))
+    if output_path and distributed.is_main:
+        write_predictions(output_path, result.predictions)
     return result
 
 
 def curate(config: ConfigInput, overrides: Overrides | None = None) -> CurationResult:
     """Filter and rewrite data into a meta file that trains as it is. The same call goes on where one stopped."""
+    _check_arguments("curate", config=config, overrides=overrides)
     require_extra("curate", "Curation")
     from internvl_train.curate.run import curate as run_curation
     from internvl_train.curate.settings import load_curation
@@ -181,8 +261,23 @@ def export(
     base: StrPath | None = None,
     code_from: StrPath | None = None,
 ) -> ExportResult:
-    """Write a model, or an adapter merged into its model, to a new folder: in either layout, whole or in part."""
-    _check_arguments("export", model=os.fspath(model), layout=layout, part=part, precision=precision)
+    """Write a model, or an adapter merged into its model, to a new folder: in either layout, whole or in part.
+
+    `precision` defaults to the model's own. `base` is where an adapter's model is, if that has moved. `code_from` is a
+    released model, whose code for `trust_remote_code` is copied into an export in the original layout.
+    """
+    _check_arguments(
+        "export",
+        model=model,
+        output=output,
+        layout=layout,
+        part=part,
+        precision=precision,
+        base=base,
+        code_from=code_from,
+    )
+    if output is None:
+        raise UserError("export: output: must be a path, not None.")
     folder = Path(output).expanduser()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder}: exists, and an export replaces nothing. Name a new folder.")
@@ -196,10 +291,50 @@ def export(
     return write_export(os.fspath(model), folder.resolve(), layout, part, precision, base_name, code_name)
 
 
-class _Arguments(Section):
-    """The limits of the functions' arguments. The command line's options have the same."""
+def _must_be(description: str, *classes: type) -> AfterValidator:
+    """Return a type check with one plain message. For a union, pydantic would report on each of its types."""
 
-    model: Name | None = None
+    def check(value: object) -> object:
+        if not isinstance(value, classes):
+            raise ValueError(f"must be {description}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _check_overrides(overrides: object) -> object:
+    is_list_of_texts = isinstance(overrides, Sequence) and all(isinstance(text, str) for text in overrides)
+    if not (overrides is None or isinstance(overrides, Mapping) or is_list_of_texts):
+        raise ValueError("must be a dict, or a list of KEY=VALUE")
+    return overrides
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+_OptionalPath = Annotated[Any, _must_be("a path", str, os.PathLike, NoneType)]
+_PathOrDict = Annotated[Any, _must_be("a path or a dict", str, os.PathLike, Mapping)]
+
+
+class _Arguments(Section):
+    """The types and limits of the functions' arguments. The command line's options have the same limits.
+
+    Each function passes only its own arguments, so the defaults here mean nothing.
+    """
+
+    config: _PathOrDict = None
+    sources: _PathOrDict = None
+    overrides: Annotated[Any, AfterValidator(_check_overrides)] = None
+    on_step: Callable[..., object] | None = None
+    metrics: Annotated[Any, _must_be("a list of names and functions", Iterable)] = ()
+    model: Annotated[Name, BeforeValidator(_path_as_text)] = ""
+    output: _OptionalPath = None
+    cache_dir: _OptionalPath = None
+    base: _OptionalPath = None
+    code_from: _OptionalPath = None
+    stage: str | None = None
+    seed: int = 0
     world_size: PositiveCount = 1
     gpu_memory: Annotated[float, Field(ge=1e-6, le=1e6)] = 80
     votes: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -212,6 +347,7 @@ class _Arguments(Section):
 
 
 def _check_arguments(function: str, **arguments: Any) -> None:
+    """Raise a `UserError` with a line for each wrong argument, which starts with the function's name."""
     try:
         _Arguments.model_validate(arguments, strict=True)
     except ValidationError as error:

@@ -1,4 +1,4 @@
-"""What a process does once, before it trains or evaluates."""
+"""Prepares a process to train or evaluate: quick and quiet imports, and a higher limit on open files."""
 
 import gc
 import os
@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 # Each source keeps five mapped files open, and a mix of 200 sources is ordinary.
-_OPEN_FILES = 2**16
+_WANTED_OPEN_FILES = 2**16
 
 
 @contextmanager
 def importing_libraries() -> Iterator[None]:
     """Wrap the imports that bring in torch and transformers, to make them quick and those libraries quiet."""
     # Our own checks report what transformers would warn about, in terms of the user's config.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # Searching the libraries' objects for garbage takes a third of a start, and finds none.
+    verbosity = os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    # Collecting garbage among the libraries' objects takes a third of the start-up time, and finds none.
     pauses_collection = gc.isenabled() and "transformers" not in sys.modules
     if pauses_collection:
         gc.disable()
@@ -25,10 +25,13 @@ def importing_libraries() -> Iterator[None]:
         if pauses_collection:
             gc.freeze()
             gc.enable()
-    from transformers.utils.logging import disable_progress_bar
+    from transformers.utils import logging as transformers_logging
 
+    # The variable comes too late for a notebook that has imported transformers already. A level that it chose stays.
+    if verbosity == "error" and transformers_logging.get_verbosity() == transformers_logging.WARNING:
+        transformers_logging.set_verbosity_error()
     # The bars for loading and saving weights would fill a log, once for each rank.
-    disable_progress_bar()
+    transformers_logging.disable_progress_bar()
 
 
 def allow_many_open_files() -> None:
@@ -37,8 +40,10 @@ def allow_many_open_files() -> None:
         return
     import resource
 
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    if 0 <= soft < wanted:
-        with suppress(ValueError):  # macOS allows fewer than it says.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    soft_limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft_limit == resource.RLIM_INFINITY:
+        return
+    wanted = _WANTED_OPEN_FILES if hard_limit == resource.RLIM_INFINITY else min(hard_limit, _WANTED_OPEN_FILES)
+    if soft_limit < wanted:
+        with suppress(ValueError):  # macOS allows fewer than its hard limit says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line's entry point, which turns a user's mistake or a stop into a message and an exit status."""
 
 import atexit
 import os
@@ -9,26 +9,35 @@ from internvl_train.cli.commands import app
 from internvl_train.errors import Stopped, UserError, exit_immediately, explain
 from internvl_train.process_setup import allow_many_open_files
 
+_SECONDS_FOR_FIRST_RANK_TO_REPORT = 5
+
 
 def main() -> None:
+    """Run the command in `sys.argv`, and end the process."""
     allow_many_open_files()
     # A name that the terminal cannot show must not end a run.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     succeeded = False
-    # Registered first, so it runs last. While Python shuts down, a process group's thread that frees a tensor aborts
-    # the process, and a launcher would report a finished job as failed.
-    atexit.register(lambda: succeeded and "WORLD_SIZE" in os.environ and exit_immediately(0))
+
+    def skip_shutdown_on_a_finished_rank() -> None:
+        # While Python shuts down, a process group's thread that frees a tensor aborts the process, and a launcher
+        # would report a finished job as failed.
+        if succeeded and "WORLD_SIZE" in os.environ:
+            exit_immediately(0)
+
+    atexit.register(skip_shutdown_on_a_finished_rank)  # It is registered first, so that it runs last.
     try:
         app(prog_name="internvl-train")
-    except SystemExit as end:
-        succeeded = not end.code
+    except SystemExit as exit_request:
+        succeeded = not exit_request.code
         raise
-    except Stopped as request:
-        exit_immediately(request.status)
+    except Stopped as stopped:
+        exit_immediately(stopped.status)
     except (UserError, OSError) as error:
-        if not (message := explain(error)):
+        message = explain(error)
+        if not message:
             raise
-        # Ranks read the config alike. If a node's first rank fails, its launcher ends the others before they repeat it.
+        # All ranks meet the same mistake. A node's first rank reports it, and the launcher ends those that wait here.
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(5)
+            time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
         sys.exit(f"Error: {message}")

@@ -1,8 +1,12 @@
-"""The commands. Each checks its arguments before it imports anything heavy."""
+"""Defines the commands, apart from `eval` and `chat`, which are in inference.py.
+
+A command's docstring is its `--help`. Each checks its arguments before it imports anything heavy.
+"""
 
 import json
 import sys
 from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -11,7 +15,7 @@ from typer import Argument, Option
 
 from internvl_train import __version__, api
 from internvl_train.cli import inference
-from internvl_train.cli.options import AsJson, CacheDir
+from internvl_train.cli.options import AsJson, CacheDir, ConfigFile, Overrides, StageName, WorldSize
 from internvl_train.cli.summaries import print_curation
 from internvl_train.config import load_stages, read_meta
 from internvl_train.config.shipped import shipped_configs, summary_of
@@ -19,13 +23,12 @@ from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import UserError, exit_immediately
 from internvl_train.process_setup import importing_libraries
+from internvl_train.report.plan_result import PlanResult, StepListing
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML config, or the name of a shipped one.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as train.max_steps=10.")]
-WorldSize = Annotated[int, Option(min=1, help="The number of ranks that will train.")]
-OneStage = Annotated[str | None, Option(metavar="NAME", help="Only this one of the config's stages.")]
+# Shells give this exit status to a command that Ctrl-C ended.
+_INTERRUPTED_STATUS = 130
 
 
 def _print_version(is_asked: bool) -> None:
@@ -35,7 +38,7 @@ def _print_version(is_asked: bool) -> None:
 
 
 @app.callback()
-def options(
+def global_options(
     version: Annotated[bool, Option("--version", callback=_print_version, help="Print the version.")] = False,
     local_rank: Annotated[int, Option("--local_rank", hidden=True)] = 0,
 ) -> None:
@@ -59,7 +62,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
         api.train(config, overrides, owns_process=True)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from the index and the newest checkpoint.", file=sys.stderr)
-        exit_immediately(130)  # Python would wait for a checkpoint that is being written.
+        exit_immediately(_INTERRUPTED_STATUS)  # Python would wait for a checkpoint that is being written.
 
 
 @app.command()
@@ -69,25 +72,29 @@ def plan(
     world_size: WorldSize = 1,
     gpu_memory: Annotated[float, Option(min=1e-6, max=1e6, metavar="GIB", help="Of each GPU.")] = 80,
     step: Annotated[int | None, Option(min=1, help="List this step's samples instead.")] = None,
-    stage: OneStage = None,
+    stage: StageName = None,
     as_json: AsJson = False,
 ) -> None:
     """Index the data and show what training would do. Loads no weights."""
+    result: PlanResult | StepListing
+    # Progress goes to standard error, so that standard output holds only the result.
     with redirect_stdout(sys.stderr):
-        if step:
+        if step is None:
+            result = api.plan(config, overrides, world_size=world_size, gpu_memory=gpu_memory, stage=stage)
+        else:
             stages = select_stages(load_stages(config, overrides), stage)
             with importing_libraries():
-                from internvl_train.report.plan_summary import preview_step
+                from internvl_train.report.plan_summary import list_step
 
-            figures = preview_step(stages, step, world_size)
-        else:
-            figures = api.plan(config, overrides, world_size=world_size, gpu_memory=gpu_memory, stage=stage)
+            result = list_step(stages, step, world_size)
     from internvl_train.report.plan_tables import print_plan, print_step
 
     if as_json:
-        print(json.dumps(figures, indent=2))
+        print(json.dumps(asdict(result), indent=2))
+    elif isinstance(result, PlanResult):
+        print_plan(result)
     else:
-        (print_step if step else print_plan)(figures)
+        print_step(result)
 
 
 @app.command()
@@ -96,10 +103,10 @@ def report(
     overrides: Overrides = None,
     output: Annotated[Path | None, Option(dir_okay=False, help="Default: report.html in output_dir.")] = None,
     world_size: WorldSize = 1,
-    stage: OneStage = None,
+    stage: StageName = None,
 ) -> None:
     """Write one HTML file: the mix, some packs, samples as the model sees them, and the run's curves."""
-    stages = select_stages(load_stages(config, overrides or []), stage)
+    stages = select_stages(load_stages(config, overrides), stage)
     path = output or stages[0].run_dir / "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output: {path} would be replaced by a web page. Give a name that ends in .html.")
@@ -134,7 +141,7 @@ def curate(
         result = api.curate(config, overrides)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", file=sys.stderr)
-        exit_immediately(130)
+        exit_immediately(_INTERRUPTED_STATUS)
     if launched_rank() == 0:
         print_curation(result)
 
@@ -161,8 +168,9 @@ def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
     """List the shipped configs. Each runs by its name, and can be the `base` of yours."""
     shipped = shipped_configs()
     if name is None:
-        for own, path in shipped.items():
-            print(f"{own:<{max(map(len, shipped))}}  {summary_of(path)}")
+        width = max(len(shipped_name) for shipped_name in shipped)
+        for shipped_name, path in shipped.items():
+            print(f"{shipped_name:<{width}}  {summary_of(path)}")
     elif name.lower() in shipped:
         print(shipped[name.lower()].read_text(encoding="utf-8"), end="")
     else:

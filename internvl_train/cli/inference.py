@@ -1,6 +1,5 @@
-"""`eval` and `chat`. Each checks its arguments before it imports anything heavy."""
+"""Defines the commands `eval` and `chat`. Each checks its arguments before it imports anything heavy."""
 
-import json
 import os
 import sys
 import time
@@ -9,25 +8,27 @@ from contextlib import redirect_stdout, suppress
 from enum import StrEnum
 from io import StringIO
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from internvl_train import api
-from internvl_train.cli.options import AsJson, CacheDir, Model, whole_model
-from internvl_train.cli.summaries import print_scores
+from internvl_train.cli.options import AsJson, CacheDir, Model
+from internvl_train.cli.summaries import print_scores, print_scores_as_json
+from internvl_train.config import ModelConfig
 from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import BadSample, UserError
 from internvl_train.infer.metrics import METRICS
 from internvl_train.process_setup import importing_libraries
 
-Metric = StrEnum("Metric", list(METRICS))  # type: ignore[misc]
+# Typer takes an option's choices from an enum.
+MetricName = StrEnum("MetricName", list(METRICS))  # type: ignore[misc]
 
 
 def evaluate(
     model: Model,
     meta: Annotated[Path, Argument(metavar="META", help="A meta file of the samples to answer.")],
-    metric: Annotated[list[Metric] | None, Option(help="Beside exact match. May be repeated.")] = None,
+    metric: Annotated[list[MetricName] | None, Option(help="Beside exact match. May be repeated.")] = None,
     cot: Annotated[bool, Option("--cot", help="Ask for a chain of thought, and score its final answer.")] = False,
     votes: Annotated[int, Option(min=1, max=1024, help="Sample this many answers, and score the commonest.")] = 1,
     temperature: Annotated[float, Option(min=0.01, max=100, help="For --votes.")] = 0.7,
@@ -39,9 +40,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Generate each sample's last answer, score it, and save it. Under torchrun the ranks share the rows."""
-    path = output or Path("runs", "predictions", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.jsonl")
+    predictions_path = output or _new_predictions_path()
     is_main = launched_rank() == 0
-    # Progress goes to standard error, so that standard output holds only the result.
+    # Rank 0's progress goes to standard error, so that standard output holds only the result.
     with redirect_stdout(sys.stderr if is_main else StringIO()):
         result = api.evaluate(
             model,
@@ -53,18 +54,23 @@ def evaluate(
             seed=seed,
             batch_size=batch_size,
             max_new_tokens=max_new_tokens,
-            output=path,
+            output=predictions_path,
             cache_dir=cache_dir,
         )
     if not is_main:
         return
-    print(*result.skipped, f"The predictions are in {path}", sep="\n", file=sys.stderr)
+    for skipped_row in result.skipped:
+        print(skipped_row, file=sys.stderr)
+    print(f"The predictions are in {predictions_path}", file=sys.stderr)
     if as_json:
-        counts = {"samples": len(result.predictions), "skipped": len(result.skipped)}
-        by_source = {name: result.scores(name) for name in result.sources}
-        print(json.dumps(result.scores() | counts | {"sources": by_source}, indent=2))
+        print_scores_as_json(result)
     else:
         print_scores(result)
+
+
+def _new_predictions_path() -> Path:
+    started = time.strftime("%Y%m%d-%H%M%S")
+    return Path("runs", "predictions", f"{started}-{os.getpid()}.jsonl")
 
 
 def chat(
@@ -78,29 +84,36 @@ def chat(
     max_new_tokens: Annotated[int, Option(min=1)] = 512,
 ) -> None:
     """Answer one question, or hold a conversation."""
-    settings = whole_model(model)
+    if not model:
+        raise UserError("MODEL is empty. Name a model's folder or its hub name.")
     with importing_libraries():
         from internvl_train.data.sources.sample import File, Video
         from internvl_train.infer.conversation import Conversation
         from internvl_train.infer.generation import AnswerGenerator
         from internvl_train.model.blueprint import read_blueprint
 
-    media: list[Any] = [File(str(path.absolute())) for path in image or []]
-    media += [Video(File(str(path.absolute()))) for path in video or []]
-    conversation = Conversation(AnswerGenerator(read_blueprint(settings)), media, frames, max_new_tokens)
-    for text in _typed_lines() if prompt is None else [prompt]:
+    images = [File(str(path.absolute())) for path in image or []]
+    videos = [Video(File(str(path.absolute()))) for path in video or []]
+    generator = AnswerGenerator(read_blueprint(ModelConfig(path=model)))
+    conversation = Conversation(generator, [*images, *videos], frames, max_new_tokens)
+    questions = _read_questions() if prompt is None else [prompt]
+    for question in questions:
         try:
-            print(conversation.ask(text), flush=True)
+            print(conversation.ask(question), flush=True)
         except BadSample as error:
-            if not conversation.turns:
+            if not conversation.turns:  # The fault may be in the media, which no later question would mend.
                 raise UserError(f"{error}. Check the question, --image and --video.") from None
             print(f"Not asked: {error}.", file=sys.stderr)
 
 
-def _typed_lines() -> Iterator[str]:
-    if is_terminal := sys.stdin.isatty():
+def _read_questions() -> Iterator[str]:
+    """Yield each line of standard input that is not blank. Only a terminal gets a prompt."""
+    input_prompt = ""
+    if sys.stdin.isatty():
         print("Ask, one question to a line. Ctrl-D ends the conversation.", file=sys.stderr)
+        input_prompt = "> "
     with suppress(EOFError):
         while True:
-            if line := input("> " * is_terminal).strip():
+            line = input(input_prompt).strip()
+            if line:
                 yield line

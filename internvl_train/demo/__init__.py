@@ -1,1 +1,1 @@
-"""The demo: a small real model learns a drawn task, through the ordinary `train` path."""
+"""The demo: a small real model learns to name coloured shapes, through the ordinary `train` and `evaluate`."""

@@ -1,4 +1,4 @@
-"""Runs the demo and reports on it."""
+"""Runs the demo: draws its data, scores the model, trains it, and scores it again."""
 
 import json
 import shlex
@@ -9,69 +9,91 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from internvl_train.config import ModelConfig, Source, load_stages, read_meta
-from internvl_train.demo.task import write_split
+from internvl_train import api
+from internvl_train.config import load_stages, read_meta
+from internvl_train.demo.shapes_data import QUESTION, write_split
 from internvl_train.errors import UserError
-from internvl_train.infer.evaluation import Evaluation, Method, evaluate
+from internvl_train.infer.evaluation import EvaluationSettings, evaluate
 from internvl_train.infer.generation import AnswerGenerator
+from internvl_train.infer.result import EvaluationResult
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.train.checkpoints.stored import CHECKPOINTS
-from internvl_train.train.stages import train
 
-TRAINING_PICTURES = 1000
-HELD_OUT_PICTURES = 64
-ANSWERS_SHOWN = 5
+TRAINING_IMAGES = 1000
+HELD_OUT_IMAGES = 64
+_BATCH_SIZE = 32
+_ANSWERS_SHOWN = 5
+# The untrained model rambles, so only the start of its answer is shown.
+_CHARACTERS_SHOWN = 28
 
 
 def run_demo(folder: Path) -> None:
+    """Run the demo in `folder`, and print the results and what to try next."""
     started = time.monotonic()
     folder = folder.expanduser().absolute()
-    config = folder / "demo.yaml"
-    if not config.exists():  # A second run keeps the first one's files, which the user may have edited.
-        _write_inputs(folder, config)
-    stages = load_stages(config)
-    held_out = read_meta(folder / "data" / "test.json")
+    config_file = folder / "demo.yaml"
+    data_dir = folder / "data"
+    if not config_file.exists():  # A second run keeps the first one's files, which the user may have edited.
+        _write_data(data_dir)
+        _write_config(config_file, output_dir=folder, sources=data_dir / "train.json")
 
-    first = stages[0].config
+    before = _evaluate_untrained(config_file, data_dir / "test.json")
+    run = api.train(config_file)
+    for stage in run.stages:  # Checkpoints take gigabytes, and only a branch of the run would need them.
+        shutil.rmtree(stage.folder / CHECKPOINTS, ignore_errors=True)
+    after = api.evaluate(run.model, data_dir / "test.json", batch_size=_BATCH_SIZE)
+
+    _print_comparison(before, after)
+    print(f"That took {time.monotonic() - started:.0f} s.")
+    print(f"Config to copy: {config_file}")
+    print(f"Data: {data_dir}")
+    chat_command = [_program(), "chat", str(run.model), "--image", str(data_dir / "test" / "0.png"), QUESTION]
+    print(f"Ask the model yourself:\n  {shlex.join(chat_command)}")
+
+
+def _write_data(data_dir: Path) -> None:
+    if data_dir.exists():
+        raise UserError(f"{data_dir}: already exists, and the demo would write into it. Give another --output-dir.")
+    print(f"Drawing {TRAINING_IMAGES + HELD_OUT_IMAGES} pictures of coloured shapes.", flush=True)
+    with atomic_folder(data_dir) as draft:
+        write_split(draft, "train", TRAINING_IMAGES)
+        write_split(draft, "test", HELD_OUT_IMAGES)
+
+
+def _write_config(config_file: Path, output_dir: Path, sources: Path) -> None:
+    """Write demo.yaml with the two paths filled in."""
+    template = Template((files(__package__) / "demo.yaml").read_text())
+    # A JSON string is also a quoted YAML one, whatever characters the path has.
+    text = template.substitute(
+        output_dir=json.dumps(str(output_dir), ensure_ascii=False),
+        sources=json.dumps(str(sources), ensure_ascii=False),
+    )
+    config_file.write_text(text, encoding="utf-8")
+
+
+def _evaluate_untrained(config_file: Path, meta_file: Path) -> EvaluationResult:
+    """Score the model that training starts from. It is still in parts, and `api.evaluate` takes only a whole model."""
+    config = load_stages(config_file)[0].config
+    sources = read_meta(meta_file)
     print("Asking the assembled model, whose projector is new, about the held-out pictures.", flush=True)
-    before = _score(first.model, first.seed, held_out)
-    train(stages)
-    for stage in stages:  # Gigabytes that only a branch would need.
-        shutil.rmtree(stage.config.output_dir / CHECKPOINTS, ignore_errors=True)
-    model = stages[-1].config.output_dir / "model"
-    after = _score(ModelConfig(path=str(model)), first.seed, held_out)
+    generator = AnswerGenerator(read_blueprint(config.model), config.seed)
+    return evaluate(generator, sources, EvaluationSettings(batch_size=_BATCH_SIZE))
 
+
+def _print_comparison(before: EvaluationResult, after: EvaluationResult) -> None:
+    """Print the first few answers, and the accuracy, from before and after training."""
     print(f"\n{'Picture':<9}{'Expected':<18}{'Before':<34}After")
-    for old, new in list(zip(before.predictions, after.predictions, strict=True))[:ANSWERS_SHOWN]:
-        print(f"{f'{new.row - 1}.png':<9}{new.expected[0]:<18}{old.answer[:28]!r:<34}{new.answer!r}")
-    picture = folder / "data" / "test" / "0.png"
+    for untrained, trained in zip(before.predictions[:_ANSWERS_SHOWN], after.predictions[:_ANSWERS_SHOWN], strict=True):
+        image_name = f"{trained.row - 1}.png"  # Rows count from 1, and the images from 0.
+        untrained_answer = untrained.answer[:_CHARACTERS_SHOWN]
+        print(f"{image_name:<9}{trained.expected[0]:<18}{untrained_answer!r:<34}{trained.answer!r}")
     print(
         f"\nHeld-out accuracy on {len(after.predictions)} pictures: "
         f"{before.scores()['exact_match']:.0%} before, {after.scores()['exact_match']:.0%} after."
-        f"\nThat took {time.monotonic() - started:.0f} s."
-        f"\nConfig to copy: {config}\nData: {folder / 'data'}\nAsk the model yourself:\n  "
-        + shlex.join([_program(), "chat", str(model), "--image", str(picture), "What is this?"])
     )
 
 
 def _program() -> str:
-    """`make demo` runs in an environment that is not active."""
+    """Return the program's name, or its path if it is not on PATH: `make demo` does not activate its environment."""
     return "internvl-train" if shutil.which("internvl-train") else str(Path(sys.executable).with_name("internvl-train"))
-
-
-def _write_inputs(folder: Path, config: Path) -> None:
-    data = folder / "data"
-    if data.exists():
-        raise UserError(f"{data}: already exists, and the demo would write into it. Give another --output-dir.")
-    print(f"Drawing {TRAINING_PICTURES + HELD_OUT_PICTURES} pictures of coloured shapes.", flush=True)
-    with atomic_folder(data) as draft:
-        write_split(draft, "train", TRAINING_PICTURES)
-        write_split(draft, "test", HELD_OUT_PICTURES)
-    paths = {"output_dir": folder, "sources": data / "train.json"}
-    quoted = {key: json.dumps(str(path), ensure_ascii=False) for key, path in paths.items()}
-    config.write_text(Template((files(__package__) / "demo.yaml").read_text()).substitute(quoted), encoding="utf-8")
-
-
-def _score(model: ModelConfig, seed: int, sources: dict[str, Source]) -> Evaluation:
-    return evaluate(AnswerGenerator(read_blueprint(model), seed), sources, Method(batch_size=32))

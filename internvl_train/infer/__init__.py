@@ -1,1 +1,1 @@
-"""Generating answers, and scoring them."""
+"""Generates a model's answers, and scores them."""

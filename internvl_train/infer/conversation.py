@@ -1,4 +1,4 @@
-"""A conversation about some images or videos."""
+"""Keeps the turns of a conversation for `chat`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,17 +11,20 @@ from internvl_train.infer.generation import AnswerGenerator
 
 @dataclass
 class Conversation:
+    """A conversation with a model about some images or videos, which go with the first question."""
+
     generator: AnswerGenerator
-    # They go with the first question.
     media: Sequence[File | Video]
-    most_frames: int
+    max_frames: int
     max_new_tokens: int
     turns: tuple[Turn, ...] = field(default=(), init=False)
 
     def ask(self, text: str) -> str:
-        """A question that is refused leaves the conversation as it was."""
-        sample = Sample(self.turns + question(text, () if self.turns else self.media).turns)
-        prompt = self.generator.prompt(sample, frames=min(self.most_frames, measure_videos(sample.videos)[0]))
-        (answer,) = self.generator.answer([prompt], [self.max_new_tokens])
+        """Return the model's answer. A question that raises `BadSample` leaves the conversation as it was."""
+        media = () if self.turns else self.media
+        sample = Sample(self.turns + question(text, media).turns)
+        available_frames, _ = measure_videos(sample.videos)
+        prompt = self.generator.prompt(sample, frames=min(self.max_frames, available_frames))
+        (answer,) = self.generator.generate_greedily([prompt], [self.max_new_tokens])
         self.turns = (*sample.turns, Turn("assistant", (answer,)))
         return answer

@@ -1,36 +1,43 @@
-"""The model gives each sample's last answer, having seen the turns before it, and the answers are scored."""
+"""Has a model give each sample's last answer from the turns before it, and scores the answers."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
 
 from internvl_train.config import DataConfig, Source
 from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.reading import read_source
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.scanning import ParsedRow
-from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.errors import BadSample
+from internvl_train.infer.chain_of_thought import INSTRUCTION, final_answer
 from internvl_train.infer.generation import AnswerGenerator, Prompt
-from internvl_train.infer.metrics import Metric, Truth, chosen_letter, exact_match
-from internvl_train.infer.reasoning import INSTRUCTION, final_answer, loops, majority
-from internvl_train.infer.vqa import normalised
+from internvl_train.infer.looping import ends_in_loop
+from internvl_train.infer.metrics import LOOPING, Metric, Truth, exact_match
+from internvl_train.infer.option_letters import chosen_letter
+from internvl_train.infer.result import EvaluationResult, Prediction
+from internvl_train.infer.voting import majority_answer
+from internvl_train.infer.vqa_normalization import normalize_vqa_answer
 from internvl_train.io.cache import cache_folder
 
-_TOKENS_FOR_THOUGHT, _TOKENS_FOR_A_SENTENCE = 1024, 64
+_MIN_TOKENS_FOR_THOUGHT = 1024
+# Unlike exact match, other metrics may give credit to a whole sentence around a short answer.
+_MIN_TOKENS_FOR_A_SENTENCE = 64
+_SPARE_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Method:
-    # Beside exact match, by name.
+class EvaluationSettings:
+    """How answers are generated and scored."""
+
+    # The metrics beside exact match, by name.
     metrics: Mapping[str, Metric] = field(default_factory=dict)
     chain_of_thought: bool = False
-    # With more than one, answers are sampled.
+    # With more than one vote, answers are sampled at `temperature` from `seed`. With one, the answer is greedy.
     votes: int = 1
     temperature: float = 0.7
     seed: int = 0
@@ -38,154 +45,163 @@ class Method:
     max_new_tokens: int | None = None
 
     def token_limit(self, expected_tokens: int) -> int:
-        """An answer far longer than the expected one cannot match it, so there is no need to wait for its end."""
-        least = _TOKENS_FOR_THOUGHT if self.chain_of_thought else _TOKENS_FOR_A_SENTENCE * bool(self.metrics)
-        return self.max_new_tokens or max(least, 2 * expected_tokens + 8)
+        """Return the most tokens to generate for a row whose longest expected answer has `expected_tokens`."""
+        if self.max_new_tokens:
+            return self.max_new_tokens
+        # An answer far longer than the expected one cannot match it, so there is no need to wait for its end.
+        limit = 2 * expected_tokens + _SPARE_TOKENS
+        if self.chain_of_thought:
+            return max(limit, _MIN_TOKENS_FOR_THOUGHT)
+        if self.metrics:
+            return max(limit, _MIN_TOKENS_FOR_A_SENTENCE)
+        return limit
 
 
 @dataclass(frozen=True)
-class Prediction:
+class _Question:
+    """A row that is ready to be answered."""
+
     source: str
     file: str
     row: int
     id: object
-    question: str
-    expected: list[str]
-    answer: str = ""
-    # All that was generated, for each vote.
-    generated: list[str] = field(default_factory=list)
-    scores: dict[str, float] = field(default_factory=dict)
-
-
-@dataclass
-class Evaluation:
-    predictions: list[Prediction] = field(default_factory=list)
-    skipped: list[SkippedRow] = field(default_factory=list)
-
-    @property
-    def sources(self) -> list[str]:
-        return list(dict.fromkeys(prediction.source for prediction in self.predictions))
-
-    def scores(self, source: str | None = None) -> dict[str, float]:
-        scores = [prediction.scores for prediction in self.predictions if source in (None, prediction.source)]
-        return {name: fmean(own[name] for own in scores) for name in scores[0]}
-
-    @classmethod
-    def joined(cls, shares: list["Evaluation"], sources: list[str]) -> "Evaluation":
-        """Every rank has met the rows that cannot be parsed, and only its own share of the other bad ones."""
-
-        def place(one: Prediction | SkippedRow) -> tuple[int, str, int]:
-            return sources.index(one.source), one.file, one.row
-
-        predictions = sorted((one for share in shares for one in share.predictions), key=place)
-        skipped = sorted({skip for share in shares for skip in share.skipped}, key=place)
-        for name in sources:
-            lost, kept = (
-                [skip for skip in skipped if skip.source == name],
-                sum(one.source == name for one in predictions),
-            )
-            refuse_if_too_many(len(lost), len(lost) + kept, lost)
-            refuse_if_nothing_left(name, kept, kept, lost)
-        return cls(predictions, skipped)
-
-
-class _Question(NamedTuple):
-    unanswered: Prediction
+    truth: Truth
     prompt: Prompt
     token_limit: int
+    # It seeds this row's votes.
     seed: int
 
 
 def evaluate(
     generator: AnswerGenerator,
     sources: dict[str, Source],
-    method: Method,
+    settings: EvaluationSettings,
     cache_dir: Path | None = None,
     rank: int = 0,
-    ranks: int = 1,
-) -> Evaluation:
-    """This rank's share of the rows."""
-    evaluation, data = Evaluation(), DataConfig(sources=sources)
+    world_size: int = 1,
+) -> EvaluationResult:
+    """Answer and score this rank's share of the rows. `EvaluationResult.merge` joins the ranks' results."""
+    result = EvaluationResult()
+    data_config = DataConfig(sources=sources)
 
-    def own_question(name: str, file: str, read: ParsedRow) -> _Question | None:
-        is_own = (zlib.crc32(file.encode(errors="replace")) + read.number) % ranks == rank
-        return _question(generator, method, data, name, file, read) if is_own else None
+    def question_for_this_rank(source_name: str, file: str, row: ParsedRow) -> _Question | None:
+        row_rank = (zlib.crc32(file.encode(errors="replace")) + row.number) % world_size
+        if row_rank != rank:
+            return None
+        return _prepare_question(generator, settings, data_config, source_name, file, row)
 
     for name, source in sources.items():
-        rows = read_source(
-            "Answering", name, source, cache_folder(cache_dir), partial(own_question, name), evaluation.skipped
-        )
-        questions = filter(None, rows)
-        while batch := list(islice(questions, method.batch_size)):
-            for question, generated in zip(batch, _generate(generator, method, batch), strict=True):
-                evaluation.predictions.append(_scored(question.unanswered, generated, method))
-    return evaluation
+        convert = partial(question_for_this_rank, name)
+        converted = read_source("Answering", name, source, cache_folder(cache_dir), convert, result.skipped)
+        questions = (question for question in converted if question is not None)
+        while batch := list(islice(questions, settings.batch_size)):
+            for question, generated in zip(batch, _generate(generator, settings, batch), strict=True):
+                result.predictions.append(_score(question, generated, settings))
+    return result
 
 
-def _question(
-    generator: AnswerGenerator, method: Method, data: DataConfig, name: str, file: str, read: ParsedRow
+def _prepare_question(
+    generator: AnswerGenerator,
+    settings: EvaluationSettings,
+    data_config: DataConfig,
+    source_name: str,
+    file: str,
+    row: ParsedRow,
 ) -> _Question:
-    *asked, answer = read.sample.turns
-    question, frame_limits = read.sample.first_turns(len(asked)), data.frame_limits_of(name)
-    if read.sample.is_document or not asked or question.media != read.sample.media:
+    """Split a row into its prompt and its expected answers. Raise `BadSample` if it cannot be asked or scored."""
+    *prompt_turns, answer_turn = row.sample.turns
+    prompt_sample = row.sample.first_turns(len(prompt_turns))
+    answer_has_media = prompt_sample.media != row.sample.media
+    if row.sample.is_document or not prompt_turns or answer_has_media:
         raise BadSample("it is not a question with an answer in text")
-    truth = Truth(asked[-1].text, _accepted(read.fields.get("answers")) or [answer.text])
-    for metric in method.metrics.values():
-        metric("", truth)  # Before the work of answering a row that it cannot score.
 
-    available, is_timed = measure_videos(question.videos)
+    expected = _listed_answers(row.fields.get("answers")) or [answer_turn.text]
+    truth = Truth(prompt_turns[-1].text, expected)
+    for metric in settings.metrics.values():
+        metric("", truth)  # A metric refuses a row that it cannot score here, before the work of answering it.
+
+    available_frames, is_timed = measure_videos(prompt_sample.videos)
+    frame_limits = data_config.frame_limits_of(source_name)
+    if settings.chain_of_thought:
+        prompt_sample = _with_instruction(prompt_sample)
     prompt = generator.prompt(
-        _with_instruction(question) if method.chain_of_thought else question,
-        data.sources[name].max_dynamic_patch,
-        min(available, frame_limits.most),
-        frame_limits.timestamps and is_timed,
+        prompt_sample,
+        max_tiles=data_config.sources[source_name].max_dynamic_patch,
+        frames=min(available_frames, frame_limits.most),
+        timestamps=frame_limits.timestamps and is_timed,
     )
-    unanswered = Prediction(name, file, read.number, read.fields.get("id"), truth.question, list(truth.answers))
-    limit = method.token_limit(max(map(generator.count_tokens, truth.answers)))
+    expected_tokens = max(generator.count_tokens(answer) for answer in expected)
     return _Question(
-        unanswered, prompt, limit, zlib.crc32(ascii((method.seed, name, read.number, truth.question)).encode())
+        source=source_name,
+        file=file,
+        row=row.number,
+        id=row.fields.get("id"),
+        truth=truth,
+        prompt=prompt,
+        token_limit=settings.token_limit(expected_tokens),
+        seed=zlib.crc32(ascii((settings.seed, source_name, row.number, truth.question)).encode()),
     )
 
 
-def _accepted(answers: object) -> list[str]:
-    """VQAv2 lists each annotator's as a mapping."""
+def _listed_answers(answers: object) -> list[str]:
+    """Return the texts in a row's `answers`, or none if it has no such field."""
     if answers is None:
         return []
-    texts = (
-        [own.get("answer") if isinstance(own, dict) else own for own in answers]
-        if isinstance(answers, list)
-        else [None]
-    )
-    if not all(isinstance(text, str | int | float) for text in texts):
-        raise BadSample(f"`answers` is {answers!r:.40}, not a list of texts")
-    return list(map(str, texts))
+    if isinstance(answers, list):
+        # VQAv2 lists each annotator's answer as a mapping.
+        values = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]
+        if all(isinstance(value, str | int | float) for value in values):
+            return [str(value) for value in values]
+    raise BadSample(f"`answers` is {answers!r:.40}, not a list of texts")
 
 
-def _with_instruction(question: Sample) -> Sample:
-    *earlier, last = question.turns
-    return replace(question, turns=(*earlier, replace(last, parts=(*last.parts, INSTRUCTION))))
+def _with_instruction(sample: Sample) -> Sample:
+    """Return the sample with the request for a chain of thought at the end of its last turn."""
+    *earlier_turns, last_turn = sample.turns
+    last_turn = replace(last_turn, parts=(*last_turn.parts, INSTRUCTION))
+    return replace(sample, turns=(*earlier_turns, last_turn))
 
 
-def _generate(generator: AnswerGenerator, method: Method, batch: list[_Question]) -> Iterator[list[str]]:
-    if method.votes > 1:
-        # One question at a time under its own seed, so that neither batches nor ranks change the draws.
-        return (
-            generator.sample(one.prompt, one.token_limit, method.votes, method.temperature, one.seed) for one in batch
+def _generate(generator: AnswerGenerator, settings: EvaluationSettings, batch: Sequence[_Question]) -> list[list[str]]:
+    """Return, for each question, the text of each vote."""
+    if settings.votes == 1:
+        prompts = [question.prompt for question in batch]
+        token_limits = [question.token_limit for question in batch]
+        return [[text] for text in generator.generate_greedily(prompts, token_limits)]
+    # Each question is sampled alone under its own seed, so that neither batches nor ranks change the draws.
+    return [
+        generator.sample_answers(
+            question.prompt, question.token_limit, settings.votes, settings.temperature, question.seed
         )
-    return ([text] for text in generator.answer([one.prompt for one in batch], [one.token_limit for one in batch]))
+        for question in batch
+    ]
 
 
-def _scored(unanswered: Prediction, generated: list[str], method: Method) -> Prediction:
-    def meaning(answer: str) -> str | None:
-        if "multiple_choice" in method.metrics:
-            return chosen_letter(answer, unanswered.question)
-        return normalised(answer) if "vqa_accuracy" in method.metrics else answer.strip().lower()
+def _score(question: _Question, generated: list[str], settings: EvaluationSettings) -> Prediction:
+    """Pick the answer among the generated texts, and score it by every metric."""
+    truth = question.truth
 
-    answer = majority(list(map(final_answer, generated)) if method.chain_of_thought else generated, meaning)
-    truth = Truth(unanswered.question, unanswered.expected)
-    scores = {
-        name: float(metric(answer, truth)) for name, metric in {"exact_match": exact_match, **method.metrics}.items()
-    }
-    return replace(
-        unanswered, answer=answer, generated=generated, scores=scores | {"looping": fmean(map(loops, generated))}
+    def vote_key(answer: str) -> str | None:
+        """Return the form in which answers that the metrics take for the same are equal."""
+        if "multiple_choice" in settings.metrics:
+            return chosen_letter(answer, truth.question)
+        if "vqa_accuracy" in settings.metrics:
+            return normalize_vqa_answer(answer)
+        return answer.strip().lower()
+
+    candidates = [final_answer(text) for text in generated] if settings.chain_of_thought else generated
+    answer = majority_answer(candidates, vote_key)
+    metrics = {"exact_match": exact_match, **settings.metrics}
+    scores = {name: float(metric(answer, truth)) for name, metric in metrics.items()}
+    scores[LOOPING] = fmean(1 if ends_in_loop(text) else 0 for text in generated)
+    return Prediction(
+        source=question.source,
+        file=question.file,
+        row=question.row,
+        id=question.id,
+        question=truth.question,
+        expected=list(truth.answers),
+        answer=answer,
+        generated=generated,
+        scores=scores,
     )

@@ -1,74 +1,103 @@
-"""Scores of one answer, from 0 to 1, each by its benchmark's published definition."""
+"""Scores one answer from 0 to 1, by each benchmark's published definition."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from internvl_train.errors import BadSample, UserError
-from internvl_train.infer.vqa import normalised
+from internvl_train.infer.option_letters import chosen_letter
+from internvl_train.infer.vqa_normalization import normalize_vqa_answer
+
+# Evaluation always adds a score of this name, which looks at the generated texts and not at the answer.
+LOOPING = "looping"
+
+_VQA_AGREEMENTS_FOR_FULL_SCORE = 3
+_ANLS_MAX_DISTANCE = 0.5
+_RELAXED_TOLERANCE = 0.05
+# It keeps a number that is exactly 5% off within the tolerance, however floats round.
+_ROUNDING_SLACK = 1 + 1e-9
+_MIN_BOX_IOU = 0.5
+_COORDINATE = r"\s*(-?\d+(?:\.\d+)?)\s*"
+_BOX = re.compile(rf"\[{_COORDINATE},{_COORDINATE},{_COORDINATE},{_COORDINATE}\]")
 
 
 class Truth(NamedTuple):
+    """What a metric compares an answer with."""
+
     question: str
     # Every answer that is accepted, or each annotator's.
     answers: Sequence[str]
 
 
+# A metric scores an answer. It raises `BadSample` for a row that it cannot score, which is then skipped.
 Metric = Callable[[str, Truth], float]
 
 
 def exact_match(answer: str, truth: Truth) -> float:
-    return float(answer.strip() in map(str.strip, truth.answers))
+    """Return 1 if the answer equals an expected one, apart from whitespace at either end."""
+    return float(any(answer.strip() == expected.strip() for expected in truth.answers))
 
 
 def vqa_accuracy(answer: str, truth: Truth) -> float:
-    """VQA's: a third for each annotator who agrees, up to 1, averaged over every way to leave one annotator out."""
-    if len(truth.answers) < 4:
+    """Return VQA's accuracy: a third for each annotator who agrees, up to 1, averaged over leaving each one out."""
+    if len(truth.answers) <= _VQA_AGREEMENTS_FOR_FULL_SCORE:
         raise BadSample("vqa_accuracy needs the row's `answers`, a list with each annotator's, usually ten")
-    agree = [normalised(own) == normalised(answer) for own in truth.answers]
-    return sum(min(1, (sum(agree) - left_out) / 3) for left_out in agree) / len(agree)
+    answer = normalize_vqa_answer(answer)
+    annotations = [normalize_vqa_answer(expected) for expected in truth.answers]
+    agreements = annotations.count(answer)
+    scores = []
+    for left_out in annotations:
+        other_agreements = agreements - 1 if left_out == answer else agreements
+        scores.append(min(1, other_agreements / _VQA_AGREEMENTS_FOR_FULL_SCORE))
+    return sum(scores) / len(scores)
 
 
 def anls(answer: str, truth: Truth) -> float:
-    """ST-VQA's and DocVQA's: 1 less the edit distance over the longer length, or 0 if that is a half or more."""
+    """Return ST-VQA's and DocVQA's ANLS: 1 less the normalized edit distance, or 0 if that is a half or more."""
     from rapidfuzz.distance import Levenshtein
 
-    distance = min(Levenshtein.normalized_distance(_plain(answer), _plain(own)) for own in truth.answers)
-    return 1 - distance if distance < 0.5 else 0.0
+    answer = _fold_case_and_spaces(answer)
+    expected_answers = [_fold_case_and_spaces(expected) for expected in truth.answers]
+    distance = min(Levenshtein.normalized_distance(answer, expected) for expected in expected_answers)
+    return 1 - distance if distance < _ANLS_MAX_DISTANCE else 0.0
 
 
 def relaxed_accuracy(answer: str, truth: Truth) -> float:
-    """ChartQA's: a number within 5%, and anything else exactly, apart from case."""
+    """Return ChartQA's accuracy: a number must be within 5%, and anything else equal apart from case."""
+    number = _parse_number(answer)
 
     def matches(expected: str) -> bool:
-        found, wanted = _number(answer), _number(expected)
-        if found is None or wanted is None:
-            return _plain(answer) == _plain(expected)
-        return abs(found - wanted) <= 0.05 * abs(wanted) * (1 + 1e-9)
+        expected_number = _parse_number(expected)
+        if number is None or expected_number is None:
+            return _fold_case_and_spaces(answer) == _fold_case_and_spaces(expected)
+        return abs(number - expected_number) <= _RELAXED_TOLERANCE * abs(expected_number) * _ROUNDING_SLACK
 
-    return float(any(map(matches, truth.answers)))
+    return float(any(matches(expected) for expected in truth.answers))
 
 
 def multiple_choice(answer: str, truth: Truth) -> float:
-    """An answer that names no option is wrong."""
-    letters = [chosen_letter(own, truth.question) for own in truth.answers]
-    if None in letters:
+    """Return 1 if the answer names an expected option. An answer that names no option is wrong."""
+    expected_letters = [chosen_letter(expected, truth.question) for expected in truth.answers]
+    if None in expected_letters:
         raise BadSample("multiple_choice needs an answer that is a letter, or the text of a line such as `B. cat`")
-    return float(chosen_letter(answer, truth.question) in letters)
+    return float(chosen_letter(answer, truth.question) in expected_letters)
 
 
 def box_iou(answer: str, truth: Truth) -> float:
-    """Of the answer's first box, with the expected answer's."""
-    found, expected = _box(answer), list(filter(None, map(_box, truth.answers)))
-    if not expected:
+    """Return the best intersection over union of the answer's first box with an expected answer's first box."""
+    expected_boxes = [box for box in map(_first_box, truth.answers) if box is not None]
+    if not expected_boxes:
         raise BadSample("box_iou needs an answer with a box, such as [[x1, y1, x2, y2]]")
-    return max(_overlap(found, own) for own in expected) if found else 0.0
+    box = _first_box(answer)
+    if box is None:
+        return 0.0
+    return max(box.iou(expected) for expected in expected_boxes)
 
 
 def box_accuracy(answer: str, truth: Truth) -> float:
-    """RefCOCO's."""
-    return float(box_iou(answer, truth) >= 0.5)
+    """Return RefCOCO's accuracy: 1 if `box_iou` is at least a half."""
+    return float(box_iou(answer, truth) >= _MIN_BOX_IOU)
 
 
 METRICS: dict[str, Metric] = {
@@ -78,63 +107,65 @@ METRICS: dict[str, Metric] = {
 
 
 def metrics_by_name(metrics: Iterable[str | Metric]) -> dict[str, Metric]:
-    """Look up those that are names. A function is called by its own name."""
+    """Return the metrics by the names that their scores get. A name is looked up, and a function keeps its own."""
     chosen: dict[str, Metric] = {}
     for metric in metrics:
         if callable(metric):
             name = getattr(metric, "__name__", type(metric).__name__)
             function = metric
-        elif metric in METRICS:
+        elif isinstance(metric, str) and metric in METRICS:
             name = str(metric)
             function = METRICS[metric]
         else:
             raise UserError(f"metrics: there is no `{metric}`. Give a function, or one of {', '.join(METRICS)}.")
-        if name == "looping" or (METRICS | chosen).get(name, function) is not function:
+        known = METRICS | chosen
+        if name == LOOPING or (name in known and known[name] is not function):
             raise UserError(f"metrics: the name `{name}` is taken. Give that function another name.")
         chosen[name] = function
     return chosen
 
 
-def _plain(text: str) -> str:
+def _fold_case_and_spaces(text: str) -> str:
     return " ".join(text.lower().split())
 
 
-def _number(text: str) -> float | None:
-    with suppress(ValueError):
-        number = float(text.strip().removesuffix("%")) / (100 if text.strip().endswith("%") else 1)
-        return number if number * 0 == 0 else None  # "nan" and "infinity" are words.
-    return None
+def _parse_number(text: str) -> float | None:
+    """Return the number that the whole text is, where `50%` is 0.5, or else None."""
+    text = text.strip()
+    try:
+        number = float(text.removesuffix("%"))
+    except ValueError:
+        return None
+    if not math.isfinite(number):  # "nan" and "infinity" are words.
+        return None
+    return number / 100 if text.endswith("%") else number
 
 
-def chosen_letter(answer: str, question: str) -> str | None:
-    lines = re.findall(r"^\s*\(?([A-Z])[.):]\s*(.+)$", question, re.MULTILINE)
-    options, text = {_plain(own).rstrip("."): letter for letter, own in lines}, answer.strip(" \n*")
-    # Unless the options have a line each, nothing is known of them.
-    letters = "".join(letter for letter, _ in lines).lstrip("Q")
-    letters = letters if letters.startswith("AB") else "A-Z"
-    if alone := re.fullmatch(rf"\(?([{letters}])[.):]*", text, re.IGNORECASE):
-        return alone[1].upper()
-    if by_text := options.get(_plain(text).rstrip(".")):
-        return by_text
-    if (start := re.fullmatch(r"([A-Z]) (.+)", text)) and options.get(_plain(start[2]).rstrip(".")) == start[1]:
-        return start[1]
-    # A bare "A" or "I" inside a sentence is a word.
-    patterns = (
-        rf"^\(?([{letters}])(?:[.):,]|\n)",
-        rf"(?i:answer|option|choice)(?: is)?[\s:*(]+([{letters}])\b",
-        rf"\(([{letters}])\)",
-    )
-    return next((found[0] for pattern in patterns if len(set(found := re.findall(pattern, text))) == 1), None)
+class _Box(NamedTuple):
+    """A rectangle. One whose corners are in the wrong order has no area."""
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    @property
+    def area(self) -> float:
+        return max(0, self.right - self.left) * max(0, self.bottom - self.top)
+
+    def iou(self, other: "_Box") -> float:
+        intersection = _Box(
+            left=max(self.left, other.left),
+            top=max(self.top, other.top),
+            right=min(self.right, other.right),
+            bottom=min(self.bottom, other.bottom),
+        )
+        if not intersection.area:
+            return 0.0
+        return intersection.area / (self.area + other.area - intersection.area)
 
 
-def _box(text: str) -> list[float] | None:
-    match = re.search(r"\[\s*" + r"\s*,\s*".join([r"(-?\d+(?:\.\d+)?)"] * 4) + r"\s*\]", text)
-    return list(map(float, match.groups())) if match else None
-
-
-def _overlap(one: list[float], other: list[float]) -> float:
-    def area(left: float, top: float, right: float, bottom: float) -> float:
-        return max(0, right - left) * max(0, bottom - top)
-
-    shared = area(*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:]))
-    return shared / (area(*one) + area(*other) - shared) if shared else 0.0
+def _first_box(text: str) -> _Box | None:
+    """Return the first `[x1, y1, x2, y2]` in the text, or None."""
+    match = _BOX.search(text)
+    return _Box._make(map(float, match.groups())) if match else None

@@ -1,1 +1,1 @@
-"""One self-contained HTML file about a config's data and its run."""
+"""Shows what a config would train on: the figures and tables of `plan`, and the HTML page of `report`."""

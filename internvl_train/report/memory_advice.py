@@ -1,9 +1,8 @@
-"""For `plan`: a GPU's memory under the config's engine, and other settings that fit."""
+"""Estimates a GPU's memory under the config's engine, and finds other settings with which a stage fits."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
-from itertools import product
 from typing import Any
 
 import torch
@@ -14,12 +13,17 @@ from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.estimates.activation_memory import ActivationMemory, trace_activations
 from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.report.plan_result import FittingSettings, MemoryAdvice, MemoryEstimate
 from internvl_train.train.engines import EngineLayout
 from internvl_train.train.engines.choice import Hardware, choose_layout
 from internvl_train.train.memory_plan import SHARE_FOR_TENSORS, MemoryPlan
 
-GPUS_PER_NODE = 8
-_IN_THE_WAY = (
+# Values by their key in the config's `engine` section.
+EngineSettings = dict[str, Any]
+
+_GPUS_PER_NODE = 8
+# Advice sets these back to their defaults, so that a line of it works when it is pasted after any config.
+_CONFLICTING_KEYS = (
     "activation_checkpointing",
     "recompute_vision_layers",
     "recompute_llm_layers",
@@ -27,81 +31,104 @@ _IN_THE_WAY = (
     "shard_group_size",
     "deepspeed_config",
 )
+# Packs are tried at their full size, then at a half and at a quarter.
+_PACK_DIVISORS = (1, 2, 4)
+_MIN_PACK_LIMIT = 2
 
 
 def memory_advice(
-    config: Config, model: InternVLConfig, pack: PackSize, sample: PackSize, gpus: int, gigabytes: float
-) -> dict[str, Any]:
-    """`pack` and `sample` are the largest ones."""
-    sizes = Sizes.of(model)
-    hardware = Hardware(gpus, min(gpus, GPUS_PER_NODE), round(gigabytes * 2**30))
+    config: Config,
+    model_config: InternVLConfig,
+    largest_pack: PackSize,
+    largest_sample: PackSize,
+    world_size: int,
+    gpu_gibibytes: float,
+) -> MemoryAdvice:
+    """Return what one of `world_size` GPUs would hold under `config`, and the settings that fit such a GPU."""
+    sizes = Sizes.of(model_config)
+    hardware = Hardware(world_size, min(world_size, _GPUS_PER_NODE), round(gpu_gibibytes * 2**30))
     dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
     layout = choose_layout(config, dtype, sizes.count(), sizes.count_trained(TrainedParts.of(config)), hardware)
-    trace = cache(partial(trace_activations, model, config, dtype=dtype, native=dtype == torch.bfloat16))
-    own = MemoryPlan(config, sizes, trace(pack), pack, sample, layout, hardware)
-    return _figures(own) | {
-        "gpu_bytes": hardware.bytes_per_rank,
-        "usable_bytes": round(SHARE_FOR_TENSORS * hardware.bytes_per_rank),
-        "settings_that_fit": _fitting(own, trace),
-    }
+    trace = cache(partial(trace_activations, model_config, config, dtype=dtype, native=dtype == torch.bfloat16))
+    memory_plan = MemoryPlan(config, sizes, trace(largest_pack), largest_pack, largest_sample, layout, hardware)
+    return MemoryAdvice(
+        **vars(_estimate(memory_plan)),
+        gpu_bytes=hardware.bytes_per_rank,
+        usable_bytes=round(SHARE_FOR_TENSORS * hardware.bytes_per_rank),
+        settings_that_fit=_settings_that_fit(memory_plan, trace),
+    )
 
 
-def _figures(memory_plan: MemoryPlan) -> dict[str, Any]:
+def _estimate(memory_plan: MemoryPlan) -> MemoryEstimate:
     recomputed = memory_plan.recomputed_for(memory_plan.largest_sample)
-    return {
-        "engine": str(memory_plan.layout),
-        "bytes": round(memory_plan.total),
-        "state_bytes": round(memory_plan.state),
-        "fits": memory_plan.fits_every_sample,
-        "runs": memory_plan.summary(),
-        "passes": memory_plan.passes(memory_plan.recomputed) if memory_plan.room > 0 else None,
-        "recomputes": memory_plan.describe(recomputed),
-        "recompute_vision_layers": recomputed.vision,
-        "recompute_llm_layers": recomputed.llm,
-    }
+    return MemoryEstimate(
+        engine=str(memory_plan.layout),
+        bytes=round(memory_plan.total),
+        state_bytes=round(memory_plan.state),
+        fits=memory_plan.fits_every_sample,
+        runs=memory_plan.summary(),
+        passes=memory_plan.passes(memory_plan.recomputed) if memory_plan.room > 0 else None,
+        recomputes=memory_plan.describe(recomputed),
+        recompute_vision_layers=recomputed.vision,
+        recompute_llm_layers=recomputed.llm,
+    )
 
 
-def _fitting(own: MemoryPlan, trace: Callable[[PackSize], ActivationMemory]) -> list[dict[str, Any]]:
-    """Every engine that fits. Failing that, those that do with offloading, and then with smaller packs."""
-    engine, defaults = own.config.engine, EngineConfig()
-    # What the config says of these is taken back, so that a line can be pasted as it is.
-    reset = {key: getattr(defaults, key) for key in _IN_THE_WAY if getattr(engine, key) != getattr(defaults, key)}
-    own = replace(own, config=own.config.model_copy(update={"engine": engine.model_copy(update=reset)}))
-    for (pack, limits), offload in product(_smaller_packs(own.largest_pack), (False, True)):
-        sample = PackSize(*map(min, pack, own.largest_sample))
-        smaller = replace(own, activations=trace(pack), largest_pack=pack, largest_sample=sample)
-        found = [
-            _figures(replace(smaller, layout=layout)) | {"settings": _overrides(settings, reset) + limits}
-            for settings, layout in _layouts(own.layout.dtype, own.hardware, offload)
-        ]
-        if fitting := [option for option in found if option["fits"]]:
-            return fitting
+def _settings_that_fit(memory_plan: MemoryPlan, trace: Callable[[PackSize], ActivationMemory]) -> list[FittingSettings]:
+    """Return every engine that fits. If none does, try them with offloading, and then with smaller packs."""
+    config = memory_plan.config
+    resets = _resets_to_defaults(config.engine)
+    config = config.model_copy(update={"engine": config.engine.model_copy(update=resets)})
+    for divisor in _PACK_DIVISORS:
+        pack = memory_plan.largest_pack
+        pack_overrides = ""
+        if divisor > 1:
+            pack = PackSize._make(max(_MIN_PACK_LIMIT, size // divisor) for size in pack)
+            pack_overrides = f" data.pack_tokens={pack.tokens} data.pack_tiles={pack.tiles}"
+        sample = PackSize._make(map(min, pack, memory_plan.largest_sample))
+        resized = replace(memory_plan, config=config, activations=trace(pack), largest_pack=pack, largest_sample=sample)
+
+        for offload in (False, True):
+            fitting = []
+            for settings, layout in _candidate_engines(memory_plan.layout.dtype, memory_plan.hardware, offload):
+                estimate = _estimate(replace(resized, layout=layout))
+                if estimate.fits:
+                    overrides = _engine_overrides(settings, resets) + pack_overrides
+                    fitting.append(FittingSettings(**vars(estimate), settings=overrides))
+            if fitting:
+                return fitting
     return []
 
 
-def _overrides(settings: dict[str, Any], reset: dict[str, Any]) -> str:
-    values = settings | reset | settings  # The engine comes first, and its settings win.
+def _resets_to_defaults(engine: EngineConfig) -> EngineSettings:
+    """Return the default of each conflicting key that the config has changed."""
+    defaults = EngineConfig()
+    return {key: getattr(defaults, key) for key in _CONFLICTING_KEYS if getattr(engine, key) != getattr(defaults, key)}
+
+
+def _engine_overrides(settings: EngineSettings, resets: EngineSettings) -> str:
+    """Write the settings as command-line overrides, followed by the resets of the keys that they do not set."""
+    values = settings | {key: value for key, value in resets.items() if key not in settings}
     return " ".join(f"engine.{key}={'null' if value is None else str(value).lower()}" for key, value in values.items())
 
 
-def _smaller_packs(pack: PackSize) -> Iterator[tuple[PackSize, str]]:
-    yield pack, ""
-    for divisor in (2, 4):
-        smaller = PackSize(*(max(2, size // divisor) for size in pack))
-        yield smaller, f" data.pack_tokens={smaller.tokens} data.pack_tiles={smaller.tiles}"
-
-
-def _layouts(dtype: torch.dtype, hardware: Hardware, offload: bool) -> Iterator[tuple[dict[str, Any], EngineLayout]]:
-    ranks, node, more = hardware.ranks, hardware.ranks_per_node, {"offload": True} if offload else {}
+def _candidate_engines(
+    dtype: torch.dtype, hardware: Hardware, offload: bool
+) -> Iterator[tuple[EngineSettings, EngineLayout]]:
+    """Yield each engine that is worth trying, as its settings and as the layout that they give."""
     if not offload:
         yield {"backend": "ddp"}, EngineLayout("ddp", dtype)
-    if ranks == 1 and not offload:  # One rank has nobody to share with.
-        return
-    for stage in (1, 2, 3):
-        yield (
-            {"backend": "deepspeed", "zero_stage": stage} | more,
-            EngineLayout("deepspeed", dtype, stage, offload=offload),
-        )
-    for group in (node, ranks) if node < ranks and ranks % node == 0 else (ranks,):
-        settings = {"backend": "fsdp", "shard_group_size": group} | more
-        yield settings, EngineLayout("fsdp", dtype, shard_group_size=group, offload=offload)
+        if hardware.ranks == 1:  # One rank has no other to shard with.
+            return
+
+    offload_setting: EngineSettings = {"offload": True} if offload else {}
+    for zero_stage in (1, 2, 3):
+        settings: EngineSettings = {"backend": "deepspeed", "zero_stage": zero_stage} | offload_setting
+        yield settings, EngineLayout("deepspeed", dtype, zero_stage, offload=offload)
+
+    group_sizes = [hardware.ranks]
+    if hardware.ranks > hardware.ranks_per_node and hardware.ranks % hardware.ranks_per_node == 0:
+        group_sizes = [hardware.ranks_per_node, hardware.ranks]
+    for group_size in group_sizes:
+        settings = {"backend": "fsdp", "shard_group_size": group_size} | offload_setting
+        yield settings, EngineLayout("fsdp", dtype, shard_group_size=group_size, offload=offload)

@@ -1,6 +1,7 @@
-"""Gathers each stage's figures, charts and examples, and fills in the page."""
+"""Writes the HTML file of `report`, by filling in page.html with each stage's figures, charts and samples."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,19 @@ from internvl_train.config import Stage
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.skipped import SKIPPED
 from internvl_train.io.atomic import atomic_file
-from internvl_train.report.charts import colour_of, curves, mix_over_the_run
-from internvl_train.report.examples import some_packs, some_samples
-from internvl_train.report.plan_summary import planned, summarise
+from internvl_train.report.charts import metric_charts, mix_chart, source_colour
+from internvl_train.report.plan_summary import summarise_stage
+from internvl_train.report.planned_stage import temporary_plan
+from internvl_train.report.sample_views import pack_views, sample_views
 from internvl_train.train.logs import METRICS, logged_steps
 from internvl_train.train.planning import pack_reader
 
-SKIPPED_ROWS_PER_SOURCE = 20
+# This many are shown of the rows that each source's index skipped, and as many of those that failed in the run.
+_SKIPPED_ROWS_SHOWN = 20
 
 
 def write_report(stages: Sequence[Stage], world_size: int, path: Path) -> None:
+    """Write one self-contained page with a section for each stage."""
     environment = Environment(
         loader=PackageLoader(__package__, ""),
         autoescape=True,
@@ -28,32 +32,42 @@ def write_report(stages: Sequence[Stage], world_size: int, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "colour": colour_of}
+    environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "colour": source_colour}
     page = environment.get_template("page.html").render(
         title=(stages[0].config_file or stages[0].run_dir).name,
-        stages=[_section(stage, world_size) for stage in stages],
+        stages=[_stage_section(stage, world_size) for stage in stages],
     )
     with atomic_file(path) as file:
         file.write(page.encode(errors="backslashreplace"))
 
 
-def _section(stage: Stage, world_size: int) -> dict[str, Any]:
+def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
+    """Return what the template shows of a stage: the fields of its `StageSummary`, and those added here."""
     folder = stage.config.output_dir
-    with planned(stage) as one:
-        reader = pack_reader(one.plan, one.sources, stage.config, one.blueprint)
-        before = [skip for source in one.sources for skip in islice(source.skipped(), SKIPPED_ROWS_PER_SOURCE)]
-        figures, ran = summarise(one, world_size), Plan(folder / "plan") if (folder / "plan").is_dir() else one.plan
-        if (ran.steps, ran.sources, ran.totals) != (one.plan.steps, one.plan.sources, one.plan.totals):
-            figures["remarks"].append(
+    with temporary_plan(stage) as planned:
+        reader = pack_reader(planned.plan, planned.sources, stage.config, planned.blueprint)
+        section = asdict(summarise_stage(planned, world_size))
+        if _run_has_other_plan(folder, planned.plan):
+            section["remarks"].append(
                 f"The run in {folder} had other settings or data. Only the curves are that run's."
             )
-        return figures | {
+        skipped_by_index = [row for source in planned.sources for row in islice(source.skipped(), _SKIPPED_ROWS_SHOWN)]
+        skipped_in_run = islice(logged_steps(folder / SKIPPED), _SKIPPED_ROWS_SHOWN)
+        return section | {
             "data": stage.config.data,
-            "tile_tokens": reader.tile.tokens,
-            "timeline": mix_over_the_run(one.plan),
-            "pack_views": some_packs(reader),
-            "sample_views": some_samples(reader),
-            "skipped_rows": [*before, *islice(logged_steps(folder / SKIPPED), SKIPPED_ROWS_PER_SOURCE)],
+            "tokens_per_tile": reader.tile.tokens,
+            "mix_chart": mix_chart(planned.plan),
+            "pack_views": pack_views(planned.plan),
+            "sample_views": sample_views(reader),
+            "skipped_rows": [*skipped_by_index, *skipped_in_run],
             "steps_done": max((line["step"] for line in logged_steps(folder / METRICS)), default=0),
-            "curves": curves(logged_steps(folder / METRICS)),
+            "metric_charts": metric_charts(logged_steps(folder / METRICS)),
         }
+
+
+def _run_has_other_plan(folder: Path, plan: Plan) -> bool:
+    """Return whether `folder` holds a run whose stored plan differs from `plan`."""
+    if not (folder / "plan").is_dir():
+        return False
+    stored = Plan(folder / "plan")
+    return stored.steps != plan.steps or stored.sources != plan.sources or stored.totals != plan.totals

@@ -1,131 +1,154 @@
-"""What `train` would do, worked out without weights and without touching the output folder."""
+"""Works out the figures of `plan`: each stage's steps, mix and memory, and the samples of one step."""
 
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from internvl_train.config import Stage
-from internvl_train.data.index.entry_table import EntryTable
-from internvl_train.data.plan.plan import Plan
-from internvl_train.data.plan.planner import write_plan
 from internvl_train.data.sources.skipped import EXAMPLES
 from internvl_train.errors import UserError
-from internvl_train.io.cache import cache_folder
-from internvl_train.model.blueprint import Blueprint, read_blueprint
 from internvl_train.report.memory_advice import memory_advice
-from internvl_train.train.planning import (
-    cost_of,
-    measure_sources,
-    measure_validation,
-    refuse_overlong,
-    remarks,
-    resolve,
+from internvl_train.report.plan_result import (
+    MixTotals,
+    PlanResult,
+    SourceTotals,
+    StagePlan,
+    StageSummary,
+    StepListing,
+    StepSample,
 )
+from internvl_train.report.planned_stage import PlannedStage, temporary_plan
+from internvl_train.train.planning import cost_of, remarks, resolve
 
-Figures = dict[str, Any]
-
-TOTALS = ("steps", "packs", "samples", "tokens", "tiles", "skipped")
-_SUMS = ("samples", "tokens", "tiles", "supervised", "weight", "skipped", "shrunk", "cut")
-_SHARES = {"sample_share": "samples", "token_share": "tokens", "loss_share": "weight"}
-
-
-@dataclass(frozen=True)
-class PlannedStage:
-    stage: Stage
-    blueprint: Blueprint
-    sources: list[EntryTable]
-    held_out: list[EntryTable]
-    plan: Plan
+# The fields of `MixTotals` that add up. The others are shares.
+_SUMMED_FIELDS = ("samples", "tokens", "tiles", "supervised", "weight", "skipped", "shrunk", "cut")
+_NO_CATEGORY = "(none)"
 
 
-@contextmanager
-def planned(stage: Stage) -> Iterator[PlannedStage]:
-    blueprint = read_blueprint(stage.stand_in)
-    sources, held_out = measure_sources(stage.config, blueprint), measure_validation(stage.config, blueprint)
-    # In the cache, since the system's temporary folder may be memory.
-    with tempfile.TemporaryDirectory(
-        dir=cache_folder(stage.config.data.cache_dir), ignore_cleanup_errors=True
-    ) as folder:
-        write_plan(Path(folder), sources, stage.config, cost_of(stage.config, blueprint))
-        refuse_overlong(Plan(Path(folder)), stage.config, blueprint)
-        yield PlannedStage(stage, blueprint, sources, held_out, Plan(Path(folder)))
-
-
-def preview(stages: list[Stage], world_size: int, gpu_gigabytes: float = 80) -> Figures:
-    """Sums over the stages, with each stage's own figures under `stages`."""
-    previews: list[Figures] = []
-    for stage in stages:
-        with planned(stage) as one:
-            pack = one.plan.largest(stage.config.data)
-            sample = one.plan.largest_sample(stage.config.data)
-            memory = memory_advice(stage.config, one.blueprint.config, pack, sample, world_size, gpu_gigabytes)
-            previews.append(summarise(one, world_size) | {"memory": memory})
-    sources = _grouped(item for stage in previews for item in stage["sources"].items())
-    return {key: sum(stage[key] for stage in previews) for key in TOTALS} | {"sources": sources, "stages": previews}
-
-
-def _grouped(named: Iterable[tuple[str, Figures]]) -> dict[str, Figures]:
-    """The sums for each name, and its shares of the whole."""
-    groups: dict[str, Figures] = {}
-    for name, figures in named:
-        groups[name] = {key: groups.get(name, {}).get(key, 0) + figures[key] for key in _SUMS}
-    for share, key in _SHARES.items():
-        whole = sum(group[key] for group in groups.values())
-        for group in groups.values():
-            group[share] = group[key] / whole
-    return groups
-
-
-def summarise(one: PlannedStage, world_size: int) -> Figures:
-    plan, config = one.plan, one.stage.config
-    sources = _grouped(
-        (source.name, source.counts | {key: totals[number] for key, totals in plan.totals.items()})
-        for number, source in enumerate(one.sources)
+def preview(stages: Sequence[Stage], world_size: int, gpu_gibibytes: float = 80) -> PlanResult:
+    """Plan each stage for `world_size` GPUs of that size, and add the stages up."""
+    plans = [_plan_stage(stage, world_size, gpu_gibibytes) for stage in stages]
+    source_counts = ((name, asdict(totals)) for plan in plans for name, totals in plan.sources.items())
+    return PlanResult(
+        steps=sum(plan.steps for plan in plans),
+        packs=sum(plan.packs for plan in plans),
+        samples=sum(plan.samples for plan in plans),
+        tokens=sum(plan.tokens for plan in plans),
+        tiles=sum(plan.tiles for plan in plans),
+        skipped=sum(plan.skipped for plan in plans),
+        sources=_totals_by_name(source_counts),
+        stages=plans,
     )
-    for source in one.sources:
-        passes = sources[source.name]["samples"] / source.counts["entries"]
-        sources[source.name] |= {"category": source.index.source.category, "passes": passes}
-    has_categories = any(source["category"] for source in sources.values())
-    sums = {key: sum(source[key] for source in sources.values()) for key in ("samples", "tokens", "tiles", "skipped")}
+
+
+def _plan_stage(stage: Stage, world_size: int, gpu_gibibytes: float) -> StagePlan:
+    with temporary_plan(stage) as planned:
+        largest_pack = planned.plan.largest(stage.config.data)
+        largest_sample = planned.plan.largest_sample(stage.config.data)
+        model_config = planned.blueprint.config
+        memory = memory_advice(stage.config, model_config, largest_pack, largest_sample, world_size, gpu_gibibytes)
+        return StagePlan(**vars(summarise_stage(planned, world_size)), memory=memory)
+
+
+def summarise_stage(planned: PlannedStage, world_size: int) -> StageSummary:
+    """Return the figures of a stage that both `plan` and `report` show."""
+    plan = planned.plan
+    config = planned.stage.config
+    sources = _source_totals(planned)
+    tokens = sum(source.tokens for source in sources.values())
+    tiles = sum(source.tiles for source in sources.values())
+    return StageSummary(
+        name=planned.stage.name,
+        steps=plan.steps,
+        packs=plan.packs,
+        samples=sum(source.samples for source in sources.values()),
+        tokens=tokens,
+        tiles=tiles,
+        skipped=sum(source.skipped for source in sources.values()),
+        token_fill=tokens / (plan.packs * config.data.pack_tokens),
+        tile_fill=tiles / (plan.packs * config.data.pack_tiles),
+        world_size=world_size,
+        idle_share=plan.idle_share(world_size),
+        busy_share=plan.busy_share(world_size, cost_of(config, planned.blueprint)),
+        sources=sources,
+        categories=_category_totals(sources),
+        validation_samples=sum(source.counts["entries"] for source in planned.validation_sources),
+        train=resolve(config, planned.blueprint, plan).train.model_dump(),
+        remarks=remarks(config, planned.blueprint, plan, world_size),
+        skipped_examples=[str(row) for source in planned.sources for row in islice(source.skipped(), EXAMPLES)],
+    )
+
+
+def _source_totals(planned: PlannedStage) -> dict[str, SourceTotals]:
+    """Join what the plan takes of each source with what the index skipped, shrank and cut."""
+    counts = {}
+    for source_number, source in enumerate(planned.sources):
+        in_plan = {field: by_source[source_number] for field, by_source in planned.plan.totals.items()}
+        counts[source.name] = source.counts | in_plan
+    mix = _totals_by_name(counts.items())
+
+    sources = {}
+    for source in planned.sources:
+        totals = mix[source.name]
+        passes = totals.samples / source.counts["entries"]
+        sources[source.name] = SourceTotals(**vars(totals), category=source.index.source.category, passes=passes)
+    return sources
+
+
+def _category_totals(sources: Mapping[str, SourceTotals]) -> dict[str, MixTotals]:
+    if not any(source.category for source in sources.values()):
+        return {}
+    return _totals_by_name((source.category or _NO_CATEGORY, asdict(source)) for source in sources.values())
+
+
+def _totals_by_name(named_counts: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, MixTotals]:
+    """Add up the counts that have the same name, and give each name its shares of the whole."""
+    sums_by_name: dict[str, dict[str, Any]] = {}
+    for name, counts in named_counts:
+        sums = sums_by_name.setdefault(name, dict.fromkeys(_SUMMED_FIELDS, 0))
+        for field in _SUMMED_FIELDS:
+            sums[field] += counts[field]
+    whole = {field: sum(sums[field] for sums in sums_by_name.values()) for field in _SUMMED_FIELDS}
     return {
-        "name": one.stage.name,
-        "steps": plan.steps,
-        "packs": plan.packs,
-        **sums,
-        "token_fill": sums["tokens"] / (plan.packs * config.data.pack_tokens),
-        "tile_fill": sums["tiles"] / (plan.packs * config.data.pack_tiles),
-        "world_size": world_size,
-        "idle_share": plan.idle_share(world_size),
-        "busy_share": plan.busy_share(world_size, cost_of(config, one.blueprint)),
-        "sources": sources,
-        "categories": _grouped(
-            (source["category"] or "(none)", source) for source in sources.values() if has_categories
-        ),
-        "validation_samples": sum(source.counts["entries"] for source in one.held_out),
-        "train": resolve(config, one.blueprint, plan).train.model_dump(),
-        "remarks": remarks(config, one.blueprint, plan, world_size),
-        "skipped_examples": [str(skip) for source in one.sources for skip in islice(source.skipped(), EXAMPLES)],
+        name: MixTotals(
+            **sums,
+            sample_share=sums["samples"] / whole["samples"],
+            token_share=sums["tokens"] / whole["tokens"],
+            loss_share=sums["weight"] / whole["weight"],
+        )
+        for name, sums in sums_by_name.items()
     }
 
 
-def preview_step(stages: list[Stage], step: int, world_size: int) -> Figures:
-    """The samples of that step in each stage that is long enough."""
-    samples, longest = [], 0
+def list_step(stages: Sequence[Stage], step: int, world_size: int) -> StepListing:
+    """Return the samples of that step in each stage that is long enough to have it."""
+    samples: list[StepSample] = []
+    last_step = 0
     for stage in stages:
-        with planned(stage) as one:
-            longest = max(longest, one.plan.steps)
-            for slot in range(one.plan.packs_in(step) if step <= one.plan.steps else 0):
-                for entry in one.plan.pack_entries(step, slot):
-                    index = one.sources[entry["source"]].index
-                    file, row = index.locate(int(entry["row"]))
-                    place = {"stage": stage.name, "pack": slot + 1, "rank": slot % world_size}
-                    sizes = {key: int(entry[key]) for key in ("tokens", "tiles", "supervised")}
-                    frames = int(entry["videos"]) * int(entry["frames"])
-                    samples.append(place | {"source": index.name, "file": file, "row": row, **sizes, "frames": frames})
+        with temporary_plan(stage) as planned:
+            last_step = max(last_step, planned.plan.steps)
+            if step <= planned.plan.steps:
+                samples += _step_samples(planned, step, world_size)
     if not samples:
-        raise UserError(f"--step: there is no step {step:,}. The last one is {longest:,}.")
-    return {"step": step, "samples": samples}
+        raise UserError(f"--step: there is no step {step:,}. The last one is {last_step:,}.")
+    return StepListing(step, samples)
+
+
+def _step_samples(planned: PlannedStage, step: int, world_size: int) -> Iterator[StepSample]:
+    for slot in range(planned.plan.packs_in(step)):
+        for entry in planned.plan.pack_entries(step, slot):
+            index = planned.sources[entry["source"]].index
+            file, row = index.locate(int(entry["row"]))
+            yield StepSample(
+                stage=planned.stage.name,
+                pack=slot + 1,
+                rank=slot % world_size,
+                source=index.name,
+                file=file,
+                row=row,
+                tokens=int(entry["tokens"]),
+                tiles=int(entry["tiles"]),
+                supervised=int(entry["supervised"]),
+                frames=int(entry["videos"]) * int(entry["frames"]),
+            )

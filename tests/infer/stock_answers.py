@@ -6,10 +6,11 @@ from pathlib import Path
 
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-folder, root, rows = sys.argv[1:]
-model, processor = AutoModelForImageTextToText.from_pretrained(folder), AutoProcessor.from_pretrained(folder)
+folder, root, rows_file = sys.argv[1:]
+model = AutoModelForImageTextToText.from_pretrained(folder)
+processor = AutoProcessor.from_pretrained(folder)
 answers = []
-for row in map(json.loads, Path(rows).read_text().splitlines()):
+for row in map(json.loads, Path(rows_file).read_text().splitlines()):
     content = [{"type": "image", "path": str(Path(root) / row["image"])}] if row["image"] else []
     content.append({"type": "text", "text": row["conversations"][0]["value"].removeprefix("<image>\n")})
     inputs = processor.apply_chat_template(

@@ -15,8 +15,8 @@ from internvl_train.config import ModelConfig
 from internvl_train.data.sources.rows.chats import question
 from internvl_train.data.sources.sample import File, Video
 from internvl_train.errors import UserError
+from internvl_train.infer.chain_of_thought import INSTRUCTION
 from internvl_train.infer.generation import AnswerGenerator
-from internvl_train.infer.reasoning import INSTRUCTION
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.pixels import Normalize
 from tests.builders import REFERENCE, read_lines, row, run, save_llm, write_config, write_source
@@ -31,7 +31,7 @@ ROWS = [
     row("<image>\nWhat is this?", "blue", image="c.png"),
     row("Describe the picture, if there is one.", "none"),
 ]
-OTHERS = [
+OTHER_ROWS = [
     row("<image>\nWhat is this?", "blue", "And now?", "still blue", image="c.png"),
     row("Count." + INSTRUCTION, "1 2\nAnswer: 2"),
     row("Go on.", "ab" * 30),
@@ -39,24 +39,31 @@ OTHERS = [
 
 
 @pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
+def temporary_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # Predictions go to the working directory.
 
 
 @pytest.fixture(scope="module", params=["bytes", "pieces"])
 def trained(request, tmp_path_factory, parts):
+    """Return a folder with rows.jsonl, its meta.json, and run/model, which has learned those rows."""
     folder = tmp_path_factory.mktemp("trained")
     model = parts | {"llm": save_llm(folder / "llm", "llama", request.param), "system_prompt": SYSTEM_PROMPT}
     sources = {"s": write_source(folder / "rows.jsonl", ROWS, max_dynamic_patch=3)}
     (folder / "meta.json").write_text(json.dumps(sources))
-    sources["others"] = write_source(folder / "others.jsonl", OTHERS, max_dynamic_patch=3)
+    sources["others"] = write_source(folder / "others.jsonl", OTHER_ROWS, max_dynamic_patch=3)
     return run(write_config(folder, sources, model, train={"max_steps": 200, "learning_rate": 5e-3})).parent
+
+
+def write_meta(folder, rows):
+    (folder / "meta.json").write_text(json.dumps({"s": write_source(folder / "rows.jsonl", rows)}))
+    return folder / "meta.json"
 
 
 def test_stock_transformers_gives_the_answers_and_stops(trained):
     script = [sys.executable, Path(__file__).with_name("stock_answers.py")]
     output = subprocess.check_output([*script, trained / "run" / "model", IMAGES, trained / "rows.jsonl"], timeout=300)
-    assert json.loads(output.splitlines()[-1]) == [one["conversations"][1]["value"] + "<|im_end|>" for one in ROWS]
+    expected = [learned["conversations"][1]["value"] + "<|im_end|>" for learned in ROWS]
+    assert json.loads(output.splitlines()[-1]) == expected
 
 
 @pytest.mark.parametrize("image", ["a.png", "b.png", "c.png"])
@@ -102,18 +109,13 @@ def test_eval_reads_other_containers_and_video(trained, tmp_path):
     assert [figures[key] for key in ("exact_match", "samples", "skipped")] == [0.5, 2, 1]
 
 
-def meta_of(folder, rows):
-    (folder / "meta.json").write_text(json.dumps({"s": write_source(folder / "rows.jsonl", rows)}))
-    return folder / "meta.json"
-
-
 def test_eval_scores_by_other_metrics_and_saves_its_predictions(trained, tmp_path):
     rows = [
         row("What is this?", "?", image="c.png") | {"answers": ["Blue.", "blue", "red", "red"], "id": 7},
         row("What is this?", "?", image="a.png") | {"answers": [{"answer": "a red circus"}] * 10},
         row("What is this?", "one answer is too few", image="a.png"),
     ]
-    arguments = [trained / "run" / "model", meta_of(tmp_path, rows), "--metric", "anls", "--metric", "vqa_accuracy"]
+    arguments = [trained / "run" / "model", write_meta(tmp_path, rows), "--metric", "anls", "--metric", "vqa_accuracy"]
     figures = json.loads(command("eval", *arguments, "--json"))
     expected = {"exact_match": 0.5, "anls": (1 + 10 / 12) / 2, "vqa_accuracy": 0.5 / 2, "skipped": 1}
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
@@ -129,27 +131,17 @@ def test_eval_scores_by_other_metrics_and_saves_its_predictions(trained, tmp_pat
 
 def test_eval_reads_a_chain_of_thought_and_counts_loops(trained, tmp_path):
     model = trained / "run" / "model"
-    assert (
-        json.loads(command("eval", model, meta_of(tmp_path, [row("Count.", "2")]), "--cot", "--json"))["exact_match"]
-        == 1
-    )
-    meta = meta_of(tmp_path, [row("Go on.", "no"), ROWS[0]])
+    meta = write_meta(tmp_path, [row("Count.", "2")])
+    assert json.loads(command("eval", model, meta, "--cot", "--json"))["exact_match"] == 1
+    meta = write_meta(tmp_path, [row("Go on.", "no"), ROWS[0]])
     assert json.loads(command("eval", model, meta, "--max-new-tokens", 40, "--json"))["looping"] == 0.5
 
 
 @pytest.mark.parametrize("trained", ["bytes"], indirect=True)
 def test_votes_are_the_same_on_two_ranks_as_in_one_process(trained, tmp_path):
     rows = [*ROWS, "{", row("?", "lost", image="gone.png"), *ROWS]
-    arguments = [
-        "eval",
-        trained / "run" / "model",
-        meta_of(tmp_path, rows),
-        "--votes",
-        9,
-        "--temperature",
-        1.2,
-        "--json",
-    ]
+    meta = write_meta(tmp_path, rows)
+    arguments = ["eval", trained / "run" / "model", meta, "--votes", 9, "--temperature", 1.2, "--json"]
     alone = json.loads(command(*arguments, "--output", "alone.jsonl"))
     assert json.loads(launch("torchrun", *arguments, "--output", tmp_path / "two.jsonl").stdout) == alone
     lines = read_lines(tmp_path / "alone.jsonl")
@@ -158,10 +150,9 @@ def test_votes_are_the_same_on_two_ranks_as_in_one_process(trained, tmp_path):
     assert any(len(set(line["generated"])) > 1 for line in lines)
     for line in lines:
         votes = [text.strip().lower() for text in line["generated"]]
-        assert (len(votes), votes.count(line["answer"].strip().lower())) == (
-            9,
-            max(map(votes.count, filter(None, votes))),
-        )
+        assert len(votes) == 9
+        most_votes = max(votes.count(vote) for vote in votes if vote)
+        assert votes.count(line["answer"].strip().lower()) == most_votes
 
 
 def test_chat_holds_a_conversation(trained):
@@ -170,40 +161,44 @@ def test_chat_holds_a_conversation(trained):
 
 
 def test_chat_takes_a_video_and_several_images(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        AnswerGenerator, "answer", lambda _, prompts, __: [str([len(tiles) for tiles in prompts[0].tiles])]
-    )
+    def answer_with_tile_counts(generator, prompts, token_limits):
+        return [str([len(tiles) for tiles in prompts[0].tiles])]
+
+    monkeypatch.setattr(AnswerGenerator, "generate_greedily", answer_with_tile_counts)
     media = ["--video", write_video(tmp_path / "a.mp4", 9), "--image", IMAGES / "a.png", "--image", IMAGES / "b.png"]
     assert command("chat", trained / "run" / "model", *media, "--frames", 3, "?") == f"{[1] * 5}\n"
 
 
 def test_the_stock_processor_on_several_images_and_on_video(trained):
-    """As the manual says: with the divided limit, and with frames as labelled images. Its own video form differs."""
+    """It matches ours given the tile limit divided among the images, and frames as labelled images, as the docs say.
+
+    Its own form for a video differs only in the frames' labels.
+    """
     folder = trained / "run" / "model"
-    blueprint, processor = read_blueprint(ModelConfig(path=str(folder))), AutoProcessor.from_pretrained(folder)
+    blueprint = read_blueprint(ModelConfig(path=str(folder)))
+    processor = AutoProcessor.from_pretrained(folder)
     files = [File(str(IMAGES / name)) for name in ("a.png", "b.png", "c.png")]
     images = [Image.open(file.name) for file in files]
 
-    def text(content):
+    def chat_text(content):
         return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
-    def same(ours, stock):
+    def are_equal(ours, stock):
         pixels = Normalize(blueprint.preprocessing)(torch.cat(ours.tiles))
-        return stock["input_ids"][0].tolist() == ours.ids.tolist() and torch.allclose(
-            stock["pixel_values"], pixels, atol=1e-5
-        )
+        has_same_ids = stock["input_ids"][0].tolist() == ours.ids.tolist()
+        return has_same_ids and torch.allclose(stock["pixel_values"], pixels, atol=1e-5)
 
-    ask = partial(processor, return_tensors="pt")
+    process = partial(processor, return_tensors="pt")
     several = AnswerGenerator(blueprint).prompt(question("Compare.", files), max_tiles=6)
-    listed = text([*[{"type": "image"}] * 3, {"type": "text", "text": "Compare."}])
-    assert same(several, ask(text=listed, images=images, max_patches=6 // 3))
-    assert not same(several, ask(text=listed, images=images, max_patches=6))
+    listed = chat_text([*[{"type": "image"}] * 3, {"type": "text", "text": "Compare."}])
+    assert are_equal(several, process(text=listed, images=images, max_patches=6 // 3))
+    assert not are_equal(several, process(text=listed, images=images, max_patches=6))
 
     video = AnswerGenerator(blueprint).prompt(question("What happens?", [Video(tuple(files))]), frames=3)
     frames = "".join(f"Frame-{number}: <IMG_CONTEXT>\n" for number in (1, 2, 3))
-    assert same(video, ask(text=text(frames + "What happens?"), images=images, crop_to_patches=False))
-    native = ask(
-        text=text("<video>\nWhat happens?"),
+    assert are_equal(video, process(text=chat_text(frames + "What happens?"), images=images, crop_to_patches=False))
+    native = process(
+        text=chat_text("<video>\nWhat happens?"),
         videos=[[image.resize((56, 56)) for image in images]],
         do_sample_frames=False,
     )

@@ -1,4 +1,4 @@
-"""Each metric against its published definition, worked out by hand or by another library."""
+"""Each metric against its published definition, with values that are worked out from it or by another library."""
 
 import random
 
@@ -7,9 +7,11 @@ import torch
 from torchvision.ops import box_iou
 
 from internvl_train.errors import BadSample
+from internvl_train.infer.chain_of_thought import final_answer
+from internvl_train.infer.looping import ends_in_loop
 from internvl_train.infer.metrics import METRICS, Truth
-from internvl_train.infer.reasoning import final_answer, loops, majority
-from internvl_train.infer.vqa import normalised
+from internvl_train.infer.voting import majority_answer
+from internvl_train.infer.vqa_normalization import normalize_vqa_answer
 
 CHOICES = "Which animal?\nA. a cat\nB. dog\nC. I\nAnswer with a letter."
 
@@ -25,7 +27,7 @@ def test_vqa_accuracy_of_ten_annotators(agreeing, accuracy):
 
 
 @pytest.mark.parametrize(
-    ("answer", "plain"),
+    ("answer", "normalized"),
     [
         ("3.5 m.", "3.5 m"),
         ("1,000", "1000"),
@@ -37,8 +39,8 @@ def test_vqa_accuracy_of_ten_annotators(agreeing, accuracy):
         ("well, its ill", "well its ill"),
     ],
 )
-def test_vqa_normalisation(answer, plain):
-    assert normalised(answer) == plain
+def test_vqa_normalisation(answer, normalized):
+    assert normalize_vqa_answer(answer) == normalized
 
 
 @pytest.mark.parametrize(
@@ -89,9 +91,10 @@ def test_multiple_choice(expected):
         "B, the dog",
     ]
     wrong = ["A", "Both", "A big dog", "I", "(A) or (B)", "", "E", "The answer is Bob"]
-    assert [score("multiple_choice", answer, expected, question=CHOICES) for answer in right + wrong] == [1] * 11 + [
-        0
-    ] * 8
+    for answer in right:
+        assert score("multiple_choice", answer, expected, question=CHOICES) == 1, answer
+    for answer in wrong:
+        assert score("multiple_choice", answer, expected, question=CHOICES) == 0, answer
 
 
 @pytest.mark.parametrize("question", ["Which?\nA. cat B. dog", "Q: Which? (A) cat (B) dog", "Which?"])
@@ -99,14 +102,22 @@ def test_letters_count_where_the_options_cannot_be_read(question):
     assert [score("multiple_choice", answer, "B", question=question) for answer in "AB"] == [0, 1]
 
 
+def random_box(rng):
+    left = rng.randrange(500)
+    top = rng.randrange(500)
+    return [left, top, left + rng.randint(1, 500), top + 400]
+
+
 def test_box_iou_is_torchvisions():
-    draws = random.Random(0)
+    rng = random.Random(0)
     for _ in range(100):
-        one, other = (
-            [x := draws.randrange(500), y := draws.randrange(500), x + draws.randint(1, 500), y + 400] for _ in "ab"
-        )
-        found = score("box_iou", f"<ref>2 cats</ref><box>[{one}]</box>", str(other))
-        assert found == pytest.approx(box_iou(torch.tensor([one]), torch.tensor([other])).item(), abs=1e-6)
+        box = random_box(rng)
+        expected_box = random_box(rng)
+        iou = score("box_iou", f"<ref>2 cats</ref><box>[{box}]</box>", str(expected_box))
+        assert iou == pytest.approx(box_iou(torch.tensor([box]), torch.tensor([expected_box])).item(), abs=1e-6)
+
+
+def test_box_accuracy_needs_an_iou_of_one_half():
     answers = ["[[0, 0, 10, 5]]", "[[0, 0, 10, 4]]", "[[10, 10, 0, 0]]", "none"]
     assert [score("box_accuracy", answer, "[[0,0,10,10]]") for answer in answers] == [1, 0, 0, 0]
 
@@ -140,18 +151,21 @@ def test_the_final_answer(text, answer):
     assert final_answer(text) == answer
 
 
-def test_the_majority_counts_meanings_and_the_first_wins_a_tie():
-    assert majority(["x", "", "", "", "Cat", "cat"], str.lower) == "Cat"
-    assert majority(["b", "a", "a", "b"], str.lower) == "b"
+def test_the_majority_counts_keys_and_the_first_wins_a_tie():
+    assert majority_answer(["x", "", "", "", "Cat", "cat"], str.lower) == "Cat"
+    assert majority_answer(["b", "a", "a", "b"], str.lower) == "b"
 
 
-def test_loops():
+def test_only_a_long_repetition_at_the_end_is_a_loop():
     looping = ["Well: " + "it is red, and " * 5 + "it is", "的" * 30, "1. x\n" + "- same line\n" * 4]
-    sound = [
+    not_looping = [
         "",
         "1000000000",
         "ha ha ha ha",
         "".join(f"| row {row} | 0 |\n" for row in range(30)),
         "yes " * 9 + "or no",
     ]
-    assert [loops(text) for text in looping + sound] == [True] * 3 + [False] * 5
+    for text in looping:
+        assert ends_in_loop(text), text
+    for text in not_looping:
+        assert not ends_in_loop(text), text

@@ -1,0 +1,166 @@
+"""Picks the packs and samples that the page shows. Samples come through the loader, so they are what the model gets."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from io import BytesIO
+from itertools import groupby, islice
+from typing import Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from internvl_train.data.index.tokenizing import UNSUPERVISED
+from internvl_train.data.loader.reader import PackReader
+from internvl_train.data.loader.rendering import Picture, Rendered
+from internvl_train.data.plan.plan import Plan
+from internvl_train.data.tables import Table
+from internvl_train.errors import BadSample
+from internvl_train.report.charts import data_url
+
+_PACKS_SHOWN = 12
+_SAMPLES_PER_SOURCE = 3
+# These limits keep the page small, whatever the samples hold.
+_MAX_IMAGES = 32
+_MAX_SPANS = 200
+_MAX_SPAN_CHARACTERS = 1500
+_MAX_TILE_PIXELS = 112
+_JPEG_QUALITY = 85
+_ENTRIES_PER_SCAN = 2**20
+
+# `context` is text without a loss, and a `note` is ours and no part of the sample. The page uses these as CSS classes.
+SpanKind = Literal["supervised", "context", "image", "note"]
+
+
+class PackView(NamedTuple):
+    """One pack, which the page draws as a bar of its samples."""
+
+    step: int
+    # It counts from 1 within the step.
+    number: int
+    entries: Table
+
+
+class ImageView(NamedTuple):
+    """An image or a frame, as data URLs of its tiles put together and of its thumbnail tile."""
+
+    grid: str
+    columns: int
+    rows: int
+    thumbnail: str | None
+
+
+class TextSpan(NamedTuple):
+    """Neighbouring tokens of one kind, as text."""
+
+    kind: SpanKind
+    text: str
+
+
+@dataclass
+class SampleView:
+    """One sample as the model gets it, or the reason why it fails to load."""
+
+    file: str
+    row: int
+    entry: np.void
+    problem: str = ""
+    images: list[ImageView] = field(default_factory=list)
+    images_not_shown: int = 0
+    spans: list[TextSpan] = field(default_factory=list)
+
+
+def pack_views(plan: Plan) -> list[PackView]:
+    """Return some packs, evenly spaced over the run."""
+    pack_numbers = np.linspace(0, plan.packs - 1, min(plan.packs, _PACKS_SHOWN)).round().astype(int)
+    views = []
+    for pack_number in pack_numbers.tolist():
+        step, slot = plan.place_of(pack_number)
+        # The entries are copied, because the plan's files are deleted before the page is written.
+        views.append(PackView(step, slot + 1, np.array(plan.pack_entries(step, slot))))
+    return views
+
+
+def sample_views(reader: PackReader) -> dict[str, list[SampleView]]:
+    """Return each source's first samples in the run. The run's order is a shuffle, so they are a fair pick."""
+    return {
+        name: [_sample_view(reader, entry) for entry in entries]
+        for name, entries in zip(reader.plan.sources, _first_entries(reader), strict=True)
+    }
+
+
+def _first_entries(reader: PackReader) -> list[list[np.void]]:
+    """Return, for each source, the entries of the first few different rows that the plan takes from it."""
+    plan = reader.plan
+    source_sizes = [len(reader.indexes[name].samples) for name in plan.sources]
+    wanted = np.minimum(_SAMPLES_PER_SOURCE, np.minimum(source_sizes, plan.totals["samples"]))
+    entries_by_row: list[dict[int, np.void]] = [{} for _ in plan.sources]
+    for start in range(0, len(plan.entries), _ENTRIES_PER_SCAN):
+        unfilled = [number for number, picked in enumerate(entries_by_row) if len(picked) < wanted[number]]
+        if not unfilled:
+            break
+        entries = plan.entries[start : start + _ENTRIES_PER_SCAN]
+        for source_number in unfilled:
+            source_entries = entries[entries["source"] == source_number]
+            _, first_positions = np.unique(source_entries["row"], return_index=True)
+            for position in np.sort(first_positions)[:_SAMPLES_PER_SOURCE]:
+                entry = source_entries[position].copy()
+                entries_by_row[source_number].setdefault(int(entry["row"]), entry)
+    return [list(picked.values())[:_SAMPLES_PER_SOURCE] for picked in entries_by_row]
+
+
+def _sample_view(reader: PackReader, entry: np.void) -> SampleView:
+    file, row = reader.index_of(entry).locate(int(entry["row"]))
+    try:
+        rendered = reader.load(entry, np.random.default_rng(0))
+    except BadSample as error:
+        return SampleView(file, row, entry, problem=str(error))
+    images = [_image_view(picture) for picture in rendered.pictures[:_MAX_IMAGES]]
+    spans = list(islice(_text_spans(reader, rendered), _MAX_SPANS + 1))
+    if len(spans) > _MAX_SPANS:
+        spans[-1] = TextSpan("note", "the rest is not shown")
+    images_not_shown = len(rendered.pictures) - len(images)
+    return SampleView(file, row, entry, images=images, images_not_shown=images_not_shown, spans=spans)
+
+
+def _image_view(picture: Picture) -> ImageView:
+    grid_tiles = picture.tiles
+    thumbnail = None
+    if len(picture.tiles) > 1:  # A grid of several tiles is followed by a thumbnail of the whole image.
+        grid_tiles = picture.tiles[:-1]
+        thumbnail = _jpeg_url(picture.tiles[-1:], rows=1)
+    rows = len(grid_tiles) // picture.columns
+    return ImageView(_jpeg_url(grid_tiles, rows), picture.columns, rows, thumbnail)
+
+
+def _jpeg_url(tiles: Tensor, rows: int) -> str:
+    """Put `tiles` ([rows * columns, 3, size, size], uint8) together as one small image, and return its data URL."""
+    size = tiles.shape[-1]
+    columns = len(tiles) // rows
+    grid = tiles.view(rows, columns, 3, size, size).permute(0, 3, 1, 4, 2)  # [rows, size, columns, size, 3]
+    image = Image.fromarray(grid.reshape(rows * size, columns * size, 3).numpy())
+    image.thumbnail((columns * _MAX_TILE_PIXELS, rows * _MAX_TILE_PIXELS))
+    jpeg = BytesIO()
+    image.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
+    return data_url("jpeg", jpeg.getvalue())
+
+
+def _text_spans(reader: PackReader, rendered: Rendered) -> Iterator[TextSpan]:
+    """Yield the sample's text, split where the kind of token changes. A long span loses its middle."""
+
+    def kind_of(token_and_label: tuple[int, int]) -> SpanKind:
+        token, label = token_and_label
+        if token == reader.chat.image_context_id:
+            return "image"
+        return "context" if label == UNSUPERVISED else "supervised"
+
+    for kind, tokens_and_labels in groupby(zip(rendered.text.ids, rendered.text.labels, strict=True), kind_of):
+        token_ids = [token for token, _ in tokens_and_labels]
+        text = f"{len(token_ids):,} image tokens" if kind == "image" else reader.chat.decode(token_ids)
+        if len(text) <= _MAX_SPAN_CHARACTERS:
+            yield TextSpan(kind, text)
+        else:
+            half = _MAX_SPAN_CHARACTERS // 2
+            yield TextSpan(kind, text[:half])
+            yield TextSpan("note", f"{len(text) - 2 * half:,} more characters")
+            yield TextSpan(kind, text[-half:])

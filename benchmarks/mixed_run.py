@@ -81,11 +81,11 @@ def main() -> None:
         }
         (folder / "config.json").write_text(json.dumps(config))
         stages = load_stages(folder / "config.json")
-        planned = preview(stages, world_size=1)["sources"]
+        planned = preview(stages, world_size=1).sources
         train(stages)
     print(f"Planned / realised:\n| Source | {' | '.join(KEYS)} |\n|---|---|---|---|---|")
     for source, figures in planned.items():
-        print(f"| {source} | {' | '.join(f'{figures[key]:,} / {realised[source][key]:,}' for key in KEYS)} |")
+        print(f"| {source} | {' | '.join(f'{getattr(figures, key):,} / {realised[source][key]:,}' for key in KEYS)} |")
 
 
 if __name__ == "__main__":

@@ -135,13 +135,13 @@ def test_an_llm_with_routed_experts_has_an_estimate(tmp_path, parts, precision, 
 def test_the_settings_that_plan_names_do_fit(tmp_path, gpus, gibibytes, named):
     own, model = ["engine.backend=ddp", "engine.activation_checkpointing=false"], model_config("8B")
     advice = memory_advice(config_with(tmp_path, *own), model, FULL_PACK, FULL_PACK, gpus, gibibytes)
-    assert not advice["fits"]
-    assert named in " ".join(option["settings"] for option in advice["settings_that_fit"])
-    for option in advice["settings_that_fit"]:
-        config = config_with(tmp_path, *own, *option["settings"].split())
+    assert not advice.fits
+    assert named in " ".join(option.settings for option in advice.settings_that_fit)
+    for option in advice.settings_that_fit:
+        config = config_with(tmp_path, *own, *option.settings.split())
         pack = PackSize(config.data.pack_tokens, config.data.pack_tiles, 2000 * config.data.pack_tokens // 16384)
         again = memory_advice(config, model, pack, pack, gpus, gibibytes)
-        assert (again["fits"], again["engine"], again["bytes"]) == (True, option["engine"], option["bytes"])
+        assert (again.fits, again.engine, again.bytes) == (True, option.engine, option.bytes)
 
 
 def test_plan_shows_the_memory(tmp_path):

@@ -47,16 +47,16 @@ def test_stages_chain_and_the_plan_tells_the_truth(tmp_path, parts):
     assert not (tmp_path / "run").exists()
     folder = run(config).parent
 
-    for stage in planned["stages"]:
-        lines = read_metrics(folder / stage["name"])
-        assert [line["step"] for line in lines] == list(range(1, stage["steps"] + 1))
+    for stage in planned.stages:
+        lines = read_metrics(folder / stage.name)
+        assert [line["step"] for line in lines] == list(range(1, stage.steps + 1))
         for key in ("packs", "samples", "tokens", "tiles"):
-            assert sum(line[key] for line in lines) == stage[key]
-        assert yaml.safe_load((folder / stage["name"] / "config.yaml").read_text())["train"] == stage["train"]
-        assert [(skip["source"], skip["row"]) for skip in read_lines(folder / stage["name"] / "skipped.jsonl")] == [
+            assert sum(line[key] for line in lines) == getattr(stage, key)
+        assert yaml.safe_load((folder / stage.name / "config.yaml").read_text())["train"] == stage.train
+        assert [(skip["source"], skip["row"]) for skip in read_lines(folder / stage.name / "skipped.jsonl")] == [
             ("b", 2)
         ]
-    assert {name: source["samples"] for name, source in planned["stages"][0]["sources"].items()} == {"a": 12, "b": 1}
+    assert {name: source.samples for name, source in planned.stages[0].sources.items()} == {"a": 12, "b": 1}
     warmup, vit, swapped = (weights(folder / name) for name in ("warmup", "vit", "other"))
     vision = [name for name in vit if "vision_tower" in name]
     assert all(torch.equal(vit[name], swapped[name]) for name in vision)

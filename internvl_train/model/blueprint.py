@@ -1,35 +1,41 @@
-"""All that is known of a model before its weights are read. Planning needs no more than this."""
+"""A blueprint is all that is known of a model before its weights are read. Planning needs no more than this.
+
+A model is either whole (`model.path`: a complete InternVL) or assembled (`model.vision` and `model.llm`, joined by
+a new projector).
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    InternVLConfig,
-    PreTrainedConfig,
-)
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, InternVLConfig, PreTrainedConfig
 
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
 from internvl_train.model.estimates.sizes import Sizes
-from internvl_train.model.formats import internlm2, layouts, original
+from internvl_train.model.formats import internlm2, original_layout, original_reader, readers
+from internvl_train.model.formats.layouts import Preprocessing, read_preprocessing
 from internvl_train.model.formats.pretrained import PretrainedFiles
-from internvl_train.model.formats.tokenizer import load_tokenizer, own_system_prompt, with_image_tokens
-from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, TURN_END, TURN_START
+from internvl_train.model.formats.tokenizer import load_tokenizer, template_system_prompt, with_image_tokens
+from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START
+
+_CONTROL_TOKENS = (TURN_START, TURN_END, IMAGE_START, IMAGE_END, IMAGE_CONTEXT)
+_PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 @dataclass(frozen=True)
 class Blueprint:
+    """This holds a model's config and tokenizer as training will use them, and says where its weights are."""
+
     config: InternVLConfig
     tokenizer: Any
     system_prompt: str
-    preprocessing: layouts.Preprocessing
-    # The whole model, or the one that gives the ViT.
+    preprocessing: Preprocessing
+    # These are the files of the whole model, or of the model that gives an assembled one its ViT.
     base: PretrainedFiles
-    # Set when the model is assembled.
+    # This is None unless the model is assembled.
     llm: PretrainedFiles | None
+    # The stored tokenizer lacks these tokens, so their embeddings are still to be initialised.
     new_token_ids: list[int]
 
     @property
@@ -45,48 +51,56 @@ class Blueprint:
         return Sizes.of(self.config)
 
     def weights_fingerprint(self) -> str:
-        return "+".join(part.fingerprint() for part in (self.base, self.llm) if part)
+        """Return a checksum that identifies the pretrained weights. This downloads them if need be."""
+        return "+".join(files.fingerprint() for files in (self.base, self.llm) if files)
 
 
 def read_blueprint(settings: ModelConfig) -> Blueprint:
+    """Read the config and tokenizer of the model that `settings` names, and refuse a model that cannot train."""
     base = PretrainedFiles(settings.path or str(settings.vision))
     llm = PretrainedFiles(settings.llm) if settings.llm else None
-    config = _assembled_config(base, llm) if llm else layouts.whole_config(base)
-    _refuse_unpackable(config.text_config, llm or base)
+    text_files = llm or base
+
+    config = _assembled_config(base, llm) if llm else readers.whole_config(base)
+    _refuse_unpackable(config.text_config, text_files)
     _set_tile_size(config, settings.tile_size)
 
-    stored_tokenizer = load_tokenizer(llm or base)
-    if llm is None and base.model_type == original.WHOLE_MODEL_TYPE:
-        system_prompt = original.system_prompt(base.config)
-    else:
-        system_prompt = own_system_prompt(llm or base, stored_tokenizer)
-    if llm:  # An LLM's own prompt introduces another assistant, one without eyes.
-        system_prompt = ""
+    stored_tokenizer = load_tokenizer(text_files)
+    system_prompt = _default_system_prompt(base, llm, stored_tokenizer)
     tokenizer, new_token_ids = with_image_tokens(stored_tokenizer, settings.new_tokens)
     _set_token_ids(config, tokenizer, new_token_ids)
-    missing = " ".join(token for token in tokenizer.convert_ids_to_tokens(new_token_ids) if token in ADDED_TOKENS)
-    if missing and not llm:
-        raise UserError(f"{base.name}: its tokenizer lacks {missing}. Restore the model's own tokenizer files.")
+    if not llm:
+        _refuse_missing_image_tokens(base, tokenizer.convert_ids_to_tokens(new_token_ids))
 
     # A checkpoint's config may name an attention kernel to download, which would run its code.
     config._attn_implementation = "sdpa"
     if settings.system_prompt is not None:
         system_prompt = settings.system_prompt
-    if any(token in system_prompt for token in (TURN_START, TURN_END, *ADDED_TOKENS[:3])):
+    if any(token in system_prompt for token in _CONTROL_TOKENS):
         raise UserError("model.system_prompt: holds a control token, which a server would not keep as text. Remove it.")
-    return Blueprint(config, tokenizer, system_prompt, layouts.preprocessing(base), base, llm, new_token_ids)
+    return Blueprint(
+        config=config,
+        tokenizer=tokenizer,
+        system_prompt=system_prompt,
+        preprocessing=read_preprocessing(base),
+        base=base,
+        llm=llm,
+        new_token_ids=new_token_ids,
+    )
 
 
 def _assembled_config(vision: PretrainedFiles, llm: PretrainedFiles) -> InternVLConfig:
-    vision_config = layouts.vision_config(vision)
+    """Return the config of an InternVL that is made of this ViT and this LLM."""
+    vision_config = readers.vision_config(vision)
     try:
         if llm.model_type == internlm2.MODEL_TYPE:
-            text_config = original.llm_config(llm, llm.config)
+            text_config = original_reader.llm_config(llm, llm.config)
         else:
             text_config = AutoConfig.from_pretrained(llm.folder, trust_remote_code=False)
-    except ValueError:
+    except ValueError:  # transformers does not know this kind of model.
         text_config = None
-    if type(text_config) not in MODEL_FOR_CAUSAL_LM_MAPPING or "text_config" in text_config.sub_configs:
+    is_causal_lm = type(text_config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_causal_lm or "text_config" in text_config.sub_configs:
         raise UserError(
             f"{llm.name}: a `{llm.model_type}` model is not a text-only causal LM of transformers. "
             "Set model.llm to one, such as Qwen2.5-Instruct or SmolLM2-Instruct."
@@ -97,31 +111,55 @@ def _assembled_config(vision: PretrainedFiles, llm: PretrainedFiles) -> InternVL
     )
 
 
-def _refuse_unpackable(text_config: PreTrainedConfig, model: PretrainedFiles) -> None:
+def _default_system_prompt(base: PretrainedFiles, llm: PretrainedFiles | None, tokenizer: Any) -> str:
+    """Return the system prompt that applies unless `model.system_prompt` is set."""
+    if llm:
+        template_system_prompt(llm, tokenizer)  # This refuses a template that is not ChatML.
+        return ""  # An LLM's prompt introduces another assistant, one that cannot see images.
+    if base.model_type == original_layout.WHOLE_MODEL_TYPE:
+        return original_reader.system_prompt(base.config)
+    return template_system_prompt(base, tokenizer)
+
+
+def _refuse_unpackable(text_config: PreTrainedConfig, files: PretrainedFiles) -> None:
     layer_types = set(getattr(text_config, "layer_types", None) or ())
-    if others := layer_types - {"full_attention", "sliding_attention"}:
+    unpackable = layer_types - _PACKABLE_LAYER_TYPES
+    if unpackable:
         raise UserError(
-            f"{model.name}: its {', '.join(sorted(others))} layers would carry one packed sample into the next. "
+            f"{files.name}: its {', '.join(sorted(unpackable))} layers would carry one packed sample into the next. "
             "Use an LLM with attention layers only."
         )
 
 
+def _refuse_missing_image_tokens(files: PretrainedFiles, new_tokens: list[str]) -> None:
+    """Refuse a whole model whose tokenizer lacks any of the tokens that every InternVL has."""
+    missing = " ".join(token for token in new_tokens if token in ADDED_TOKENS)
+    if missing:
+        raise UserError(f"{files.name}: its tokenizer lacks {missing}. Restore the model's own tokenizer files.")
+
+
 def _set_tile_size(config: InternVLConfig, tile_size: int | None) -> None:
-    vision = config.vision_config
-    size = tile_size or vision.image_size[0]
-    pixels_per_token = round(vision.patch_size[0] / config.downsample_ratio)
+    """Set a tile's side in pixels, which is the ViT's by default, and the number of tokens that it becomes."""
+    vision_config = config.vision_config
+    size = tile_size or vision_config.image_size[0]
+    pixels_per_token = round(vision_config.patch_size[0] / config.downsample_ratio)
     if size % pixels_per_token:
         nearest = max(1, round(size / pixels_per_token)) * pixels_per_token
         raise UserError(f"model.tile_size: {size} is not a multiple of {pixels_per_token}. Set it to {nearest}.")
-    vision.image_size = (size, size)
+    vision_config.image_size = (size, size)
     config.image_seq_length = (size // pixels_per_token) ** 2
 
 
 def _set_token_ids(config: InternVLConfig, tokenizer: Any, new_token_ids: list[int]) -> None:
-    text = config.text_config
+    """Make the config's token ids and vocabulary size agree with the extended tokenizer."""
+    text_config = config.text_config
     config.image_token_id = tokenizer.convert_tokens_to_ids(IMAGE_CONTEXT)
-    # Many LLMs have spare rows, which the new tokens take first.
-    text.vocab_size = max(text.vocab_size, max(tokenizer.convert_tokens_to_ids(list(ADDED_TOKENS)) + new_token_ids) + 1)
+
+    # Many LLMs have spare embedding rows, which the new tokens take first.
+    highest_id = max(tokenizer.convert_tokens_to_ids(list(ADDED_TOKENS)) + new_token_ids)
+    text_config.vocab_size = max(text_config.vocab_size, highest_id + 1)
+
     # The padding token's embedding gets no gradient, and some LLMs pad with the token that ends each turn.
-    if getattr(text, "pad_token_id", None) in tokenizer.convert_tokens_to_ids([TURN_START, TURN_END]):
-        text.pad_token_id = None
+    turn_token_ids = tokenizer.convert_tokens_to_ids([TURN_START, TURN_END])
+    if getattr(text_config, "pad_token_id", None) in turn_token_ids:
+        text_config.pad_token_id = None

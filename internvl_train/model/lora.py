@@ -1,4 +1,7 @@
-"""LoRA through peft: adding adapters, saving them as peft does, and merging them one weight at a time."""
+"""This module does LoRA through peft: it adds adapters, merges them one weight at a time, and saves and reads them.
+
+A "part" is `vision`, `projector`, `llm` or `embeddings`. The ViT and the LLM can each have a LoRA rank.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -16,52 +19,37 @@ from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.formats.pretrained import read_tensors
 from internvl_train.model.formats.renaming import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
-from internvl_train.model.formats.weight_files import write_file
+from internvl_train.model.formats.safetensors_writer import TensorSpec, write_file
 from internvl_train.model.layers import layers_of
 from internvl_train.model.weight_map import WeightMap
 
-# Covers the record, which names the model that an adapter belongs to. The other two files are peft's.
-ADAPTER_FORMAT = 1
-RECORD, _WEIGHTS = "internvl_train.json", "adapter_model.safetensors"
-_STORED_PREFIX = "base_model.model."
-_MODULES = {"vision": [VISION], "projector": [PROJECTOR], "llm": [LLM], "embeddings": [EMBEDDINGS, HEAD]}
+# The record names the model that an adapter belongs to. The other two files of an adapter's folder are peft's.
+RECORD_FILE = "internvl_train.json"
+RECORD_FORMAT = 1
+_WEIGHTS_FILE = "adapter_model.safetensors"
+# Every name in peft's weights file starts with this.
+_PEFT_PREFIX = "base_model.model."
 
-TensorOf = Callable[[str], Tensor]
+_PREFIXES_BY_PART = {"vision": [VISION], "projector": [PROJECTOR], "llm": [LLM], "embeddings": [EMBEDDINGS, HEAD]}
+_DEFAULT_ALPHA_PER_RANK = 2
 
 
-def adaptable(part: nn.Module) -> list[nn.Linear]:
+def adaptable_linears(part: nn.Module) -> list[nn.Linear]:
+    """Return the linear layers that LoRA adapts in a ViT or an LLM: all that lie inside its transformer layers."""
     return [module for layer in layers_of(part) for module in layer.modules() if isinstance(module, nn.Linear)]
 
 
 def scales_of(train: TrainConfig) -> dict[str, float]:
-    """By part, what its adapters' product is multiplied with."""
-    return {part: (train.lora_alpha or 2 * rank) / rank for part, rank in train.lora_ranks.items()}
-
-
-def _peft_config(vlm: Any, train: TrainConfig) -> Any:
-    from peft import LoraConfig
-
-    parts, scales = {"vision": vlm.model.vision_tower, "llm": vlm.model.language_model}, scales_of(train)
-    targets = {module for part in scales for module in adaptable(parts[part])}
-    names = [name for name, module in vlm.named_modules() if module in targets]
-    # One pattern for each part, where peft's own lists would match the ViT's `q_proj` and the LLM's alike.
-    endings = {part: sorted({name.rpartition(".")[2] for name in names if part_of(name) == part}) for part in scales}
-    patterns = {part: _MODULES[part][0].replace(".", r"\.") + rf".*\.({'|'.join(endings[part])})" for part in scales}
-    ranks = {patterns[part]: rank for part, rank in train.lora_ranks.items()}
-    alphas = {patterns[part]: scales[part] * rank for part, rank in train.lora_ranks.items()}
-    first = next(iter(ranks))
-    return LoraConfig(
-        target_modules="|".join(ranks),
-        r=ranks.pop(first),
-        lora_alpha=alphas.pop(first),
-        rank_pattern=ranks,
-        alpha_pattern=alphas,
-        lora_dropout=train.lora_dropout or 0.0,
-    )
+    """Return alpha / rank, which an adapter's output is multiplied with, for each part that has a rank."""
+    scales = {}
+    for part, rank in train.lora_ranks.items():
+        alpha = train.lora_alpha or _DEFAULT_ALPHA_PER_RANK * rank
+        scales[part] = alpha / rank
+    return scales
 
 
 def add_adapters(vlm: Any, train: TrainConfig, seed: int) -> None:
-    """To every linear layer in the layers of the parts that have a rank. They start as no change."""
+    """Add adapters to the parts of transformers' model that have a rank. At first they change no output."""
     from peft import inject_adapter_in_model
 
     with torch.random.fork_rng(devices=[]):
@@ -69,35 +57,83 @@ def add_adapters(vlm: Any, train: TrainConfig, seed: int) -> None:
         inject_adapter_in_model(_peft_config(vlm, train), vlm)
 
 
+def _peft_config(vlm: Any, train: TrainConfig) -> Any:
+    from peft import LoraConfig
+
+    scales = scales_of(train)
+    ranks: dict[str, int] = {}
+    alphas: dict[str, float] = {}
+    for part, rank in train.lora_ranks.items():
+        pattern = _target_pattern(vlm, part)
+        ranks[pattern] = rank
+        alphas[pattern] = scales[part] * rank
+    target_modules = "|".join(ranks)
+
+    # peft takes one rank and alpha as the default, and the others as exceptions to it.
+    default_pattern = next(iter(ranks))
+    default_rank = ranks.pop(default_pattern)
+    default_alpha = alphas.pop(default_pattern)
+    return LoraConfig(
+        target_modules=target_modules,
+        r=default_rank,
+        lora_alpha=default_alpha,
+        rank_pattern=ranks,
+        alpha_pattern=alphas,
+        lora_dropout=train.lora_dropout or 0.0,
+    )
+
+
+def _target_pattern(vlm: Any, part: str) -> str:
+    """Return a regex for the part's linear layers. A list of names would match the ViT's `q_proj` and the LLM's."""
+    (prefix,) = _PREFIXES_BY_PART[part]
+    part_module = vlm.get_submodule(prefix.removesuffix("."))
+    linears = set(adaptable_linears(part_module))
+    short_names = {name.rpartition(".")[2] for name, module in part_module.named_modules() if module in linears}
+    escaped_prefix = prefix.replace(".", r"\.")
+    return rf"{escaped_prefix}.*\.({'|'.join(sorted(short_names))})"
+
+
 def is_adapter(name: str) -> bool:
+    """Say whether the tensor with this name is one of an adapter's two matrices."""
     return ".lora_" in name
 
 
-def _merged(name: str, weight: Tensor, down: Tensor, up: Tensor, scales: Mapping[str, float]) -> Tensor:
-    return torch.addmm(weight.float(), up.float(), down.float(), alpha=scales[part_of(name)])
+def _merge(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+    """Return weight + scale * B @ A in fp32. The weight is [out, in], A is [rank, in] and B is [out, rank]."""
+    return torch.addmm(weight.float(), lora_b.float(), lora_a.float(), alpha=scale)
 
 
 def merged_weights(
-    names: list[str], shapes: Mapping[str, Any], whole: TensorOf, train: TrainConfig
+    names: list[str], shapes: Mapping[str, Any], whole: Callable[[str], Tensor], train: TrainConfig
 ) -> Iterator[Tensor]:
-    """`names` are those from before the adapters were added, and `shapes` has those from after."""
+    """Yield the tensor of each name, with its adapter merged into it if it has one.
+
+    `names` are those from before the adapters were added, and `shapes` has those from after. `whole` gathers the
+    unsharded tensor of a name in `shapes`.
+    """
+    scales = scales_of(train)
     for name in names:
-        module, _, kind = name.rpartition(".")
-        if name in shapes:
+        module_name, _, parameter_name = name.rpartition(".")
+        if name in shapes:  # peft has not wrapped this module.
             yield whole(name)
-        elif kind == "weight":
-            tensors = (whole(f"{module}.{own}.weight") for own in ("base_layer", "lora_A.default", "lora_B.default"))
-            yield _merged(name, next(tensors), next(tensors), next(tensors), scales_of(train))
+        elif parameter_name == "weight":
+            yield _merge(
+                weight=whole(f"{module_name}.base_layer.weight"),
+                lora_a=whole(f"{module_name}.lora_A.default.weight"),
+                lora_b=whole(f"{module_name}.lora_B.default.weight"),
+                scale=scales[part_of(name)],
+            )
         else:
-            yield whole(f"{module}.base_layer.{kind}")
+            yield whole(f"{module_name}.base_layer.{parameter_name}")
 
 
 def adapter_names(weights: WeightMap) -> dict[str, str]:
     """Return every trained tensor's name in the model, by its name in peft's file."""
-    trained = list(weights.trained_names)
-    if any(part_of(name) == "llm" and not is_adapter(name) for name in trained):
-        trained.append(EMBEDDINGS)  # Even if frozen, as peft loads the whole module that holds them.
-    return {_STORED_PREFIX + name.replace(".default.", "."): name for name in trained}
+    names = list(weights.trained_names)
+    trains_llm_weights = any(part_of(name) == "llm" and not is_adapter(name) for name in names)
+    if trains_llm_weights:
+        names.append(EMBEDDINGS)  # peft loads the whole module that holds them, so they are saved even if frozen.
+    return {_PEFT_PREFIX + name.replace(".default.", "."): name for name in names}
 
 
 def save_adapter(
@@ -108,44 +144,68 @@ def save_adapter(
     trained: TrainedParts,
     folder: Path,
 ) -> None:
-    """`tensors` follows `adapter_names`. Parts that trained whole are saved with the adapters."""
+    """Write a folder that peft loads. Parts whose own weights trained are saved with the adapters.
+
+    `tensors` yields the tensors that `adapter_names` lists, in that order.
+    """
     config = vlm.peft_config["default"]
-    modules = [prefix.removesuffix(".weight").rstrip(".") for part in trained.whole for prefix in _MODULES[part]]
-    config.modules_to_save = [
-        name for name in modules if "llm" not in trained.whole or name + ".weight" != EMBEDDINGS
-    ] or None
-    config.base_model_name_or_path, config.inference_mode = record["model"]["path"], True
+    config.modules_to_save = _modules_to_save(trained) or None
+    config.base_model_name_or_path = record["model"]["path"]
+    config.inference_mode = True
+
+    specs = {}
+    for peft_name, name in adapter_names(weights).items():
+        # A tied head has no shape of its own.
+        shape = weights.shapes.get(name) or weights.shapes[EMBEDDINGS]
+        specs[peft_name] = TensorSpec(shape, torch.float32)
+
     with atomic_folder(folder) as draft:
-        names = adapter_names(weights).items()
-        shapes = weights.shapes
-        specs = {stored: (shapes.get(name) or shapes[EMBEDDINGS], torch.float32) for stored, name in names}
-        write_file(draft / _WEIGHTS, specs, tensors)
+        write_file(draft / _WEIGHTS_FILE, specs, tensors)
         config.save_pretrained(str(draft))
-        (draft / RECORD).write_text(json.dumps({"format": ADAPTER_FORMAT, **record}, indent=2))
+        (draft / RECORD_FILE).write_text(json.dumps({"format": RECORD_FORMAT, **record}, indent=2))
+
+
+def _modules_to_save(trained: TrainedParts) -> list[str]:
+    """Return the names of the modules that peft is to load in full."""
+    prefixes = [prefix for part in trained.whole for prefix in _PREFIXES_BY_PART[part]]
+    if "llm" in trained.whole:  # The embeddings lie inside the LLM's module.
+        prefixes = [prefix for prefix in prefixes if prefix != EMBEDDINGS]
+    return [prefix.removesuffix(".weight").rstrip(".") for prefix in prefixes]
 
 
 @dataclass(frozen=True)
-class Adapter:
-    """A run's `adapter/`."""
+class SavedAdapter:
+    """This is a run's `adapter/` folder, as `save_adapter` wrote it."""
 
+    # These say which model it was trained on. The seed drew an assembled model's projector.
     model: ModelConfig
     seed: int
     weights_fingerprint: str
     max_tiles: int
+    # This is alpha / rank, by part.
     scales: dict[str, float]
     tensors: dict[str, Tensor]
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        record = read_mapping(folder / RECORD)
-        if record.get("format") != ADAPTER_FORMAT:
-            raise UserError(f"{folder / RECORD}: has format {record.get('format')}. Upgrade internvl-train.")
-        tensors = {name.removeprefix(_STORED_PREFIX): own for name, own in read_tensors(folder / _WEIGHTS).items()}
-        others = (record[key] for key in ("seed", "weights_fingerprint", "max_tiles", "scales"))
-        return cls(ModelConfig(**record["model"]), next(others), next(others), next(others), next(others), tensors)
+        record = read_mapping(folder / RECORD_FILE)
+        if record.get("format") != RECORD_FORMAT:
+            raise UserError(f"{folder / RECORD_FILE}: has format {record.get('format')}. Upgrade internvl-train.")
+        stored = read_tensors(folder / _WEIGHTS_FILE)
+        return cls(
+            model=ModelConfig(**record["model"]),
+            seed=record["seed"],
+            weights_fingerprint=record["weights_fingerprint"],
+            max_tiles=record["max_tiles"],
+            scales=record["scales"],
+            tensors={name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in stored.items()},
+        )
 
-    def applied(self, name: str, stored: Tensor) -> Tensor:
-        down, up = (self.tensors.get(name.removesuffix("weight") + f"lora_{side}.weight") for side in "AB")
-        if down is None or up is None:
-            return self.tensors.get(name, stored)
-        return _merged(name, stored, down, up, self.scales)
+    def apply_to(self, name: str, base_tensor: Tensor) -> Tensor:
+        """Return the base model's tensor as training left it: merged with its adapter, replaced, or unchanged."""
+        module_prefix = name.removesuffix("weight")
+        lora_a = self.tensors.get(module_prefix + "lora_A.weight")
+        lora_b = self.tensors.get(module_prefix + "lora_B.weight")
+        if lora_a is None or lora_b is None:
+            return self.tensors.get(name, base_tensor)
+        return _merge(base_tensor, lora_a, lora_b, self.scales[part_of(name)])

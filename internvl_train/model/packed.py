@@ -1,4 +1,14 @@
-"""The model as it trains: a pack goes in, and the hidden states that predict its targets come out."""
+"""The model's forward pass in training turns one pack into the hidden states that predict its targets.
+
+In comes a `Pack` (`data/loader/pack.py`): several samples end to end, without padding, as token ids and uint8 image
+tiles. The ViT and the projector turn the tiles into embeddings, which replace those of the image placeholder tokens.
+The LLM then runs on all samples at once, and attention never crosses from one sample to another.
+
+Out goes one hidden state for each supervised token. No logits are made here, as they would be [tokens, vocabulary].
+
+The next file is `train/objectives/supervised.py`, which gives those hidden states to `PackedModel.head` for the loss.
+`train/step.py` then runs the backward pass. The layers are in `blocks/`, and `prepare.py` puts them together.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,17 +28,24 @@ from internvl_train.model.weight_map import WeightMap
 
 
 class Recomputed(NamedTuple):
-    """How many of the first blocks keep only their input for the backward pass."""
+    """This says how many blocks of the ViT and of the LLM, counted from the first, use activation checkpointing.
+
+    Such a block keeps only its input, and is run again in the backward pass.
+    """
 
     vision: int = 0
     llm: int = 0
 
 
+# A larger pack needs more recomputation to fit, so the choice is made for each pack. See `train/memory_plan.py`.
 ChooseRecomputed = Callable[[PackSize], Recomputed]
 
 
 class PackedModel(nn.Module):
-    """`prepare_model` builds it. Its weights are still in their files until an engine loads them."""
+    """This is InternVL (ViT, projector and LLM) with a forward pass that takes a pack.
+
+    `prepare_model` builds it. Its weights are still in their files until an engine loads them through `weights`.
+    """
 
     def __init__(
         self,
@@ -41,48 +58,64 @@ class PackedModel(nn.Module):
         choose_recomputed: ChooseRecomputed,
     ) -> None:
         super().__init__()
-        # In the order that they run. DDP sends off their gradients in the opposite order.
+        # The modules are registered in the order that they run, as DDP reduces gradients in the opposite order.
         self.vision = vision
         self.projector = projector
         self.embeddings = embeddings
         self.decoder = decoder
+        # `forward` does not call the head. The objective does.
         self.head = head
         self.choose_recomputed = choose_recomputed
         self.weights = weights
         weights.attach(self)
 
-    def forward(self, pack: Pack) -> Tensor:  # [supervised, width]
+    def forward(self, pack: Pack) -> Tensor:
+        """Return the LLM's last hidden state at each position that predicts a target: [supervised, LLM width]."""
         recomputed = self.choose_recomputed(pack.size)
-        tiles = pack.tiles
-        if not len(tiles):
-            # Engines wait for a gradient of every trained weight on every rank. This tile's is exactly zero.
-            tiles = tiles.new_zeros(1, *tiles.shape[1:])
-        features = self.projector(self.vision(tiles, pack.origin, recomputed.vision))
-        if not len(pack.tiles):
-            features = features[:0]
-        embeddings = self.embeddings(pack.input_ids).index_put((pack.image_positions,), features)
 
+        # Engines wait for a gradient of every trained weight on every rank. So a text-only pack runs one blank tile
+        # and uses none of its features, which gives the ViT and the projector a gradient of exactly zero.
+        is_text_only = len(pack.tiles) == 0
+        tiles = pack.tiles  # [tiles, 3, size, size], uint8
+        if is_text_only:
+            tiles = tiles.new_zeros(1, *tiles.shape[1:])
+        image_features = self.projector(self.vision(tiles, pack.origin, recomputed.vision))  # [image tokens, LLM width]
+        if is_text_only:
+            image_features = image_features[:0]
+
+        # The image features take the places of the placeholder tokens.
+        embeddings = self.embeddings(pack.input_ids)  # [tokens, LLM width]
+        embeddings = embeddings.index_put((pack.image_positions,), image_features)
+
+        # The LLM need not run every token: a prefix that samples share runs once, and what follows a sample's last
+        # target does not run at all (`data/loader/shared_prefixes.py`). "Rows" are the tokens that do run.
         samples = PackedSamples.of(pack)
-        rows = samples.to_rows(embeddings)
-        read_rows = samples.rows_of(pack.predicting_positions)
-        hidden: Tensor = self.decoder(rows, samples.to_rows(pack.position_ids), samples, read_rows, recomputed.llm)
+        row_embeddings = samples.to_rows(embeddings)  # [rows, LLM width]
+        predicting_rows = samples.rows_of(pack.predicting_positions)  # [supervised]
+        position_ids = samples.to_rows(pack.position_ids)  # [rows]
+        hidden: Tensor = self.decoder(row_embeddings, position_ids, samples, predicting_rows, recomputed.llm)
         return hidden
 
     def sharding_units(self) -> list[nn.Module]:
-        """Return the modules whose weights are needed at one time, inner ones first. Their parent holds the rest."""
-        units = [*self.vision.blocks, *self.decoder.blocks, self.vision, self.projector]
+        """Return the modules whose weights a sharding engine gathers together, inner ones first.
+
+        The module that the engine wraps holds all other weights: the head, and the embeddings if they are tied to it.
+        """
+        units: list[nn.Module] = [*self.vision.blocks, *self.decoder.blocks, self.vision, self.projector]
         is_tied = self.embeddings.weight is self.head.weight
-        return units if is_tied else [*units, self.embeddings]
+        if not is_tied:
+            units.append(self.embeddings)
+        return units
 
     def load_whole(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Read every weight onto the device."""
+        """Read every weight from its file onto the device, unsharded."""
         for name, parameter in self.named_parameters():
             parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
-            self.weights.load(name, 0, parameter.data.view(-1), dtype)
-        self.to(device)
+            self.weights.load(name, start=0, into=parameter.data.view(-1), dtype=dtype)
+        self.to(device)  # This moves the buffers.
 
     def quantize_frozen(self) -> None:
-        """Under FP8, quantize the frozen weights once and for all. They must be whole on this rank."""
+        """Under FP8, quantize the frozen weights once and for all. They must be unsharded on this rank."""
         for module in self.modules():
             if isinstance(module, Linear):
                 module.quantize_if_frozen()

@@ -1,4 +1,4 @@
-"""Makes transformers' model into the one that a stage trains."""
+"""This module turns transformers' InternVL into the `PackedModel` that a stage trains."""
 
 from typing import Any
 
@@ -26,7 +26,10 @@ def prepare_model(
     kernels: Kernels,
     choose_recomputed: ChooseRecomputed = lambda _: Recomputed(),
 ) -> PackedModel:
-    """Take `vlm` apart, reading none of its weights. Afterwards only its settings are of use, for saving."""
+    """Add adapters to `vlm`, freeze what does not train, and rebuild it from our blocks. No weight is read.
+
+    This takes `vlm` apart. Afterwards only its config is of use, for saving.
+    """
     trained = TrainedParts.of(config)
     if trained.ranks:
         add_adapters(vlm, config.train, config.seed)
@@ -35,32 +38,40 @@ def prepare_model(
 
     # The blocks compile themselves on their first pack, if `kernels` says so.
     fp8 = config.engine.precision == "fp8"
-    vision = VisionEncoder(vlm.model.vision_tower, preprocessing, config.train.drop_path or 0, kernels, fp8)
+    drop_path = config.train.drop_path or 0
+    vision = VisionEncoder(vlm.model.vision_tower, preprocessing, drop_path, kernels, fp8)
     projector = Projector(vlm.model.multi_modal_projector, vlm.config.downsample_ratio, kernels)
     decoder = _build_decoder(vlm.model.language_model, kernels, fp8)
     embeddings = vlm.get_input_embeddings()
     head = Head(vlm.lm_head.weight, kernels)
     if embeddings.weight is vlm.lm_head.weight:
-        embeddings.weight = head.weight
-    if isinstance(decoder, Decoder):  # Another LLM's embeddings may do more than look up.
+        embeddings.weight = head.weight  # The head has padded its matrix, and the two must stay tied.
+    if isinstance(decoder, Decoder):  # Another LLM's embeddings may do more than look up rows.
         embeddings = TokenEmbedding(embeddings)
 
     # A frozen part stays in evaluation mode, without dropout or drop path.
     for part, module in {"vision": vision, "projector": projector, "llm": decoder}.items():
         module.train(trained.touches(part))
-    # Or it would keep alive each parameter that an engine replaces with a shard.
+
+    # Otherwise `vlm` would keep alive each parameter that an engine replaces with a shard.
     del vlm.model, vlm.lm_head
     return PackedModel(vision, projector, embeddings, decoder, head, weights, choose_recomputed)
 
 
 def freeze_the_rest(vlm: InternVLForConditionalGeneration, trained: TrainedParts) -> None:
-    """A frozen ViT then builds no graph, as nothing before it trains."""
+    """Freeze all but the adapters and the parts whose own weights train.
+
+    A frozen ViT then builds no graph, as nothing before it trains.
+    """
     for name, parameter in vlm.named_parameters():
         parameter.requires_grad_(is_adapter(name) or part_of(name) in trained.whole)
 
 
 def _build_decoder(llm: Any, kernels: Kernels, fp8: bool) -> Decoder | TransformersDecoder:
+    """Return the LLM's layers as our blocks if they can compute this family, and else as transformers' layers."""
     if has_dynamic_rope(llm.config):
-        # The same within the lengths that planning allows, and it does not wait for the device.
+        # Plain RoPE gives the same angles within the lengths that planning allows, and does not wait for the device.
         llm.rotary_emb.rope_type = "default"
-    return Decoder(llm, kernels, fp8) if has_our_blocks(llm.config) else TransformersDecoder(llm, kernels)
+    if has_our_blocks(llm.config):
+        return Decoder(llm, kernels, fp8)
+    return TransformersDecoder(llm, kernels)

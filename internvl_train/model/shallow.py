@@ -1,4 +1,4 @@
-"""A model with a real one's widths and at most two layers in each part, to trace or to check in its place."""
+"""A shallow model has a real one's widths and at most two layers in each part, to be traced or checked in its place."""
 
 import copy
 from typing import Any
@@ -9,34 +9,42 @@ from transformers import InternVLConfig, InternVLForConditionalGeneration, Mistr
 from internvl_train.config import LossAverage
 from internvl_train.data.loader.pack import PackFormat
 from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.model.layers import attention_head_size
 
 # The LLM's last layer does less than the others, so it takes two to have one of each.
 _LAYERS = 2
+# This is the usual ratio of an MLP's width to the model's, for a config that gives neither of the widths we know.
+_DEFAULT_MLP_RATIO = 4
 
 
 def shallow_config(config: InternVLConfig) -> InternVLConfig:
+    """Return a copy of the config with only the last two layers of the ViT and of the LLM."""
     shallow = copy.deepcopy(config)
-    for part in (shallow.vision_config, shallow.text_config):
-        part.num_hidden_layers = min(_LAYERS, part.num_hidden_layers)
-        if getattr(part, "layer_types", None):
-            part.layer_types = part.layer_types[-_LAYERS:]
+    for part_config in (shallow.vision_config, shallow.text_config):
+        part_config.num_hidden_layers = min(_LAYERS, part_config.num_hidden_layers)
+        if getattr(part_config, "layer_types", None):
+            part_config.layer_types = part_config.layer_types[-_LAYERS:]
     return shallow
 
 
 def with_dense_llm(config: InternVLConfig) -> InternVLConfig:
-    """Put an LLM that runs on our blocks in place of another, with its heads and the MLP width that a token uses."""
+    """Return a copy of the config whose LLM runs on our blocks, with the same heads and MLP width for a token."""
     llm = config.text_config
-    heads = llm.num_attention_heads
-    mlp_width = getattr(llm, "moe_intermediate_size", None) or getattr(llm, "intermediate_size", None)
+    mlp_width = (
+        getattr(llm, "moe_intermediate_size", None)
+        or getattr(llm, "intermediate_size", None)
+        or _DEFAULT_MLP_RATIO * llm.hidden_size
+    )
+    experts_per_token = getattr(llm, "num_experts_per_tok", None) or 1
     dense = copy.deepcopy(config)
     dense.text_config = MistralConfig(
         vocab_size=llm.vocab_size,
         num_hidden_layers=llm.num_hidden_layers,
         hidden_size=llm.hidden_size,
-        intermediate_size=(mlp_width or 4 * llm.hidden_size) * (getattr(llm, "num_experts_per_tok", None) or 1),
-        num_attention_heads=heads,
-        num_key_value_heads=getattr(llm, "num_key_value_heads", None) or heads,
-        head_dim=getattr(llm, "head_dim", None) or llm.hidden_size // heads,
+        intermediate_size=mlp_width * experts_per_token,
+        num_attention_heads=llm.num_attention_heads,
+        num_key_value_heads=getattr(llm, "num_key_value_heads", None) or llm.num_attention_heads,
+        head_dim=attention_head_size(llm),
         sliding_window=getattr(llm, "sliding_window", None),
         tie_word_embeddings=config.tie_word_embeddings,
     )
@@ -44,10 +52,12 @@ def with_dense_llm(config: InternVLConfig) -> InternVLConfig:
 
 
 def random_model(config: InternVLConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    """Return transformers' model for this config, with random weights."""
     with device:
         return InternVLForConditionalGeneration._from_config(config, dtype=dtype, attn_implementation="sdpa")
 
 
 def random_pack_format(config: InternVLConfig, loss_average: LossAverage = "square") -> PackFormat:
-    """Return the format of packs for a model that has no tokenizer. Token 0 stands for an image."""
-    return PackFormat(TileShape(config.vision_config.image_size[0], config.image_seq_length), 0, 1, loss_average)
+    """Return the format of packs for a model that has no tokenizer."""
+    tile = TileShape(config.vision_config.image_size[0], config.image_seq_length)
+    return PackFormat(tile, image_token_id=0, filler_token_id=1, loss_average=loss_average)

@@ -1,6 +1,7 @@
-"""Files hold transformers' tensors. In memory some of them are joined or padded, and this says where each one lies.
+"""A weight map says where each of transformers' tensors lies among the parameters of our blocks.
 
-Tensors are joined and padded by whole rows. So each stored tensor is one stretch of one flattened parameter.
+Files hold transformers' tensors, under their "stored" names. Our blocks join some of them (queries, keys and values,
+say) and pad others (the head), always by whole rows. So each stored tensor is one range of one flattened parameter.
 """
 
 import math
@@ -15,32 +16,45 @@ from internvl_train.model.formats.renaming import part_of
 
 Shapes = dict[str, tuple[int, ...]]
 
+# `join_rows` leaves the tensors that it joined in this attribute of the new parameter, for `WeightMap.attach`.
+_JOINED_FROM = "joined_from"
+
 
 def stored_shapes(model: nn.Module) -> Shapes:
-    """Return what a saved model holds: every parameter and persistent buffer, a tied one once."""
-    distinct = dict(model.named_parameters()) | dict(model.named_buffers())
+    """Return the shapes of what a saved model holds: every parameter and persistent buffer, a tied one once."""
+    distinct = _distinct_tensors(model)
     return {name: tuple(tensor.shape) for name, tensor in model.state_dict().items() if name in distinct}
 
 
+def _distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and buffers. A tied one has only the first of its names, as it does in a file."""
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
 def tensor_named(model: nn.Module, name: str) -> Tensor:
+    """Return the parameter or buffer with this dotted name."""
     tensor: Tensor = attrgetter(name)(model)
     return tensor
 
 
 def join_rows(tensors: Sequence[nn.Parameter], row_multiple: int = 1) -> nn.Parameter:
-    """Return a parameter for these, one below the other. It has its values once `WeightMap.load` gives them."""
+    """Return one parameter for these tensors, concatenated by rows and padded to a multiple of `row_multiple` rows.
+
+    It takes no memory, and has no values, until `WeightMap.load` fills it.
+    """
     first = tensors[0]
-    rows = math.ceil(sum(map(len, tensors)) / row_multiple) * row_multiple
+    unpadded_rows = sum(len(tensor) for tensor in tensors)
+    rows = math.ceil(unpadded_rows / row_multiple) * row_multiple
     if rows == len(first):
         return first
-    without_memory = first.new_zeros(()).expand(rows, *first.shape[1:])
-    joined = nn.Parameter(without_memory, first.requires_grad)
-    vars(joined)["joined_from"] = tensors
+    placeholder = first.new_zeros(()).expand(rows, *first.shape[1:])
+    joined = nn.Parameter(placeholder, first.requires_grad)
+    vars(joined)[_JOINED_FROM] = tensors
     return joined
 
 
 class Piece(NamedTuple):
-    """A stored tensor, and its stretch of a flattened parameter."""
+    """A piece is a stored tensor's name, and the range of a flattened parameter that holds that tensor."""
 
     name: str
     start: int
@@ -48,52 +62,72 @@ class Piece(NamedTuple):
 
 
 class WeightMap:
-    """Make it from transformers' model, and `attach` the model that is then built from that one's parameters."""
+    """This loads our blocks' parameters from stored tensors, and gives the stored tensors back for saving.
+
+    Make it from transformers' model, build our model from that one's parameters, and then `attach` ours.
+    """
 
     def __init__(self, vlm: nn.Module) -> None:
         self.shapes = stored_shapes(vlm)
         # A tied tensor is listed under both of its names.
-        self.trained_names = [name for name, one in vlm.named_parameters(remove_duplicate=False) if one.requires_grad]
-        self._sources: dict[str, Tensor] = dict(vlm.named_parameters()) | dict(vlm.named_buffers())
-        first_names = {id(tensor): name for name, tensor in self._sources.items()}
-        # A file holds a tied tensor under the first of its names.
-        self._first_names = {name: first_names[id(one)] for name, one in vlm.named_parameters(remove_duplicate=False)}
-        # By a parameter's name in memory.
+        all_parameters = dict(vlm.named_parameters(remove_duplicate=False))
+        self.trained_names = [name for name, parameter in all_parameters.items() if parameter.requires_grad]
+        # These are the stored tensors that are still to be loaded.
+        self._unloaded = _distinct_tensors(vlm)
+        # This leads from any name of a tied tensor to the one that a file holds it under.
+        names_by_id = self._stored_names_by_id()
+        self._stored_names = {name: names_by_id[id(parameter)] for name, parameter in all_parameters.items()}
+
+        # `attach` fills these two. The first is keyed by our parameters' names, and the second by stored names.
         self.pieces: dict[str, list[Piece]] = {}
-        # By a stored name: the name in memory of the parameter that holds it.
-        self._holders: dict[str, tuple[str, Piece]] = {}
+        self._locations: dict[str, tuple[str, Piece]] = {}
+
+    def _stored_names_by_id(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor in self._unloaded.items()}
 
     def attach(self, model: nn.Module) -> None:
-        stored_names = {id(tensor): name for name, tensor in self._sources.items()}
+        """Find out which stored tensors each parameter and buffer of our model consists of."""
+        names_by_id = self._stored_names_by_id()
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
             start = 0
-            for source in vars(tensor).pop("joined_from", [tensor]):
-                if id(source) in stored_names:  # Some buffers are our own.
-                    piece = Piece(stored_names[id(source)], start, start + source.numel())
-                    self.pieces.setdefault(name, []).append(piece)
-                    self._holders[piece.name] = name, piece
-                    start = piece.stop
-        assert self.shapes.keys() <= self._holders.keys(), f"No block holds {self.shapes.keys() - self._holders.keys()}"
-        # Only the data is kept: an engine replaces a parameter's, or the whole parameter, before it loads it.
-        self._sources = {name: tensor.data for name, tensor in self._sources.items()}
+            for stored in vars(tensor).pop(_JOINED_FROM, [tensor]):
+                if id(stored) not in names_by_id:  # Our blocks add some buffers that no file holds.
+                    continue
+                piece = Piece(names_by_id[id(stored)], start, start + stored.numel())
+                self.pieces.setdefault(name, []).append(piece)
+                self._locations[piece.name] = (name, piece)
+                start = piece.stop
+        unplaced = self.shapes.keys() - self._locations.keys()
+        assert not unplaced, f"No block holds {unplaced}"
+        # Only the data is kept, as an engine replaces a parameter's data, or the parameter, before it loads it.
+        self._unloaded = {name: tensor.data for name, tensor in self._unloaded.items()}
 
     def part_of(self, name: str) -> str:
+        """Return the part (`vision`, `projector`, `llm` or `embeddings`) that one of our parameters belongs to."""
         return part_of(self.pieces[name][0].name)
 
     def load(self, name: str, start: int, into: Tensor, dtype: torch.dtype) -> None:
         """Fill the flat tensor `into` with the parameter from `start` on, rounded to `dtype`. Only that much is read.
 
-        Each parameter can be loaded once, as its source is then let go.
+        Each parameter can be loaded once, as its stored tensors are then released.
         """
         stop = start + len(into)
         for piece in self.pieces[name]:
-            source = self._sources.pop(piece.name).flatten()
-            low, high = max(start, piece.start), min(stop, piece.stop)
-            if low < high:
-                into[low - start : high - start].copy_(source[low - piece.start : high - piece.start].to(dtype))
-        into[max(0, self.pieces[name][-1].stop - start) :].zero_()
+            stored = self._unloaded.pop(piece.name).flatten()
+            overlap_start = max(start, piece.start)
+            overlap_stop = min(stop, piece.stop)
+            if overlap_start < overlap_stop:
+                values = stored[overlap_start - piece.start : overlap_stop - piece.start]
+                into[overlap_start - start : overlap_stop - start].copy_(values.to(dtype))
+        padding_start = max(0, self.pieces[name][-1].stop - start)
+        into[padding_start:].zero_()
 
     def stored_tensor(self, stored_name: str, gather: Callable[[str], Tensor]) -> Tensor:
-        """`gather` returns a whole parameter or buffer, given its name in memory."""
-        name, piece = self._holders[self._first_names.get(stored_name, stored_name)]
-        return gather(name).detach().flatten()[piece.start : piece.stop].view(self.shapes[piece.name])
+        """Return the current value of a stored tensor, cut out of the parameter that holds it.
+
+        `gather` returns an unsharded parameter or buffer, given its name in our model.
+        """
+        stored_name = self._stored_names.get(stored_name, stored_name)
+        name, piece = self._locations[stored_name]
+        flat = gather(name).detach().flatten()
+        return flat[piece.start : piece.stop].view(self.shapes[piece.name])

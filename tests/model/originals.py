@@ -1,4 +1,4 @@
-"""Checkpoints as OpenGVLab and InternLM release them, made from the reference models."""
+"""These functions turn the reference models into checkpoints as OpenGVLab and InternLM release them."""
 
 import json
 from io import BytesIO
@@ -28,35 +28,43 @@ def edit_json(path, **changes):
 
 
 def write_sentencepiece(folder, **options):
-    """As InternLM2's: its chat tokens replace the last pieces. Returns the library's own tokenizer."""
-    settings = {"add_dummy_prefix": False, "remove_extra_whitespaces": False, "normalization_rule_name": "identity"}
-    settings |= {"byte_fallback": True, "user_defined_symbols": ["[UNUSED_1]", "[UNUSED_2]", "\n", "\n\n", "▁▁▁▁"]}
+    """Write a tokenizer like InternLM2's, whose chat tokens replace two pieces. Return the library's tokenizer."""
+    trainer_options = {
+        "model_type": "bpe",
+        "vocab_size": 400,
+        "hard_vocab_limit": False,
+        "minloglevel": 2,
+        "add_dummy_prefix": False,
+        "remove_extra_whitespaces": False,
+        "normalization_rule_name": "identity",
+        "byte_fallback": True,
+        "user_defined_symbols": ["[UNUSED_1]", "[UNUSED_2]", "\n", "\n\n", "▁▁▁▁"],
+    }
+    model = BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([*CORPUS, TEXTS[2], TEXTS[5]] * 3),
-        model_writer=(model := BytesIO()),
-        **{"model_type": "bpe", "vocab_size": 400, "hard_vocab_limit": False, "minloglevel": 2} | settings | options,
+        sentence_iterator=iter([*CORPUS, TEXTS[2], TEXTS[5]] * 3), model_writer=model, **(trainer_options | options)
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
     tokens = {0: "<unk>", 1: "<s>", 2: "</s>", 3: "<|im_start|>", 4: "<|im_end|>"}
-    added = {str(number): {"content": text, "special": True} for number, text in tokens.items()}
-    settings = {
+    added_tokens = {str(token_id): {"content": text, "special": True} for token_id, text in tokens.items()}
+    tokenizer_config = {
         "tokenizer_class": "InternLM2Tokenizer",
-        "added_tokens_decoder": added,
+        "added_tokens_decoder": added_tokens,
         "chat_template": "{{ bos_token }}" + CHATML,
+        "auto_map": {"AutoTokenizer": ["tokenization_internlm2.InternLM2Tokenizer", None]},
     }
-    settings["auto_map"] = {"AutoTokenizer": ["tokenization_internlm2.InternLM2Tokenizer", None]}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     (folder / "tokenization_internlm2.py").write_text(REMOTE_CODE)
     return pieces
 
 
 def save_internlm2(folder, rows=None):
-    """Stand-alone. With `rows`, it has that vocabulary and a SentencePiece tokenizer."""
+    """Save a stand-alone InternLM2. With `rows`, it has a SentencePiece tokenizer with that many pieces."""
     whole = INTERNLM2 / "model"
-    config = json.loads((whole / "config.json").read_text())["llm_config"] | {
-        "auto_map": {"AutoConfig": "remote.Config"}
-    }
+    config = json.loads((whole / "config.json").read_text())["llm_config"]
+    config["auto_map"] = {"AutoConfig": "remote.Config"}
     copy_model(whole, folder)
     stored = load_file(whole / "model.safetensors")
     tensors = {
@@ -73,8 +81,8 @@ def save_internlm2(folder, rows=None):
     return str(folder)
 
 
-def released(reference, folder, **changes):
-    """With code that must be carried along and never run."""
+def save_release(reference, folder, **changes):
+    """Copy a reference model, and add remote code that must be carried along and never run."""
     auto_map = {"AutoConfig": "configuration_internvl_chat.Config", "AutoModel": "modeling_internvl_chat.Model"}
     folder = Path(copy_model(reference / "model", folder, auto_map=auto_map, **changes))
     for name in ("configuration_internvl_chat", "modeling_internvl_chat", "modeling_intern_vit", "conversation"):

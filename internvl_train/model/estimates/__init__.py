@@ -1,1 +1,1 @@
-"""A model's sizes, FLOPs and memory, worked out without its weights."""
+"""This package works out a model's sizes, FLOPs and memory without its weights."""

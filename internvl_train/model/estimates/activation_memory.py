@@ -1,10 +1,10 @@
-"""The memory that a pass takes. It comes from running the real blocks, forward and backward, on fake tensors."""
+"""This module estimates the memory of a pass by running the real blocks, forward and backward, on fake tensors."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
 from transformers import InternVLConfig
 
@@ -20,19 +20,23 @@ from internvl_train.model.packed import PackedModel, Recomputed
 from internvl_train.model.prepare import prepare_model
 from internvl_train.model.shallow import random_model, random_pack_format, shallow_config, with_dense_llm
 
+_BYTES_PER_PIXEL = 3
+
 
 @dataclass(frozen=True)
 class StackMemory:
-    """What the ViT keeps for the backward pass for one tile, or the LLM for one token. All figures are bytes."""
+    """This holds the bytes that are kept for the backward pass: by the ViT for a tile, or by the LLM for a token."""
 
+    # Only blocks that keep activations count, so a frozen ViT has none.
     blocks: int
-    # What one block keeps, and what it keeps if it is recomputed: its input.
     per_block: float
+    # A recomputed block keeps only its input.
     per_recomputed_block: float
-    # All that the stack keeps if no block is recomputed, with what lies before and after the blocks.
+    # This is all that is kept if no block is recomputed, with what lies before and after the blocks.
     total: float
 
     def kept(self, recomputed: int) -> float:
+        """Return the bytes that are kept if this many blocks are recomputed."""
         freed = recomputed * (self.per_block - self.per_recomputed_block)
         # A recomputed block gets its activations back when the later blocks have let go of theirs, if they kept any.
         restored = self.per_block if recomputed == self.blocks else 0
@@ -41,114 +45,172 @@ class StackMemory:
 
 @dataclass(frozen=True)
 class ActivationMemory:
+    """This predicts the bytes that a pass of any size needs, beside weights, gradients and optimizer state."""
+
     vision: StackMemory
     llm: StackMemory
-    # What comes and goes beside that: a chunk of logits, one block's temporaries, one weight's gradient.
+    # This much comes and goes beside what is kept: a chunk of logits, one block's temporaries, one weight's gradient.
     working: float
-    # The most that a frozen ViT holds for a tile, and lets go before the LLM runs. A small LLM may need less.
-    vision_peak: float
+    # A frozen ViT holds at most this much for a tile, and frees it before the LLM runs. A small LLM may need less.
+    frozen_vision_peak: float
 
     def kept(self, size: PackSize, recomputed: Recomputed) -> float:
-        """Return what a pass needs beside `working`."""
+        """Return the bytes that a pass needs beside `working`."""
         tiles = max(1, size.tiles)  # A pass without images runs one blank tile.
         kept = tiles * self.vision.kept(recomputed.vision) + size.tokens * self.llm.kept(recomputed.llm)
-        return max(kept, tiles * self.vision_peak - self.working)
+        return max(kept, tiles * self.frozen_vision_peak - self.working)
 
 
 def trace_activations(
     model_config: InternVLConfig, config: Config, largest: PackSize, dtype: torch.dtype, native: bool
 ) -> ActivationMemory:
-    """Trace a pack of the `largest` size through two blocks of each stack, and count the others as their like."""
+    """Trace a pack of the `largest` size through two blocks each of the ViT and the LLM, and extrapolate to all."""
     shallow = shallow_config(model_config)
     pack = random_pack([largest], random_pack_format(shallow), shallow.text_config.vocab_size)
-    # Without drop path and shortcuts, every tile and token runs.
-    config = config.model_copy(update={"train": config.train.model_copy(update={"drop_path": 0})})
+
+    # Without drop path and shared prefixes, every tile and token runs.
+    train_config = config.train.model_copy(update={"drop_path": 0})
+    config = config.model_copy(update={"train": train_config})
     pack = replace(pack, run_positions=None, shared_prefix_index=None)
     try:
-        return _trace(shallow, model_config, config, pack, dtype, native)
+        trace = _trace_pass(shallow, config, pack, dtype, native)
     except RuntimeError:
         if has_our_blocks(shallow.text_config):
             raise
         # Some of transformers' layers, such as routed experts, need real values to run.
-        return _trace(with_dense_llm(shallow), model_config, config, pack, dtype, native)
+        trace = _trace_pass(with_dense_llm(shallow), config, pack, dtype, native)
+    return _extrapolate(trace, model_config, pack)
 
 
-def _trace(
-    shallow: InternVLConfig, whole: InternVLConfig, config: Config, pack: Pack, dtype: torch.dtype, native: bool
-) -> ActivationMemory:
+@dataclass
+class _ModuleBytes:
+    """This holds the live bytes before and after one module's forward pass, and the bytes of its first input."""
+
+    before: int = 0
+    after: int = 0
+    input: int = 0
+
+
+@dataclass
+class _Trace:
+    """This holds the live bytes at several points of the shallow model's pass. Hooks fill it in as the pass runs."""
+
+    model: PackedModel
+    first_vision_block: _ModuleBytes = field(default_factory=_ModuleBytes)
+    first_llm_block: _ModuleBytes = field(default_factory=_ModuleBytes)
+    after_projector: int = 0
+    after_forward: int = 0
+    peak_until_projector: int = 0
+    peak_after_projector: int = 0
+
+
+def _trace_pass(shallow: InternVLConfig, config: Config, pack: Pack, dtype: torch.dtype, native: bool) -> _Trace:
     vlm = random_model(shallow, torch.device("meta"), dtype)
     model = prepare_model(vlm, Preprocessing(), config, Kernels(native=native))
+    trace = _Trace(model)
     with torch.random.fork_rng(devices=[]), FakeTensorMode(allow_non_fake_inputs=True):
         give_empty_weights(model, torch.device("cpu"), dtype)
         for parameter in model.parameters():
-            if parameter.requires_grad:  # An engine takes each gradient as it arrives, into memory of its own.
-                parameter.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(_drop_gradient)
         with LiveBytes() as live:
-            marks = _mark_live_bytes(model, live)
+            _add_hooks(trace, live)
             hidden = model(pack)
-            kept = live.now
-            model.head(hidden, pack.targets, pack.weights)[0].backward()
-
-    tiles = max(1, len(pack.tiles))
-    tokens = len(pack.input_ids)
-    vision_trains = any(parameter.requires_grad for parameter in model.vision.parameters())
-    pixels = 3 * pack.tiles.shape[-1] ** 2
-    vision = _stack(
-        blocks=whole.vision_config.num_hidden_layers if vision_trains else 0,
-        traced_blocks=len(model.vision.blocks) if vision_trains else 0,
-        per_block=(marks["after vision block"] - marks["before vision block"]) / tiles if vision_trains else 0,
-        block_input=marks["vision block input"] / tiles,
-        traced_total=marks["after projector"] / tiles + pixels,
-    )
-    llm = _stack(
-        blocks=whole.text_config.num_hidden_layers,
-        traced_blocks=len(model.decoder.blocks),
-        per_block=(marks["after llm block"] - marks["before llm block"]) / tokens,
-        block_input=marks["llm block input"] / tokens,
-        traced_total=(kept - marks["after projector"]) / tokens,
-    )
-    vision_peak = 0 if vision_trains else marks["vision peak"] / tiles + pixels
-    return ActivationMemory(vision, llm, working=live.peak - kept, vision_peak=vision_peak)
+            trace.after_forward = live.current
+            loss_sum = model.head(hidden, pack.targets, pack.weights)[0]
+            loss_sum.backward()
+            trace.peak_after_projector = live.peak
+    return trace
 
 
-def give_empty_weights(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Replace every parameter and buffer. Under `FakeTensorMode`, where `to_empty` fails, they take no memory."""
-    parameters = {
-        old: nn.Parameter(torch.empty(old.shape, dtype=dtype, device=device), old.requires_grad)
-        for old in model.parameters()
-    }
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, parameters[parameter])
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))
+def _drop_gradient(parameter: Tensor) -> None:
+    """Free a gradient as it arrives, as an engine does by taking it into memory that is counted elsewhere."""
+    parameter.grad = None
 
 
-def _stack(blocks: int, traced_blocks: int, per_block: float, block_input: float, traced_total: float) -> StackMemory:
-    return StackMemory(blocks, per_block, block_input, traced_total + (blocks - traced_blocks) * per_block)
+def _add_hooks(trace: _Trace, live: LiveBytes) -> None:
+    """Make the model's forward pass fill in `trace`."""
 
-
-def _mark_live_bytes(model: PackedModel, live: LiveBytes) -> dict[str, int]:
-    """Return a dict that the forward pass will fill, with the bytes that are alive at some of its places."""
-    marks = {}
-
-    def watch(name: str, module: nn.Module) -> None:
-        def before(_: Any, inputs: tuple[Any, ...]) -> None:
-            marks[f"before {name}"] = live.now
-            marks[f"{name} input"] = inputs[0].numel() * inputs[0].itemsize
+    def watch(module: nn.Module, module_bytes: _ModuleBytes) -> None:
+        def before(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+            module_bytes.before = live.current
+            module_bytes.input = inputs[0].numel() * inputs[0].itemsize
 
         def after(*_: Any) -> None:
-            marks[f"after {name}"] = live.now
+            module_bytes.after = live.current
 
         module.register_forward_pre_hook(before)
         module.register_forward_hook(after)
 
-    def end_vision(*_: Any) -> None:
-        marks["vision peak"] = live.peak
-        live.peak = live.now
+    def after_projector(*_: Any) -> None:
+        trace.after_projector = live.current
+        trace.peak_until_projector = live.peak
+        live.peak = live.current
 
-    model.projector.register_forward_hook(end_vision)
-    watch("vision block", model.vision.blocks[0])
-    watch("projector", model.projector)
-    watch("llm block", model.decoder.blocks[0])
-    return marks
+    watch(trace.model.vision.blocks[0], trace.first_vision_block)
+    trace.model.projector.register_forward_hook(after_projector)
+    watch(trace.model.decoder.blocks[0], trace.first_llm_block)
+
+
+def _extrapolate(trace: _Trace, model_config: InternVLConfig, pack: Pack) -> ActivationMemory:
+    """Divide the trace by the pack's tiles and tokens, and add the blocks that the shallow model lacks."""
+    model = trace.model
+    tiles = max(1, len(pack.tiles))
+    tokens = len(pack.input_ids)
+    # The pack was made before the trace began, so the trace lacks its pixels.
+    pixel_bytes = _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2
+    traced_per_tile = trace.after_projector / tiles + pixel_bytes
+    traced_per_token = (trace.after_forward - trace.after_projector) / tokens
+
+    if any(parameter.requires_grad for parameter in model.vision.parameters()):
+        vision = _stack_memory(
+            trace.first_vision_block,
+            traced_items=tiles,
+            traced_blocks=len(model.vision.blocks),
+            traced_total=traced_per_tile,
+            blocks=model_config.vision_config.num_hidden_layers,
+        )
+        frozen_vision_peak = 0.0
+    else:
+        block_input = trace.first_vision_block.input / tiles
+        vision = StackMemory(blocks=0, per_block=0, per_recomputed_block=block_input, total=traced_per_tile)
+        frozen_vision_peak = trace.peak_until_projector / tiles + pixel_bytes
+
+    llm = _stack_memory(
+        trace.first_llm_block,
+        traced_items=tokens,
+        traced_blocks=len(model.decoder.blocks),
+        traced_total=traced_per_token,
+        blocks=model_config.text_config.num_hidden_layers,
+    )
+    working = trace.peak_after_projector - trace.after_forward
+    return ActivationMemory(vision, llm, working, frozen_vision_peak)
+
+
+def _stack_memory(
+    first_block: _ModuleBytes, traced_items: int, traced_blocks: int, traced_total: float, blocks: int
+) -> StackMemory:
+    """Return what `blocks` blocks keep for one item (a tile or a token). `traced_total` is for one item already."""
+    per_block = (first_block.after - first_block.before) / traced_items
+    return StackMemory(
+        blocks=blocks,
+        per_block=per_block,
+        per_recomputed_block=first_block.input / traced_items,
+        total=traced_total + (blocks - traced_blocks) * per_block,
+    )
+
+
+def give_empty_weights(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Replace every parameter and buffer with an empty one, and keep tied parameters tied.
+
+    This is for `FakeTensorMode`, where `to_empty` fails, and where the new tensors take no memory.
+    """
+    replacements = {
+        parameter: nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device=device), parameter.requires_grad)
+        for parameter in model.parameters()
+    }
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, replacements[parameter])
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=device))

@@ -1,42 +1,79 @@
-"""The matrix products that training needs: no recomputation, and no gradient of a frozen weight."""
+"""This module counts the FLOPs of the matrix products that training needs.
+
+Recomputation is not counted, and neither is the gradient of a frozen weight.
+"""
 
 from collections import Counter
 
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.plan.flop_cost import FlopCost
-from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.model.estimates.sizes import LayerStack, Sizes
+
+_FLOPS_PER_MULTIPLY_ADD = 2.0
+# The forward pass is one product. The backward pass has one for the input's gradient, and one for the weight's.
+_PRODUCTS_IF_TRAINED = 3
+_PRODUCTS_IF_FROZEN = 2
+# Attention multiplies queries with keys, and scores with values. Both factors of each always need a gradient.
+_ATTENTION_MATMULS = 2
+_ATTENTION_PRODUCTS = _PRODUCTS_IF_TRAINED * _ATTENTION_MATMULS
 
 
 def vision_layer_flops(sizes: Sizes) -> float:
-    """Of one tile's forward pass."""
-    positions, vision = sizes.positions_per_tile, sizes.vision
-    return positions * (2 * vision.multiplied + 4 * positions * vision.query_width)
+    """Return the FLOPs of one tile's forward pass through one layer of the ViT."""
+    positions = sizes.positions_per_tile
+    attention = _ATTENTION_MATMULS * positions * sizes.vision.query_width
+    return _FLOPS_PER_MULTIPLY_ADD * positions * (sizes.vision.multiplied + attention)
 
 
 def training_cost(sizes: Sizes, trained: TrainedParts, drop_path: float = 0) -> FlopCost:
-    """A product's backward pass is one product for its input's gradient, and one for its weight's if that trains."""
-    vision, llm, positions, in_vision = sizes.vision, sizes.llm, sizes.positions_per_tile, trained.touches("vision")
-    passes = {part: 2 + (part in trained.whole) for part in ("vision", "projector", "llm", "embeddings")}
-    adapters = {
-        part: 3 * trained.ranks.get(part, 0) * own.adapter_parameters
-        for part, own in (("vision", vision), ("llm", llm))
-    }
+    """Return the FLOPs of a forward and a backward pass for a tile, a token, a target and a query-key pair."""
+    llm = sizes.llm
+    llm_products = _products(trained, "llm")
+    every_token_parameters = llm.layers * llm.multiplied - sizes.target_only_parameters
+    per_token = llm_products * every_token_parameters + _adapter_multiply_adds(trained, "llm", llm)
 
-    # Pixels need no gradient, and nothing before the first trained weight has a backward pass.
-    patches = (passes["vision"] - 1) * sizes.per_patch * (positions - 1)
-    layer = passes["vision"] * vision.multiplied + 3 * 2 * positions * vision.query_width
-    layers = (
-        positions * (vision.layers * layer + adapters["vision"])
-        if in_vision
-        else vision.layers * vision_layer_flops(sizes) / 2
-    )
-    if in_vision:
-        layers *= 1 - drop_path / 2  # On average, as the rate rises from 0 in the first layer.
-    projector = passes["projector"] if in_vision or trained.touches("projector") else 1
+    head = _products(trained, "embeddings") * sizes.vocabulary * llm.width
+    per_target = head + llm_products * sizes.target_only_parameters
+
+    flops_per_pair_and_layer = _FLOPS_PER_MULTIPLY_ADD * _ATTENTION_PRODUCTS * llm.query_width
+    layers_by_window = Counter(sizes.windows)
     return FlopCost(
-        per_tile=2.0 * (patches + layers + projector * sizes.per_image_token * sizes.tokens_per_tile),
-        per_token=2.0 * (passes["llm"] * (llm.layers * llm.multiplied - sizes.skipped_in_last_layer) + adapters["llm"]),
-        per_target=2.0
-        * (passes["embeddings"] * sizes.vocabulary * llm.width + passes["llm"] * sizes.skipped_in_last_layer),
-        per_pair={window: 3.0 * 4 * llm.query_width * count for window, count in Counter(sizes.windows).items()},
+        per_tile=_FLOPS_PER_MULTIPLY_ADD * _tile_multiply_adds(sizes, trained, drop_path),
+        per_token=_FLOPS_PER_MULTIPLY_ADD * per_token,
+        per_target=_FLOPS_PER_MULTIPLY_ADD * per_target,
+        per_pair={window: flops_per_pair_and_layer * layers for window, layers in layers_by_window.items()},
     )
+
+
+def _tile_multiply_adds(sizes: Sizes, trained: TrainedParts, drop_path: float) -> float:
+    """Return a tile's cost in the ViT and the projector. Nothing before the first trained weight runs backward."""
+    vision = sizes.vision
+    positions = sizes.positions_per_tile
+    vision_products = _products(trained, "vision")
+
+    patches = positions - 1  # The class token is no patch.
+    patch_products = vision_products - 1  # Pixels need no gradient.
+    patch_embedding = patch_products * sizes.patch_embedding_parameters * patches
+
+    if trained.touches("vision"):
+        per_layer = vision_products * vision.multiplied + _ATTENTION_PRODUCTS * positions * vision.query_width
+        layers = positions * (vision.layers * per_layer + _adapter_multiply_adds(trained, "vision", vision))
+        layers *= 1 - drop_path / 2  # This is the mean, as the rate rises from 0 in the first layer.
+    else:
+        layers = vision.layers * vision_layer_flops(sizes) / _FLOPS_PER_MULTIPLY_ADD
+
+    projector_runs_backward = trained.touches("vision") or trained.touches("projector")
+    projector_products = _products(trained, "projector") if projector_runs_backward else 1
+    projector = projector_products * sizes.projector_matmul_parameters * sizes.tokens_per_tile
+    return patch_embedding + layers + projector
+
+
+def _products(trained: TrainedParts, part: str) -> int:
+    """Return how many products each matrix of the part costs, if the backward pass goes through it."""
+    return _PRODUCTS_IF_TRAINED if part in trained.whole else _PRODUCTS_IF_FROZEN
+
+
+def _adapter_multiply_adds(trained: TrainedParts, part: str, stack: LayerStack) -> int:
+    """Return what all of the part's LoRA adapters cost for one position."""
+    rank = trained.ranks.get(part, 0)
+    return _PRODUCTS_IF_TRAINED * rank * stack.adapter_parameters_per_rank

@@ -1,4 +1,8 @@
-"""A model's sizes, counted without its weights."""
+"""This module counts a model's parameters and widths from its config, without its weights.
+
+"Matmul parameters" are the matrix elements that one position is multiplied with, so each costs one multiply-add.
+They leave out biases, norms, and the experts that a token is not routed to.
+"""
 
 import math
 from collections import Counter
@@ -11,105 +15,115 @@ from transformers import InternVLConfig, InternVLForConditionalGeneration
 
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.model.formats.renaming import part_of
-from internvl_train.model.layers import has_our_blocks, layers_of
-from internvl_train.model.lora import adaptable
+from internvl_train.model.layers import attention_head_size, attention_windows, has_our_blocks, layers_of
+from internvl_train.model.lora import adaptable_linears
 
 
 @dataclass(frozen=True)
-class Stack:
-    """The layers of the ViT or of the LLM."""
+class LayerStack:
+    """This holds the sizes of the transformer layers of the ViT or of the LLM."""
 
     layers: int
     width: int
-    # Of all heads together.
+    # This is the width of all query heads together.
     query_width: int
-    # Matrix elements that one position is multiplied with, in the mean layer.
+    # These are the matmul parameters of one layer, as a mean over the layers.
     multiplied: float
-    # In the largest layer.
+    # These are all parameters of the largest layer.
     layer_parameters: int
-    # Of the adapters of all layers, at a LoRA rank of 1.
-    adapter_parameters: int
+    # The LoRA adapters of all layers have this many parameters, times the rank.
+    adapter_parameters_per_rank: int
 
 
 @dataclass(frozen=True)
 class Sizes:
-    vision: Stack
-    llm: Stack
-    # By part.
+    """This holds all that the estimates of FLOPs and of the weights' memory need to know of a model."""
+
+    vision: LayerStack
+    llm: LayerStack
+    # The keys are the parts: `vision`, `projector`, `llm` and `embeddings`.
     parameters: dict[str, int]
-    # With the class token.
+    # The ViT runs on a tile's patches and one class token.
     positions_per_tile: int
     tokens_per_tile: int
     vocabulary: int
-    # Matrix elements that a patch, an image token and only a supervised token are multiplied with, outside `Stack`.
-    per_patch: int
-    per_image_token: int
-    skipped_in_last_layer: int
-    # How many tokens a query sees, in each of the LLM's layers.
+    patch_embedding_parameters: int
+    projector_matmul_parameters: int
+    # Only supervised positions are multiplied with this many of the matmul parameters of the LLM's last layer.
+    target_only_parameters: int
+    # A query sees at most this many tokens, in each of the LLM's layers. Full attention has an infinite window.
     windows: list[float]
 
     @classmethod
     def of(cls, config: InternVLConfig) -> Self:
         with torch.device("meta"):
             vlm = InternVLForConditionalGeneration(config)
-        tower, projector, llm = vlm.model.vision_tower, vlm.model.multi_modal_projector, vlm.model.language_model
+        vit = vlm.model.vision_tower
+        llm = vlm.model.language_model
+        patch_embeddings = vit.embeddings.patch_embeddings
+
         parameters = Counter[str]()
         for name, parameter in vlm.named_parameters():
             parameters[part_of(name)] += parameter.numel()
         return cls(
-            vision=_stack(tower, config.vision_config),
-            llm=_stack(llm, config.text_config),
+            vision=_measure_layers(vit, config.vision_config),
+            llm=_measure_layers(llm, config.text_config),
             parameters=parameters,
-            positions_per_tile=tower.embeddings.patch_embeddings.num_patches + 1,
+            positions_per_tile=patch_embeddings.num_patches + 1,
             tokens_per_tile=config.image_seq_length,
             vocabulary=vlm.lm_head.out_features,
-            per_patch=tower.embeddings.patch_embeddings.projection.weight.numel(),
-            per_image_token=round(_multiplied(projector)),
-            skipped_in_last_layer=round(sum(map(_multiplied, _needed_only_at_targets(llm)))),
-            windows=_windows(config.text_config),
+            patch_embedding_parameters=patch_embeddings.projection.weight.numel(),
+            projector_matmul_parameters=_count_matmul_parameters(vlm.model.multi_modal_projector),
+            target_only_parameters=_count_target_only_parameters(llm),
+            windows=[window or math.inf for window in attention_windows(config.text_config)],
         )
 
     def count(self) -> int:
+        """Return the number of the model's parameters, without adapters."""
         return sum(self.parameters.values())
 
     def count_trained(self, trained: TrainedParts) -> int:
-        adapters = sum(rank * getattr(self, part).adapter_parameters for part, rank in trained.ranks.items())
-        return int(adapters + sum(self.parameters[part] for part in trained.whole))
+        """Return the number of parameters that train, with adapters."""
+        stacks = {"vision": self.vision, "llm": self.llm}
+        adapters = sum(rank * stacks[part].adapter_parameters_per_rank for part, rank in trained.ranks.items())
+        return adapters + sum(self.parameters[part] for part in trained.whole)
 
 
-def _needed_only_at_targets(llm: Any) -> list[nn.Module]:
-    """The loss reads the last layer at supervised positions alone. Elsewhere only its keys and values matter."""
-    last = layers_of(llm)[-1]
-    return [last.self_attn.q_proj, last.self_attn.o_proj, last.mlp] if has_our_blocks(llm.config) else []
+def _measure_layers(part: nn.Module, config: Any) -> LayerStack:
+    layers = layers_of(part)
+    experts_per_token = getattr(config, "num_experts_per_tok", 0)
+    return LayerStack(
+        layers=len(layers),
+        width=config.hidden_size,
+        query_width=config.num_attention_heads * attention_head_size(config),
+        multiplied=sum(_count_matmul_parameters(layer, experts_per_token) for layer in layers) / len(layers),
+        layer_parameters=max(_count_parameters(layer) for layer in layers),
+        adapter_parameters_per_rank=sum(linear.in_features + linear.out_features for linear in adaptable_linears(part)),
+    )
 
 
-def _elements(module: nn.Module) -> int:
+def _count_parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _multiplied(module: nn.Module, experts_used: int = 0) -> float:
-    """Experts' matrices are stacked along a third dimension."""
-    return sum(
-        matrix.numel() if matrix.ndim == 2 else matrix[0].numel() * experts_used
-        for matrix in module.parameters()
-        if matrix.ndim > 1
-    )
+def _count_matmul_parameters(module: nn.Module, experts_per_token: int = 0) -> int:
+    count = 0
+    for parameter in module.parameters():
+        if parameter.ndim == 2:
+            count += parameter.numel()
+        elif parameter.ndim > 2:  # Experts' matrices are stacked: [experts, out, in].
+            count += parameter[0].numel() * experts_per_token
+    return count
 
 
-def _stack(part: nn.Module, config: Any) -> Stack:
-    layers, heads, experts = layers_of(part), config.num_attention_heads, getattr(config, "num_experts_per_tok", 0)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return Stack(
-        layers=len(layers),
-        width=config.hidden_size,
-        query_width=heads * head_size,
-        multiplied=sum(_multiplied(layer, experts) for layer in layers) / len(layers),
-        adapter_parameters=sum(linear.in_features + linear.out_features for linear in adaptable(part)),
-        layer_parameters=max(map(_elements, layers)),
-    )
+def _count_target_only_parameters(llm: Any) -> int:
+    """Count the matmul parameters of the last layer that only supervised positions need.
 
-
-def _windows(config: Any) -> list[float]:
-    window = getattr(config, "sliding_window", None) or math.inf
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else math.inf for kind in kinds]
+    The loss reads that layer at those positions alone. Elsewhere only its keys and values matter, and our blocks
+    skip the rest.
+    """
+    if not has_our_blocks(llm.config):
+        return 0
+    last_layer = layers_of(llm)[-1]
+    modules = [last_layer.self_attn.q_proj, last_layer.self_attn.o_proj, last_layer.mlp]
+    return sum(_count_matmul_parameters(module) for module in modules)

@@ -1,4 +1,7 @@
-"""InternLM2 is a Llama under other names, with one matrix for its queries, keys and values."""
+"""InternLM2 is a Llama under other names, with one fused matrix for its queries, keys and values.
+
+That matrix holds, for each key head in turn, the queries that share it, its key and its value.
+"""
 
 from typing import Any
 
@@ -6,11 +9,11 @@ import torch
 from torch import Tensor
 
 from internvl_train.model.formats.pretrained import Tensors
-from internvl_train.model.formats.renaming import Names, rename
+from internvl_train.model.formats.renaming import RenameRules, projection_names, rename_tensors
 
 MODEL_TYPE = "internlm2"
 
-NAMES: Names = {
+TO_LLAMA_NAMES: RenameRules = {
     "^model.tok_embeddings.": "^model.embed_tokens.",
     "^output.": "^lm_head.",
     ".attention.wo.": ".self_attn.o_proj.",
@@ -21,24 +24,30 @@ NAMES: Names = {
     ".feed_forward.w2.": ".mlp.down_proj.",
     ".feed_forward.w3.": ".mlp.up_proj.",
 }
-# Where they are not Llama's.
-DEFAULTS = {"bias": True, "vocab_size": 103168, "pad_token_id": 0}
+# These are the defaults of InternLM2's config that differ from Llama's.
+CONFIG_DEFAULTS = {"bias": True, "vocab_size": 103168, "pad_token_id": 0}
 
 
 def llama_tensors(stored: Tensors, config: Any) -> Tensors:
-    """The matrix holds, for each key head in turn, its queries, its key and its value."""
-    tensors, heads = {}, config.num_key_value_heads
-    group = config.num_attention_heads // heads
-    for name, tensor in rename(stored, NAMES).items():
-        if ".qkv." not in name or len(tensor) % (heads * (group + 2)):  # The loader names what is misshapen.
+    """Return InternLM2's tensors as those of the Llama that it equals."""
+    key_heads = config.num_key_value_heads
+    queries_per_key = config.num_attention_heads // key_heads
+    group_sizes = [queries_per_key, 1, 1]
+    heads_per_group = sum(group_sizes)
+
+    tensors: Tensors = {}
+    for name, tensor in rename_tensors(stored, TO_LLAMA_NAMES).items():
+        # A misshapen matrix is passed on unsplit, for the loader to report.
+        if ".qkv." not in name or len(tensor) % (key_heads * heads_per_group) != 0:
             tensors[name] = tensor
             continue
-        parts = tensor.unflatten(0, (heads, group + 2, -1)).split([group, 1, 1], dim=1)
-        tensors |= {
-            name.replace(".qkv.", f".{kind}_proj."): own.flatten(0, 2) for kind, own in zip("qkv", parts, strict=True)
-        }
+        groups = tensor.unflatten(0, (key_heads, heads_per_group, -1))  # [key heads, heads per group, head size, ...]
+        for projection_name, projection in zip(projection_names(name), groups.split(group_sizes, dim=1), strict=True):
+            tensors[projection_name] = projection.flatten(0, 2)
     return tensors
 
 
-def joined(parts: list[Tensor], config: Any) -> Tensor:
-    return torch.cat([part.unflatten(0, (config.num_key_value_heads, -1)) for part in parts], dim=1).flatten(0, 1)
+def fuse_qkv(projections: list[Tensor], config: Any) -> Tensor:
+    """Return InternLM2's fused matrix, given a Llama's query, key and value projections."""
+    by_key_head = [projection.unflatten(0, (config.num_key_value_heads, -1)) for projection in projections]
+    return torch.cat(by_key_head, dim=1).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""transformers' DINOv2 and ViT as an `InternVLVisionModel`, which expresses them exactly.
+"""This module reads transformers' DINOv2 and ViT as an `InternVLVisionModel`, which expresses them exactly.
 
 Any other vision class would train, and then not reload.
 """
@@ -10,12 +10,13 @@ from transformers import AutoConfig, InternVLVisionConfig
 
 from internvl_train.errors import UserError
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
-from internvl_train.model.formats.renaming import VISION, Names, rename, under
+from internvl_train.model.formats.renaming import VISION, RenameRules, add_prefix, rename_tensors
 
 MODEL_TYPES = ("dinov2", "vit")
-TILE_SIZE = 448
+# These ViTs get InternViT's tile size by default, whatever size they were trained at.
+DEFAULT_TILE_SIZE = 448
 
-_NAMES: Names = {
+_NAMES: RenameRules = {
     "^dinov2.": "^",
     "^vit.": "^",
     "^layers.": "^encoder.layer.",
@@ -31,14 +32,17 @@ _NAMES: Names = {
     ".norm1.": ".layernorm_before.",
     ".norm2.": ".layernorm_after.",
 }
-_UNUSED = ("embeddings.mask_token", "classifier.", "pooler.")
+_UNUSED_PREFIXES = ("embeddings.mask_token", "classifier.", "pooler.")
+# A layer scale has the shape of the norm at the start of its branch.
+_LAYER_SCALES_BY_NORM = {"layernorm_before.weight": "lambda_1", "layernorm_after.weight": "lambda_2"}
 
 
-def vision_config(model: PretrainedFiles) -> InternVLVisionConfig:
-    stored: Any = type(AutoConfig.for_model(model.model_type)).from_dict(model.config)
-    is_dinov2 = model.model_type == "dinov2"
+def vision_config(files: PretrainedFiles) -> InternVLVisionConfig:
+    config_class: Any = type(AutoConfig.for_model(files.model_type))
+    stored = config_class.from_dict(files.config)
+    is_dinov2 = files.model_type == "dinov2"
     if is_dinov2 and stored.use_swiglu_ffn:
-        raise UserError(f"{model.name}: InternVL's ViT has no SwiGLU layers. Use DINOv2 small, base or large.")
+        raise UserError(f"{files.name}: InternVL's ViT has no SwiGLU layers. Use DINOv2 small, base or large.")
     return InternVLVisionConfig(
         hidden_size=stored.hidden_size,
         num_hidden_layers=stored.num_hidden_layers,
@@ -46,24 +50,26 @@ def vision_config(model: PretrainedFiles) -> InternVLVisionConfig:
         intermediate_size=int(stored.hidden_size * stored.mlp_ratio) if is_dinov2 else stored.intermediate_size,
         hidden_act=stored.hidden_act,
         layer_norm_eps=stored.layer_norm_eps,
-        image_size=TILE_SIZE,
+        image_size=DEFAULT_TILE_SIZE,
         patch_size=stored.patch_size,
         attention_bias=stored.qkv_bias,
-        use_mean_pooling=False,  # transformers' way to say that there is a final norm
+        use_mean_pooling=False,  # This is transformers' way to say that there is a final norm.
     )
 
 
-def vision_tensors(model: PretrainedFiles) -> Tensors:
-    tensors = {name: tensor for name, tensor in rename(model.tensors(), _NAMES).items() if not name.startswith(_UNUSED)}
-    return under(VISION, tensors if model.model_type == "dinov2" else with_layer_scales(tensors))
+def vision_tensors(files: PretrainedFiles) -> Tensors:
+    tensors = rename_tensors(files.tensors(), _NAMES)
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(_UNUSED_PREFIXES)}
+    if files.model_type != "dinov2":
+        tensors = with_layer_scales(tensors)
+    return add_prefix(VISION, tensors)
 
 
 def with_layer_scales(tensors: Tensors) -> Tensors:
-    """For a ViT that has none, they start at 1."""
-    norms = {"layernorm_before.weight": "lambda_1", "layernorm_after.weight": "lambda_2"}
-    return tensors | {
-        name.replace(norm, scale): torch.ones_like(tensor)
-        for name, tensor in tensors.items()
-        for norm, scale in norms.items()
-        if name.endswith(norm)
-    }
+    """Add layer scales of 1 to a ViT that has none, as InternVL's ViT always has them."""
+    layer_scales = {}
+    for name, tensor in tensors.items():
+        for norm_name, scale_name in _LAYER_SCALES_BY_NORM.items():
+            if name.endswith(norm_name):
+                layer_scales[name.replace(norm_name, scale_name)] = torch.ones_like(tensor)
+    return tensors | layer_scales

@@ -1,4 +1,7 @@
-"""A pretrained model's files, in a folder or on the Hugging Face hub. Only data is read, never code or pickles."""
+"""This module finds a pretrained model's files, in a folder or on the Hugging Face hub.
+
+Only data is read. Code is never run, and pickles are never opened.
+"""
 
 import hashlib
 import sys
@@ -19,76 +22,104 @@ from internvl_train.errors import UserError
 
 Tensors = dict[str, Tensor]
 
-# In a model that we saved, the files of the checkpoint that it came from.
-ORIGIN = "original"
+WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_INDEX_FILE = "model.safetensors.index.json"
+# In a model that we saved, this folder holds the files of the checkpoint that it came from. See `remote_code.py`.
+ORIGIN_FOLDER = "original"
 
-# Code is fetched for exports to carry.
-_SMALL_FILES = ["*.json", "*.jinja", "*.py", "*merges.txt", "*tokenizer.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
-# These patterns cannot say "but one", so this leaves the folders that start as `ORIGIN` does.
-_OTHER_FOLDERS = ["[!o]*/*", "o[!r]*/*"]
+# Code is fetched only so that exports can carry it.
+_SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "*.py", "*merges.txt", "*tokenizer.model"]
+_WEIGHT_FILE_PATTERNS = ["model*.safetensors"]
+# A pattern cannot say "every folder but `ORIGIN_FOLDER`", so these match all folders that do not start with "or".
+_IGNORED_FOLDER_PATTERNS = ["[!o]*/*", "o[!r]*/*"]
+_FINGERPRINT_ELEMENTS_PER_TENSOR = 256
 
 
 def read_tensors(file: Path) -> Tensors:
+    """Return the tensors of one safetensors file, memory-mapped."""
     try:
         return load_file(file)
     except SafetensorError as error:
         raise UserError(f"{file}: damaged ({error}). Download or copy it again.") from None
 
 
+def first_line(error: Exception) -> str:
+    """Return the first line of a library's message, to quote in one of ours."""
+    return str(error).strip().splitlines()[0]
+
+
 class PretrainedFiles:
+    """These are the files of the model that a folder or a hub name stands for. Weights are fetched on first use."""
+
     def __init__(self, name: str) -> None:
         self.name = name
-        self.folder = self._fetch(_SMALL_FILES)
+        self.folder = self._fetch(_SMALL_FILE_PATTERNS)
         if not (self.folder / "config.json").is_file():
-            inside = sorted(map(str, [*self.folder.glob("model"), *self.folder.glob("*/model")]))
-            if (self.folder / "adapter_config.json").is_file():
-                raise UserError(f"{name}: is a LoRA adapter. Name the `model` folder beside it, or `export` it first.")
-            hint = f"Did you mean {' or '.join(inside)}?" if inside else "Name a model's folder or its hub name."
-            raise UserError(f"{name}: has no config.json. {hint}")
+            raise self._missing_config_error()
         self.config: dict[str, Any] = read_mapping(self.folder / "config.json")
+        # timm's configs have only an `architecture`.
         self.model_type: str = self.config.get("model_type") or self.config.get("architecture", "")
 
+    def _missing_config_error(self) -> UserError:
+        if (self.folder / "adapter_config.json").is_file():
+            return UserError(
+                f"{self.name}: is a LoRA adapter. Name the `model` folder beside it, or `export` it first."
+            )
+        # The user may have named the folder of a run or a stage.
+        model_folders = sorted(str(path) for pattern in ("model", "*/model") for path in self.folder.glob(pattern))
+        if model_folders:
+            return UserError(f"{self.name}: has no config.json. Did you mean {' or '.join(model_folders)}?")
+        return UserError(f"{self.name}: has no config.json. Name a model's folder or its hub name.")
+
     def _fetch(self, patterns: list[str]) -> Path:
+        """Return the model's folder. For a hub name, first download the files that match the patterns."""
         local = Path(self.name).expanduser()
         if local.is_dir():
             return local
         try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=_OTHER_FOLDERS))
+            return Path(snapshot_download(self.name, allow_patterns=patterns, ignore_patterns=_IGNORED_FOLDER_PATTERNS))
         except HFValidationError:
             raise UserError(f"{local.absolute()}: no such model folder. Check the path.") from None
         except OSError as error:
             raise UserError(
                 f"{self.name}: not a folder here, and the Hugging Face hub did not serve it "
-                f"({str(error).strip().splitlines()[0]}). Check the name, the network and `hf auth login`."
+                f"({first_line(error)}). Check the name, the network and `hf auth login`."
             ) from None
+
+    def read_optional_json(self, file_name: str) -> dict[str, Any]:
+        """Return the content of one of the model's JSON files, or an empty mapping if it has no such file."""
+        file = self.folder / file_name
+        return read_mapping(file) if file.is_file() else {}
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """Downloads them on first use, so that planning needs none."""
-        folder, index = self.folder, self.folder / "model.safetensors.index.json"
-        names = set(read_mapping(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+        """Return the safetensors files. They are downloaded only here, so that planning needs none."""
+        folder = self.folder
+        index = folder / WEIGHTS_INDEX_FILE
+        names = sorted(set(read_mapping(index)["weight_map"].values())) if index.is_file() else [WEIGHTS_FILE]
         if not all((folder / name).is_file() for name in names):
+            # The bars are on only here, or the hub would draw them for files that it already has.
             if sys.stderr.isatty():
-                enable_progress_bars()  # Only here, or the hub would draw its bars for files that it already has.
-            folder = self._fetch(_SMALL_FILES + _WEIGHT_FILES)
+                enable_progress_bars()
+            folder = self._fetch(_SMALL_FILE_PATTERNS + _WEIGHT_FILE_PATTERNS)
             disable_progress_bars()
-        for name in sorted(names):
+        for name in names:
             if not (folder / name).is_file():
                 raise UserError(
                     f"{self.name}: has no {name}. Finish the download, or convert the weights to safetensors: "
                     "pickled ones (.bin, .pt) can run code and are never opened."
                 )
-        return [folder / name for name in sorted(names)]
+        return [folder / name for name in names]
 
     def tensors(self) -> Tensors:
-        """Memory-mapped, under their stored names."""
+        """Return all tensors, memory-mapped, under their stored names."""
         return {name: tensor for file in self.weight_files for name, tensor in read_tensors(file).items()}
 
     def fingerprint(self) -> str:
-        """From the start of every tensor: enough to tell models apart without reading hundreds of gigabytes."""
+        """Return a checksum of the start of every tensor, which tells models apart without reading hundreds of GB."""
         digest = hashlib.sha256()
         for name, tensor in sorted(self.tensors().items()):
+            first_elements = tensor.flatten()[:_FINGERPRINT_ELEMENTS_PER_TENSOR]
             digest.update(f"{name}{list(tensor.shape)}".encode())
-            digest.update(tensor.flatten()[:256].view(torch.uint8).numpy().tobytes())
+            digest.update(first_elements.view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()

@@ -1,54 +1,67 @@
-"""Moves tensors from one layout's names to another's, and back."""
+"""This module names the parts of transformers' InternVL, and translates tensors' names between layouts."""
 
 from collections.abc import Mapping
 
 from internvl_train.model.formats.pretrained import Tensors
 
-# The parts of `InternVLForConditionalGeneration`, as it names them in memory.
+# `InternVLForConditionalGeneration` gives its tensors these prefixes and names in memory.
 VISION = "model.vision_tower."
 PROJECTOR = "model.multi_modal_projector."
 LLM = "model.language_model."
 EMBEDDINGS = LLM + "embed_tokens.weight"
 HEAD = "lm_head.weight"
+# The embeddings lie inside the LLM, so they come before it.
+_PARTS_BY_PREFIX = {VISION: "vision", PROJECTOR: "projector", EMBEDDINGS: "embeddings", HEAD: "embeddings", LLM: "llm"}
 
-# Pieces of names and what replaces them, in order. `^` stands for a name's start.
-Names = Mapping[str, str]
-
-
-def renamed(name: str, names: Names) -> str:
-    name = "^" + name
-    for old, new in names.items():
-        name = name.replace(old, new)
-    return name[1:]
-
-
-def rename(tensors: Tensors, names: Names) -> Tensors:
-    """A name that no rule knows is kept, for the loader to refuse."""
-    return {renamed(name, names): tensor for name, tensor in tensors.items()}
-
-
-def backwards(names: Names) -> Names:
-    return {new: old for old, new in reversed(list(names.items()))}
-
-
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def inside(prefix: str, tensors: Tensors) -> Tensors:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-
-def in_thirds(tensors: Tensors) -> Tensors:
-    """Splits each `qkv` that holds all queries, then all keys, then all values."""
-    split: Tensors = {}
-    for name, tensor in tensors.items():
-        thirds = zip("qkv", tensor.tensor_split(3), strict=True) if ".qkv." in name else ()
-        split |= {name.replace(".qkv.", f".{kind}_proj."): third for kind, third in thirds} or {name: tensor}
-    return split
+# Each rule replaces a piece of a name with another, in order. They are plain text, but `^` stands for a name's start.
+RenameRules = Mapping[str, str]
 
 
 def part_of(name: str) -> str:
-    """`embeddings` are the LLM's input and output matrices, and `llm` is the rest of it."""
-    prefixes = {VISION: "vision", PROJECTOR: "projector", EMBEDDINGS: "embeddings", HEAD: "embeddings", LLM: "llm"}
-    return next(part for prefix, part in prefixes.items() if name.startswith(prefix))
+    """Return the part that a tensor of transformers' InternVL belongs to.
+
+    The parts are `vision`, `projector`, `embeddings` (the LLM's input and output matrices) and `llm` (the rest of it).
+    """
+    return next(part for prefix, part in _PARTS_BY_PREFIX.items() if name.startswith(prefix))
+
+
+def translate_name(name: str, rules: RenameRules) -> str:
+    anchored = "^" + name
+    for old, new in rules.items():
+        anchored = anchored.replace(old, new)
+    return anchored[1:]
+
+
+def rename_tensors(tensors: Tensors, rules: RenameRules) -> Tensors:
+    """Return the tensors under their new names. A name that no rule knows is kept, for the loader to refuse."""
+    return {translate_name(name, rules): tensor for name, tensor in tensors.items()}
+
+
+def invert_rules(rules: RenameRules) -> RenameRules:
+    """Return the rules that undo these."""
+    return {new: old for old, new in reversed(list(rules.items()))}
+
+
+def add_prefix(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def take_prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    """Return only the tensors whose names start with the prefix, under their names without it."""
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def projection_names(qkv_name: str) -> list[str]:
+    """Return the names of the query, key and value projections that a fused `qkv` tensor stands for."""
+    return [qkv_name.replace(".qkv.", projection) for projection in (".q_proj.", ".k_proj.", ".v_proj.")]
+
+
+def split_qkv(tensors: Tensors) -> Tensors:
+    """Split each `qkv` tensor, which holds all queries, then all keys, then all values, into its three projections."""
+    split: Tensors = {}
+    for name, tensor in tensors.items():
+        if ".qkv." in name:
+            split.update(zip(projection_names(name), tensor.tensor_split(3), strict=True))
+        else:
+            split[name] = tensor
+    return split

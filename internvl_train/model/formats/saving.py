@@ -1,4 +1,4 @@
-"""Writes a model folder that stock transformers loads with its processor, without any code of ours."""
+"""This module writes a model folder that stock transformers loads with its processor, without any code of ours."""
 
 import copy
 from collections.abc import Iterator
@@ -15,10 +15,10 @@ from transformers import (
 
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.model.formats.pretrained import ORIGIN
-from internvl_train.model.formats.remote_code import copy_files, origin_of
+from internvl_train.model.formats.pretrained import ORIGIN_FOLDER
+from internvl_train.model.formats.remote_code import ORIGIN_FILE_PATTERNS, copy_files, find_origin
+from internvl_train.model.formats.safetensors_writer import TensorSpec, write_weights
 from internvl_train.model.formats.tokenizer import chat_template
-from internvl_train.model.formats.weight_files import write_weights
 from internvl_train.model.weight_map import Shapes
 
 
@@ -31,35 +31,43 @@ def save_model(
     max_tiles: int,
     folder: Path,
 ) -> None:
-    """`tensors` follows the order of `shapes`, and only one of them is held at a time."""
+    """Write the model in the transformers layout. The folder appears only once it is complete.
+
+    `model` gives only the configs. `tensors` yields the weights in the order of `shapes`, and one is held at a time.
+    """
+    specs = {name: TensorSpec(shape, dtype) for name, shape in shapes.items()}
     with atomic_folder(folder) as draft:
-        write_weights(draft, {name: (shape, dtype) for name, shape in shapes.items()}, tensors)
-        write_settings(model, dtype, blueprint, max_tiles, draft)
+        write_weights(draft, specs, tensors)
+        write_config_files(model, dtype, blueprint, max_tiles, draft)
 
 
-def write_settings(
+def write_config_files(
     model: InternVLForConditionalGeneration, dtype: torch.dtype, blueprint: Blueprint, max_tiles: int, folder: Path
 ) -> None:
-    """All of a model's folder but its weights."""
+    """Write all of a model's folder but its weights: configs, tokenizer, processor and the files of its origin."""
     config = copy.deepcopy(model.config)
     config.architectures = [InternVLForConditionalGeneration.__name__]
-    config.dtype = config.text_config.dtype = config.vision_config.dtype = dtype
+    config.dtype = dtype
+    config.text_config.dtype = dtype
+    config.vision_config.dtype = dtype
     config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
-    _processor(blueprint, max_tiles).save_pretrained(folder)
-    if origin := origin_of(blueprint):
-        copy_files(origin, folder / ORIGIN)
+    _build_processor(blueprint, max_tiles).save_pretrained(folder)
+    origin = find_origin(blueprint)
+    if origin:
+        copy_files(origin, folder / ORIGIN_FOLDER, ORIGIN_FILE_PATTERNS)
 
 
-def _processor(blueprint: Blueprint, max_tiles: int) -> InternVLProcessor:
-    pixels = {
+def _build_processor(blueprint: Blueprint, max_tiles: int) -> InternVLProcessor:
+    """Return the processor that prepares text and images as training did."""
+    image_settings = {
         "size": {"height": blueprint.tile_size, "width": blueprint.tile_size},
         "image_mean": list(blueprint.preprocessing.mean),
         "image_std": list(blueprint.preprocessing.std),
     }
     return InternVLProcessor(
-        image_processor=GotOcr2ImageProcessor(crop_to_patches=True, max_patches=max_tiles, **pixels),
-        video_processor=InternVLVideoProcessor(**pixels),
+        image_processor=GotOcr2ImageProcessor(crop_to_patches=True, max_patches=max_tiles, **image_settings),
+        video_processor=InternVLVideoProcessor(**image_settings),
         tokenizer=blueprint.tokenizer,
         image_seq_length=blueprint.tokens_per_tile,
         chat_template=chat_template(blueprint.system_prompt),

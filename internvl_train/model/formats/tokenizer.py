@@ -1,4 +1,4 @@
-"""A model's tokenizer, its own system prompt, and the chat template that serves what we trained."""
+"""This module loads a model's tokenizer, adds InternVL's tokens to it, and reads and writes chat templates."""
 
 import json
 import re
@@ -11,10 +11,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
-from internvl_train.model.formats.internlm2_tokenizer import has_internlm2_tokenizer, internlm2_tokenizer
-from internvl_train.model.formats.pretrained import PretrainedFiles
+from internvl_train.model.formats.internlm2_tokenizer import has_internlm2_tokenizer, load_internlm2_tokenizer
+from internvl_train.model.formats.pretrained import PretrainedFiles, first_line
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
 
+_CHATML_SYSTEM_TURN = re.compile(r"<\|im_start\|>system\n(?P<prompt>.*)<\|im_end\|>\s*<\|im_start\|>user\n", re.DOTALL)
+
+# This is ChatML. A line break goes between two parts of a message, unless white space is there already.
 _CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -%}
     {{- '<|im_start|>system\n' + default_system + '<|im_end|>\n' -}}
 {%- endif -%}
@@ -40,57 +43,69 @@ _CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -
 
 
 def chat_template(system_prompt: str) -> str:
+    """Return the chat template for a saved model, which formats a conversation as training did."""
     # A JSON string is also a Jinja string, so the prompt stays text.
-    return f"{{%- set default_system = {json.dumps(system_prompt, ensure_ascii=False)} -%}}\n{_CHAT_TEMPLATE}"
+    quoted_prompt = json.dumps(system_prompt, ensure_ascii=False)
+    return f"{{%- set default_system = {quoted_prompt} -%}}\n{_CHAT_TEMPLATE}"
 
 
-def load_tokenizer(model: PretrainedFiles) -> Any:
+def load_tokenizer(files: PretrainedFiles) -> Any:
+    """Return the model's fast tokenizer without running its code, or refuse one that lacks ChatML's tokens."""
     try:
-        if has_internlm2_tokenizer(model):
-            tokenizer = internlm2_tokenizer(model)
+        if has_internlm2_tokenizer(files):
+            tokenizer = load_internlm2_tokenizer(files)
         else:
-            tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         raise UserError(
-            f"{model.name}: its tokenizer does not load without running its code, or is incomplete "
-            f"({str(error).strip().splitlines()[0]}). Put a tokenizer.json beside config.json."
+            f"{files.name}: its tokenizer does not load without running its code, or is incomplete "
+            f"({first_line(error)}). Put a tokenizer.json beside config.json."
         ) from None
     if not tokenizer.is_fast or not {TURN_START, TURN_END} <= tokenizer.get_added_vocab().keys():
         raise UserError(
-            f"{model.name}: its tokenizer has no {TURN_START} and {TURN_END} tokens. "
+            f"{files.name}: its tokenizer has no {TURN_START} and {TURN_END} tokens. "
             "Use a ChatML model, such as Qwen2.5-Instruct or SmolLM2-Instruct."
         )
     return tokenizer
 
 
-def own_system_prompt(model: PretrainedFiles, tokenizer: Any) -> str:
-    """What the model's chat template puts before a user's first turn. Refuses a template that is not ChatML."""
-    processor_template = model.folder / "chat_template.json"
+def template_system_prompt(files: PretrainedFiles, tokenizer: Any) -> str:
+    """Return the system prompt that the model's chat template adds, or refuse a template that is not ChatML."""
+    processor_template = files.folder / "chat_template.json"
     template = read_mapping(processor_template)["chat_template"] if processor_template.is_file() else None
     if not (template or tokenizer.chat_template):
         return ""
     # Text models' templates take a string, and some multimodal ones only a list of parts.
     for content in ("?", [{"type": "text", "text": "?"}]):
+        messages = [{"role": "user", "content": content}]
         try:
-            messages = [{"role": "user", "content": content}]
             text = tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
         except (TemplateError, TypeError):
             continue
         if f"{TURN_START}user\n?{TURN_END}" in text:
-            prompt = re.search(r"<\|im_start\|>system\n(.*)<\|im_end\|>\s*<\|im_start\|>user\n", text, re.DOTALL)
-            return prompt[1] if prompt else ""
-    raise UserError(f"{model.name}: its chat template is not ChatML. Use a ChatML model.")
+            system_turn = _CHATML_SYSTEM_TURN.search(text)
+            return system_turn["prompt"] if system_turn else ""
+    raise UserError(f"{files.name}: its chat template is not ChatML. Use a ChatML model.")
 
 
 def with_image_tokens(tokenizer: Any, users_tokens: Sequence[str] = ()) -> tuple[Any, list[int]]:
-    """A tokenizer that InternVL's processor accepts, and the ids that are new in it."""
-    backend, added = tokenizer.backend_tokenizer, tokenizer.get_added_vocab()
-    for token in (token for token in users_tokens if token not in added and backend.token_to_id(token) is not None):
-        raise UserError(f"model.new_tokens: `{token}` is in the vocabulary already, and would split words. Remove it.")
-    new = [token for token in (*ADDED_TOKENS, *users_tokens) if backend.token_to_id(token) is None]
-    missing = [token for token in ADDED_TOKENS if token not in added]
-    backend.add_special_tokens([AddedToken(token, normalized=False) for token in missing])
-    backend.add_tokens([AddedToken(token, normalized=False) for token in users_tokens if token not in added])
+    """Return a tokenizer that InternVL's processor accepts, and the ids of the tokens that are new in it.
+
+    It has InternVL's tokens, and then the user's (`model.new_tokens`).
+    """
+    backend = tokenizer.backend_tokenizer
+    already_added = tokenizer.get_added_vocab()
+    image_tokens_to_add = [token for token in ADDED_TOKENS if token not in already_added]
+    user_tokens_to_add = [token for token in users_tokens if token not in already_added]
+    for token in user_tokens_to_add:
+        if backend.token_to_id(token) is not None:
+            raise UserError(
+                f"model.new_tokens: `{token}` is in the vocabulary already, and would split words. Remove it."
+            )
+
+    new_tokens = [token for token in (*ADDED_TOKENS, *users_tokens) if backend.token_to_id(token) is None]
+    backend.add_special_tokens([AddedToken(token, normalized=False) for token in image_tokens_to_add])
+    backend.add_tokens([AddedToken(token, normalized=False) for token in user_tokens_to_add])
     # The generic class reloads tokenizer.json as it is; a model's own class rebuilds parts of it.
     extended = PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -106,4 +121,4 @@ def with_image_tokens(tokenizer: Any, users_tokens: Sequence[str] = ()) -> tuple
             "video_token": VIDEO,
         },
     )
-    return extended, extended.convert_tokens_to_ids(new)
+    return extended, extended.convert_tokens_to_ids(new_tokens)

@@ -1,4 +1,4 @@
-"""What `export` writes loads elsewhere, and is the same model."""
+"""These tests check that what `export` writes loads elsewhere, and is the same model."""
 
 import json
 import shutil
@@ -12,12 +12,12 @@ from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, 
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import read_blueprint
-from internvl_train.model.formats import weight_files
+from internvl_train.model.formats import safetensors_writer
 from internvl_train.model.formats.loading import load_model
 from internvl_train.model.formats.pretrained import PretrainedFiles
 from tests.builders import REFERENCE, run, save_llm, save_whole, snapshot, write_config
 from tests.launching import command
-from tests.model.originals import INTERNLM2, released, save_internlm2
+from tests.model.originals import INTERNLM2, save_internlm2, save_release
 from tests.oracle import assert_upstreams_logits
 
 
@@ -30,28 +30,35 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
-def assert_same_tensors(found, expected):
-    torch.testing.assert_close(
-        *(PretrainedFiles(str(folder)).tensors() for folder in (found, expected)), rtol=0, atol=0
-    )
+def assert_same_tensors(actual_folder, expected_folder):
+    actual = PretrainedFiles(str(actual_folder)).tensors()
+    expected = PretrainedFiles(str(expected_folder)).tensors()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
-def assert_same_model(found, expected):
-    blueprints = [read_blueprint(ModelConfig(path=str(folder))) for folder in (found, expected)]
-    text = "<|im_start|>user\n<ref>It is</ref> [NEW] red.<|im_end|>" + "<IMG_CONTEXT>" * blueprints[0].tokens_per_tile
-    facts = [(one.tokenizer(text).input_ids, one.system_prompt, one.preprocessing) for one in blueprints]
-    assert facts[0] == facts[1]
+def assert_same_model(actual_folder, expected_folder):
+    """Check that two folders give the same token ids, prompt, preprocessing and logits."""
+    actual = read_blueprint(ModelConfig(path=str(actual_folder)))
+    expected = read_blueprint(ModelConfig(path=str(expected_folder)))
+    text = "<|im_start|>user\n<ref>It is</ref> [NEW] red.<|im_end|>" + "<IMG_CONTEXT>" * actual.tokens_per_tile
+    input_ids = actual.tokenizer(text).input_ids
+    assert input_ids == expected.tokenizer(text).input_ids
+    assert actual.system_prompt == expected.system_prompt
+    assert actual.preprocessing == expected.preprocessing
+
     inputs = {
-        "input_ids": torch.tensor([facts[0][0]]),
-        "pixel_values": torch.randn(1, 3, *[blueprints[0].tile_size] * 2),
+        "input_ids": torch.tensor([input_ids]),
+        "pixel_values": torch.randn(1, 3, actual.tile_size, actual.tile_size),
     }
-    assert torch.equal(*(load_model(one, torch.float32)(**inputs).logits for one in blueprints))
+    actual_logits = load_model(actual, torch.float32)(**inputs).logits
+    expected_logits = load_model(expected, torch.float32)(**inputs).logits
+    assert torch.equal(actual_logits, expected_logits)
 
 
 @pytest.mark.parametrize("reference", [REFERENCE, INTERNLM2])
 def test_there_and_back_is_bit_exact(tmp_path, reference, monkeypatch):
-    monkeypatch.setattr(weight_files, "BYTES_PER_FILE", 100_000)
-    start = released(reference, tmp_path / "start")
+    monkeypatch.setattr(safetensors_writer, "BYTES_PER_FILE", 100_000)
+    start = save_release(reference, tmp_path / "start")
     before = snapshot(start)
     there = export(start, tmp_path / "there", "transformers")
     assert snapshot(start) == before
@@ -69,14 +76,14 @@ def test_there_and_back_is_bit_exact(tmp_path, reference, monkeypatch):
 
 
 def test_precision_is_each_tensors_own_unless_asked(tmp_path):
-    start = released(INTERNLM2, tmp_path / "start")
+    start = save_release(INTERNLM2, tmp_path / "start")
     stored = load_file(INTERNLM2 / "model" / "model.safetensors")
-    stored = {name: own if "norm" in name else own.bfloat16() for name, own in stored.items()}
+    stored = {name: tensor if "norm" in name else tensor.bfloat16() for name, tensor in stored.items()}
     stored["mlp1.0.bias"][0] = 1e6
     save_file(stored, start / "model.safetensors")
     assert_same_tensors(export(export(start, tmp_path / "there", "transformers"), tmp_path / "back", "original"), start)
     wide = export(start, tmp_path / "wide", "original", "--precision", "fp32")
-    assert {own.dtype for own in load_file(wide / "model.safetensors").values()} == {torch.float32}
+    assert {tensor.dtype for tensor in load_file(wide / "model.safetensors").values()} == {torch.float32}
     assert [config_of(tmp_path / name)["torch_dtype"] for name in ("back", "wide")] == ["bfloat16", "float32"]
     with pytest.raises(UserError, match=r"mlp1\.0\.bias has values that fp16 cannot hold"):
         export(start, tmp_path / "half", "original", "--precision", "fp16")
@@ -84,24 +91,22 @@ def test_precision_is_each_tensors_own_unless_asked(tmp_path):
 
 
 def test_what_two_stages_changed_reaches_the_original_layout(tmp_path):
-    start = released(INTERNLM2, tmp_path / "start", select_layer=-2)
+    start = save_release(INTERNLM2, tmp_path / "start", select_layer=-2)
     model = {"path": str(start), "tile_size": 84, "system_prompt": "Be brief.", "new_tokens": ["[NEW]"]}
     stages = [{"name": "a"}, {"name": "b", "model": {"new_tokens": ["[MORE]"]}}]
-    trained = (
-        run(write_config(tmp_path, model=model, train={"learning_rate": 1e-2}, stages=stages), "data.max_tiles=2")
-        / "model"
-    )
+    config = write_config(tmp_path, model=model, train={"learning_rate": 1e-2}, stages=stages)
+    trained = run(config, "data.max_tiles=2") / "model"
     shutil.rmtree(start)
     back = export(trained, tmp_path / "back", "original")
     assert_same_model(back, trained)
     assert config_of(back)["llm_config"]["architectures"] == ["InternLM2ForCausalLM"]
     assert (back / "conversation.py").exists()
-    ids = [
+    exported_ids, trained_ids = [
         AutoTokenizer.from_pretrained(folder, trust_remote_code=False)("[NEW][MORE]").input_ids
         for folder in (back, trained)
     ]
-    assert ids[0] == ids[1]
-    assert ids[0][-1] == config_of(back)["llm_config"]["vocab_size"] - 1
+    assert exported_ids == trained_ids
+    assert exported_ids[-1] == config_of(back)["llm_config"]["vocab_size"] - 1
 
 
 @pytest.mark.parametrize("kind", ["tied", "qwen3", "internlm2"])
@@ -117,11 +122,11 @@ def test_an_assembled_model_in_the_original_layout(tmp_path, parts, kind):
     head = "output" if kind == "internlm2" else "lm_head"
     assert f"language_model.{head}.weight" in load_file(plain / "model.safetensors")
     assert (plain / "tokenizer.model").exists() == (kind == "internlm2")
-    assert kind == "internlm2" or isinstance(
-        json.loads((plain / "tokenizer.json").read_bytes())["model"]["merges"][0], str
-    )
+    if kind != "internlm2":
+        merges = json.loads((plain / "tokenizer.json").read_bytes())["model"]["merges"]
+        assert isinstance(merges[0], str)
     assert "rope_parameters" not in config_of(plain)["llm_config"]
-    code = released(REFERENCE, tmp_path / "code")
+    code = save_release(REFERENCE, tmp_path / "code")
     if kind == "qwen3":
         with pytest.raises(UserError, match="does not know a `qwen3` LLM"):
             export(whole, tmp_path / "coded", "original", "--code-from", code)
@@ -133,15 +138,17 @@ def test_an_assembled_model_in_the_original_layout(tmp_path, parts, kind):
 
 def test_the_flags_agree_with_the_weights(tmp_path, whole_model):
     folder = export(whole_model, tmp_path / "out", "transformers")
-    config, is_tied = config_of(folder), "lm_head.weight" not in load_file(whole_model / "model.safetensors")
+    config = config_of(folder)
+    is_tied = "lm_head.weight" not in load_file(whole_model / "model.safetensors")
     assert config["tie_word_embeddings"] == config["text_config"]["tie_word_embeddings"] == is_tied
     assert_same_tensors(folder, whole_model)
     assert AutoProcessor.from_pretrained(folder).image_processor.max_patches == 6
 
 
 @pytest.mark.parametrize("layout", ["original", "transformers"])
-def test_the_parts(tmp_path, parts, layout):
-    start, pixels = released(INTERNLM2, tmp_path / "start"), torch.randn(1, 3, 56, 56)
+def test_the_vit_and_the_projector_export_alone(tmp_path, parts, layout):
+    start = save_release(INTERNLM2, tmp_path / "start")
+    pixels = torch.randn(1, 3, 56, 56)
     whole = load_model(read_blueprint(ModelConfig(path=str(start))), torch.float32).model
     vit = export(start, tmp_path / "vit", layout, "--part", "vision")
     again = load_model(read_blueprint(ModelConfig(vision=str(vit), llm=parts["llm"])), torch.float32).model.vision_tower
@@ -151,16 +158,16 @@ def test_the_parts(tmp_path, parts, layout):
         assert torch.equal(AutoModel.from_pretrained(vit)(pixels).last_hidden_state, again(pixels).last_hidden_state)
         torch.testing.assert_close(projector, whole.multi_modal_projector.state_dict(), rtol=0, atol=0)
     else:
-        found = {f"mlp1.{name}": own for name, own in projector.items()}
-        found |= {f"vision_model.{name}": own for name, own in load_file(vit / "model.safetensors").items()}
+        exported = {f"mlp1.{name}": tensor for name, tensor in projector.items()}
+        exported |= {f"vision_model.{name}": tensor for name, tensor in load_file(vit / "model.safetensors").items()}
         stored = load_file(start / "model.safetensors")
         torch.testing.assert_close(
-            found, {name: stored[name] for name in stored if "language" not in name}, rtol=0, atol=0
+            exported, {name: stored[name] for name in stored if "language" not in name}, rtol=0, atol=0
         )
         assert (vit / "modeling_intern_vit.py").exists()
 
 
-def test_refusals(tmp_path, parts):
+def test_a_refused_export_says_why_and_writes_nothing(tmp_path, parts):
     whole = save_whole(parts, tmp_path / "whole")
     cases = {
         "a ViT with a final norm": [whole, tmp_path / "out", "original"],

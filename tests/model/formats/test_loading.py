@@ -1,3 +1,5 @@
+"""These tests load whole and assembled models, and check what is refused."""
+
 import json
 import shutil
 import sys
@@ -11,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Dino
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import read_blueprint
-from internvl_train.model.formats import weight_files
+from internvl_train.model.formats import safetensors_writer
 from internvl_train.model.formats.loading import load_model, map_model
 from internvl_train.tokens import ADDED_TOKENS
 from tests.builders import EXPECTED, REFERENCE, REFERENCES, copy_model, save_llm, save_whole
@@ -31,7 +33,7 @@ def test_the_original_layout_gives_upstreams_logits(reference):
 
 
 def test_a_released_checkpoint_loads_without_running_its_code(tmp_path):
-    """Sharded, with remote code, and with Qwen2's slow tokenizer files in place of tokenizer.json."""
+    """It is sharded, and has remote code and Qwen2's slow tokenizer files in place of tokenizer.json."""
     auto_map = {"AutoConfig": "remote.Config", "AutoModel": "remote.Model"}
     folder = Path(copy_model(MODEL, tmp_path / "model", auto_map=auto_map, attn_implementation="someone/kernel"))
     (folder / "remote.py").write_text("raise SystemExit('the remote code ran')")
@@ -48,8 +50,10 @@ def test_a_released_checkpoint_loads_without_running_its_code(tmp_path):
         (folder / name).unlink()
 
     assert_upstreams_logits(load(path=str(folder)), REFERENCE)
-    ids, tokenizer = EXPECTED["samples"][2]["input_ids"], read_blueprint(ModelConfig(path=str(folder))).tokenizer
-    assert tokenizer(read_blueprint(ModelConfig(path=str(MODEL))).tokenizer.decode(ids)).input_ids == ids
+    ids = EXPECTED["samples"][2]["input_ids"]
+    tokenizer = read_blueprint(ModelConfig(path=str(folder))).tokenizer
+    text = read_blueprint(ModelConfig(path=str(MODEL))).tokenizer.decode(ids)
+    assert tokenizer(text).input_ids == ids
 
 
 def test_the_transformers_layout_loads_and_keeps_an_untied_head_whatever_the_flag_says(tmp_path):
@@ -62,16 +66,15 @@ def test_the_transformers_layout_loads_and_keeps_an_untied_head_whatever_the_fla
 @pytest.mark.parametrize("reference", [REFERENCE, WITH_VIT_6B])
 def test_a_stand_alone_internvit_is_the_one_inside_the_whole_model(tmp_path, parts, reference):
     whole = reference / "model"
-    (tmp_path / "config.json").write_text(
-        json.dumps(json.loads((whole / "config.json").read_text())["vision_config"]),
-    )
+    vit_config = json.loads((whole / "config.json").read_text())["vision_config"]
+    (tmp_path / "config.json").write_text(json.dumps(vit_config))
     stored = load_file(whole / "model.safetensors")
-    own = {name.removeprefix("vision_model."): stored[name] for name in stored if name.startswith("vision_model.")}
-    save_file(own, tmp_path / "model.safetensors")
+    vit = {name.removeprefix("vision_model."): stored[name] for name in stored if name.startswith("vision_model.")}
+    save_file(vit, tmp_path / "model.safetensors")
     pixels = torch.randn(2, 3, 56, 56)
     alone, inside = (load(vision=str(folder), llm=parts["llm"]).model.vision_tower for folder in (tmp_path, whole))
     assert torch.equal(alone(pixels).last_hidden_state, inside(pixels).last_hidden_state)
-    assert torch.equal(alone.encoder.layer[1].lambda_2, own["encoder.layers.1.ls2"])
+    assert torch.equal(alone.encoder.layer[1].lambda_2, vit["encoder.layers.1.ls2"])
 
 
 def test_dinov2_gives_its_own_features_at_another_size(parts):
@@ -83,7 +86,8 @@ def test_dinov2_gives_its_own_features_at_another_size(parts):
 @pytest.mark.parametrize(("tied", "spare_rows"), [(True, 0), (False, 0), (False, 20), (True, 4)])
 def test_assembling_keeps_the_llm_and_adds_the_tokens(tmp_path, parts, tied, spare_rows):
     settings = parts | {"llm": save_llm(tmp_path, "qwen2", tie_word_embeddings=tied, spare_rows=spare_rows)}
-    llm, model = AutoModelForCausalLM.from_pretrained(tmp_path), load(**settings)
+    llm = AutoModelForCausalLM.from_pretrained(tmp_path)
+    model = load(**settings)
     old = llm.config.vocab_size - spare_rows
     ids = torch.randint(old, (1, 12))
     torch.testing.assert_close(model(input_ids=ids).logits[..., :old], llm(ids).logits[..., :old])
@@ -114,7 +118,8 @@ def test_the_seed_draws_the_projector(parts):
     ],
 )
 def test_weights_that_do_not_match_are_an_error(tmp_path, change, message):
-    folder, tensors = copy_model(MODEL, tmp_path / "model"), load_file(MODEL / "model.safetensors")
+    folder = copy_model(MODEL, tmp_path / "model")
+    tensors = load_file(MODEL / "model.safetensors")
     change(tensors)
     save_file(tensors, f"{folder}/model.safetensors")
     with pytest.raises(UserError, match=message):
@@ -122,11 +127,16 @@ def test_weights_that_do_not_match_are_an_error(tmp_path, change, message):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"ps_version": "v1"}, {"select_layer": -4}, {"llm_config": {"model_type": "phi3"}}, {"template": "phi3-chat"}],
+    ("change", "message"),
+    [
+        ({"ps_version": "v1"}, "ps_version"),
+        ({"select_layer": -4}, "select_layer"),
+        ({"llm_config": {"model_type": "phi3"}}, "phi3"),
+        ({"template": "phi3-chat"}, "template"),
+    ],
 )
-def test_an_original_model_that_we_cannot_express_is_refused_by_name(tmp_path, change):
-    with pytest.raises(UserError, match="phi3" if "llm_config" in change else next(iter(change))):
+def test_an_original_model_that_we_cannot_express_is_refused_by_name(tmp_path, change, message):
+    with pytest.raises(UserError, match=message):
         load(path=copy_model(MODEL, tmp_path / "model", **change))
 
 
@@ -153,7 +163,7 @@ def test_wrong_parts_are_refused(tmp_path, parts):
 
 
 def test_a_model_saved_in_several_files_loads_in_stock_transformers(tmp_path, monkeypatch):
-    monkeypatch.setattr(weight_files, "BYTES_PER_FILE", 100_000)
+    monkeypatch.setattr(safetensors_writer, "BYTES_PER_FILE", 100_000)
     folder = save_whole({"path": str(MODEL)}, tmp_path / "saved")
     assert len(list(folder.glob("model-0000?-of-0000?.safetensors"))) > 2
     model, report = AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
@@ -164,23 +174,30 @@ def test_a_model_saved_in_several_files_loads_in_stock_transformers(tmp_path, mo
     assert_upstreams_logits(load(path=str(tmp_path / "theirs")), REFERENCE)
 
 
+def mapped_safetensors_addresses():
+    """Return the ranges of this process's memory that safetensors files are mapped to."""
+    ranges = []
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if line.endswith(".safetensors"):
+            start, stop = line.split()[0].split("-")
+            ranges.append(range(int(start, 16), int(stop, 16)))
+    return ranges
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_mapping_a_model_copies_no_layer_and_rounds_no_weight(tmp_path, parts):
     """The LLM is stored in bf16 and the ViT in fp32, but for one fp32 norm in the LLM."""
     llm = Path(shutil.copytree(parts["llm"], tmp_path / "llm"))
     stored = load_file(Path(parts["llm"]) / "model.safetensors")
     save_file(
-        {name: one if name == "model.norm.weight" else one.bfloat16() for name, one in stored.items()},
+        {name: tensor if name == "model.norm.weight" else tensor.bfloat16() for name, tensor in stored.items()},
         llm / "model.safetensors",
     )
     for settings in ({"path": str(MODEL)}, parts | {"llm": str(llm)}):
         model = map_model(read_blueprint(ModelConfig(**settings)), seed=0)
-        maps = [
-            line.split() for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith(".safetensors")
-        ]
-        files = [range(*(int(end, 16) for end in fields[0].split("-"))) for fields in maps]
+        mapped = mapped_safetensors_addresses()
         for name, parameter in model.named_parameters():
             if ".layer." in name or ".layers." in name:
-                assert any(parameter.data_ptr() in file for file in files), name
+                assert any(parameter.data_ptr() in addresses for addresses in mapped), name
     assert torch.equal(model.model.language_model.norm.weight, stored["model.norm.weight"])
     assert model.model.vision_tower.encoder.layer[0].lambda_1.dtype == torch.float32

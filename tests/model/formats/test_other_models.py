@@ -1,4 +1,4 @@
-"""InternLM2 and its tokenizer, `select_layer`, other tile sizes, and plain ViTs."""
+"""These tests cover InternLM2 and its tokenizer, `select_layer`, other tile sizes, and plain ViTs."""
 
 import json
 import random
@@ -35,7 +35,8 @@ def load(**settings):
 
 def test_a_stand_alone_internlm2_gives_upstreams_logits(tmp_path, parts):
     model = load(**parts | {"llm": save_internlm2(tmp_path / "llm")})
-    (text,) = (one for one in json.loads((INTERNLM2 / "expected.json").read_text())["samples"] if one["id"] == "text")
+    samples = json.loads((INTERNLM2 / "expected.json").read_text())["samples"]
+    (text,) = (sample for sample in samples if sample["id"] == "text")
     expected = load_file(INTERNLM2 / "expected.safetensors")["text.last_logits"]
     torch.testing.assert_close(
         model(input_ids=torch.tensor([text["input_ids"]])).logits[0, -4:], expected, atol=1e-4, rtol=0
@@ -44,9 +45,8 @@ def test_a_stand_alone_internlm2_gives_upstreams_logits(tmp_path, parts):
 
 def test_internlm2s_first_loss_is_upstreams(tmp_path):
     source = {"annotation": str(INTERNLM2 / "samples.jsonl"), "root": str(INTERNLM2 / "images")}
-    (line,) = read_lines(
-        run(write_config(tmp_path, {"s": source}, {"path": str(INTERNLM2 / "model")})) / "metrics.jsonl"
-    )
+    folder = run(write_config(tmp_path, {"s": source}, {"path": str(INTERNLM2 / "model")}))
+    (line,) = read_lines(folder / "metrics.jsonl")
     expected = json.loads((INTERNLM2 / "expected.json").read_text())
     assert line["loss"] == pytest.approx(expected["loss"]["square"], abs=3e-4)
 
@@ -69,20 +69,24 @@ def test_a_sample_past_a_dynamic_ropes_limit_is_refused(tmp_path):
             "split_digits": True,
             "allow_whitespace_only_pieces": True,
         },
-        {"add_dummy_prefix": True, "remove_extra_whitespaces": True, "normalization_rule_name": "nmt_nfkc"}
-        | {"user_defined_symbols": ["[UNUSED_1]", "[UNUSED_2]"]},
+        {
+            "add_dummy_prefix": True,
+            "remove_extra_whitespaces": True,
+            "normalization_rule_name": "nmt_nfkc",
+            "user_defined_symbols": ["[UNUSED_1]", "[UNUSED_2]"],
+        },
         {"byte_fallback": False},
     ],
 )
 def test_internlm2s_tokenizer_is_the_sentencepiece_librarys(tmp_path, options):
-    pieces, draws = write_sentencepiece(tmp_path, **options), random.Random(0)
+    pieces = write_sentencepiece(tmp_path, **options)
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<img>": len(pieces)}))
-    tokenizer, words = (
-        load_tokenizer(PretrainedFiles(str(tmp_path))),
-        [word for text in TEXTS for word in text.split(" ")],
-    )
-    for text in TEXTS + ["".join(draws.choices(words + [" "] * 30, k=12)) for _ in range(300)]:
+    tokenizer = load_tokenizer(PretrainedFiles(str(tmp_path)))
+    words = [word for text in TEXTS for word in text.split(" ")]
+    draws = random.Random(0)
+    random_texts = ["".join(draws.choices(words + [" "] * 30, k=12)) for _ in range(300)]
+    for text in TEXTS + random_texts:
         assert tokenizer(text).input_ids == [1, *pieces.encode(text)], text
         if options.get("byte_fallback", True):
             assert tokenizer.decode(pieces.encode(text)) == pieces.decode(pieces.encode(text))
@@ -94,8 +98,9 @@ def test_internlm2s_tokenizer_is_the_sentencepiece_librarys(tmp_path, options):
 def test_a_model_with_that_tokenizer_trains_and_reloads_in_stock_transformers(tmp_path, parts):
     model = save_whole(parts | {"llm": save_internlm2(tmp_path / "llm", rows=400)}, tmp_path / "whole")
     folder = run(write_config(tmp_path, model=parts | {"llm": str(tmp_path / "llm")}))
-    stock = AutoModelForImageTextToText.from_pretrained(model), AutoProcessor.from_pretrained(folder / "model")
-    expected = stock_loss(*stock, REFERENCE_ROWS, REFERENCE / "images").item()
+    stock = AutoModelForImageTextToText.from_pretrained(model)
+    processor = AutoProcessor.from_pretrained(folder / "model")
+    expected = stock_loss(stock, processor, REFERENCE_ROWS, REFERENCE / "images").item()
     assert read_lines(folder / "metrics.jsonl")[0]["loss"] == pytest.approx(expected, rel=1e-5)
     (tmp_path / "llm" / "tokenizer.model").write_text("version https://git-lfs")
     with pytest.raises(UserError, match="git lfs pull"):
@@ -116,8 +121,8 @@ def test_select_layer_takes_that_layers_features(tmp_path, parts, selected):
 def test_another_tile_size_resizes_the_positions_as_internvit_does():
     stored = load_file(REFERENCE / "model" / "model.safetensors")["vision_model.embeddings.position_embedding"]
     grid = F.interpolate(stored[0, 1:].T.reshape(1, -1, 4, 4), size=(6, 6), mode="bicubic", align_corners=False)
-    found = load(path=str(REFERENCE / "model"), tile_size=84).model.vision_tower.embeddings.position_embeddings
-    torch.testing.assert_close(found[0], torch.cat([stored[0, :1], grid[0].flatten(1).T]))
+    resized = load(path=str(REFERENCE / "model"), tile_size=84).model.vision_tower.embeddings.position_embeddings
+    torch.testing.assert_close(resized[0], torch.cat([stored[0, :1], grid[0].flatten(1).T]))
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "llama"])
@@ -132,12 +137,12 @@ def test_other_llms_in_the_original_layout(tmp_path, parts, kind):
     }
     stock = jolt(AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes))).eval()
     tensors = {
-        name: own
-        for name, own in load_file(REFERENCE / "model" / "model.safetensors").items()
+        name: tensor
+        for name, tensor in load_file(REFERENCE / "model" / "model.safetensors").items()
         if "language_" not in name
     }
     save_file(
-        tensors | {f"language_model.{name}": own for name, own in stock.state_dict().items()},
+        tensors | {f"language_model.{name}": tensor for name, tensor in stock.state_dict().items()},
         folder / "model.safetensors",
     )
     ids = torch.randint(200, (1, 30))
@@ -146,7 +151,8 @@ def test_other_llms_in_the_original_layout(tmp_path, parts, kind):
 
 def test_transformers_plain_vit_gives_its_own_features(tmp_path, parts):
     config = ViTConfig(hidden_size=24, num_hidden_layers=2, num_attention_heads=2, intermediate_size=40, image_size=64)
-    vit, pixels = jolt(ViTForImageClassification(config)).eval(), torch.randn(2, 3, 96, 96)
+    vit = jolt(ViTForImageClassification(config)).eval()
+    pixels = torch.randn(2, 3, 96, 96)
     vit.save_pretrained(tmp_path)
     settings = parts | {"vision": str(tmp_path), "tile_size": 96}
     expected = vit.vit(pixels, interpolate_pos_encoding=True).last_hidden_state
@@ -170,7 +176,8 @@ def save_timm(folder, name, **settings):
     ],
 )
 def test_timms_plain_vits_give_their_own_features(tmp_path, parts, name, settings):
-    vit, pixels = save_timm(tmp_path, name, **settings), torch.randn(2, 3, 64, 64)
+    vit = save_timm(tmp_path, name, **settings)
+    pixels = torch.randn(2, 3, 64, 64)
     settings = parts | {"vision": str(tmp_path), "tile_size": 64}
     torch.testing.assert_close(
         load(**settings).model.vision_tower(pixels).last_hidden_state, vit.forward_features(pixels)

@@ -1,1 +1,1 @@
-"""Writes a model in either layout, or a part of it, one tensor at a time."""
+"""This package writes a model, or one part of it, in either layout, one tensor at a time. It starts in `run.py`."""

@@ -1,95 +1,128 @@
-"""The `export` command."""
+"""This module carries out the `export` command."""
 
 import copy
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder
-from internvl_train.model.formats.export import original
-from internvl_train.model.formats.export.source import Source
-from internvl_train.model.formats.layouts import VIT_PREPROCESSING
+from internvl_train.model.formats.export import original_config_writer, original_tensor_writer
+from internvl_train.model.formats.export.exported_model import ExportedModel, NamedTensors, ReadTensor
+from internvl_train.model.formats.layouts import VIT_PREPROCESSOR_FILE
 from internvl_train.model.formats.loading import commonest_dtype
 from internvl_train.model.formats.pretrained import PretrainedFiles
 from internvl_train.model.formats.renaming import PROJECTOR, VISION
-from internvl_train.model.formats.saving import write_settings
-from internvl_train.model.formats.weight_files import write_weights
-from internvl_train.model.lora import TensorOf
+from internvl_train.model.formats.safetensors_writer import TensorSpec, write_weights
+from internvl_train.model.formats.saving import write_config_files
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_PREFIXES = {"all": "", "vision": VISION, "projector": PROJECTOR}
-_ORIGINAL = {"all": original.whole_tensors, "vision": original.vision_tensors, "projector": original.projector_tensors}
+# The keys of these two are the values of `--part`.
+_TRANSFORMERS_PREFIXES = {"all": "", "vision": VISION, "projector": PROJECTOR}
+_ORIGINAL_CONVERTERS = {
+    "all": original_tensor_writer.whole_tensors,
+    "vision": original_tensor_writer.vision_tensors,
+    "projector": original_tensor_writer.projector_tensors,
+}
 
 
 @dataclass(frozen=True)
 class ExportResult:
-    """Where an export was written."""
+    """This says where an export was written."""
 
     folder: Path
-    # Whether it is in the original layout, but has no code for `trust_remote_code` to run.
+    # This is true if it is in the original layout, but has no code for `trust_remote_code` to run.
     lacks_remote_code: bool
 
 
 def export(
     model: str, output: Path, layout: str, part: str, precision: str | None, base: str | None, code_from: str | None
 ) -> ExportResult:
-    source = Source.open(model, base, _DTYPES.get(precision or ""))
-    dtype, is_original = source.dtype or commonest_dtype(source.stored), layout == "original"
-    code = _code_folder(code_from, source, part) if code_from else None
-    if is_original and part != "projector":
-        original.refuse_inexpressible(source, with_llm=part == "all")
-    convert: Callable[[Source, TensorOf], original.Named]
-    convert = _ORIGINAL[part] if is_original else partial(_as_they_are, prefix=_PREFIXES[part])
-    specs = {name: (tuple(empty.shape), empty.dtype) for name, empty in convert(source, source.empty)}
+    """Write a model, or an adapter merged into its model, to a new folder. The arguments are the command's options."""
+    exported = ExportedModel.open(model, base, _DTYPES.get(precision or ""))
+    code_folder = _find_code_folder(code_from, exported, part) if code_from else None
+    # A projector is exported as bare tensors, without a config or code.
+    needs_remote_code = layout == "original" and part != "projector"
+    if needs_remote_code:
+        original_config_writer.refuse_inexpressible(exported, with_llm=part == "all")
 
+    # A file's header comes before its tensors, so they are first converted without their data.
+    meta_tensors = _convert_tensors(exported, exported.read_meta, layout, part)
+    specs = {name: TensorSpec(tuple(tensor.shape), tensor.dtype) for name, tensor in meta_tensors}
+    named_tensors = _convert_tensors(exported, exported.read, layout, part)
+    tensors = (_check_fp16_range(name, tensor, specs[name].dtype) for name, tensor in named_tensors)
     with atomic_folder(output) as draft:
-        tensors = (_in_range(name, tensor, specs[name][1]) for name, tensor in convert(source, source.read))
         write_weights(draft, specs, tensors)
-        if is_original and part != "projector":
-            write = original.write_settings if part == "all" else original.write_vit_settings
-            write(source, str(dtype).removeprefix("torch."), code, draft)
-        elif part == "all":
-            write_settings(source.vlm, dtype, source.blueprint, source.max_tiles, draft)
-        elif part == "vision":
-            _write_vit_settings(source, dtype, draft)
-    needs_code = is_original and part != "projector"
-    return ExportResult(output, lacks_remote_code=needs_code and "auto_map" not in read_mapping(output / "config.json"))
+        _write_other_files(exported, layout, part, code_folder, draft)
+
+    lacks_remote_code = needs_remote_code and "auto_map" not in read_mapping(output / "config.json")
+    return ExportResult(output, lacks_remote_code)
 
 
-def _as_they_are(source: Source, read: TensorOf, prefix: str) -> original.Named:
-    return ((name.removeprefix(prefix), read(name)) for name in source.stored if name.startswith(prefix))
+def _convert_tensors(model: ExportedModel, read: ReadTensor, layout: str, part: str) -> NamedTensors:
+    """Yield the part's tensors as the layout stores them."""
+    if layout == "original":
+        yield from _ORIGINAL_CONVERTERS[part](model, read)
+        return
+    prefix = _TRANSFORMERS_PREFIXES[part]
+    for name in model.base_tensors:
+        if name.startswith(prefix):
+            yield name.removeprefix(prefix), read(name)
 
 
-def _in_range(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if dtype == torch.float16 != tensor.dtype and tensor.abs().max() > torch.finfo(dtype).max:
+def _check_fp16_range(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the tensor, or refuse it if it would overflow when it is written in `dtype`."""
+    is_cast_to_fp16 = dtype == torch.float16 and tensor.dtype != torch.float16
+    if is_cast_to_fp16 and tensor.abs().max() > torch.finfo(dtype).max:
         raise UserError(f"--precision: {name} has values that fp16 cannot hold. Use bf16.")
     return tensor
 
 
-def _code_folder(name: str, source: Source, part: str) -> Path:
-    model, kind = PretrainedFiles(name), original.llm_type(source)
-    if "auto_map" not in model.config or not (files := list(model.folder.glob("*.py"))):
-        raise UserError(f"--code-from: {name} has no code. Name a released model in the original layout.")
+def _find_code_folder(code_from: str, model: ExportedModel, part: str) -> Path:
+    """Return the folder of the release that `--code-from` names, or refuse one whose code cannot run the model."""
+    release = PretrainedFiles(code_from)
+    llm_type = model.original_llm_type()
+    code_files = list(release.folder.glob("*.py"))
+    if "auto_map" not in release.config or not code_files:
+        raise UserError(f"--code-from: {code_from} has no code. Name a released model in the original layout.")
     # Each release's code knows only some LLMs.
-    if part == "all" and not any(f"{kind}forcausallm".encode() in file.read_bytes().lower() for file in files):
-        raise UserError(f"--code-from: the code of {name} does not know a `{kind}` LLM. Name a release that has one.")
-    return model.folder
+    llm_class_name = f"{llm_type}forcausallm".encode()
+    if part == "all" and not any(llm_class_name in file.read_bytes().lower() for file in code_files):
+        raise UserError(
+            f"--code-from: the code of {code_from} does not know a `{llm_type}` LLM. Name a release that has one."
+        )
+    return release.folder
 
 
-def _write_vit_settings(source: Source, dtype: torch.dtype, folder: Path) -> None:
-    config, pixels = copy.deepcopy(source.vlm.config.vision_config), source.blueprint.preprocessing
-    config.architectures, config.dtype = ["InternVLVisionModel"], dtype
+def _write_other_files(model: ExportedModel, layout: str, part: str, code_folder: Path | None, folder: Path) -> None:
+    """Write what goes beside the weights: configs, tokenizer and code. A projector has none."""
+    dtype = model.dtype or commonest_dtype(model.base_tensors)
+    match layout, part:
+        case "original", "all":
+            original_config_writer.write_whole_files(model, dtype, code_folder, folder)
+        case "original", "vision":
+            original_config_writer.write_vit_files(model, dtype, code_folder, folder)
+        case _, "all":
+            write_config_files(model.vlm, dtype, model.blueprint, model.max_tiles, folder)
+        case _, "vision":
+            _write_transformers_vit_files(model, dtype, folder)
+
+
+def _write_transformers_vit_files(model: ExportedModel, dtype: torch.dtype, folder: Path) -> None:
+    config = copy.deepcopy(model.vlm.config.vision_config)
+    config.architectures = ["InternVLVisionModel"]
+    config.dtype = dtype
     config.save_pretrained(folder)
-    settings: dict[str, object] = {
+
+    blueprint = model.blueprint
+    preprocessor_config = {
         "image_processor_type": "GotOcr2ImageProcessor",
-        "image_mean": pixels.mean,
-        "image_std": pixels.std,
+        "image_mean": blueprint.preprocessing.mean,
+        "image_std": blueprint.preprocessing.std,
+        "size": {"height": blueprint.tile_size, "width": blueprint.tile_size},
     }
-    settings |= {"size": dict.fromkeys(("height", "width"), source.blueprint.tile_size)}
-    (folder / VIT_PREPROCESSING).write_text(json.dumps(settings, indent=2))
+    (folder / VIT_PREPROCESSOR_FILE).write_text(json.dumps(preprocessor_config, indent=2))

@@ -1,4 +1,4 @@
-"""The FLOP model against torch's own count of what ran."""
+"""These tests compare the FLOP estimate with torch's count of what ran, and with known figures."""
 
 import math
 
@@ -24,8 +24,10 @@ from tests.builders import save_llm
 @pytest.mark.parametrize("stage", [1, 1.5, 2])
 def test_it_counts_the_products_that_run(stage):
     task = Task.of("toy", stage, 512, 1, torch.device("cpu"), torch.float32)
-    engine, (pack,) = Ours(task).engine(), Ours(task).passes
-    ours = {
+    engine = Ours(task).engine()
+    (pack,) = Ours(task).passes
+    # torch has no formula for these operators. Each of ours is given the arguments' shapes.
+    formulas = {
         torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda query, *_, **__: (
             4 * query.numel() * query[2]
         ),
@@ -35,17 +37,19 @@ def test_it_counts_the_products_that_run(stage):
         torch.ops.internvl_kernels.add_product: lambda _, left, right, *__, **___: 2 * left.numel() * right[1],
         torch.ops.internvl_kernels.cpu_product: lambda rows, weight, *_, **__: 2 * rows.numel() * weight[0],
     }
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=ours) as counter:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         engine.module(pack).loss_sum.backward()
     # Plain attention also multiplies the half that the causal mask hides: 2 products, 3 passes, 3 layers of width 64.
-    hidden = 2 * 3 * 3 * 64 * sum(length**2 for length in pack.lengths)
+    masked = 2 * 3 * 3 * 64 * sum(length**2 for length in pack.lengths)
+    llm_products = 3 if stage == 2 else 2
     # The last layer's queries are part of a joined product, so they are also made where no target needs them.
-    queries = 2 * (3 if stage == 2 else 2) * 64 * 64 * (pack.size.tokens - pack.size.supervised)
+    queries = 2 * llm_products * 64 * 64 * (pack.size.tokens - pack.size.supervised)
     # Each of 16 patches is padded from 588 numbers to 592.
-    padding = 2 * (1 if stage == 1 else 2) * 16 * 4 * 32 * pack.size.tiles
-    # And the head from 500 rows to 512.
-    padding += 2 * (3 if stage == 2 else 2) * 12 * 64 * pack.size.supervised
-    assert task.flops == pytest.approx(counter.get_total_flops() - hidden - queries - padding, rel=1e-4)
+    patch_products = 1 if stage == 1 else 2
+    padding = 2 * patch_products * 16 * 4 * 32 * pack.size.tiles
+    # The head is padded from 500 rows to 512.
+    padding += 2 * llm_products * 12 * 64 * pack.size.supervised
+    assert task.flops == pytest.approx(counter.get_total_flops() - masked - queries - padding, rel=1e-4)
 
 
 def test_the_8b_costs_what_is_known_of_its_forward_pass():
@@ -59,17 +63,18 @@ def test_the_8b_costs_what_is_known_of_its_forward_pass():
 def test_a_window_limits_the_pairs():
     entries = np.zeros(2, ENTRY)
     entries["tokens"] = [40, 2000]
-    pairs = [sum(min(place + 0.5, 100) for place in range(tokens)) for tokens in (40, 2000)]
-    assert FlopCost(0, 0, 0, {100: 1}).of(entries).tolist() == pairs
+    pairs = [sum(min(position + 0.5, 100) for position in range(tokens)) for tokens in (40, 2000)]
+    assert FlopCost(per_tile=0, per_token=0, per_target=0, per_pair={100: 1}).of(entries).tolist() == pairs
 
 
 def test_windows_and_experts_are_read_from_the_config(tmp_path, parts):
     def sizes(model_type, **settings):
-        return read_blueprint(
-            ModelConfig(**parts | {"llm": save_llm(tmp_path / model_type, model_type, **settings)})
-        ).sizes
+        llm = save_llm(tmp_path / model_type, model_type, **settings)
+        return read_blueprint(ModelConfig(**parts | {"llm": llm})).sizes
 
     assert sizes("qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1).windows == [math.inf, 5]
     assert sizes("mistral", sliding_window=5).windows == [5, 5]
-    experts, router = sizes("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=24), 8 * 32
+    assert sizes("llama", sliding_window=5).windows == [math.inf, math.inf]  # Llama ignores that setting.
+    experts = sizes("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=24)
+    router = 8 * 32  # It has a row for each expert.
     assert experts.llm.multiplied == sizes("qwen3").llm.multiplied + router

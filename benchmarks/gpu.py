@@ -71,7 +71,7 @@ def measure_stock(task: Task, way: str, with_profile: bool) -> Result:
 
 def measure_ours(task: Task, precision: str, with_profile: bool) -> Result:
     ours = Ours(task, {"precision": precision})
-    note = f"estimated {ours.memory_plan.total / 2**30:.1f} GiB; runs {ours.memory_plan.summary()}"
+    note = f"estimated {ours.memory_plan.total_bytes / 2**30:.1f} GiB; runs {ours.memory_plan.summary()}"
     if ours.kernels != ours.wanted_kernels:
         note += "; NOT on the fast path"
     with using_kernels(ours.kernels):

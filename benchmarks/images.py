@@ -57,9 +57,9 @@ def main() -> None:
         for width, height in SIZES:
             path, cells = Path(folder) / "image.jpg", [f"{width} x {height}"]
             path.write_bytes(jpeg(width, height))
-            for augment, own in ratios.items():
+            for augment, measured in ratios.items():
                 seconds = median_seconds({way.__name__: partial(way, path, augment) for way in (upstream, ours)}, 15)
-                own.append(seconds["upstream"] / seconds["ours"])
+                measured.append(seconds["upstream"] / seconds["ours"])
                 cells += [f"{one * 1000:.0f}" for one in seconds.values()]
             print(f"| {' | '.join(cells)} |")
     print("Geometric mean: {:.2f} times, and {:.2f} when augmenting".format(*map(geometric_mean, ratios.values())))

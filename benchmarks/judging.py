@@ -39,7 +39,7 @@ def main(meta: Path, url: str | None) -> None:
             judge, started = {"step": step, "model": JUDGE, "max_new_tokens": 24, **server}, time.monotonic()
             result = curated(Path(name), judged_rows(step, draws), [judge])
             for is_sound in (True, False):
-                counts = {key: sum(row["id"] is is_sound for row in own) for key, own in result.items()}
+                counts = {key: sum(row["id"] is is_sound for row in listed) for key, listed in result.items()}
                 print(f"{step}, {'sound' if is_sound else 'faulty'} samples: {counts}")
             print(
                 f"  in {time.monotonic() - started:.0f} s",

@@ -58,7 +58,7 @@ def write_sources(folder: Path) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("meta", type=Path)
-    own = {name: source.model_dump() for name, source in read_meta(parser.parse_args().meta).items()}
+    given_sources = {name: source.model_dump() for name, source in read_meta(parser.parse_args().meta).items()}
     realised: dict[str, Counter[str]] = defaultdict(Counter)
     load = PackReader.load
 
@@ -72,7 +72,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name, patch.object(PackReader, "load", counting_load):
         folder = Path(name)
-        data = {"sources": own | write_sources(folder), "max_tiles": 4, "pack_tokens": 512, "workers": 0}
+        data = {"sources": given_sources | write_sources(folder), "max_tiles": 4, "pack_tokens": 512, "workers": 0}
         config = {
             "output_dir": str(folder / "run"),
             "model": {"vision": "facebook/dinov2-small", "llm": TOKENIZER, "tile_size": 56},

@@ -115,8 +115,8 @@ def main() -> None:
             for side, rate in sides.items():
                 rates[side].append(rate())
                 print(f"{side}: {rates[side][-1]:.2f} samples/s", flush=True)
-    own, *others = map(median, rates.values())
-    print(f"Medians: {own:.2f} against {max(others):.2f} at best, {own / max(others):.2f} times")
+    ours, *others = map(median, rates.values())
+    print(f"Medians: {ours:.2f} against {max(others):.2f} at best, {ours / max(others):.2f} times")
 
 
 if __name__ == "__main__":

@@ -165,9 +165,13 @@ def main(train: Path, test: Path, seed: int) -> None:
     print(f"Rule, faults caught, and clean samples lost of {len(rows) - planted.total()}")
     for rule in dict.fromkeys(rule for rule, _ in planted):
         kinds = ", ".join(
-            f"{kind} {caught[own, kind]}/{count}" for (own, kind), count in planted.items() if own == rule
+            f"{kind} {caught[faults_rule, kind]}/{count}"
+            for (faults_rule, kind), count in planted.items()
+            if faults_rule == rule
         )
-        found, all_of_them = (sum(n for (own, _), n in counts.items() if own == rule) for counts in (caught, planted))
+        found, all_of_them = (
+            sum(n for (faults_rule, _), n in counts.items() if faults_rule == rule) for counts in (caught, planted)
+        )
         print(f"{rule:<20}{found / all_of_them:>8.1%}{sum(one['step'] == rule for one in lost):>6}   {kinds}")
     for one in lost:
         if one["step"] not in ("special_characters", "blurred"):

@@ -62,11 +62,11 @@ def sample_sizes(mix: str, count: int, tokens_per_tile: int = 256, text_scale: f
     random, entries = np.random.default_rng(0), np.zeros(count, ENTRY)
     kinds = random.choice(len(_KINDS), count, p=np.divide(MIXES[mix], 100))
     for number, kind in enumerate(_KINDS):
-        own, odds = np.flatnonzero(kinds == number), np.array(list(kind.tiles.values()))
-        tiles = random.choice(list(kind.tiles), len(own), p=odds / odds.sum())
-        prompts = _TEMPLATE_TOKENS + random.lognormal(np.log(kind.median_prompt), 0.8, len(own)).clip(4, 900)
-        answers = random.lognormal(np.log(kind.median_answer), 1, len(own)).clip(2, 6000)
+        of_kind, odds = np.flatnonzero(kinds == number), np.array(list(kind.tiles.values()))
+        tiles = random.choice(list(kind.tiles), len(of_kind), p=odds / odds.sum())
+        prompts = _TEMPLATE_TOKENS + random.lognormal(np.log(kind.median_prompt), 0.8, len(of_kind)).clip(4, 900)
+        answers = random.lognormal(np.log(kind.median_answer), 1, len(of_kind)).clip(2, 6000)
         prompts, answers = (np.ceil(lengths * text_scale) for lengths in (prompts, answers))
-        entries["tiles"][own], entries["supervised"][own] = tiles, answers
-        entries["tokens"][own] = tiles * tokens_per_tile + prompts + answers
+        entries["tiles"][of_kind], entries["supervised"][of_kind] = tiles, answers
+        entries["tokens"][of_kind] = tiles * tokens_per_tile + prompts + answers
     return entries

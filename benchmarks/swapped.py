@@ -22,7 +22,7 @@ def main(metas: list[Path]) -> None:
     for meta in metas:
         draws, pairs = random.Random(0), [(row["image"], row["conversations"][1]["value"]) for row in rows_of(meta)]
         pairs = draws.sample(pairs, min(len(pairs), MOST_PICTURES))
-        swapped = [(image, draws.choice([other for _, other in pairs if other != own])) for image, own in pairs]
+        swapped = [(image, draws.choice([other for _, other in pairs if other != caption])) for image, caption in pairs]
         rows = [chat_row("Describe the picture.", caption, image=image) for image, caption in pairs + swapped]
         with tempfile.TemporaryDirectory() as folder:
             kept = curated(Path(folder), rows, [{"step": "similarity", "at_least": -1}])["kept"]

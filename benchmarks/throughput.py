@@ -81,8 +81,10 @@ def main() -> None:
         seconds = median_seconds(steps, options.rounds)
         best = min(seconds[way] for way in options.ways)
         print("| Trainer | Tokens/s | Against the best stock | GFLOP/s that the model needs |\n|---|---|---|---|")
-        for name, own in seconds.items():
-            print(f"| {name} | {task.total('tokens') / own:,.0f} | {best / own:.2f} | {task.flops / own / 1e9:.0f} |")
+        for name, duration in seconds.items():
+            print(
+                f"| {name} | {task.total('tokens') / duration:,.0f} | {best / duration:.2f} | {task.flops / duration / 1e9:.0f} |"
+            )
         print(f"Our profile: {_run_in(processes['ours'], _profile, options.model)}")
 
 

@@ -19,12 +19,14 @@ def median_seconds(contenders: Mapping[str, Callable[[], object]], rounds: int) 
             started = time.perf_counter()
             work()
             times[name].append(time.perf_counter() - started)
-    return {name: median(own) for name, own in times.items()}
+    return {name: median(duration) for name, duration in times.items()}
 
 
 def profile_of(work: Callable[[], object], device: torch.device) -> str:
     on_gpu = device.type == "cuda"
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
+    with profile(
+        activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
+    ) as profiler:
         work()
     times = Counter[str]()
     for event in profiler.key_averages():
@@ -33,4 +35,6 @@ def profile_of(work: Callable[[], object], device: torch.device) -> str:
     products = [name for name in times if any(word in name for word in _PRODUCTS)]
     total, attention = times.total(), sum(times[name] for name in products if "attention" in name)
     shares = {"matrix products": sum(times.pop(name) for name in products) - attention, "attention": attention}
-    return ", ".join(f"{name} {own / total:.1%}" for name, own in (shares | dict(times.most_common(8))).items())
+    return ", ".join(
+        f"{name} {duration / total:.1%}" for name, duration in (shares | dict(times.most_common(8))).items()
+    )

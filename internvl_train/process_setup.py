@@ -1,4 +1,4 @@
-"""Prepares a process to train or evaluate: quick and quiet imports, and a higher limit on open files."""
+"""Prepares a process to train or evaluate: quick and quiet imports, the GPU's allocator, and a higher limit on open files."""
 
 import gc
 import os
@@ -15,6 +15,7 @@ def importing_libraries() -> Iterator[None]:
     """Wrap the imports that bring in torch and transformers, to make them quick and those libraries quiet."""
     # Our own checks report what transformers would warn about, in terms of the user's config.
     verbosity = os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    use_expandable_gpu_memory()
     # Collecting garbage among the libraries' objects takes a third of the start-up time, and finds none.
     pauses_collection = gc.isenabled() and "transformers" not in sys.modules
     if pauses_collection:
@@ -32,6 +33,15 @@ def importing_libraries() -> Iterator[None]:
         transformers_logging.set_verbosity_error()
     # The bars for loading and saving weights would fill a log, once for each rank.
     transformers_logging.disable_progress_bar()
+
+
+def use_expandable_gpu_memory() -> None:
+    """Let torch grow its GPU allocations in place, unless the user has configured the allocator.
+
+    Packs vary in size. On an H100, gaps between tensors took 9 GiB without this, and 0.1 GiB with it.
+    """
+    if sys.platform == "linux" and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def allow_many_open_files() -> None:

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from internvl_train.io import cache
+from internvl_train.process_setup import use_expandable_gpu_memory
 from tests import builders, faulty
 
+use_expandable_gpu_memory()
 torch.set_num_threads(1)
 if torch.cuda.is_available() and find_spec("deepspeed"):
     # It settles on a device when first imported, which transformers may do in a test that hides the GPU.

@@ -105,7 +105,7 @@ def little_memory(faults):
 
     # The tiny model's weights then also count as large: DDP sends their gradients one by one, and they suit FP8.
     with (
-        patch.object(MemoryPlan, "room", property(room)),
+        patch.object(MemoryPlan, "room_bytes", property(room)),
         patch.object(gradient_sums, "_LARGE_NUMEL", 1000),
         patch.object(fp8, "_SMALLEST_WEIGHT", 0),
     ):

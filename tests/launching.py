@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -52,15 +53,18 @@ def program(launcher, ranks=2):
     }[launcher]
 
 
+def cpu_environment():
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Each rank would compile the package again.
+    environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    return environment | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
+
+
 class Job:
     def __init__(self, arguments, variables):
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # Each rank would compile the package again.
-        environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-        environment |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         self.process = subprocess.Popen(
             list(map(str, arguments)),
-            env=environment | {key: str(value) for key, value in variables.items()},
+            env=cpu_environment() | {key: str(value) for key, value in variables.items()},
             cwd=ROOT,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -115,5 +119,30 @@ def on_each(config, folder, variants, *overrides):
 
 
 def launch_runs(launcher, runs, faults=(), ranks=2, check=True):
+    """The launcher `forked` starts the ranks from `rank_server`, which is much quicker."""
+    if launcher == "forked":
+        return _launch_forked(runs, faults, ranks, check)
     with started_runs(launcher, runs, faults, ranks) as job:
         return job.result(check)
+
+
+@cache
+def _rank_server():
+    """It ends with this process, whose end closes its input."""
+    arguments = [sys.executable, "-m", "tests.rank_server"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(arguments, env=cpu_environment(), cwd=ROOT, text=True, **pipes)
+
+
+def _launch_forked(runs, faults, ranks, check):
+    with tempfile.TemporaryDirectory() as folder:
+        orders, output, errors = (Path(folder, name) for name in ("orders.json", "stdout", "stderr"))
+        orders.write_text(json.dumps({"runs": runs, "faults": faults}, default=str))
+        output.touch()
+        errors.touch()
+        job = {"folder": folder, "orders": str(orders), "ranks": ranks, "port": free_port()}
+        print(json.dumps(job), file=_rank_server().stdin, flush=True)
+        status = int(_rank_server().stdout.readline())
+        result = subprocess.CompletedProcess(job, status, output.read_text(), errors.read_text())
+    assert not check or status == 0, result.stdout + result.stderr
+    return result

@@ -16,7 +16,7 @@ from internvl_train.model.estimates.sizes import Sizes
 from internvl_train.report.plan_result import FittingSettings, MemoryAdvice, MemoryEstimate
 from internvl_train.train.engines import EngineLayout
 from internvl_train.train.engines.choice import Hardware, choose_layout
-from internvl_train.train.memory_plan import SHARE_FOR_TENSORS, MemoryPlan
+from internvl_train.train.memory_plan import MemoryPlan
 
 # Values by their key in the config's `engine` section.
 EngineSettings = dict[str, Any]
@@ -54,7 +54,7 @@ def memory_advice(
     return MemoryAdvice(
         **vars(_estimate(memory_plan)),
         gpu_bytes=hardware.bytes_per_rank,
-        usable_bytes=round(SHARE_FOR_TENSORS * hardware.bytes_per_rank),
+        usable_bytes=round(memory_plan.usable_bytes),
         settings_that_fit=_settings_that_fit(memory_plan, trace),
     )
 
@@ -63,11 +63,11 @@ def _estimate(memory_plan: MemoryPlan) -> MemoryEstimate:
     recomputed = memory_plan.recomputed_for(memory_plan.largest_sample)
     return MemoryEstimate(
         engine=str(memory_plan.layout),
-        bytes=round(memory_plan.total),
-        state_bytes=round(memory_plan.state),
+        bytes=round(memory_plan.total_bytes),
+        state_bytes=round(memory_plan.state_bytes),
         fits=memory_plan.fits_every_sample,
         runs=memory_plan.summary(),
-        passes=memory_plan.passes(memory_plan.recomputed) if memory_plan.room > 0 else None,
+        passes=memory_plan.passes(memory_plan.recomputed) if memory_plan.room_bytes > 0 else None,
         recomputes=memory_plan.describe(recomputed),
         recompute_vision_layers=recomputed.vision,
         recompute_llm_layers=recomputed.llm,

@@ -1,5 +1,6 @@
 """This writes the lines that a stage prints before it trains."""
 
+from internvl_kernels.fp8 import NARROWEST_ON_A_GPU
 from internvl_train.config import Stage
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
@@ -26,7 +27,7 @@ def describe_stage(
     layout = memory_plan.layout
     num_parameters = memory_plan.sizes.count()
     num_trained = memory_plan.sizes.count_trained(memory_plan.trained)
-    needed = memory_plan.total / _GIB
+    needed = memory_plan.total_bytes / _GIB
     available = memory_plan.hardware.bytes_per_rank / _GIB
     lines = [
         f"{stage.name}: training {memory_plan.trained} ({num_trained / 1e6:,.1f}M "
@@ -38,8 +39,12 @@ def describe_stage(
     if engine_config.compile is True and layout.zero_stage == 3:
         lines.append("engine.compile has no effect under ZeRO-3. FSDP2 shards as much, and compiles.")
     if engine_config.precision == "fp8":
-        emulated = "" if distributed.device.type == "cuda" else ", which a CPU emulates, more slowly than bf16"
-        lines.append(f"The large products run in FP8{emulated}.")
+        if distributed.device.type == "cuda":
+            lines.append(
+                f"Only matrices at least {NARROWEST_ON_A_GPU:,} wide run in FP8, as narrower ones gain nothing."
+            )
+        else:
+            lines.append("The large products run in FP8, which a CPU emulates, more slowly than bf16.")
         if layout.shards_weights and num_parameters > num_trained:
             lines.append("Frozen weights are sharded in bf16, so they are quantized each time they are gathered.")
     unusable_rows = sum(source.counts["skipped"] for source in sources)

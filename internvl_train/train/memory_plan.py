@@ -20,8 +20,11 @@ from internvl_train.model.packed import Recomputed
 from internvl_train.train.engines.choice import Hardware, state_bytes
 from internvl_train.train.engines.layout import GRADIENT_BYTES, OPTIMIZER_BYTES, EngineLayout
 
-# Tensors may take this share of a device's memory. The rest is for the driver, communication and gaps between tensors.
-SHARE_FOR_TENSORS = 0.8
+# This share of a device's memory is left for the driver, communication and gaps between tensors.
+_RESERVED_SHARE = 0.2
+# Under DDP, whose estimate was measured to hold on an H100, this many bytes are enough, or a tenth of a larger GPU.
+_RESERVED_BYTES_UNDER_DDP = 8 * 2**30
+_LEAST_RESERVED_SHARE = 0.1
 # This is the size of DeepSpeed's gradient bucket, under ZeRO-1 and 2.
 _BUCKET_ELEMENTS = 5e8
 # An engine that shards weights is taken to hold this many gathered layers at one time.
@@ -49,7 +52,7 @@ class MemoryPlan:
         return TrainedParts.of(self.config)
 
     @cached_property
-    def state(self) -> float:
+    def state_bytes(self) -> float:
         """Return the bytes of weights, gradients and Adam's state, with what the engine has in transit at one time."""
         layout = self.layout
         ranks = self.hardware.ranks
@@ -74,20 +77,29 @@ class MemoryPlan:
         return resident + gathered + being_reduced
 
     @cached_property
-    def room(self) -> float:
+    def usable_bytes(self) -> float:
+        """Return how much of the device's memory tensors may take."""
+        device_bytes = self.hardware.bytes_per_rank
+        reserved = _RESERVED_SHARE * device_bytes
+        if self.layout.backend == "ddp":
+            reserved = min(reserved, max(_RESERVED_BYTES_UNDER_DDP, _LEAST_RESERVED_SHARE * device_bytes))
+        return device_bytes - reserved
+
+    @cached_property
+    def room_bytes(self) -> float:
         """Return the bytes that are left for the activations that one pass keeps. The number may be negative."""
-        return SHARE_FOR_TENSORS * self.hardware.bytes_per_rank - self.state - self.activations.working
+        return self.usable_bytes - self.state_bytes - self.activations.working
 
     def fits(self, size: PackSize, recomputed: Recomputed) -> bool:
         """Return whether so many tokens and tiles fit in one pass."""
-        return self.activations.kept(size, recomputed) <= self.room
+        return self.activations.kept(size, recomputed) <= self.room_bytes
 
     @property
-    def total(self) -> float:
+    def total_bytes(self) -> float:
         """Return the most bytes that a rank holds: in the fullest pass, or for the largest sample if that is more."""
-        fullest_pass = min(self.room, self.activations.kept(self.largest_pack, self.recomputed))
+        fullest_pass = min(self.room_bytes, self.activations.kept(self.largest_pack, self.recomputed))
         sample_alone = self.activations.kept(self.largest_sample, self.recomputed_for(self.largest_sample))
-        return self.state + self.activations.working + max(fullest_pass, sample_alone)
+        return self.state_bytes + self.activations.working + max(fullest_pass, sample_alone)
 
     @property
     def fits_every_sample(self) -> bool:
@@ -124,7 +136,7 @@ class MemoryPlan:
         bytes_per_tile = self.activations.vision.kept(recomputed.vision)
         bytes_per_token = self.activations.llm.kept(recomputed.llm)
         # A pass without images runs one blank tile.
-        bytes_per_pass = max(1, self.room - bytes_per_tile)
+        bytes_per_pass = max(1, self.room_bytes - bytes_per_tile)
         return PackSplitter(bytes_per_token, bytes_per_tile, bytes_per_pass, self.layout.communicates_in_every_pass)
 
     @cached_property
@@ -193,7 +205,7 @@ class MemoryPlan:
     def summary(self) -> str:
         """Say how packs will run, such as `in about 2 passes, recomputing no layers`."""
         passes = self.passes(self.recomputed)
-        if self.room <= 0:
+        if self.room_bytes <= 0:
             split = "one sample at a time"
         elif passes == 1:
             split = "in one pass"

@@ -140,7 +140,7 @@ def test_two_ranks_equal_one_process(tmp_path, whole_model):
         configs[name] = write_config(
             tmp_path / name, sources, model, {"pack_tokens": pack_tokens}, train, engine=engine
         )
-    launch_runs("torchrun", [one for name in cases for one in on_each(configs[name], tmp_path / name, ENGINES)])
+    launch_runs("forked", [one for name in cases for one in on_each(configs[name], tmp_path / name, ENGINES)])
 
     for name, (stage, _, rows, packs) in cases.items():
         alone, folders = run(configs[name]), [tmp_path / name / engine for engine in ENGINES]

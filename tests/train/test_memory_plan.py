@@ -39,7 +39,7 @@ def test_the_estimate_is_near_the_tensors_that_a_pack_makes(stage, dtype, layers
         engine.module(pack).loss_sum.backward()
     # A GPU has a copy of the tiles, and here they are used where they are.
     counted = live.peak + pack.tiles.numel()
-    assert ours.memory_plan.total - ours.memory_plan.state == pytest.approx(counted, rel=0.15)
+    assert ours.memory_plan.total_bytes - ours.memory_plan.state_bytes == pytest.approx(counted, rel=0.15)
 
 
 def config_with(folder, *overrides):

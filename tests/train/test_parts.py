@@ -157,7 +157,7 @@ def test_lora_and_part_rates_on_every_engine(tmp_path):
         "both": ["engine.activation_checkpointing=true"],
         "only": ["train.vision_lora_rank=null", "train.freeze=vision,projector", "engine.precision=bf16"],
     }
-    launch_runs("torchrun", [one for name in cases for one in on_each(config, tmp_path / name, ENGINES, *cases[name])])
+    launch_runs("forked", [one for name in cases for one in on_each(config, tmp_path / name, ENGINES, *cases[name])])
     for name, tolerance in {"both": 1e-4, "only": 5e-2}.items():
         alone = run(config, *cases[name], f"output_dir={tmp_path / name / 'alone'}")
         for engine in ENGINES:

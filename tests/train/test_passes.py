@@ -77,7 +77,7 @@ def on_two_ranks(tmp_path_factory):
         # With `auto`, the sharded engines recompute rather than gather again.
         runs += on_each(config, folder / case, ENGINES, *[NO_RECOMPUTING] * (case == "lora"))
     runs += on_each(config, folder / "fp8", ENGINES, NO_RECOMPUTING, "engine.precision=fp8", "train.max_steps=2")
-    launch_runs("torchrun", runs, LITTLE_MEMORY)
+    launch_runs("forked", runs, LITTLE_MEMORY)
     return folder
 
 

@@ -145,11 +145,13 @@ def _targets_of_sample(item: Item) -> list[_Target]:
     try:
         pictures = item.glances
     except BadSample as error:
-        raise UserError(f"test set, {item.part.named(item.place)}: {error}. Mend or remove the row.") from None
+        raise UserError(f"test set, {item.part.named(item.row_index)}: {error}. Mend or remove the row.") from None
 
     if pictures:
         return [
-            _Target(item.place, question_hash, phash_keys(picture.phash), picture_index, picture.phash, picture.digest)
+            _Target(
+                item.row_index, question_hash, phash_keys(picture.phash), picture_index, picture.phash, picture.digest
+            )
             for picture_index, picture in enumerate(pictures)
             if picture.contrast > BLANK_CONTRAST
         ]
@@ -157,7 +159,7 @@ def _targets_of_sample(item: Item) -> list[_Target]:
         return []
     is_distinctive = word_count(question) >= _MIN_DISTINCTIVE_WORDS
     keys = shingle_keys(words) if is_distinctive else np.empty(0, np.uint64)
-    return [_Target(item.place, question_hash, keys)]
+    return [_Target(item.row_index, question_hash, keys)]
 
 
 def _write_index(targets_by_part: list[list[_Target]], folder: Path) -> None:

@@ -9,9 +9,12 @@ from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
 from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.norms import RmsNorm, norm_like
 from internvl_train.model.blocks.samples import PackedSamples
+from internvl_train.model.layers import attention_windows
 
 
 class DecoderBlock(nn.Module):
+    """One layer of the LLM: attention, then a SwiGLU MLP, each after an RMS norm and added to the residual stream."""
+
     def __init__(self, layer: Any, window: int | None, kernels: Kernels, fp8: bool) -> None:
         super().__init__()
         attention = layer.self_attn
@@ -70,10 +73,13 @@ class DecoderBlock(nn.Module):
 
 
 class Decoder(nn.Module):
+    """The LLM between its embeddings and its head. It returns the hidden states of `read_rows` only."""
+
     def __init__(self, llm: Any, kernels: Kernels, fp8: bool) -> None:
         super().__init__()
         self.rotary = llm.rotary_emb
-        self.blocks = nn.ModuleList(DecoderBlock(layer, _window_of(layer), kernels, fp8) for layer in llm.layers)
+        layers = zip(llm.layers, attention_windows(llm.config), strict=True)
+        self.blocks = nn.ModuleList(DecoderBlock(layer, window, kernels, fp8) for layer, window in layers)
         self.norm = RmsNorm(llm.norm)
 
     def forward(
@@ -92,10 +98,3 @@ class Decoder(nn.Module):
             hidden = block(hidden, cos, sin, samples, read_rows if is_last else None, number < recomputed_blocks)
         normed: Tensor = self.norm(hidden)
         return normed
-
-
-def _window_of(layer: Any) -> int | None:
-    """Qwen has a window for each layer, Mistral one for all, and Llama none."""
-    attention = layer.self_attn
-    holder = attention.config if attention.config.model_type == "mistral" else attention
-    return getattr(holder, "sliding_window", None)

@@ -25,7 +25,7 @@ def take_kept(hidden: Tensor, kept: KeptTiles | None) -> Tensor:
 
 
 def add_branch(hidden: Tensor, branch: Tensor, kept: KeptTiles | None) -> Tensor:
-    """`branch` has the rows that `take_kept` gave."""
+    """Add a branch's output to the residual stream. `branch` has the rows that `take_kept` gave."""
     if kept is None:
         return hidden + branch
     return hidden + move_rows(branch, kept.places, kept.tiles) / kept.survival_rate
@@ -54,6 +54,6 @@ def draw_kept_tiles(origin: PassOrigin, last_rate: float, blocks: int, device: t
     counts = is_kept.sum(dim=1).clamp(min=1).tolist()
     # Compiled code would take views of one table for a different input each time.
     return [
-        KeptTiles(tiles[:count].clone(), own_places.clone(), survival_rate.clone())
-        for count, tiles, own_places, survival_rate in zip(counts, *tables, strict=True)
+        KeptTiles(tiles[:count].clone(), branch_places.clone(), survival_rate.clone())
+        for count, tiles, branch_places, survival_rate in zip(counts, *tables, strict=True)
     ]

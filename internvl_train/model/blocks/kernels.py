@@ -24,7 +24,7 @@ COMPILE_OPTIONS = {
 
 @dataclass(frozen=True)
 class Kernels:
-    """The defaults are the plain path, which runs anywhere. No choice here changes a result beyond rounding."""
+    """The kernels that a stage runs. The defaults run anywhere, and no choice changes a result beyond rounding."""
 
     compiled: bool = False
     triton_loss: bool = False
@@ -67,7 +67,7 @@ def fused(method: Function) -> Function:
 
 
 def _hide_base(value: Any) -> Any:
-    """torch would compile once for a view, and again for a tensor that is none. Nothing here writes to either."""
+    """Return a view as a tensor without a base, or torch would compile once for each. Nothing here writes to it."""
     if isinstance(value, Tensor) and value._base is not None:
         return torch.ops.aten._unsafe_view(value, value.shape)
     return value

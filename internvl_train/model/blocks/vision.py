@@ -52,6 +52,8 @@ class PatchEmbedding(nn.Module):
 
 
 class VisionBlock(nn.Module):
+    """One layer of the ViT: attention inside each tile, then an MLP, each with a layer scale and drop path."""
+
     def __init__(self, layer: Any, kernels: Kernels, fp8: bool) -> None:
         super().__init__()
         attention = layer.attention
@@ -107,6 +109,8 @@ class VisionBlock(nn.Module):
 
 
 class VisionEncoder(nn.Module):
+    """The ViT: it turns uint8 tiles into hidden states of the shape [tiles, 1 + patches, width]."""
+
     def __init__(self, tower: Any, preprocessing: Preprocessing, drop_path: float, kernels: Kernels, fp8: bool) -> None:
         super().__init__()
         self.drop_path = drop_path

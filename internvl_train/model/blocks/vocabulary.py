@@ -14,6 +14,8 @@ ROW_MULTIPLE = 64
 
 
 class TokenEmbedding(nn.Module):
+    """Looks up token ids. Under DDP, its gradient goes straight into the rows of the fp32 sum."""
+
     def __init__(self, embedding: nn.Embedding) -> None:
         super().__init__()
         self.weight = embedding.weight
@@ -27,7 +29,7 @@ class TokenEmbedding(nn.Module):
 
 
 class Head(nn.Module):
-    """Its rows are padded with zeros, which the loss masks and no file stores."""
+    """The output head, fused with the loss. Its rows are padded with zeros, which the loss masks and no file stores."""
 
     def __init__(self, weight: nn.Parameter, kernels: Kernels) -> None:
         super().__init__()

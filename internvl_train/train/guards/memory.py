@@ -27,7 +27,7 @@ def full_pass(memory_plan: MemoryPlan) -> PackSize:
     """Return the largest pack's size, scaled down to what one pass may keep."""
     pack = memory_plan.largest_pack
     kept_bytes = memory_plan.activations.kept(pack, memory_plan.recomputed)
-    share = min(1, max(0, memory_plan.room) / kept_bytes)
+    share = min(1, max(0, memory_plan.room_bytes) / kept_bytes)
     return PackSize(
         tokens=math.floor(share * pack.tokens),
         tiles=math.floor(share * pack.tiles),

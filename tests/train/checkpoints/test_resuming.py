@@ -42,7 +42,7 @@ def on_ranks(tmp_path_factory, alone):
         interrupted_copy(finished, folder / "from one" / name, step=2)
     runs = on_each(config, folder / "whole", ENGINES) + on_each(config, folder / "from one", ENGINES | OFFLOADED)
     runs += on_each(config, folder / "bf16", ENGINES, "engine.precision=bf16")
-    assert launch_runs("torchrun", runs).stdout.count("Resuming after step 2") == len(ENGINES | OFFLOADED)
+    assert launch_runs("forked", runs).stdout.count("Resuming after step 2") == len(ENGINES | OFFLOADED)
     return folder
 
 
@@ -77,7 +77,7 @@ def test_each_engine_ends_with_the_same_bits_after_sigkill(tmp_path, alone, on_r
         death = (
             fault("die while saving", 3, slot=1, run=name) if number % 2 else fault("SIGKILL", 4, number % 3, run=name)
         )
-        result = launch_runs("torchrun", runs, [death], check=False)
+        result = launch_runs("forked", runs, [death], check=False)
         assert result.returncode != 0
         assert not (tmp_path / name / "model").exists()
         assert result.stdout.count("Resuming after step") == (number > 0)
@@ -85,7 +85,7 @@ def test_each_engine_ends_with_the_same_bits_after_sigkill(tmp_path, alone, on_r
     # In bf16, the weights that the model computes with must be made anew from the masters.
     for name in ENGINES:
         interrupted_copy(on_ranks / "bf16" / name, tmp_path / "bf16" / name, step=2)
-    launch_runs("torchrun", runs + on_each(alone[0], tmp_path / "bf16", ENGINES, "engine.precision=bf16"))
+    launch_runs("forked", runs + on_each(alone[0], tmp_path / "bf16", ENGINES, "engine.precision=bf16"))
     for name in ENGINES:
         for folder, expected in ((tmp_path, on_ranks / "whole"), (tmp_path / "bf16", on_ranks / "bf16")):
             assert_same_run(folder / name, expected / name)

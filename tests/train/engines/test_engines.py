@@ -74,7 +74,7 @@ def six_stages(tmp_path_factory, parts):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_two_ranks_follow_one_process_through_each_stage(tmp_path, six_stages, engine):
     config, stages = six_stages
-    result = launch_runs("torchrun", [[config, *ENGINES[engine], f"output_dir={tmp_path}"]])
+    result = launch_runs("forked", [[config, *ENGINES[engine], f"output_dir={tmp_path}"]])
     assert "Warning" not in result.stderr
     for stage in stages:
         alone, lines = config.parent / "run" / stage, read_metrics(tmp_path / stage)
@@ -123,7 +123,7 @@ def variants(tmp_path_factory, parts):
     tied = f"model.path={model['path']}"
     runs += on_each(configs["nan"], folder / "nan", poisoned, tied)
     runs += on_each(configs["nan"], folder / "nan bf16", poisoned, tied, "engine.precision=bf16")
-    launch_runs("torchrun", runs, [fault("nan", step=2, slot=1, run=name) for name in poisoned])
+    launch_runs("forked", runs, [fault("nan", step=2, slot=1, run=name) for name in poisoned])
     with planted([fault("nan", step=2, slot=1)]):
         run(configs["nan"], tied)
     return folder
@@ -168,7 +168,7 @@ def test_hybrid_sharding_on_four_ranks(tmp_path):
     config = random_config(tmp_path, packs_per_step=7, max_steps=3, keep_checkpoints=3)
     alone = run(config)
     layouts = {"hybrid": ["engine.shard_group_size=2"], "replicas": ["engine.shard_group_size=1"]} | ENGINES
-    output = launch_runs("torchrun", on_each(config, tmp_path, layouts), ranks=4).stdout
+    output = launch_runs("forked", on_each(config, tmp_path, layouts), ranks=4).stdout
     assert "4 x cpu with fsdp in groups of 2" in output
     for name in layouts:
         assert_same_gradients(first_gradients(tmp_path / name), first_gradients(alone))
@@ -258,7 +258,7 @@ def test_bf16_with_frozen_parts_on_two_ranks(tmp_path, whole_model):
             config, tmp_path / str(stage), ENGINES, f"train.stage={stage}", "engine.activation_checkpointing=true"
         )
     ]
-    launch_runs("torchrun", runs)
+    launch_runs("forked", runs)
     for stage in (1, 1.5):
         for name in ENGINES:
             assert_bf16_step(tmp_path / str(stage) / name, whole_model)

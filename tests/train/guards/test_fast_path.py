@@ -75,7 +75,7 @@ def test_compiled_blocks_on_every_engine(tmp_path):
     config = awkward_config(tmp_path)
     (tmp_path / "overlap.json").write_text(json.dumps({"zero_optimization": {"stage": 1, "overlap_comm": True}}))
     engines = ENGINES | ({"overlap": [f"engine.deepspeed_config={tmp_path}/overlap.json"]} if HAS_DEEPSPEED else {})
-    output = launch_runs("torchrun", on_each(config, tmp_path, engines, COMPILE, NO_RECOMPUTING), LITTLE_MEMORY).stdout
+    output = launch_runs("forked", on_each(config, tmp_path, engines, COMPILE, NO_RECOMPUTING), LITTLE_MEMORY).stdout
     assert FALLBACK not in output
     assert output.count("Compiling the blocks") == len(engines.keys() - {"zero3"})
     alone = run(config)
@@ -161,6 +161,7 @@ def assert_near_golden(folder, case, precision):
 @pytest.fixture
 def small_weights_suit_fp8(monkeypatch):
     monkeypatch.setattr(fp8, "_SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(fp8, "NARROWEST_ON_A_GPU", 0)
 
 
 @pytest.mark.parametrize("case", ["stage 1", "stage 2", "lora"])

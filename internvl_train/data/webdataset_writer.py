@@ -6,17 +6,17 @@ import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from io import BytesIO
-from itertools import chain, count, islice
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from internvl_train.config import Source
 from internvl_train.config.meta import BESIDE_META
 from internvl_train.data.media.images import image_suffix
 from internvl_train.data.media.video import measure_videos, still_frames
-from internvl_train.data.sources.containers.record import MAX_ROW_BYTES
+from internvl_train.data.sources.containers.record import MAX_ROW_BYTES, MIB
 from internvl_train.data.sources.reading import read_source
-from internvl_train.data.sources.rows.attachments import VIDEO_SUFFIXES
+from internvl_train.data.sources.rows.attachments import VIDEO_OR_GIF_SUFFIXES
 from internvl_train.data.sources.rows.writing import to_json, to_row
 from internvl_train.data.sources.sample import File, Video
 from internvl_train.data.sources.scanning import ParsedRow
@@ -27,29 +27,41 @@ from internvl_train.io.cache import cache_folder
 from internvl_train.io.storage import read_range, size_of
 from internvl_train.wording import counted
 
+# A shard ends with the sample that takes it to this size.
 SHARD_BYTES = 10**9
-# Leaves room for the tar's own headers.
+# This leaves room for the tar's own headers.
 _MAX_MEDIA_BYTES = MAX_ROW_BYTES * 9 // 10
+_MAX_STEM_LENGTH = 60
+
+
+class _Written(NamedTuple):
+    samples: int
+    shards: int
 
 
 def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: int, cache_dir: Path | None) -> None:
+    """Write a folder of shards for each source, and a meta file for them. `output` appears whole or not at all."""
     output = output.expanduser().absolute()
     if output.exists() and (output.is_file() or any(output.iterdir())):
         raise UserError(f"{output}: already exists, and would be overwritten. Name a new folder.")
     remove_drafts(output.parent, output.name)
-    meta, skipped = {}, list[SkippedRow]()
+
+    meta: dict[str, Any] = {}
+    skipped: list[SkippedRow] = []
     with atomic_folder(output) as draft:
         for name, source in sources.items():
             folder = _new_folder_for(name, draft)
             samples = read_source(
                 "Sharding", name, source, cache_folder(cache_dir), lambda _, row: members_of(row), skipped
             )
-            written, shards = _write_source(samples, folder, samples_per_shard)
+            written = _write_source(samples, folder, samples_per_shard)
+            # The shards hold the files, and each caption's prompt is written into its row.
             settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
-            meta[name] = {"annotation": f"{folder.name}/{shard_pattern(shards)}", BESIDE_META: True, **settings}
-            print(f"{name}: {counted(written, 'sample')} in {counted(shards, 'shard')}", flush=True)
+            meta[name] = {"annotation": f"{folder.name}/{shard_pattern(written.shards)}", BESIDE_META: True, **settings}
+            print(f"{name}: {counted(written.samples, 'sample')} in {counted(written.shards, 'shard')}", flush=True)
         (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         append_lines(draft / SKIPPED, map(asdict, skipped))
+
     if skipped:
         print(f"Unusable rows: {len(skipped):,}, listed in {output / SKIPPED}")
     print(f"Train on them with data.sources={output / 'meta.json'}")
@@ -57,7 +69,7 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
 
 def file_stem_for(source_name: str) -> str:
     """Return a name for a source's file or folder that every file system takes."""
-    return re.sub(r"[^\w-]+", "_", source_name)[:60] or "_"
+    return re.sub(r"[^\w-]+", "_", source_name)[:_MAX_STEM_LENGTH] or "_"
 
 
 def shard_name(number: int) -> str:
@@ -78,17 +90,22 @@ def add_members(archive: tarfile.TarFile, members: Mapping[str, bytes]) -> None:
 
 
 def _new_folder_for(source_name: str, parent: Path) -> Path:
+    """Make a folder that is named after the source. Two sources may have one stem, and the later gets a number."""
     stem = file_stem_for(source_name)
-    candidates = (parent / f"{stem}{number or ''}" for number in count())
-    folder = next(path for path in candidates if not path.exists())
+    folder = parent / stem
+    number = 0
+    while folder.exists():
+        number += 1
+        folder = parent / f"{stem}{number}"
     folder.mkdir()
     return folder
 
 
-def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per_shard: int) -> tuple[int, int]:
-    """Return how many samples and how many shards were written."""
+def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per_shard: int) -> _Written:
+    """Write the samples, each given as its files by extension, into numbered shards."""
     written = 0
     shards = 0
+    # Both loops take from the one iterator, so a shard is opened only when there is a sample for it.
     for first_of_shard in samples:
         with tarfile.open(folder / shard_name(shards), "w") as archive:
             shard_bytes = 0
@@ -99,37 +116,52 @@ def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per
                 if shard_bytes >= SHARD_BYTES:
                     break
         shards += 1
-    return written, shards
+    return _Written(written, shards)
 
 
-def members_of(read: ParsedRow) -> dict[str, bytes]:
-    """A sample's files by their extensions: `json`, and `jpg` or the like for one file, `0.jpg`, `1.png` for more."""
+def members_of(row: ParsedRow) -> dict[str, bytes]:
+    """Return the files that store a sample in a tar, by their extensions.
+
+    The row is `json`. A single image or video is `jpg` or the like, and several are `0.jpg`, `1.png` and so on.
+    """
+    sample = row.sample
+    # This refuses what is not a video, so that a row cannot have just any file copied.
+    measure_videos(sample.videos)
+    stills = {video: still_frames(video) for video in sample.videos}
+    has_one_file = len(sample.media) == 1 and not any(stills.values())
     members: dict[str, bytes] = {}
-    measure_videos(read.sample.videos)  # Refuses what is not a video, so that a row cannot have just any file copied.
-    frames = {video: still_frames(video) for video in read.sample.videos}
-    is_single = len(read.sample.media) == 1 and not any(frames.values())
-    room = _MAX_MEDIA_BYTES
+    bytes_left = _MAX_MEDIA_BYTES
 
-    def add(file: File, suffix: str) -> str:
-        nonlocal room
-        name = suffix if is_single else f"{len(members)}.{suffix}"
-        members[name] = (
-            read_range(file.name, 0, min(size_of(file.name), room + 1)) if file.content is None else file.content
-        )
-        room -= len(members[name])
-        if room < 0:
+    def add_file(file: File, suffix: str) -> str:
+        """Copy the file into `members`, and return what the row calls it."""
+        nonlocal bytes_left
+        content = file.content
+        if content is None:
+            # One byte more than fits is enough to tell that a file is too large.
+            content = read_range(file.name, 0, min(size_of(file.name), bytes_left + 1))
+        bytes_left -= len(content)
+        if bytes_left < 0:
             raise BadSample(
-                f"the row's files are over {_MAX_MEDIA_BYTES >> 20} MiB, too much for one sample of a shard"
+                f"the row's files are over {_MAX_MEDIA_BYTES // MIB} MiB, too much for one sample of a shard"
             )
-        return name
+        extension = suffix if has_one_file else f"{len(members)}.{suffix}"
+        members[extension] = content
+        return extension
 
     def add_image(file: File) -> str:
-        return add(file, image_suffix(file))
+        return add_file(file, image_suffix(file))
 
-    def add_video(video: Video) -> Any:
-        suffix = PurePosixPath(video.files[0].name).suffix.lower()
-        known = suffix in (*VIDEO_SUFFIXES, ".gif")
-        return list(map(add_image, frames[video])) or add(video.files[0], suffix[1:] if known else "mp4")
+    def add_video(video: Video) -> str | list[str]:
+        if stills[video]:
+            return [add_image(frame) for frame in stills[video]]
+        return add_file(video.files[0], _video_suffix(video.files[0]))
 
-    row = to_row(read.sample, read.fields, add_image, add_video)
-    return members | {"json": to_json(row)}
+    fields = to_row(sample, row.fields, add_image, add_video)
+    members["json"] = to_json(fields)
+    return members
+
+
+def _video_suffix(file: File) -> str:
+    """Return a suffix, without a dot, by which a tar's reader knows the file for a video."""
+    suffix = PurePosixPath(file.name).suffix.lower()
+    return suffix.removeprefix(".") if suffix in VIDEO_OR_GIF_SUFFIXES else "mp4"

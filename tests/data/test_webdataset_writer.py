@@ -1,3 +1,5 @@
+"""`shard` writes tars that train as their sources do, and that webdataset can read."""
+
 import json
 from pathlib import Path
 
@@ -14,6 +16,7 @@ IMAGES = REFERENCE / "images"
 
 
 def shard(folder, sources, output, *options):
+    """Run the `shard` command on these sources, and return the path of the new meta file."""
     (folder / "meta.json").write_text(json.dumps(sources))
     command("shard", folder / "meta.json", output, *options)
     return str(output / "meta.json")
@@ -47,7 +50,8 @@ def test_shards_of_any_source_train_as_the_source_does(tmp_path):
         },
     }
     meta = shard(tmp_path, sources, tmp_path / "out 100%", "--samples-per-shard", "3")
-    before, after = (prepare_all(tmp_path, one, "data.pack_tokens=700")[1] for one in (sources, meta))
+    _, before = prepare_all(tmp_path, sources, "data.pack_tokens=700")
+    _, after = prepare_all(tmp_path, meta, "data.pack_tokens=700")
     assert contents(after) == contents(before)
     assert not any(index.has_outside_files for index in after.indexes.values())
     assert len(list((tmp_path / "out 100%").glob("*/*.tar"))) == 5

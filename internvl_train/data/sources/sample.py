@@ -1,4 +1,13 @@
-"""The one type that every row becomes, whatever its shape and container."""
+"""Defines `Sample`, the one type that every row becomes, whatever its format and container.
+
+Samples come from `parse_row` in `rows/formats.py`. A sample is a sequence of turns, and a turn is a sequence of parts:
+texts, images and videos, in the order in which the model sees them. For example:
+
+    user:                   <the image /data/a.png>, "What is this?"
+    assistant (supervised): "A cat."
+
+A sample holds no token ids and no decoded pixels. Next, `data/index/tokenizing.py` makes token ids and labels of it.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -11,19 +20,23 @@ Role = Literal["system", "user", "assistant"]
 
 @dataclass(frozen=True)
 class File:
-    """An image, or a video's file: at a path or URL, or stored in the row."""
+    """A file holds an image or a video. As a part of a turn, it is always an image."""
 
+    # This is a path or a URL. If the file has `content`, it is only a name.
     name: str
+    # These are the file's bytes, if they are stored in the row.
     content: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class Video:
-    # A video file, a GIF or a folder of frames; or the frames themselves.
+    """A video says where its frames are. Which of them the model sees is chosen when it is loaded."""
+
+    # This is a video file, a GIF or a folder of frames, or else a tuple of the frames themselves.
     source: File | tuple[File, ...]
-    # In seconds.
+    # Only the part between these two times, in seconds, is used.
     clip: tuple[float, float] | None = None
-    # Gives frames their times. A video file has its own.
+    # The frame rate gives still frames their times. A video file has its own.
     fps: float | None = None
 
     @property
@@ -33,32 +46,38 @@ class Video:
 
 Part = str | File | Video
 
-
-@dataclass(frozen=True)
-class Turn:
-    role: Role
-    parts: tuple[Part, ...]
-    # Only an assistant's turn can be.
-    supervised: bool = False
-
-    @property
-    def text(self) -> str:
-        return "".join(part if isinstance(part, str) else TAGS[type(part)] for part in self.parts)
-
-
+# These tags stand for an image and for a video in a row's text.
 TAGS: dict[type, str] = {File: "<image>", Video: "<video>"}
 
 
 @dataclass(frozen=True)
+class Turn:
+    """A turn is what one speaker says and shows."""
+
+    role: Role
+    parts: tuple[Part, ...]
+    # The loss is taken on supervised turns. Only an assistant's turn can be one.
+    supervised: bool = False
+
+    @property
+    def text(self) -> str:
+        """Return the turn as text, with a tag for each image and video."""
+        return "".join(part if isinstance(part, str) else TAGS[type(part)] for part in self.parts)
+
+
+@dataclass(frozen=True)
 class Sample:
+    """A sample is a parsed row: either a chat, or a document of interleaved text and images."""
+
     turns: tuple[Turn, ...]
     # A document is one supervised turn. It may be split anywhere, while a chat only loses whole turns.
     is_document: bool = False
-    # For a sample without a system turn. None leaves it to the model.
+    # This is used if the sample has no system turn. None leaves the choice to the model.
     system_prompt: str | None = None
 
     @property
     def media(self) -> list[File | Video]:
+        """Return the images and videos, in the order in which they appear."""
         return [part for turn in self.turns for part in turn.parts if not isinstance(part, str)]
 
     @property
@@ -71,23 +90,35 @@ class Sample:
 
     @property
     def files(self) -> list[File]:
-        return [*self.images, *(file for video in self.videos for file in video.files)]
+        """Return the images, followed by the files of the videos."""
+        return self.images + [file for video in self.videos for file in video.files]
 
     def first_turns(self, count: int) -> "Sample":
-        return self if count == len(self.turns) else replace(self, turns=self.turns[:count])
+        if count == len(self.turns):
+            return self
+        return replace(self, turns=self.turns[:count])
 
     def first_answers(self, count: int | None = None) -> "Sample":
-        """The sample up to and including its `count`th supervised turn, or its last one."""
-        ends = [number for number, turn in enumerate(self.turns, 1) if turn.supervised]
-        if not ends:
+        """Return the sample up to and including its `count`th supervised turn, or by default its last one."""
+        answer_ends = [number for number, turn in enumerate(self.turns, 1) if turn.supervised]
+        if not answer_ends:
             raise BadSample("no answer to learn from: no turn is the assistant's and supervised")
-        return self.first_turns(ends[:count][-1])
+        kept_ends = answer_ends[:count]
+        return self.first_turns(kept_ends[-1])
 
     def with_frame_labels(self, labels_of: Callable[[Video], Iterable[str]]) -> "Sample":
-        """Each video then stands once after each of its labels, as the place of one frame."""
+        """Return the sample with each video written out as `label, video, label, video, ...`.
 
-        def spelled(part: Part) -> list[Part]:
-            return [one for label in labels_of(part) for one in (label, part)] if isinstance(part, Video) else [part]
-
-        turns = (replace(turn, parts=tuple(one for part in turn.parts for one in spelled(part))) for turn in self.turns)
+        In the result, each occurrence of a video stands for one of its frames.
+        """
+        turns = []
+        for turn in self.turns:
+            parts: list[Part] = []
+            for part in turn.parts:
+                if isinstance(part, Video):
+                    for label in labels_of(part):
+                        parts += (label, part)
+                else:
+                    parts.append(part)
+            turns.append(replace(turn, parts=tuple(parts)))
         return replace(self, turns=tuple(turns))

@@ -23,7 +23,7 @@ _REMOTE_ROWS_AT_ONCE = 256
 
 
 class ParsedRow(NamedTuple):
-    """A row that has become a sample."""
+    """A parsed row has its number in the file, its fields as they are stored, and its sample."""
 
     number: int
     fields: dict[str, Any]
@@ -32,13 +32,13 @@ class ParsedRow(NamedTuple):
 
 @dataclass(slots=True)
 class ScannedRow(Generic[T]):
-    """What became of one row."""
+    """A scanned row says what became of one row, good or bad."""
 
     number: int
     record: Record
-    # None if the row could not be parsed.
+    # This is None if the row could not be parsed.
     sample: Sample | None
-    # What the caller's function returned, or why the row cannot be used.
+    # This is what the caller's function returned, or why the row cannot be used.
     result: T | BadSample
 
 
@@ -56,12 +56,13 @@ def scan_rows(
 ) -> Iterator[ScannedRow[T] | None]:
     """Parse each row, and call `process` on it, which may raise `BadSample`. A blank line yields None.
 
+    With `may_spill`, the container may copy the span into the cache, so that single rows can be fetched later.
     With `may_use_threads`, rows whose images are on a server are processed many at a time.
     """
     root = root_of(source, file.url)
 
-    def scan_row(numbered: tuple[int, Record | None]) -> ScannedRow[T] | None:
-        number, record = numbered
+    def scan_row(numbered_record: tuple[int, Record | None]) -> ScannedRow[T] | None:
+        number, record = numbered_record
         if record is None:
             return None
         if isinstance(record.row, BadSample):
@@ -69,15 +70,16 @@ def scan_rows(
         sample = None
         try:
             sample = parse_row(record.row, source, root, needs_answer)
-            return ScannedRow(number, record, sample, process(ParsedRow(number, record.row.fields, sample)))
+            result = process(ParsedRow(number, record.row.fields, sample))
         except BadSample as error:
             return ScannedRow(number, record, sample, error)
+        return ScannedRow(number, record, sample, result)
 
     records = enumerate(file.scan(container_kind, span, may_spill), first_number)
     # Other containers hold their images, and a batch of their rows could fill the memory.
-    waits_on_network = is_remote(root) and container_kind.startswith("json")
-    if not (may_use_threads and waits_on_network):
+    waits_on_network = is_remote(root) and container_kind in ("jsonl", "json_array")
+    if may_use_threads and waits_on_network:
+        while batch := list(islice(records, _REMOTE_ROWS_AT_ONCE)):
+            yield from map_in_threads(scan_row, batch)
+    else:
         yield from map(scan_row, records)
-        return
-    while batch := list(islice(records, _REMOTE_ROWS_AT_ONCE)):
-        yield from map_in_threads(scan_row, batch)

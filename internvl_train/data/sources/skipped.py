@@ -1,4 +1,4 @@
-"""Rows that were left out, and how many of them a source may lose."""
+"""Records the rows that were skipped, and stops a command when a source loses too many of them."""
 
 import json
 from collections import Counter
@@ -9,11 +9,13 @@ from pathlib import Path
 from internvl_train.errors import RowFault, UserError
 
 SKIPPED = "skipped.jsonl"
+# So many bad rows are tolerated in any source, however small it is.
 HANDFUL = 10
 MAX_SKIPPED_SHARE = 0.01
+# A message shows at most this many skipped rows.
 EXAMPLES = 3
 
-# What to do when that kind of fault is a source's commonest.
+# The user gets the advice for the commonest kind of fault in a source.
 _FIXES = {
     RowFault.MISSING_FILE: "Check the source's `root`, which relative paths start at.",
     RowFault.FORBIDDEN_FILE: "Make the files readable.",
@@ -34,9 +36,11 @@ _FIXES = {
 
 @dataclass(frozen=True)
 class SkippedRow:
+    """A skipped row says which row could not be used, and why."""
+
     source: str
     file: str
-    # From 1, in that file.
+    # Rows count from 1 in each file.
     row: int
     reason: str
     kind: RowFault = RowFault.OTHER
@@ -45,47 +49,61 @@ class SkippedRow:
         return f"Skipped row {self.row} of {self.file} (source `{self.source}`): {self.reason}"
 
     def stored(self) -> str:
-        """A line for the cache, where sources of different names share a list."""
+        """Return a line for the cache. It omits the source, because sources of different names share a cached list."""
         return json.dumps([self.file, self.row, self.reason, self.kind]) + "\n"
 
 
 def read_stored(path: Path, source: str) -> Iterator[SkippedRow]:
+    """Read a cached list of skipped rows, and attribute them to this source."""
     with path.open() as lines:
-        yield from (SkippedRow(source, *json.loads(line)) for line in lines)
+        for line in lines:
+            file, row, reason, kind = json.loads(line)
+            yield SkippedRow(source, file, row, reason, kind)
 
 
 def refuse_if_too_many(count: int, rows: int, skipped: Iterable[SkippedRow]) -> None:
-    """`rows` may be an upper bound. `skipped` is read only to refuse."""
+    """Raise if `count` bad rows are too many for a source of `rows` rows, which may be an upper bound.
+
+    `skipped` is read only to write the message.
+    """
     if count > max(HANDFUL, MAX_SKIPPED_SHARE * rows):
         raise _refusal(skipped, f"over 1% of its rows are unusable ({count:,} so far)")
 
 
 def refuse_if_most(skipped: Sequence[SkippedRow], tried: int, step: int) -> None:
-    """A source whose disk has gone should not have to lose 1% of a billion rows first."""
+    """Raise if over half of the samples that one step tried to load from a source are bad.
+
+    A source whose disk has gone should not have to lose 1% of a billion rows first.
+    """
     if len(skipped) > max(HANDFUL, tried // 2):
         raise _refusal(skipped, f"{len(skipped):,} of its {tried:,} samples in step {step:,} are unusable")
 
 
 def refuse_if_nothing_left(source: str, samples: int, media: int, skipped: Iterable[SkippedRow]) -> None:
-    """Catches a wrong `root` in a source too small for the share to tell."""
-    if samples and media:
-        return
-    if not samples:
-        if not (skipped := list(skipped)):
+    """Raise if the source has no sample, or if it names images and videos and none was found.
+
+    This catches a wrong `root` in a source that is too small for the share of bad rows to tell.
+    """
+    if samples == 0:
+        bad_rows = list(skipped)
+        if not bad_rows:
             raise UserError(f"source `{source}`: its `annotation` has no rows. Fill it, or remove the source.")
-        raise _refusal(skipped, "none of its rows is usable")
-    if missing := [skip for skip in skipped if skip.kind == RowFault.MISSING_FILE]:
-        raise _refusal(missing, "none of its images was found")
+        raise _refusal(bad_rows, "none of its rows is usable")
+    if media == 0:
+        missing = [row for row in skipped if row.kind == RowFault.MISSING_FILE]
+        if missing:
+            raise _refusal(missing, "none of its images was found")
 
 
 def _refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
-    counts: Counter[str] = Counter()
-    examples: dict[str, list[SkippedRow]] = {}
-    for skip in skipped:
-        fix = _FIXES[skip.kind]
-        counts[fix] += 1
-        if counts[fix] <= EXAMPLES:
-            examples.setdefault(fix, []).append(skip)
-    ((fix, _),) = counts.most_common(1)
-    lines = "".join(f"\n  {skip.file}, row {skip.row}: {skip.reason}" for skip in examples[fix])
-    return UserError(f"source `{examples[fix][0].source}`: {problem}:{lines}\n{fix}")
+    """Return an error with the problem, a few examples of the commonest kind of fault, and the fix for that kind."""
+    counts: Counter[RowFault] = Counter()
+    examples_by_kind: dict[RowFault, list[SkippedRow]] = {}
+    for row in skipped:
+        counts[row.kind] += 1
+        if counts[row.kind] <= EXAMPLES:
+            examples_by_kind.setdefault(row.kind, []).append(row)
+    commonest_kind, _ = counts.most_common(1)[0]
+    examples = examples_by_kind[commonest_kind]
+    lines = "".join(f"\n  {row.file}, row {row.row}: {row.reason}" for row in examples)
+    return UserError(f"source `{examples[0].source}`: {problem}:{lines}\n{_FIXES[commonest_kind]}")

@@ -1,8 +1,6 @@
 """The same samples give the same token ids and pixels, however they are stored."""
 
-import base64
-import gzip
-import json
+import math
 import random
 import re
 import shutil
@@ -17,127 +15,28 @@ from internvl_train.data.loader.workers import load_packs
 from internvl_train.data.sources.containers import json_array, jsonl, parquet, tar
 from internvl_train.errors import UserError
 from internvl_train.io import storage
-from tests.builders import REFERENCE, REFERENCE_ROWS, REFERENCE_SOURCE, row, write_source
+from tests.builders import REFERENCE_ROWS, REFERENCE_SOURCE, row, write_source
 from tests.data.preparing import assert_upstreams, contents, prepare
+from tests.data.sources.row_writers import (
+    CONTAINERS,
+    IMAGES,
+    SHAPES,
+    as_internvl,
+    as_swift,
+    in_compressed_tar,
+    in_gzip,
+    in_json_array,
+    in_jsonl,
+    in_jsonl_from_windows,
+    in_parquet,
+    in_tars,
+)
 from tests.data.writers import serving, write_parquet, write_tar
-
-IMAGES = REFERENCE / "images"
-ROLES = {"human": "user", "gpt": "assistant", "system": "system"}
-
-
-def images_of(record):
-    return [record["image"]] if isinstance(record.get("image"), str) else record.get("image") or []
-
-
-def as_internvl(record):
-    return {"conversations": record["conversations"], "image": images_of(record)}
-
-
-def as_swift(record):
-    messages = [{"role": ROLES[turn["from"]].title(), "content": turn["value"]} for turn in record["conversations"]]
-    system = messages.pop(0)["content"] if messages[0]["role"] == "System" else None
-    return {"system": system, "messages": messages, "images": images_of(record)}
-
-
-def as_parts(record, image_part):
-    names, messages = iter(images_of(record)), []
-    lead = "" if "<image>" in str(record) else "<image>\n" * len(images_of(record))
-    for turn in record["conversations"]:
-        text, lead = (lead + turn["value"], "") if turn["from"] == "human" else (turn["value"], lead)
-        first, *others = ({"type": "text", "text": piece} for piece in text.split("<image>"))
-        parts = [first, *(part for other in others for part in (image_part(next(names)), other))]
-        messages.append({"role": ROLES[turn["from"]], "content": parts})
-    return {"messages": messages}
-
-
-def as_trl(record):
-    return as_parts(record, lambda name: {"type": "image"}) | {"images": images_of(record)}
-
-
-def as_openai(record):
-    def part(name):
-        url = "data:image/png;base64," + base64.b64encode((IMAGES / name).read_bytes()).decode()
-        return {"type": "image_url", "image_url": {"url": url}}
-
-    return as_parts(record, part)
-
-
-def as_cauldron(record):
-    texts = [turn["value"] for turn in record["conversations"] if turn["from"] != "system"]
-    exchanges = [{"assistant": answer, "user": user} for user, answer in zip(texts[::2], texts[1::2], strict=True)]
-    images = [{"bytes": None, "path": name} for name in images_of(record)]
-    return {"system": as_swift(record)["system"], "texts": exchanges, "images": images or None}
-
-
-SHAPES = [as_internvl, as_swift, as_trl, as_openai, as_cauldron]
-
-
-def lines(rows):
-    return "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in rows).encode()
-
-
-def embedded(record):
-    """The row without its list of images, their key, and their contents."""
-    key = "image" if "image" in record else "images"
-    names = [one["path"] if isinstance(one, dict) else one for one in record.get(key) or []]
-    return {name: record[name] for name in record if name != key}, key, [(IMAGES / name).read_bytes() for name in names]
-
-
-def in_jsonl(folder, rows):
-    (folder / "rows.jsonl").write_bytes(lines(rows))
-    return "rows.jsonl"
-
-
-def in_jsonl_from_windows(folder, rows):
-    (folder / "行 [1].json").write_bytes(b"\xef\xbb\xbf" + lines(rows).strip().replace(b"\n", b"\r\n \r\n"))
-    return "行 [1].json"
-
-
-def in_json_array(folder, rows):
-    text = "\n" + json.dumps(rows, indent=2, ensure_ascii=False)
-    (folder / "rows.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    return "rows.json"
-
-
-def in_gzip(folder, rows):
-    (folder / "rows.jsonl.gz").write_bytes(gzip.compress(lines(rows)))
-    return "rows.jsonl.gz"
-
-
-def in_parquet(folder, rows):
-    rows = [
-        rest | {key: [{"bytes": content, "path": "old/name.png"} for content in images], "seen": datetime(2020, 1, 1)}
-        for rest, key, images in map(embedded, rows)
-    ]
-    write_parquet(folder / "train-2.parquet", rows[:3], row_group_size=2)
-    write_parquet(folder / "train-10.parquet", rows[3:])
-    return "train-*.parquet"
-
-
-def tar_members(rows):
-    members = {}
-    for number, (rest, _, images) in enumerate(map(embedded, rows)):
-        members |= {f"样本 {'x' * 120}/{number}.{at}.PNG": content for at, content in enumerate(images)}
-        members |= {f"样本 {'x' * 120}/._{number}.json": b"\0", f"样本 {'x' * 120}/{number}.json": rest}
-    return members
-
-
-def in_tars(folder, rows):
-    write_tar(folder / "09.tar", tar_members(rows[:2]))
-    write_tar(folder / "10.tar", tar_members(rows[2:]), tarfile.GNU_FORMAT)
-    return "{09..10}.tar"
-
-
-def in_compressed_tar(folder, rows):
-    write_tar(folder / "rows.tgz", tar_members(rows))
-    return "rows.tgz"
-
-
-CONTAINERS = [in_jsonl, in_jsonl_from_windows, in_json_array, in_gzip, in_parquet, in_tars, in_compressed_tar]
 
 
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
+    """Return the token ids, labels and pixels of the reference rows."""
     _, reader = prepare(tmp_path_factory.mktemp("expected"), REFERENCE_SOURCE)
     assert_upstreams(reader)
     return contents(reader)
@@ -150,14 +49,14 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_every_shape_in_every_container(tmp_path, folder, expected, shape, container):
+def test_every_format_in_every_container(tmp_path, folder, expected, shape, container):
     name = container(folder, list(map(shape, REFERENCE_ROWS)))
     before = {path: path.read_bytes() for path in folder.iterdir()}
     assert contents(prepare(tmp_path, {"annotation": f"{folder}/{name}"})[1]) == expected
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
-def test_shapes_may_change_from_row_to_row_and_containers_from_file_to_file(tmp_path, folder, expected):
+def test_formats_may_change_from_row_to_row_and_containers_from_file_to_file(tmp_path, folder, expected):
     rows = [shape(record) for shape, record in zip(SHAPES, REFERENCE_ROWS, strict=True)]
     names = [in_json_array(folder, rows[:2]), in_compressed_tar(folder, rows[2:3]), in_jsonl(folder, rows[3:])]
     assert contents(prepare(tmp_path, {"annotation": [f"{folder}/{name}" for name in names]})[1]) == expected
@@ -205,8 +104,8 @@ def test_a_failing_store_is_retried_and_then_stops_the_run_without_costing_rows(
         with pytest.raises(UserError, match="same command again") as refusal:
             prepare(tmp_path, source)
         server.failures = 2
-        fitted, reader = prepare(tmp_path, source, "data.workers=1")
-        assert [skip.reason for skip in fitted.skipped()] == [f"no image at {server.url}/gone%20%231.png"]
+        entries, reader = prepare(tmp_path, source, "data.workers=1")
+        assert [skip.reason for skip in entries.skipped()] == [f"no image at {server.url}/gone%20%231.png"]
         server.failures = 1000
         with pytest.raises(UserError, match=r"^http://127\S+png: cannot be read"):
             list(load_packs(reader, [1], 0, 1, False))
@@ -240,9 +139,9 @@ def test_spans_of_any_size_give_the_same_rows_and_fingerprint(tmp_path, folder, 
         return index.fingerprint, index.samples["row"].tolist(), list(index.skipped())
 
     whole = indexed("whole")
-    step = draws.randint(20, 300)
+    span_size = draws.randint(20, 300)
     for module in (jsonl, json_array, parquet):
-        monkeypatch.setattr(module, "span_bytes", lambda size: step)
+        monkeypatch.setattr(module, "span_bytes", lambda size: span_size)
     monkeypatch.setattr(json_array, "_BLOCK_BYTES", 16)
     monkeypatch.setattr(parquet, "ROWS_PER_PART", draws.randint(1, 9))
     monkeypatch.setattr(tar, "SPLIT_FROM_BYTES", 0)
@@ -260,11 +159,16 @@ def test_a_bad_row_is_named_by_its_own_file(tmp_path, folder):
 def test_a_row_over_the_size_limit_is_skipped(tmp_path, monkeypatch):
     monkeypatch.setattr(jsonl, "MAX_JSON_BYTES", 400)
     monkeypatch.setattr(jsonl, "span_bytes", lambda size: 100)
-    fitted, reader = prepare(
+    entries, reader = prepare(
         tmp_path, write_source(tmp_path / "a", [row("?", "x"), row("?", "x" * 2000), row("?", "y")])
     )
-    assert [(skip.row, skip.reason[:15]) for skip in fitted.skipped()] == [(2, "the row is over")]
+    assert [(skip.row, skip.reason[:15]) for skip in entries.skipped()] == [(2, "the row is over")]
     assert sorted(reader.plan.entries["row"]) == [1, 3]
+
+
+def without_end_mark(tar_content):
+    blocks = math.ceil(len(tar_content.rstrip(b"\0")) / tarfile.BLOCKSIZE)
+    return tar_content[: blocks * tarfile.BLOCKSIZE]
 
 
 @pytest.mark.parametrize(
@@ -278,25 +182,22 @@ def test_a_row_over_the_size_limit_is_skipped(tmp_path, monkeypatch):
         (in_gzip, lambda content: content[:-30], "cannot be unpacked"),
         (in_parquet, lambda content: content[:-30], "cut short or damaged"),
         (in_tars, lambda content: content[:3000], "cut short or damaged"),
-        (
-            in_tars,
-            lambda content: content.rstrip(b"\0").ljust(-(-len(content.rstrip(b"\0")) // 512) * 512, b"\0"),
-            "cut short",
-        ),
+        (in_tars, without_end_mark, "cut short"),
         (in_tars, lambda content: content + content, "joining tars"),
         (in_tars, lambda content: content[:3000] + bytes(len(content) - 3000), "cut short or damaged"),
         (in_tars, lambda content: b"", "cut short or damaged"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(tmp_path, container, damage, message):
-    (folder := tmp_path / "data").mkdir()
+    folder = tmp_path / "data"
+    folder.mkdir()
     source = {
         "annotation": f"{folder}/{container(folder, list(map(as_internvl, REFERENCE_ROWS)))}",
         "root": str(IMAGES),
     }
-    victim = max(folder.iterdir())
-    victim.write_bytes(damage(victim.read_bytes()))
-    with pytest.raises(UserError, match=f"{victim.name}: .*{message}"):
+    last_file = max(folder.iterdir())
+    last_file.write_bytes(damage(last_file.read_bytes()))
+    with pytest.raises(UserError, match=f"{last_file.name}: .*{message}"):
         prepare(tmp_path, source)
 
 
@@ -307,13 +208,17 @@ def test_a_missing_shard_is_refused_by_name(tmp_path, folder):
 
 
 def test_no_row_of_a_tar_vanishes(tmp_path):
-    image, keys = (IMAGES / "a.png").read_bytes(), ["same", "same", "__8Qx3kLm0A", "./set/last"]
+    image = (IMAGES / "a.png").read_bytes()
+    keys = ["same", "same", "__8Qx3kLm0A", "./set/last"]
     with tarfile.open(tmp_path / "0.tar", "w") as archive:
         for number, key in enumerate(keys):
             for kind, content in {"png": image, "txt": b"%d" % number}.items():
-                (header := tarfile.TarInfo(f"{key}.{kind}")).size = len(content)
+                header = tarfile.TarInfo(f"{key}.{kind}")
+                header.size = len(content)
                 archive.addfile(header, BytesIO(content))
-        (link := tarfile.TarInfo("linked.png")).type, link.linkname = tarfile.LNKTYPE, "same.png"
+        link = tarfile.TarInfo("linked.png")
+        link.type = tarfile.LNKTYPE
+        link.linkname = "same.png"
         archive.addfile(link)
         archive.addfile(tarfile.TarInfo("__meta__/about.txt"))
     index = prepare(tmp_path, {"annotation": str(tmp_path / "0.tar")})[0].index
@@ -323,7 +228,9 @@ def test_no_row_of_a_tar_vanishes(tmp_path):
 
 def test_a_time_inside_a_parquet_turn_is_harmless(tmp_path, expected):
     rows = [as_swift(record) for record in REFERENCE_ROWS]
-    rows = [one | {"messages": [turn | {"at": datetime(2020, 1, 1)} for turn in one["messages"]]} for one in rows]
+    for fields in rows:
+        for turn in fields["messages"]:
+            turn["at"] = datetime(2020, 1, 1)
     source = {"annotation": write_parquet(tmp_path / "0.parquet", rows), "root": str(IMAGES)}
     assert contents(prepare(tmp_path, source)[1]) == expected
 
@@ -340,10 +247,8 @@ def test_a_remote_file_without_a_version_is_known_by_its_bytes(tmp_path, folder,
     with serving(folder) as server:
         for answer in ("one", "two"):
             in_gzip(folder, [row("?", answer)])
-            assert (
-                prepare(tmp_path, {"annotation": f"{server.url}/rows.jsonl.gz"})[0].index.read(1).turns[-1].text
-                == answer
-            )
+            entries, _ = prepare(tmp_path, {"annotation": f"{server.url}/rows.jsonl.gz"})
+            assert entries.index.read(1).turns[-1].text == answer
 
 
 def test_an_empty_remote_image_is_a_bad_row(tmp_path, folder):

@@ -1,26 +1,32 @@
+"""Each row format parses to the right sample, and a bad row gives its reason."""
+
 import random
 
 import pytest
 
 from internvl_train.data.index.tokenizing import UNSUPERVISED, ChatFormat
-from internvl_train.data.sources import rows
+from internvl_train.data.sources.rows import formats
+from internvl_train.data.sources.rows.conversations import read_exchange
+from internvl_train.data.sources.rows.writing import to_row
 from internvl_train.data.sources.sample import File, Video
 from internvl_train.errors import BadSample
 from internvl_train.model.formats.tokenizer import chat_template, with_image_tokens
 from tests.builders import make_tokenizer, row
 from tests.data.preparing import parse
 
-A, B = File("/root/a.png"), File("/root/b.png")
+A = File("/root/a.png")
+B = File("/root/b.png")
 TOKENIZER = with_image_tokens(make_tokenizer())[0]
 
 
 def messages(*contents, **fields):
+    """Return a row whose turns alternate between the user and the assistant."""
     turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(contents)]
     return {"messages": turns, **fields}
 
 
-def spelled(sample, model_prompt=""):
-    """The whole text, and the supervised text."""
+def decoded(sample, model_prompt=""):
+    """Return the sample's whole text, and its supervised text."""
     ids, labels = ChatFormat.of(TOKENIZER, model_prompt).outline(sample)
     return TOKENIZER.decode(ids), TOKENIZER.decode([label for label in labels if label != UNSUPERVISED])
 
@@ -40,7 +46,7 @@ def spelled(sample, model_prompt=""):
 )
 def test_a_caption_is_the_answer_to_a_prompt(fields, members):
     sample = parse(fields, members)
-    assert spelled(sample) == spelled(parse(row("<image>\nDescribe this image.", "A cat.", image="a.png")))
+    assert decoded(sample) == decoded(parse(row("<image>\nDescribe this image.", "A cat.", image="a.png")))
     assert sample.images == [A] or sample.images[0].content == b"pixels"
 
 
@@ -70,7 +76,7 @@ def test_a_tars_images_are_found_by_name_or_else_in_natural_order():
 def test_a_document_keeps_its_order_and_all_its_text_is_supervised(fields):
     sample = parse(fields)
     assert sample.images == [A, B]
-    assert spelled(sample) == (
+    assert decoded(sample) == (
         "<|im_start|>assistant\n<img></img>\nOne. Two.\n<img></img>\n<image> three.<|im_end|>\n",
         "\nOne. Two.\n\n<image> three.<|im_end|>",
     )
@@ -82,18 +88,18 @@ def test_a_turn_can_be_left_unsupervised(off):
     for number in (1, 5):
         fields["messages"][number] |= off
     fields["messages"][3] |= {"weight": None, "loss": True}
-    text, supervised = spelled(parse(fields))
+    text, supervised = decoded(parse(fields))
     assert "first" in text
     assert "third" not in text
     assert supervised == "second<|im_end|>"
 
 
 @pytest.mark.parametrize(
-    ("own", "of_source", "expected"),
+    ("of_row", "of_source", "expected"),
     [("Own", "Source", "Own"), ("", "Source", "Source"), (None, None, "Model"), (None, "", None), ("Own", "", "Own")],
 )
-def test_the_system_prompt_is_the_samples_or_the_sources_or_the_models(own, of_source, expected):
-    text, _ = spelled(parse(messages("?", "x", system=own), system_prompt=of_source), "Model")
+def test_the_system_prompt_is_the_samples_or_the_sources_or_the_models(of_row, of_source, expected):
+    text, _ = decoded(parse(messages("?", "x", system=of_row), system_prompt=of_source), "Model")
     assert text.partition("<|im_start|>user")[0] == (f"<|im_start|>system\n{expected}<|im_end|>\n" if expected else "")
 
 
@@ -120,7 +126,7 @@ def test_parts_are_joined_as_the_saved_chat_template_joins_them(seed):
     content = draws.choices(choices, k=draws.randint(1, 6))
     fields = messages(content, "x", images=["a.png"] * content.count({"type": "image"}))
     served = TOKENIZER.apply_chat_template(fields["messages"], chat_template=chat_template(""), tokenize=False)
-    assert spelled(parse(fields))[0] == served.replace("<IMG_CONTEXT>", "<img></img>")
+    assert decoded(parse(fields))[0] == served.replace("<IMG_CONTEXT>", "<img></img>")
 
 
 @pytest.mark.parametrize(
@@ -170,7 +176,7 @@ def test_where_a_video_goes(fields, parts):
         ({"messages": [{"role": "assistant", "content": "x", "weight": 0}]}, "no answer"),
         ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "0.5"),
         ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "tool_calls"),
-        (row("?", "x" * (rows.MAX_CHARACTERS + 1)), "over 4,000,000 characters"),
+        (row("?", "x" * (formats.MAX_CHARACTERS + 1)), "over 4,000,000 characters"),
         (row("?", "x", image=["a.png"] * 5000), "4,096 images"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -193,7 +199,19 @@ def test_a_row_reaches_nothing_remote_outside_its_root():
 @pytest.mark.parametrize("seed", range(10))
 def test_no_json_value_in_any_field_gives_anything_but_a_sample_or_a_reason(seed):
     draws = random.Random(seed)
-    keys = [*sorted(rows.KNOWN_KEYS), "clip", "fps", "role", "content", "from", "value", "type", "path", "url", "user"]
+    keys = [
+        *sorted(formats.known_keys()),
+        "clip",
+        "fps",
+        "role",
+        "content",
+        "from",
+        "value",
+        "type",
+        "path",
+        "url",
+        "user",
+    ]
     keys += ["assistant", "weight", "index", "image_name", "matched_text_index", "bytes", "image_url"]
 
     def value(depth):
@@ -212,6 +230,33 @@ def test_no_json_value_in_any_field_gives_anything_but_a_sample_or_a_reason(seed
         except BadSample:
             outcomes.add("bad")
     assert outcomes == {True, "bad"}
+
+
+def test_a_new_format_needs_only_an_entry_in_the_table(monkeypatch):
+    consumed = {"instruction": "What is <image>?", "output": "A cat.", "image": "a.png", "system": "Be brief."}
+    notes = {"id": 7, "caption": "Only a note."}
+    with pytest.raises(BadSample, match="no known shape"):
+        parse(consumed)
+
+    instruction_format = formats.RowFormat(
+        name="instruction",
+        keys=("instruction", "output"),
+        matches=lambda fields: bool(fields.get("instruction")),
+        read=lambda fields, attachments, source: read_exchange(fields["instruction"], fields.get("output")),
+    )
+    monkeypatch.setattr(formats, "ROW_FORMATS", (instruction_format, *formats.ROW_FORMATS))
+    sample = parse(consumed | notes)
+    assert sample == parse(messages("What is <image>?", "A cat.", images=["a.png"], system="Be brief."))
+    assert sample.images == [A]
+
+    written = to_row(sample, consumed | notes, name_image=lambda file: file.name, name_video=str)
+    assert written == notes | {"messages": written["messages"], "images": [A.name]}
+    assert parse(written) == sample
+
+
+def test_a_fault_in_the_image_is_reported_before_an_unknown_format():
+    with pytest.raises(BadSample, match="download it"):
+        parse({"image": "https://example.com/a.png", "label": "cat"})
 
 
 def test_a_windows_path_and_bare_base64():

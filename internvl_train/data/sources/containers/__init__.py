@@ -1,4 +1,4 @@
-"""The kinds of file that hold rows. Each is a module with the three functions of `Container`."""
+"""Finds the rows in a file. A container is a kind of file, and each has a module with the functions of `Container`."""
 
 import codecs
 from collections.abc import Iterator
@@ -9,34 +9,47 @@ from typing import Protocol, cast
 from internvl_train.data.sources.containers.record import Record, Row, Span
 from internvl_train.errors import DamagedFile
 
-__all__ = ["HEAD_BYTES", "Record", "Row", "Span", "container", "recognise"]
+__all__ = ["HEAD_BYTES", "Record", "Row", "Span", "container", "detect_container_kind"]
 
+# So many bytes from the start of a file are enough to tell its kind.
 HEAD_BYTES = 4096
+_TAR_MAGIC_POSITION = slice(257, 263)
 
 
 class Container(Protocol):
-    def split(self, url: str, size: int) -> list[Span]: ...
+    """A container's module reads a file in two ways: span by span to index it, and row by row to train on it."""
+
+    def split(self, url: str, size: int) -> list[Span]:
+        """Cut a file of `size` bytes into spans that can be scanned independently."""
 
     def scan(self, url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
-        """The span's rows in order. `spill` is a file that the container may write, to fetch from."""
+        """Yield the span's rows in order, and None for a blank line.
 
-    def fetch(self, url: str, offset: int, size: int, spill: Path) -> Row: ...
+        `spill` is a path in the cache. A container that cannot read a single row may write the span there, for `fetch`.
+        """
+
+    def fetch(self, url: str, offset: int, size: int, spill: Path) -> Row:
+        """Read one row again, by the `offset` and `size` of the record that `scan` gave for it."""
 
 
 def container(kind: str) -> Container:
-    # Imported on demand: pyarrow would add to every worker's start and memory.
+    """Return the module that reads this kind of file."""
+    # It is imported on demand, because pyarrow would add to every worker's start-up time and memory.
     return cast(Container, import_module(f"{__name__}.{kind}"))
 
 
-def recognise(name: str, head: bytes) -> str:
-    """By content, since `.json` files hold JSONL about as often as an array."""
-    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+def detect_container_kind(name: str, head: bytes) -> str:
+    """Return the name of the module that reads a file which starts with `head`.
+
+    The content decides, since `.json` files hold JSONL about as often as an array.
+    """
     if head.startswith(b"PAR1"):
         return "parquet"
     if head.startswith(b"version https://git-lfs"):
         raise DamagedFile("it is only a Git LFS pointer. Run `git lfs pull`")
-    if head[257:263] in (b"ustar\0", b"ustar ") or name.lower().endswith(".tar"):
+    if head[_TAR_MAGIC_POSITION] in (b"ustar\0", b"ustar ") or name.lower().endswith(".tar"):
         return "tar"
     if b"\0" in head or name.lower().endswith((".parquet", ".csv", ".tsv")):
         raise DamagedFile("it is not JSONL or a JSON array in UTF-8, Parquet or a tar. Save it as one of these")
+    text = head.removeprefix(codecs.BOM_UTF8).lstrip()
     return "json_array" if text.startswith(b"[") else "jsonl"

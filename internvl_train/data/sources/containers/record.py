@@ -1,4 +1,4 @@
-"""What every container gives: spans that can be read apart, and the records in them."""
+"""Defines what every container gives: the spans of a file, the records in a span, and the row in a record."""
 
 import json
 import zlib
@@ -7,45 +7,65 @@ from typing import Any, NamedTuple
 
 from internvl_train.errors import BadSample, RowFault
 
-MAX_JSON_BYTES = 64 * 2**20
-# With the images and videos that are stored in it.
-MAX_ROW_BYTES = 2**30
+MIB = 2**20
+# This limits a row's text.
+MAX_JSON_BYTES = 64 * MIB
+# This limits a row together with the images and videos that are stored in it.
+MAX_ROW_BYTES = 1024 * MIB
 # No usable row is shorter.
-MIN_JSON_BYTES = 24
+_MIN_JSON_BYTES = 24
+
+_SPANS_PER_FILE = 64
+_MIN_SPAN_BYTES = MIB // 4
+_MAX_SPAN_BYTES = 16 * MIB
 
 
 class Span(NamedTuple):
-    """A part of a file, in the container's own units."""
+    """A span is a part of a file that can be read without the others. The cache stores its fields in this order."""
 
+    # These two count rows in Parquet, and bytes in the other containers.
     start: int
     stop: int
     bytes: int
+    # This is an upper bound, known without reading the span.
     most_rows: int
-    # The cache space that reading it takes.
+    # Scanning the span takes this much space in the cache.
     spill_bytes: int = 0
 
 
 class Row(NamedTuple):
+    """A row is one sample's data as the file has it, before its format is known."""
+
+    # This is a dict in a good row, but may be any JSON value.
     fields: Any
-    # The other files of a tar's sample, by name.
+    # In a tar, these are the contents of the row's files, by name.
     members: Mapping[str, bytes] = {}
 
 
 class Record(NamedTuple):
-    # What the container's `fetch` needs to find the row again.
+    """A record is a row, or the reason why it cannot be read, together with where it is in its file."""
+
+    # The container's `fetch` finds the row again by these two.
     offset: int
     size: int
     row: Row | BadSample
-    # Runs are recognised by these, so a change to what they cover is a new run format.
+    # A run recognises its data by the checksums, so a change to what they cover is a new run format.
     checksum: int = 0
 
 
 def span_bytes(file_bytes: int) -> int:
-    """Enough spans for all cores, and little to repeat after a stop."""
-    return min(2**24, max(2**18, file_bytes // 64))
+    """Return a span size that gives enough spans for all cores, and little to repeat after a stop."""
+    return min(_MAX_SPAN_BYTES, max(_MIN_SPAN_BYTES, file_bytes // _SPANS_PER_FILE))
+
+
+def json_span(start: int, stop: int) -> Span:
+    """Return the span for a byte range of JSON rows."""
+    size = stop - start
+    return Span(start, stop, size, size // _MIN_JSON_BYTES + 1)
 
 
 def parse_json(content: bytes | str) -> Any:
+    """Parse JSON, or raise `BadSample`."""
     try:
         return json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -53,16 +73,20 @@ def parse_json(content: bytes | str) -> Any:
 
 
 def json_record(offset: int, size: int, content: bytes) -> Record:
+    checksum = zlib.crc32(content)
     try:
-        return Record(offset, size, Row(parse_json(content)), zlib.crc32(content))
+        return Record(offset, size, Row(parse_json(content)), checksum)
     except BadSample as error:
-        return Record(offset, size, error, zlib.crc32(content))
+        return Record(offset, size, error, checksum)
 
 
-def too_large(offset: int, limit: int) -> Record:
-    return Record(offset, 0, BadSample(f"the row is over {limit >> 20:,} MiB"))
+def oversized_record(offset: int, limit_bytes: int) -> Record:
+    return Record(offset, 0, BadSample(f"the row is over {limit_bytes // MIB:,} MiB"))
 
 
 def stand_in(value: Any) -> int | str:
-    """In a row's checksum, for what JSON cannot hold. Stored runs and decisions files both depend on it."""
+    """Return what a row's checksum covers in place of a value that JSON cannot hold.
+
+    Stored runs and curation's decisions files both depend on the result.
+    """
     return zlib.crc32(value) if isinstance(value, bytes) else str(value)

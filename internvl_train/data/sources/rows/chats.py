@@ -1,142 +1,73 @@
-"""Rows that are conversations: InternVL and LLaVA, `messages`, and Cauldron."""
+"""Makes finished turns of a row's messages, by putting each image and video where its placeholder is."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from internvl_train.data.sources.containers.record import parse_json
-from internvl_train.data.sources.rows.attachments import Attachments
 from internvl_train.data.sources.sample import TAGS, File, Part, Role, Sample, Turn, Video
 from internvl_train.errors import BadSample
 
-ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "human": "user",
-    "user": "user",
-    "gpt": "assistant",
-    "assistant": "assistant",
-}
 
+class Placeholder(NamedTuple):
+    """A placeholder stands for the next image or video of those that the row lists."""
 
-class Slot(NamedTuple):
-    """The place of the next image or video of the row's lists."""
-
+    # This is the class of the part that will replace it.
     kind: type
-    # Where a row numbers its slots.
+    # Some rows number their placeholders, from 0.
     number: int | None = None
 
 
 @dataclass
 class Message:
+    """A message is a turn in the making: it may still hold `<image>` tags and placeholders."""
+
     role: Role
-    parts: list[Part | Slot]
+    parts: list[Part | Placeholder]
     supervised: bool = False
 
 
-def on_separate_lines(parts: Iterable[Part | Slot]) -> list[Any]:
-    """A line break goes between two parts, unless whitespace already does. The saved chat template does the same."""
-    joined: list[Part | Slot] = []
-    for part in (part for part in parts if part != ""):
-        spaced = not joined or (isinstance(joined[-1], str) and joined[-1][-1].isspace())
-        joined += [part] if spaced or (isinstance(part, str) and part[0].isspace()) else ["\n", part]
-    return joined
+def to_turns(messages: list[Message], media: Sequence[File | Video], may_have_video: bool = False) -> tuple[Turn, ...]:
+    """Put the images and videos into the messages, which are changed, and return them as turns.
 
+    In a row without videos, `<video>` is only a word of HTML, unless `may_have_video` is set.
+    """
+    images = [part for part in media if isinstance(part, File)]
+    videos = [part for part in media if isinstance(part, Video)]
 
-def as_records(value: Any, key: str) -> list[dict[str, Any]]:
-    """Tables also store a list of turns as JSON text, or as one list for each field."""
-    value = parse_json(value) if isinstance(value, str) else value
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
-        if len({len(column) for column in value.values()}) == 1:
-            return [dict(zip(value, one, strict=True)) for one in zip(*value.values(), strict=True)]
-    elif isinstance(value, list) and all(isinstance(one, dict) for one in value):
-        return value
-    raise BadSample(f"`{key}` is {value!r:.40}, not a list of objects")
-
-
-def read_messages(turns: list[dict[str, Any]], attachments: Attachments) -> list[Message]:
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        speaker, content = (
-            (turn.get("from"), turn.get("value")) if turn.get("from") else (turn.get("role"), turn.get("content"))
-        )
-        if speaker is None:
-            raise BadSample(f"turn {number} needs `from` and `value`, or `role` and `content`")
-        role = ROLES.get(str(speaker).strip().lower())
-        if role is None:
-            raise BadSample(f"turn {number} is from {speaker!r:.40}, not from the user, the assistant or the system")
-        if turn.get("tool_calls"):
-            raise BadSample(f"turn {number} has `tool_calls`; write them into its text")
-        if isinstance(content, list):
-            parts = on_separate_lines(_part(part, number, attachments) for part in content)
-        else:
-            parts = [_text(content, number)]
-        messages.append(Message(role, parts, role == "assistant" and _is_supervised(turn, number)))
-    return messages
-
-
-def read_exchanges(exchanges: list[dict[str, Any]]) -> list[Message]:
-    messages = []
-    for number, exchange in enumerate(exchanges):
-        messages.append(Message("user", [_text(exchange.get("user"), 2 * number + 1)]))
-        messages.append(Message("assistant", [_text(exchange.get("assistant"), 2 * number + 2)], supervised=True))
-    return messages
-
-
-def _text(value: Any, turn: int) -> str:
-    if type(value) not in (str, int) and not (isinstance(value, float) and math.isfinite(value)):
-        raise BadSample(f"the text of turn {turn} is {value!r:.40}")
-    return str(value)
-
-
-def _is_supervised(turn: dict[str, Any], number: int) -> bool:
-    for key in ("weight", "loss"):
-        if turn.get(key) not in (None, 0, 1):
-            raise BadSample(f"the `{key}` of turn {number} is {turn[key]!r:.40}; it can be 0, 1, false or true")
-    return 0 not in (turn.get("weight"), turn.get("loss"))
-
-
-def _part(part: Any, turn: int, attachments: Attachments) -> Part | Slot:
-    if not isinstance(part, dict):
-        return _text(part, turn)
-    kind = str(part.get("type"))
-    if kind == "text":
-        return _text(part.get("text"), turn)
-    if kind not in ("image", "image_url", "video", "video_url"):
-        raise BadSample(f"turn {turn} has a part of type {kind!r:.40}, not text, an image or a video")
-    is_image = kind.startswith("image")
-    value = part.get(kind) or part.get("path") or part.get("url")
-    if value is None:
-        return Slot(File if is_image else Video, part.get("index"))
-    return attachments.image(value) if is_image else attachments.video(value)
-
-
-def to_turns(messages: list[Message], listed: Sequence[File | Video], may_have_video: bool = False) -> tuple[Turn, ...]:
-    """Gives each listed image and video its place. Without `may_have_video`, a `<video>` is only a word of HTML."""
-    images = [one for one in listed if isinstance(one, File)]
-    videos = [one for one in listed if isinstance(one, Video)]
     if videos or may_have_video:
-        _mark_slots(messages, TAGS[Video], Video)
+        _replace_tags(messages, TAGS[Video], Video)
     # LLaVA's video sets write `<image>` for the video.
-    _mark_slots(messages, TAGS[File], Video if videos and not images and not _places(messages, Video) else File)
-    kinds = {_kind(part) for message in messages for part in message.parts}
+    image_tag_means_video = videos and not images and not _positions_of(messages, Video)
+    _replace_tags(messages, TAGS[File], Video if image_tag_means_video else File)
+
+    kinds = {_kind_of(part) for message in messages for part in message.parts}
     if videos or Video in kinds:
-        _fill(messages, Video, videos)
-        for message, _ in _places(messages, Video):
+        _fill_placeholders(messages, Video, videos)
+        for message, _ in _positions_of(messages, Video):
             if message.role != "user":
                 raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
     if images or File in kinds:
-        _fill(messages, File, images)
-    return tuple(Turn(message.role, merged(message.parts), message.supervised) for message in messages)
+        _fill_placeholders(messages, File, images)
+    return tuple(map(to_turn, messages))
+
+
+def to_turn(message: Message) -> Turn:
+    """Return the turn for a message that has no placeholders left."""
+    return Turn(message.role, merged(message.parts), message.supervised)
 
 
 def question(text: str, media: Sequence[File | Video]) -> Sample:
+    """Return a sample of one user turn, for a model to answer."""
     return Sample(to_turns([Message("user", [text])], media))
 
 
+def has_media(messages: list[Message]) -> bool:
+    """Return whether the messages themselves hold an image or a video. A placeholder does not count."""
+    return any(isinstance(part, File | Video) for message in messages for part in message.parts)
+
+
 def merged(parts: Iterable[Any]) -> tuple[Part, ...]:
-    """With neighbouring texts as one, so that equal samples compare equal."""
+    """Join neighbouring texts and drop empty ones, so that equal samples compare equal."""
     result: list[Any] = []
     for part in parts:
         if isinstance(part, str) and result and isinstance(result[-1], str):
@@ -146,38 +77,72 @@ def merged(parts: Iterable[Any]) -> tuple[Part, ...]:
     return tuple(result)
 
 
-def _mark_slots(messages: list[Message], tag: str, kind: type) -> None:
-    """Only a user's tag is a placeholder."""
+def on_separate_lines(parts: Iterable[Part | Placeholder]) -> list[Part | Placeholder]:
+    """Put a line break between two parts, unless whitespace is there already. The saved chat template does the same."""
+    result: list[Part | Placeholder] = []
+    for part in parts:
+        if part == "":
+            continue
+        if result and not _has_whitespace_between(result[-1], part):
+            result.append("\n")
+        result.append(part)
+    return result
+
+
+def _has_whitespace_between(left: Part | Placeholder, right: Part | Placeholder) -> bool:
+    return (isinstance(left, str) and left[-1].isspace()) or (isinstance(right, str) and right[0].isspace())
+
+
+def _replace_tags(messages: list[Message], tag: str, kind: type) -> None:
+    """Replace the tag by a placeholder in the user's texts. In anyone else's, it stays text."""
     for message in messages:
-        if message.role == "user":
-            parts, message.parts = message.parts, []
-            for part in parts:
-                first, *others = part.split(tag) if isinstance(part, str) else [part]
-                message.parts.append(first)
-                for text in others:
-                    message.parts += (Slot(kind), text)
+        if message.role != "user":
+            continue
+        parts: list[Part | Placeholder] = []
+        for part in message.parts:
+            if not isinstance(part, str):
+                parts.append(part)
+                continue
+            first_text, *later_texts = part.split(tag)
+            parts.append(first_text)
+            for text in later_texts:
+                parts += (Placeholder(kind), text)
+        message.parts = parts
 
 
-def _kind(part: Part | Slot) -> type:
-    return part.kind if isinstance(part, Slot) else type(part)
+def _kind_of(part: Part | Placeholder) -> type:
+    return part.kind if isinstance(part, Placeholder) else type(part)
 
 
-def _places(messages: list[Message], kind: type) -> list[tuple[Message, int]]:
-    return [(message, at) for message in messages for at, part in enumerate(message.parts) if _kind(part) is kind]
+def _positions_of(messages: list[Message], kind: type) -> list[tuple[Message, int]]:
+    """Return the message and the index in it of each part or placeholder of this kind."""
+    return [
+        (message, index) for message in messages for index, part in enumerate(message.parts) if _kind_of(part) is kind
+    ]
 
 
-def _fill(messages: list[Message], kind: type, listed: Sequence[File | Video]) -> None:
-    places = _places(messages, kind)
-    slots = [(message, at, slot) for message, at in places if isinstance(slot := message.parts[at], Slot)]
+def _fill_placeholders(messages: list[Message], kind: type, media: Sequence[File | Video]) -> None:
+    """Replace the placeholders of this kind by `media`, in order. If there are none, it leads the first user turn."""
     noun = TAGS[kind].strip("<>")
-    if listed and not places:
-        first = next((message for message in messages if message.role == "user"), None)
-        if first is None:
+    positions = _positions_of(messages, kind)
+    if media and not positions:
+        first_question = next((message for message in messages if message.role == "user"), None)
+        if first_question is None:
             raise BadSample(f"the sample has {noun}s but no user turn to put them in")
-        first.parts[:0] = [one for part in listed for one in (part, "\n")]
-    elif len(slots) != len(listed):
-        raise BadSample(f"{len(slots)} {TAGS[kind]} placeholders for {len(listed)} {noun}s")
-    for number, (message, at, slot) in enumerate(slots):
-        if slot.number not in (None, number):
+        leading: list[Part | Placeholder] = []
+        for part in media:
+            leading += (part, "\n")
+        first_question.parts = leading + first_question.parts
+        return
+
+    placeholders = []
+    for message, index in positions:
+        placeholder = message.parts[index]
+        if isinstance(placeholder, Placeholder):
+            placeholders.append((message, index, placeholder))
+    if len(placeholders) != len(media):
+        raise BadSample(f"{len(placeholders)} {TAGS[kind]} placeholders for {len(media)} {noun}s")
+    for number, (message, index, placeholder) in enumerate(placeholders):
+        if placeholder.number not in (None, number):
             raise BadSample(f"the {noun} parts' `index` values do not count up from 0")
-        message.parts[at] = listed[number]
+        message.parts[index] = media[number]

@@ -1,30 +1,40 @@
-"""The inverse of parsing: a row that gives the same sample again."""
+"""Writes a sample as a row that parses to the same sample again."""
 
 import base64
 import json
 from collections.abc import Callable
 from typing import Any
 
-from internvl_train.data.sources.rows import other_fields
+from internvl_train.data.sources.rows.formats import Fields, other_fields
 from internvl_train.data.sources.sample import File, Sample, Turn, Video
 
 
 def to_row(
-    sample: Sample, fields: dict[str, Any], name_image: Callable[[File], str], name_video: Callable[[Video], Any]
-) -> dict[str, Any]:
-    """Keeps the `fields` of the original row that are not in the sample, such as `id`, `clip` and `fps`."""
-    row = other_fields(fields, sample)
+    sample: Sample, fields: Fields, name_image: Callable[[File], str], name_video: Callable[[Video], Any]
+) -> Fields:
+    """Return a chat in the `messages` format, and a document in OBELICS's.
+
+    The `fields` of the original row that are not in the sample are kept, such as `id`, `clip` and `fps`.
+    `name_image` and `name_video` return what the new row calls each image and video.
+    """
+    row = other_fields(fields)
     if sample.is_document:
-        *system, document = sample.turns
+        *system_turns, document = sample.turns
         row["texts"] = [part if isinstance(part, str) else None for part in document.parts]
         row["images"] = [name_image(part) if isinstance(part, File) else None for part in document.parts]
-        return row | {"system": system[0].text} if system else row
-    row["messages"] = [_message(turn) for turn in sample.turns]
-    media = {"images": list(map(name_image, sample.images)), "videos": list(map(name_video, sample.videos))}
-    return row | {key: names for key, names in media.items() if names}
+        if system_turns:
+            row["system"] = system_turns[0].text
+        return row
+
+    row["messages"] = [_to_message(turn) for turn in sample.turns]
+    if images := sample.images:
+        row["images"] = [name_image(image) for image in images]
+    if videos := sample.videos:
+        row["videos"] = [name_video(video) for video in videos]
+    return row
 
 
-def _message(turn: Turn) -> dict[str, Any]:
+def _to_message(turn: Turn) -> dict[str, Any]:
     message: dict[str, Any] = {"role": turn.role, "content": turn.text}
     # Only in a user's text does a tag place an image.
     if turn.role != "user" and any(isinstance(part, File) for part in turn.parts):
@@ -37,9 +47,12 @@ def _message(turn: Turn) -> dict[str, Any]:
 
 
 def to_json(row: Any) -> bytes:
+    """Return the row as JSON in UTF-8. A lone surrogate, which UTF-8 cannot hold, is written as an escape."""
     return json.dumps(row, ensure_ascii=False, default=as_text).encode(errors="backslashreplace")
 
 
 def as_text(value: Any) -> str:
-    """For what Parquet can hold and JSON cannot."""
-    return f"data:;base64,{base64.b64encode(value).decode()}" if isinstance(value, bytes) else str(value)
+    """Return a text for a value that Parquet can hold and JSON cannot. Bytes become a data: URL."""
+    if isinstance(value, bytes):
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+    return str(value)

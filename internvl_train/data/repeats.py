@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Postfix, Prefix
 
+# A probe is a short piece of the text. Where it occurs again, the distance is a candidate for a period.
 _PROBE_LENGTH = 12
 _PROBE_STRIDE = 16
 _TRIES_PER_PROBE = 3
-_LONGEST_PERIOD = 4000
-_FEWEST_REPEATS = 3
+_MAX_PERIOD = 4000
+_MIN_REPEATS = 3
+_MAX_SEPARATOR_LENGTH = 2
 
 
 class Repetition(NamedTuple):
-    """The stretch `text[start:stop]`, in which the same `period` characters come again and again."""
+    """A repetition is a stretch `text[start:stop]` in which the same `period` characters come again and again."""
 
     start: int
     stop: int
@@ -26,7 +28,9 @@ class Repetition(NamedTuple):
     @property
     def repeats(self) -> int:
         """Count the repeats. The last may lack the space or the line break that follows the others."""
-        return (self.length + min(2, self.period // 3)) // self.period
+        # A separator is taken to be at most a third of the period.
+        separator_length = min(_MAX_SEPARATOR_LENGTH, self.period // 3)
+        return (self.length + separator_length) // self.period
 
 
 def repetition_around(text: str, start: int, period: int) -> Repetition:
@@ -44,20 +48,32 @@ def repetition_around(text: str, start: int, period: int) -> Repetition:
 
 def find_repetitions(text: str) -> Iterator[Repetition]:
     """Yield the stretches with three repeats or more. Looking for where short probes come again takes linear time."""
-    covered = 0
+    covered_until = 0
     for start in range(0, len(text) - _PROBE_LENGTH, _PROBE_STRIDE):
-        if start < covered:
+        if start < covered_until:
             continue
         probe = text[start : start + _PROBE_LENGTH]
-        again = text.find(probe, start + 1, start + _LONGEST_PERIOD)
-        tries = 1
-        # The probe may also come again inside one period.
-        while again >= 0 and not text.startswith(text[start:again], again):
-            again = text.find(probe, again + 1, start + _LONGEST_PERIOD) if tries < _TRIES_PER_PROBE else -1
-            tries += 1
-        if again < 0:
+        next_start = text.find(probe, start + 1, start + _MAX_PERIOD)
+        if next_start < 0:
             continue
-        repetition = repetition_around(text, start, again - start)
-        if repetition.repeats >= _FEWEST_REPEATS:
-            covered = repetition.stop - _PROBE_LENGTH + 1
+        period = _find_period(text, start, probe, next_start)
+        if period is None:
+            continue
+        repetition = repetition_around(text, start, period)
+        if repetition.repeats >= _MIN_REPEATS:
+            covered_until = repetition.stop - _PROBE_LENGTH + 1
             yield repetition
+
+
+def _find_period(text: str, start: int, probe: str, next_start: int) -> int | None:
+    """Return after how many characters the text from `start` repeats. The probe there comes again at `next_start`.
+
+    The probe may also come again inside one period, so its next few occurrences are tried.
+    """
+    for _ in range(_TRIES_PER_PROBE):
+        if text.startswith(text[start:next_start], next_start):
+            return next_start - start
+        next_start = text.find(probe, next_start + 1, start + _MAX_PERIOD)
+        if next_start < 0:
+            break
+    return None

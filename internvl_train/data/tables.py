@@ -1,5 +1,6 @@
-"""Tables of fixed-size records: written by appending, read by memory mapping."""
+"""Opens and computes on tables: numpy arrays of fixed-size records, written by appending and read by memory mapping."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,28 +13,34 @@ IntArray = NDArray[np.int64]
 
 
 def open_table(path: Path, dtype: DTypeLike) -> Table:
-    # An empty file cannot be mapped.
-    return np.asarray(np.memmap(path, dtype, mode="r")) if path.stat().st_size else np.empty(0, dtype)
+    """Map a file of records into memory, read-only."""
+    if path.stat().st_size == 0:  # An empty file cannot be mapped.
+        return np.empty(0, dtype)
+    return np.asarray(np.memmap(path, dtype, mode="r"))
 
 
 def evenly_spaced(table: Table, count: int) -> Table:
-    """At most so many records, evenly spaced."""
-    return table[:: -(-len(table) // count) or 1]
+    """Return at most `count` records, evenly spaced."""
+    stride = max(1, math.ceil(len(table) / count))
+    return table[::stride]
 
 
 def concatenated_ranges(starts: IntArray, counts: IntArray) -> IntArray:
-    """`range(start, start + count)` for each pair, end to end."""
-    return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+    """Return `range(start, start + count)` for each pair, end to end: [5, 0] and [2, 3] give [5, 6, 0, 1, 2]."""
+    starts_in_result = counts.cumsum() - counts
+    return np.arange(counts.sum()) + np.repeat(starts - starts_in_result, counts)
 
 
 def segment_sums(values: Table, counts: IntArray) -> Table:
-    """The sums of consecutive runs of so many values."""
-    sums, ends = np.concatenate([[0], values.cumsum()]), counts.cumsum()
-    result: Table = sums[ends] - sums[ends - counts]
-    return result
+    """Return the sums of consecutive runs of `counts` values: [1, 2, 3, 4] and [1, 3] give [1, 9]."""
+    prefix_sums = np.concatenate([[0], values.cumsum()])
+    ends = counts.cumsum()
+    sums: Table = prefix_sums[ends] - prefix_sums[ends - counts]
+    return sums
 
 
 def positions_by_value(values: IntArray) -> Iterator[tuple[int, IntArray]]:
+    """Yield each distinct value with its positions, both ascending: [7, 3, 7] gives (3, [1]) and (7, [0, 2])."""
     order = values.argsort(kind="stable")
     distinct, starts = np.unique(values[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)

@@ -1,4 +1,4 @@
-"""Image files as a person sees them: upright, on white, in 8-bit RGB."""
+"""Reads image files as a person sees them: upright, on white, in 8-bit RGB."""
 
 import struct
 import warnings
@@ -16,13 +16,17 @@ from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import read_range, refuse_if_disk_fault
 from internvl_train.io.urls import is_remote, redacted
 
-# A list, because pillow would also open PostScript, by running it.
+# The formats are listed, because Pillow would also open PostScript, by running it.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 MAX_PIXELS = 175_000_000
 _HEADER_BYTES = 2**16
+# Every other format's suffix is its name in lower case.
+_SUFFIX_OF_FORMAT = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
 
+# These numbers are the values of the EXIF orientation tag.
+_UPRIGHT = 1
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,8 +38,7 @@ _TO_UPRIGHT = {
 }
 _SIDEWAYS = (5, 6, 7, 8)
 
-
-# Ours is the limit, and one message for it is enough.
+# `MAX_PIXELS` is the limit, so Pillow's warning about its own would be a second message for one fault.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
@@ -45,22 +48,22 @@ def refuse_if_huge(name: str, width: int, height: int) -> None:
 
 
 def fault_of_unreadable(error: Exception) -> RowFault:
-    """Return the kind of fault that it is if opening or decoding a file raised this."""
+    """Return the kind of fault for an error that opening or decoding a file raised."""
     return RowFault.FORBIDDEN_FILE if isinstance(error, PermissionError) else RowFault.DAMAGED_FILE
 
 
 @contextmanager
-def _opened(file: File) -> Iterator[tuple[Image.Image, int]]:
-    """Yields the image, not yet decoded, and its EXIF orientation."""
+def _open_image(file: File) -> Iterator[tuple[Image.Image, int]]:
+    """Yield the image, not yet decoded, and its EXIF orientation. A fault in the file becomes a `BadSample`."""
     try:
-        content = (
-            read_range(file.name, 0, MAX_ROW_BYTES) if file.content is None and is_remote(file.name) else file.content
-        )
+        content = file.content
+        if content is None and is_remote(file.name):
+            content = read_range(file.name, 0, MAX_ROW_BYTES)
         with Image.open(file.name if content is None else BytesIO(content), formats=FORMATS) as image:
-            refuse_if_huge(file.name, *image.size)
-            # pillow turns a TIFF itself. PNG's own `getexif` would decode the file, hence the base class's.
+            refuse_if_huge(file.name, image.width, image.height)
+            # Pillow rotates a TIFF itself. The base class's `getexif` is called, since PNG's would decode the file.
             exif = {} if image.format == "TIFF" else Image.Image.getexif(image)
-            yield image, exif.get(ExifTags.Base.Orientation, 1)
+            yield image, exif.get(ExifTags.Base.Orientation, _UPRIGHT)
     except (FileNotFoundError, NotADirectoryError):
         raise BadSample(f"no image at {redacted(file.name)}", RowFault.MISSING_FILE) from None
     except UnidentifiedImageError:
@@ -75,33 +78,37 @@ def _opened(file: File) -> Iterator[tuple[Image.Image, int]]:
 
 
 def image_size(file: File) -> tuple[int, int]:
-    """The upright `(width, height)`, from the header alone."""
+    """Return the upright `(width, height)`, from the header alone."""
     if file.content is None and is_remote(file.name):
         with suppress(BadSample, FileNotFoundError):  # Nearly every header is in the first bytes.
             return image_size(File(file.name, read_range(file.name, 0, _HEADER_BYTES)))
-    with _opened(file) as (image, orientation):
+    with _open_image(file) as (image, orientation):
         return (image.height, image.width) if orientation in _SIDEWAYS else image.size
 
 
 def image_suffix(file: File) -> str:
-    """By content, since `.jpg` files hold all kinds."""
-    with _opened(file) as (image, _):
-        kind = str(image.format)
-    return {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}.get(kind, kind.lower())
+    """Return the suffix, without a dot, that suits the file's content. A `.jpg` file may hold any format."""
+    with _open_image(file) as (image, _):
+        image_format = str(image.format)
+    return _SUFFIX_OF_FORMAT.get(image_format, image_format.lower())
 
 
 def on_white(image: Image.Image) -> Image.Image:
+    """Return the image in RGBA, with white behind whatever is transparent."""
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
 def read_image(file: File) -> Pixels:
-    with _opened(file) as (image, orientation):
+    """Decode the image to upright RGB pixels, or raise `BadSample`."""
+    with _open_image(file) as (image, orientation):
         if image.mode == "F":
             raise BadSample(
                 f"{redacted(file.name)} holds floating-point pixels of unknown range; save it with 8 or 16 bits"
             )
-        if image.mode.startswith("I"):  # `convert` would clip 16-bit grey to white
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if image.mode.startswith("I"):
+            # `convert` would clip 16-bit grey to white, so the high byte is taken.
+            grey = np.asarray(image).clip(0, np.iinfo(np.uint16).max)
+            image = Image.fromarray((grey >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = on_white(image)
         if orientation in _TO_UPRIGHT:

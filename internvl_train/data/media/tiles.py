@@ -1,6 +1,7 @@
 """Cuts images into uint8 tiles, and augments them.
 
-In memory a pixel's colours stay together, as the codecs and the resize have them. The device separates them.
+Tiles have the shape [tiles, 3, size, size], but are channels-last in memory, as the codecs and the resize have them.
+They are made channels-first only on the device.
 """
 
 from io import BytesIO
@@ -19,18 +20,21 @@ JPEG_QUALITIES = range(75, 101)
 
 
 def cut_tiles(pixels: Pixels, max_tiles: int, size: int) -> Tensor:  # [tiles, 3, size, size], uint8
-    """The grid row by row, then a thumbnail of the whole image if the grid has more than one tile."""
+    """Return the tiles of the image's grid row by row, then a thumbnail of it if the grid has more than one."""
     image = torch.from_numpy(pixels).permute(2, 0, 1)
-    columns, rows = tile_grid(image.shape[2], image.shape[1], max_tiles, size)
-    grid = _resize(image, rows * size, columns * size)
-    tiles = [tile for row in grid.split(size, dim=1) for tile in row.split(size, dim=2)]
+    _, height, width = image.shape
+    columns, rows = tile_grid(width, height, max_tiles, size)
+    resized = _resize(image, rows * size, columns * size)
+    tiles = [tile for row in resized.split(size, dim=1) for tile in row.split(size, dim=2)]
     if len(tiles) > 1:
         tiles.append(_resize(image, size, size))
     return join_tiles([tile[None] for tile in tiles])
 
 
-def join_tiles(groups: list[Tensor]) -> Tensor:
-    return torch.cat([tiles.permute(0, 2, 3, 1) for tiles in groups]).permute(0, 3, 1, 2)
+def join_tiles(groups: list[Tensor]) -> Tensor:  # [tiles, 3, size, size]
+    """Concatenate groups of tiles, and keep them channels-last in memory."""
+    channels_last = torch.cat([tiles.permute(0, 2, 3, 1) for tiles in groups])
+    return channels_last.permute(0, 3, 1, 2)
 
 
 def _resize(image: Tensor, height: int, width: int) -> Tensor:
@@ -38,11 +42,12 @@ def _resize(image: Tensor, height: int, width: int) -> Tensor:
     return resized
 
 
-def recompress(tiles: Tensor, random: np.random.Generator) -> Tensor:
-    """Passes each tile through JPEG at a quality of its own."""
+def recompress(tiles: Tensor, random: np.random.Generator) -> Tensor:  # [tiles, 3, size, size], uint8
+    """Pass each tile through JPEG, at a quality that is drawn for that tile."""
     results = []
     for tile in tiles.permute(0, 2, 3, 1).numpy():
-        file = BytesIO()
-        Image.fromarray(tile).save(file, "JPEG", quality=int(random.choice(JPEG_QUALITIES)))
-        results.append(np.asarray(Image.open(file)))
+        quality = int(random.choice(JPEG_QUALITIES))
+        jpeg = BytesIO()
+        Image.fromarray(tile).save(jpeg, "JPEG", quality=quality)
+        results.append(np.asarray(Image.open(jpeg)))
     return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2)

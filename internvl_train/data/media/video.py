@@ -1,13 +1,12 @@
-"""Videos as numbered frames: a file through av, a folder of frames, or a list of them."""
+"""Opens any video as a clip of numbered frames: a video file, a folder of frames, or a list of frames."""
 
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-import numpy as np
-
+from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, fault_of_unreadable, read_image
 from internvl_train.data.sources.rows.attachments import FRAME_SUFFIXES
 from internvl_train.data.sources.sample import File, Video
@@ -16,62 +15,74 @@ from internvl_train.extras import require_extra
 from internvl_train.io.storage import list_folder, refuse_if_disk_fault
 from internvl_train.io.urls import natural_order, redacted
 
+# This share of a frame allows for rounding, where a clip starts or ends just as a frame does.
+_FRAME_TOLERANCE = 1e-3
 
-class Frames(Protocol):
+
+class FrameReader(Protocol):
+    """A frame reader gives the frames of a whole video by their numbers, from 0."""
+
     count: int
 
     @property
-    def clock(self) -> tuple[Sequence[int], Sequence[float]] | None:
-        """Frame numbers and their seconds, to interpolate between, up to the end of the last frame."""
-
-    def read(self, numbers: list[int]) -> Iterator[Pixels]: ...
-
-
-@dataclass
-class _Stills:
-    files: Sequence[File]
-    count: int
-    clock: tuple[Sequence[int], Sequence[float]] | None
+    def clock(self) -> FrameClock | None:
+        """Return the frames' times, or None if they have none."""
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]:
-        return (read_image(self.files[number]) for number in numbers)
+        """Yield these frames. The numbers may repeat, but must not decrease."""
+
+
+class _StillFrameReader:
+    """Reads a video whose frames are image files."""
+
+    def __init__(self, files: Sequence[File], fps: float | None) -> None:
+        self._files = files
+        self.count = len(files)
+        self.clock = FrameClock([0, self.count], [0, self.count / fps]) if fps else None
+
+    def read(self, numbers: list[int]) -> Iterator[Pixels]:
+        return (read_image(self._files[number]) for number in numbers)
 
 
 @dataclass(frozen=True)
 class Clip:
-    """The frames of a video that its row's `clip` leaves, numbered from 0."""
+    """A clip is the frames of a video that its row's `clip` leaves, numbered from 0."""
 
-    _whole: Frames
-    _first: int
+    reader: FrameReader
+    # This is the number of the clip's first frame in the whole video.
+    first: int
     count: int
 
     @property
     def is_timed(self) -> bool:
-        return self._whole.clock is not None
+        return self.reader.clock is not None
 
     def seconds(self, number: int) -> float:
-        first, own = np.interp([self._first, self._first + number], *self._whole.clock or ([0], [0]))
-        return float(own - first)
+        """Return a frame's time from the start of the clip, or zero if frames have no times."""
+        clock = self.reader.clock
+        if clock is None:
+            return 0.0
+        return clock.seconds_at(self.first + number) - clock.seconds_at(self.first)
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]:
-        """`numbers` must not fall."""
-        return self._whole.read([self._first + number for number in numbers])
+        """Yield these frames. The numbers may repeat, but must not decrease."""
+        return self.reader.read([self.first + number for number in numbers])
 
 
 @contextmanager
 def open_video(video: Video) -> Iterator[Clip]:
-    """Reads headers only, until frames are asked for."""
+    """Open a video, or raise `BadSample`. Only headers are read until frames are asked for."""
     name = redacted(video.files[0].name)
     try:
-        if stills := still_frames(video):
-            clock = ([0, len(stills)], [0, len(stills) / video.fps]) if video.fps else None
-            yield _clip(_Stills(stills, len(stills), clock), video, name)
+        stills = still_frames(video)
+        if stills:
+            yield _cut_clip(_StillFrameReader(stills, video.fps), video.clip, name)
         else:
             require_extra("video", f"{name}: a video file")
             from internvl_train.data.media.video_decoding import open_video_file
 
-            with open_video_file(video.files[0]) as whole:
-                yield _clip(whole, video, name)
+            with open_video_file(video.files[0]) as reader:
+                yield _cut_clip(reader, video.clip, name)
     except (FileNotFoundError, NotADirectoryError):
         raise BadSample(f"no video at {name}", RowFault.MISSING_FILE) from None
     except (OSError, ValueError) as error:
@@ -79,37 +90,59 @@ def open_video(video: Video) -> Iterator[Clip]:
         raise BadSample(f"{name} cannot be read: {error}", fault_of_unreadable(error)) from None
 
 
-def measure_videos(videos: Sequence[Video]) -> tuple[int, bool]:
-    """The frames of the longest video, and whether all of them have times."""
-    frames, is_timed = 0, True
+class VideoMeasures(NamedTuple):
+    """These are what the plan needs to know of a sample's videos."""
+
+    # The longest video has this many frames.
+    frames: int
+    # This is true if the frames of all the videos have times.
+    is_timed: bool
+
+
+def measure_videos(videos: Sequence[Video]) -> VideoMeasures:
+    """Measure the videos from their headers. Raise `BadSample` if one cannot be opened."""
+    frames = 0
+    is_timed = True
     for video in videos:
         with open_video(video) as clip:
-            frames, is_timed = max(frames, clip.count), is_timed and clip.is_timed
-    return frames, is_timed
+            frames = max(frames, clip.count)
+            is_timed = is_timed and clip.is_timed
+    return VideoMeasures(frames, is_timed)
 
 
 def still_frames(video: Video) -> Sequence[File]:
-    """Empty for a video file."""
+    """Return the image files of a list or a folder of frames, in order. A video file has none."""
     if isinstance(video.source, tuple):
         return video.source
-    names = list_folder(video.source.name) if video.source.content is None else None
-    if names is None:
+    if video.source.content is not None:
         return []
-    names = [name for name in names if name.lower().endswith(FRAME_SUFFIXES) and name.rpartition("/")[2][0] != "."]
-    if not names:
+    paths = list_folder(video.source.name)
+    if paths is None:  # It is not a folder.
+        return []
+    frame_paths = sorted(filter(_is_frame, paths), key=natural_order)
+    if not frame_paths:
         raise BadSample(f"the folder {redacted(video.source.name)} holds no frames")
-    return [File(name) for name in sorted(names, key=natural_order)]
+    return [File(path) for path in frame_paths]
 
 
-def _clip(whole: Frames, video: Video, name: str) -> Clip:
-    if video.clip is None:
-        return Clip(whole, 0, whole.count)
-    if whole.clock is None:
+def _is_frame(path: str) -> bool:
+    base_name = path.rpartition("/")[2]
+    return base_name.lower().endswith(FRAME_SUFFIXES) and not base_name.startswith(".")
+
+
+def _cut_clip(reader: FrameReader, clip_seconds: tuple[float, float] | None, name: str) -> Clip:
+    """Return the frames that start between the two times. If none does, return the one that is on screen then."""
+    if clip_seconds is None:
+        return Clip(reader, 0, reader.count)
+    clock = reader.clock
+    if clock is None:
         raise BadSample(f"the row has a `clip`, and frames such as {name} have no times; give the row an `fps`")
-    numbers, times = whole.clock
-    start, end = np.interp(video.clip, times, numbers)
-    # The allowance is for rounding, where a clip starts or ends just as a frame does.
-    first, stop = math.ceil(start - 1e-3), math.ceil(end - 1e-3)
-    if start >= whole.count:
-        raise BadSample(f"the `clip` starts at {video.clip[0]:g} s, and {name} ends at {times[-1]:g} s")
-    return Clip(whole, first, stop - first) if stop > first else Clip(whole, int(start), 1)
+    start_seconds, end_seconds = clip_seconds
+    start_frame = clock.frame_at(start_seconds)
+    if start_frame >= reader.count:
+        raise BadSample(f"the `clip` starts at {start_seconds:g} s, and {name} ends at {clock.seconds[-1]:g} s")
+    first = math.ceil(start_frame - _FRAME_TOLERANCE)
+    stop = math.ceil(clock.frame_at(end_seconds) - _FRAME_TOLERANCE)
+    if stop <= first:
+        return Clip(reader, int(start_frame), 1)
+    return Clip(reader, first, stop - first)

@@ -1,7 +1,10 @@
-"""Reads chosen frames of a video file with av, seeking past the rest."""
+"""Reads chosen frames of a video file with PyAV, seeking past the rest.
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+Times are in ticks, the unit of the stream's time stamps, unless a name says seconds.
+In this module, a container is FFmpeg's: a video file's format, such as MP4 or Matroska.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import BytesIO
 from typing import NamedTuple
@@ -11,6 +14,7 @@ import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
+from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, on_white, refuse_if_huge
 from internvl_train.data.sources.sample import File
 from internvl_train.errors import BadSample, RowFault
@@ -18,149 +22,214 @@ from internvl_train.io.storage import open_file
 from internvl_train.io.urls import redacted
 
 # FFmpeg would also open playlists, and with them any file or URL that they name.
-_CONTAINERS = {"format_whitelist": "mov,matroska,avi,flv,asf,mpeg,mpegts,ogg,gif", "protocol_whitelist": "none"}
+_CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,flv,asf,mpeg,mpegts,ogg,gif", "protocol_whitelist": "none"}
+_READ_BLOCK_BYTES = 2**19
 # A file may say that it lasts a little longer than its frames do.
 _SLACK_SECONDS = 1
+_MIN_SHARE_OF_STATED_DURATION = 0.9
+# A video of up to this many frames is sampled by frame, not by time.
 _FEW_FRAMES = 32
+# The index stores a video's frame count in 32 bits.
+_MAX_FRAMES = 2**31 - 1
+# A frame is looked for a quarter of a frame late, to allow for rounded time stamps.
+_FRAME_OFFSET = 0.25
 
 
-class _Timed(NamedTuple):
+class _TimedFrame(NamedTuple):
+    """A decoded frame is on screen from tick `start` to tick `end`."""
+
     frame: av.VideoFrame
-    time: int
+    start: int
     end: int
 
 
-class VideoFile:
-    """Frame n is the one on screen at n / rate, so that a long video of varying rate is sampled evenly in time."""
+class VideoFileReader:
+    """Reads frames of a video file by their numbers.
+
+    Frame n is the one on screen at n / rate, so that a long video of varying rate is sampled evenly in time.
+    """
 
     def __init__(self, reopen: Callable[[], InputContainer], name: str) -> None:
-        self._reopen, self._name = reopen, name
-        self._container = container = reopen()
-        if not container.streams.video or container.streams.video[0].codec_context is None:
+        self._reopen = reopen
+        self._name = name
+        self._container = reopen()
+        if not self._container.streams.video or self._stream.codec_context is None:
             raise BadSample(f"{name} holds no video that can be decoded")
-        stream, kind = container.streams.video[0], container.format.name
+        stream = self._stream
         refuse_if_huge(name, stream.width, stream.height)
         rate = stream.average_rate or stream.guessed_rate
         if not rate or not stream.time_base:
             raise BadSample(f"{name} does not say when its frames are shown")
-        # These containers' time stamps cannot be trusted, so their frames are counted.
-        self._is_counted = kind in ("mpeg", "flv", "asf") or (kind == "avi" and stream.codec_context.has_b_frames)
-        # A GIF's frames build on one another.
-        self._may_seek = not self._is_counted and kind != "gif"
-        self._start, self._tick = (
-            (0, float(1 / rate)) if self._is_counted else (stream.start_time or 0, float(stream.time_base))
+
+        format_name = self._container.format.name
+        # These containers' time stamps cannot be trusted, so their frames are counted, and a tick is a frame.
+        self._counts_frames = format_name in ("mpeg", "flv", "asf") or (
+            format_name == "avi" and stream.codec_context.has_b_frames
         )
-        if self._is_counted:
-            ticks = sum(packet.size > 0 for packet in container.demux(stream))
+        # A GIF's frames build on one another.
+        self._may_seek = not self._counts_frames and format_name != "gif"
+        if self._counts_frames:
+            self._first_tick = 0
+            self._seconds_per_tick = float(1 / rate)
+            ticks = sum(1 for packet in self._container.demux(stream) if packet.size > 0)
         else:
-            ticks = stream.duration or self._end_of_last_frame() - self._start
+            self._first_tick = stream.start_time or 0
+            self._seconds_per_tick = float(stream.time_base)
+            ticks = stream.duration or (self._end_of_last_frame() - self._first_tick)
         if ticks <= 0:
             raise BadSample(f"{name} has no frames")
-        seconds = ticks * self._tick
-        self.count = min(2**31 - 1, max(1, round(seconds * rate)))
-        self.clock: tuple[Sequence[int], Sequence[float]] = ([0, self.count], [0, float(self.count / rate)])
+
+        duration_seconds = ticks * self._seconds_per_tick
+        self.count = min(_MAX_FRAMES, max(1, round(duration_seconds * rate)))
+        self.clock = FrameClock([0, self.count], [0, float(self.count / rate)])
         # Sampled by time, a few frames of uneven length would mostly give the longest one.
-        stated = stream.frames
-        if not self._is_counted and 0 < stated <= (math.inf if kind == "gif" else _FEW_FRAMES):
-            self._container = container = reopen()
-            shown_at = {packet.pts for packet in container.demux(container.streams.video[0]) if not packet.is_discard}
-            times = sorted((time - self._start) * self._tick for time in shown_at if time is not None)
-            if len(times) == stated:  # Otherwise some are missing or edited out, and reading will tell which.
-                self.count, self.clock = len(times), (range(len(times) + 1), [*times, max(seconds, times[-1])])
+        stated_frames = stream.frames
+        if not self._counts_frames and stated_frames > 0 and (format_name == "gif" or stated_frames <= _FEW_FRAMES):
+            self._number_stored_frames(stated_frames, duration_seconds)
+
+    @property
+    def _stream(self) -> av.VideoStream:
+        return self._container.streams.video[0]
+
+    def _number_stored_frames(self, stated_frames: int, duration_seconds: float) -> None:
+        """Give one number to each frame in the file, however long it is on screen."""
+        self._container = self._reopen()
+        start_ticks = {packet.pts for packet in self._container.demux(self._stream) if not packet.is_discard}
+        start_seconds = sorted(self._seconds_at(tick) for tick in start_ticks if tick is not None)
+        if len(start_seconds) != stated_frames:
+            return  # Some are missing or edited out, and reading will tell which.
+        end_seconds = max(duration_seconds, start_seconds[-1])
+        self.count = stated_frames
+        self.clock = FrameClock(range(stated_frames + 1), [*start_seconds, end_seconds])
+
+    def _seconds_at(self, tick: int) -> float:
+        return (tick - self._first_tick) * self._seconds_per_tick
 
     def _end_of_last_frame(self) -> int:
-        """Matroska states only the longest track's duration, and a live recording none."""
-        container, stated = self._container, (self._container.duration or 0) / av.time_base
+        """Find the tick at which the video ends, from its last packets.
+
+        Matroska states only the longest track's duration, and a live recording states none.
+        """
+        container = self._container
+        stated_seconds = (container.duration or 0) / av.time_base
         if container.duration:
             container.seek(container.duration)
-        end, end_of_any_track = 0, 0.0
+        video_index = self._stream.index
+        video_end = 0
+        longest_track_seconds = 0.0
         for packet in container.demux():
-            if packet.pts is not None and packet.time_base:
-                own = packet.pts + (packet.duration or 1)
-                end = max(end, own) if packet.stream.index == container.streams.video[0].index else end
-                end_of_any_track = max(end_of_any_track, float(own * packet.time_base))
-        if end_of_any_track < 0.9 * stated - _SLACK_SECONDS:
+            if packet.pts is None or not packet.time_base:
+                continue
+            packet_end = packet.pts + (packet.duration or 1)
+            if packet.stream.index == video_index:
+                video_end = max(video_end, packet_end)
+            longest_track_seconds = max(longest_track_seconds, float(packet_end * packet.time_base))
+        if longest_track_seconds < _MIN_SHARE_OF_STATED_DURATION * stated_seconds - _SLACK_SECONDS:
             raise BadSample(
-                f"{self._name} is cut short: it ends at {end_of_any_track:.1f} s of {stated:.1f} s",
+                f"{self._name} is cut short: it ends at {longest_track_seconds:.1f} s of {stated_seconds:.1f} s",
                 RowFault.DAMAGED_FILE,
             )
-        return end
+        return video_end
 
     def read(self, numbers: list[int]) -> Iterator[Pixels]:
-        frames: Iterator[_Timed] = iter(())
-        current = upcoming = None
-        keyframe = longest_walk = 0
+        """Yield these frames. The numbers may repeat, but must not decrease."""
+        frames: Iterator[_TimedFrame] = iter(())
+        # Decoding runs one frame ahead, since only the next frame's start shows that this one is the target.
+        current: _TimedFrame | None = None
+        upcoming: _TimedFrame | None = None
+        last_keyframe = 0
+        longest_from_keyframe = 0
         for number in numbers:
-            # A quarter of a frame allows for rounded time stamps.
-            target = self._start + int(np.interp(number + 0.25, *self.clock) / self._tick)
+            target = self._first_tick + int(self.clock.seconds_at(number + _FRAME_OFFSET) / self._seconds_per_tick)
             # A seek goes back to a keyframe, so it pays only for a jump longer than those are apart.
-            if current is None or (self._may_seek and upcoming and target - upcoming.time > longest_walk):
-                frames, current = self._decode_from_before(target)
-                upcoming, keyframe = next(frames, None), current.time
-            while upcoming and upcoming.time <= target:
-                current, upcoming = upcoming, next(frames, None)
-                keyframe = current.time if current.frame.key_frame else keyframe
-            longest_walk = max(longest_walk, current.time - keyframe)
-            if upcoming is None and (target - current.end) * self._tick > _SLACK_SECONDS:
+            is_far_ahead = upcoming is not None and target - upcoming.start > longest_from_keyframe
+            if current is None or (self._may_seek and is_far_ahead):
+                current, frames = self._decode_from_before(target)
+                upcoming = next(frames, None)
+                last_keyframe = current.start
+
+            while upcoming is not None and upcoming.start <= target:
+                current = upcoming
+                upcoming = next(frames, None)
+                if current.frame.key_frame:
+                    last_keyframe = current.start
+            longest_from_keyframe = max(longest_from_keyframe, current.start - last_keyframe)
+
+            if upcoming is None and (target - current.end) * self._seconds_per_tick > _SLACK_SECONDS:
                 raise BadSample(
-                    f"{self._name} is cut short: it ends at {(current.end - self._start) * self._tick:.1f} s",
+                    f"{self._name} is cut short: it ends at {self._seconds_at(current.end):.1f} s",
                     RowFault.DAMAGED_FILE,
                 )
-            yield _pixels(current.frame)
+            yield _upright_pixels(current.frame)
 
-    def _decode_from_before(self, target: int) -> tuple[Iterator[_Timed], _Timed]:
-        """Some containers land after the time asked for, or between keyframes. Then it tries further back."""
-        place, back = target, max(1, round(1 / self._tick))
-        while self._may_seek and place > self._start:
-            with suppress(av.PermissionError):  # FFmpeg's word for a place that it cannot seek to
-                self._container.seek(place, stream=self._container.streams.video[0])
+    def _decode_from_before(self, target: int) -> tuple[_TimedFrame, Iterator[_TimedFrame]]:
+        """Return a keyframe at or before the target, or else the video's first frame, and the frames after it.
+
+        Some containers land after the time asked for, or between keyframes. The seek is then tried further back:
+        by a second at first, and by twice as much each time.
+        """
+        seek_tick = target
+        step_back = max(1, round(1 / self._seconds_per_tick))
+        while self._may_seek and seek_tick > self._first_tick:
+            with suppress(av.PermissionError):  # This is FFmpeg's error for a time that it cannot seek to.
+                self._container.seek(seek_tick, stream=self._stream)
                 frames = self._decode()
-                if (first := next(frames, None)) and first.frame.key_frame and first.time <= target:
-                    return frames, first
-            place, back = place - back, 2 * back
+                first = next(frames, None)
+                if first is not None and first.frame.key_frame and first.start <= target:
+                    return first, frames
+            seek_tick -= step_back
+            step_back *= 2
+
         self._container = self._reopen()
         frames = self._decode()
-        if (first := next(frames, None)) is None:
+        first = next(frames, None)
+        if first is None:
             raise BadSample(f"{self._name} has no frames that can be decoded")
-        return frames, first
+        return first, frames
 
-    def _decode(self) -> Iterator[_Timed]:
-        stream = self._container.streams.video[0]
+    def _decode(self) -> Iterator[_TimedFrame]:
+        """Yield the frames from the container's present position on."""
+        stream = self._stream
         if not stream.codec_context.is_open:
             stream.thread_count = 1  # The loader's workers already use the cores.
         for number, frame in enumerate(self._container.decode(stream)):
-            if self._is_counted:
-                yield _Timed(frame, number, number + 1)
+            if self._counts_frames:
+                yield _TimedFrame(frame, number, number + 1)
             elif frame.pts is None:
                 raise BadSample(f"{self._name} has frames without time stamps; convert it to MP4")
             else:
-                yield _Timed(frame, frame.pts, frame.pts + frame.duration)
+                yield _TimedFrame(frame, frame.pts, frame.pts + frame.duration)
 
 
-def _pixels(frame: av.VideoFrame) -> Pixels:
+def _upright_pixels(frame: av.VideoFrame) -> Pixels:
     if any(component.is_alpha for component in frame.format.components):
-        pixels = np.asarray(on_white(Image.fromarray(frame.to_ndarray(format="rgba"))).convert("RGB"))
+        image = Image.fromarray(frame.to_ndarray(format="rgba"))
+        pixels = np.asarray(on_white(image).convert("RGB"))
     else:
         pixels = frame.to_ndarray(format="rgb24")
-    # Phones store a video as the sensor saw it, with the turn that makes it upright.
-    return np.rot90(pixels, round(frame.rotation / 90)).astype(np.uint8, order="C")
+    # Phones store a video as the sensor saw it, with the rotation that makes it upright.
+    quarter_turns = round(frame.rotation / 90)
+    return np.rot90(pixels, quarter_turns).astype(np.uint8, order="C")
 
 
 @contextmanager
-def open_video_file(file: File) -> Iterator[VideoFile]:
+def open_video_file(file: File) -> Iterator[VideoFileReader]:
+    """Open a video file. An error of FFmpeg's, also while frames are read, becomes a `BadSample`."""
     name = redacted(file.name)
     with (
-        open_file(file.name, 2**19) if file.content is None else BytesIO(file.content) as stream,
-        ExitStack() as opened,
+        open_file(file.name, _READ_BLOCK_BYTES) if file.content is None else BytesIO(file.content) as binary_file,
+        ExitStack() as open_container,
     ):
 
         def reopen() -> InputContainer:
-            opened.close()
-            stream.seek(0)
-            return opened.enter_context(av.open(stream, "r", container_options=_CONTAINERS, metadata_errors="ignore"))
+            """Close the container, and open it at the start. Not every one can seek back there."""
+            open_container.close()
+            binary_file.seek(0)
+            container = av.open(binary_file, "r", container_options=_CONTAINER_OPTIONS, metadata_errors="ignore")
+            return open_container.enter_context(container)
 
         try:
-            yield VideoFile(reopen, name)
+            yield VideoFileReader(reopen, name)
         except av.FFmpegError as error:
             raise BadSample(
                 f"{name} is empty, damaged or not a video: {error.strerror}", RowFault.DAMAGED_FILE

@@ -1,9 +1,11 @@
+"""Images are read as a viewer shows them, and are tiled as upstream InternVL tiles them."""
+
 import csv
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from safetensors.torch import load_file
 
 from internvl_train.data import tile_grid
@@ -34,7 +36,8 @@ def test_grids_are_upstreams():
     assert len(cases) == 408
     assert [tile_grid(*case[:3]) for case in cases] == [case[3:] for case in cases]
     widths, heights, limits, columns, rows = np.array(cases).T
-    assert (TileShape(448, 256).count(widths, heights, limits) == columns * rows + (columns * rows > 1)).all()
+    thumbnails = np.where(columns * rows > 1, 1, 0)
+    assert (TileShape(448, 256).count(widths, heights, limits) == columns * rows + thumbnails).all()
 
 
 def test_tiles_are_upstreams_within_resampling_error():
@@ -62,7 +65,7 @@ def test_photos_are_upright_and_the_header_agrees(tmp_path, suffix, orientation)
     stored = [upright, upright[:, ::-1], upright[::-1, ::-1], upright[::-1]]
     stored += [sideways, sideways[::-1], sideways[::-1, ::-1], sideways[:, ::-1]]
     exif = Image.Exif()
-    exif[0x0112] = orientation
+    exif[ExifTags.Base.Orientation] = orientation
     path = tmp_path / f"photo.{suffix}"
     Image.fromarray(stored[orientation - 1]).save(path, exif=exif)
     assert image_size(path) == (64, 32)

@@ -1,3 +1,5 @@
+"""The right frames of a video are found, labelled and planned. Each test frame shows its own number."""
+
 import re
 import struct
 from fractions import Fraction
@@ -18,6 +20,7 @@ from tests.data.writers import number_in, numbered_frame, serving, write_parquet
 
 
 def read(path, numbers, **settings):
+    """Return the clip's frame count, and the number that is drawn in each of the frames asked for."""
     with open_video(Video(File(str(path)), **settings)) as clip:
         return clip.count, [number_in(pixels) for pixels in clip.read(numbers)]
 
@@ -63,8 +66,14 @@ def test_seeking_finds_exactly_the_frames_asked_for(tmp_path, name, settings):
 
 
 def test_most_of_a_long_video_is_not_decoded(tmp_path, monkeypatch):
-    decoded, timed = [], video_decoding._Timed
-    monkeypatch.setattr(video_decoding, "_Timed", lambda *frame: decoded.append(1) or timed(*frame))
+    decoded = []
+    timed_frame = video_decoding._TimedFrame
+
+    def record_frame(frame, start, end):
+        decoded.append(start)
+        return timed_frame(frame, start, end)
+
+    monkeypatch.setattr(video_decoding, "_TimedFrame", record_frame)
     numbers = choose_frames(1000, 8, np.random.default_rng(0))
     assert read(write_video(tmp_path / "a.mp4", 1000), numbers) == (1000, numbers)
     assert 8 < len(decoded) < 8 * 14
@@ -74,9 +83,9 @@ def test_a_varying_frame_rate_is_sampled_by_time(tmp_path):
     times = [*range(50), *range(50, 150, 10)]
     with open_video(Video(File(write_video(tmp_path / "a.mp4", 60, times=times)))) as clip:
         middle = clip.count // 2
-        assert (
-            number_in(*clip.read([middle])) == np.searchsorted(times, clip.seconds(middle) * 10 + 0.6, "right") - 1 > 50
-        )
+        (pixels,) = clip.read([middle])
+        on_screen = np.searchsorted(times, clip.seconds(middle) * 10 + 0.6, "right") - 1
+        assert number_in(pixels) == on_screen > 50
 
 
 def test_a_gif_and_a_folder_of_frames(tmp_path):
@@ -92,14 +101,18 @@ def test_a_transparent_gif_is_on_white(tmp_path):
         assert next(clip.read([0])).min() == 255
 
 
+def display_matrix(first_eight):
+    """Return the bytes of an MP4 track's 3 x 3 matrix. Its numbers have 16 binary places, and the last has 30."""
+    return struct.pack(">9i", *(value << 16 for value in first_eight), 1 << 30)
+
+
 def test_a_phone_video_is_upright(tmp_path):
     content = Path(write_video(tmp_path / "a.mp4", 3)).read_bytes()
-    identity, clockwise = (
-        struct.pack(">9i", *(n << 16 for n in m), 1 << 30)
-        for m in ([1, 0, 0, 0, 1, 0, 0, 0], [0, 1, 0, -1, 0, 0, 0, 0])
-    )
-    at = content.index(identity, content.index(b"tkhd"))
-    with open_video(Video(File("a.mp4", content[:at] + clockwise + content[at + 36 :]))) as clip:
+    identity = display_matrix([1, 0, 0, 0, 1, 0, 0, 0])
+    clockwise = display_matrix([0, 1, 0, -1, 0, 0, 0, 0])
+    offset = content.index(identity, content.index(b"tkhd"))
+    rotated = content[:offset] + clockwise + content[offset + len(identity) :]
+    with open_video(Video(File("a.mp4", rotated))) as clip:
         (pixels,) = clip.read([1])
     # The first stripe was on the left, and a clockwise turn puts it on top.
     assert pixels.shape == (160, 48, 3)
@@ -136,7 +149,7 @@ def test_one_frame_comes_from_each_equal_stretch():
 
 
 def visits(reader):
-    """Each sample's text and the numbers of its frames."""
+    """Yield each sample's text and the numbers of its frames."""
     for pack in all_packs(reader):
         numbers = iter(number_in(tile.permute(1, 2, 0)) for tile in pack.tiles)
         for ids, _ in unpack(pack):
@@ -159,9 +172,8 @@ def test_each_visit_draws_8_to_32_labelled_frames_and_none_is_augmented(tmp_path
     for text, numbers in seen:
         labels = "\n".join(f"Frame-{number + 1}: <img></img>" for number in range(len(numbers)))
         assert f"user\nWatch {labels} now<|im_end|>" in text
-        assert all(
-            at * 64 // len(numbers) <= number < (at + 1) * 64 // len(numbers) for at, number in enumerate(numbers)
-        )
+        for stretch, number in enumerate(numbers):
+            assert stretch * 64 // len(numbers) <= number < (stretch + 1) * 64 // len(numbers)
     plain, augmented = (prepare(tmp_path, source | {"repeat_time": 2, "data_augment": on})[1] for on in (False, True))
     assert contents(plain) == contents(augmented)
 
@@ -169,9 +181,8 @@ def test_each_visit_draws_8_to_32_labelled_frames_and_none_is_augmented(tmp_path
 @pytest.mark.parametrize("write", [write_video, write_gif, write_folder])
 def test_a_video_shorter_than_the_fewest_frames_gives_them_all(tmp_path, write):
     path = tmp_path / {write_video: "a.mp4", write_gif: "a.gif"}.get(write, "frames")
-    assert [numbers for _, numbers in visits(prepare(tmp_path, video_source(tmp_path, write(path, 3)))[1])] == [
-        [0, 1, 2]
-    ]
+    _, reader = prepare(tmp_path, video_source(tmp_path, write(path, 3)))
+    assert [numbers for _, numbers in visits(reader)] == [[0, 1, 2]]
 
 
 @pytest.mark.parametrize("style", ["bytes", "pieces"])
@@ -192,14 +203,16 @@ def test_frames_without_times_get_plain_labels(tmp_path):
 
 
 def test_frames_shrink_to_fit_and_still_span_the_video(tmp_path):
-    fitted, reader = prepare(tmp_path, video_source(tmp_path, write_video(tmp_path / "a.mp4", 60)), "data.pack_tiles=3")
+    source = video_source(tmp_path, write_video(tmp_path / "a.mp4", 60))
+    entries, reader = prepare(tmp_path, source, "data.pack_tiles=3")
     ((_, numbers),) = visits(reader)
     assert [number // 20 for number in numbers] == [0, 1, 2]
-    assert fitted.counts["shrunk"] == 1
+    assert entries.counts["shrunk"] == 1
 
 
 def test_a_video_is_the_same_from_any_container(tmp_path):
-    content, fields = Path(write_video(tmp_path / "a b.mp4", 40)).read_bytes(), row("Watch <video> now", "x")
+    content = Path(write_video(tmp_path / "a b.mp4", 40)).read_bytes()
+    fields = row("Watch <video> now", "x")
     local = video_source(tmp_path, "a b.mp4")
     expected = contents(prepare(tmp_path, local)[1])
     with serving(tmp_path) as server:

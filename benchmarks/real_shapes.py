@@ -8,6 +8,8 @@ from transformers import AutoConfig, InternVLConfig, InternVLVisionConfig
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.tables import Table
 
+_VIT_6B = {"use_qk_norm": True, "norm_type": "rms_norm"}
+
 
 def _llm(kind: str, layers: int, width: int, mlp: int, heads: int, key_heads: int, words: int, tied: bool) -> Any:
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp, "vocab_size": words}
@@ -15,8 +17,8 @@ def _llm(kind: str, layers: int, width: int, mlp: int, heads: int, key_heads: in
     return AutoConfig.for_model(kind, tie_word_embeddings=tied, use_cache=False, **sizes)
 
 
-def _model(layers: int, width: int, heads: int, tile_size: int, llm: Any) -> InternVLConfig:
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
+def _model(layers: int, width: int, heads: int, tile_size: int, llm: Any, **vit: Any) -> InternVLConfig:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width, **vit}
     vision = InternVLVisionConfig(num_attention_heads=heads, image_size=tile_size, attention_bias=True, **sizes)
     return InternVLConfig(
         vision_config=vision,
@@ -34,7 +36,11 @@ def model_config(name: str) -> InternVLConfig:
         "small": _model(12, 384, 6, 112, _llm("llama", 30, 576, 1536, 9, 3, 49_161, True)),
         "1B": _model(24, 1024, 16, 448, _llm("qwen2", 24, 896, 4864, 14, 2, 151_674, False)),
         "2B": _model(24, 1024, 16, 448, _llm("llama", 24, 2048, 8192, 16, 8, 92_553, False)),
+        "4B": _model(24, 1024, 16, 448, _llm("qwen2", 36, 2048, 11_008, 16, 2, 151_674, False)),
         "8B": _model(24, 1024, 16, 448, _llm("llama", 32, 4096, 14_336, 32, 8, 92_553, False)),
+        "26B": _model(45, 3200, 25, 448, _llm("llama", 48, 6144, 16_384, 48, 8, 92_553, False), **_VIT_6B),
+        "38B": _model(45, 3200, 25, 448, _llm("qwen2", 64, 5120, 27_648, 40, 8, 151_674, False), **_VIT_6B),
+        "78B": _model(45, 3200, 25, 448, _llm("qwen2", 80, 8192, 29_568, 64, 8, 151_674, False), **_VIT_6B),
     }[name]
 
 

@@ -82,9 +82,8 @@ def main() -> None:
         best = min(seconds[way] for way in options.ways)
         print("| Trainer | Tokens/s | Against the best stock | GFLOP/s that the model needs |\n|---|---|---|---|")
         for name, duration in seconds.items():
-            print(
-                f"| {name} | {task.total('tokens') / duration:,.0f} | {best / duration:.2f} | {task.flops / duration / 1e9:.0f} |"
-            )
+            tokens_per_second = task.total("tokens") / duration
+            print(f"| {name} | {tokens_per_second:,.0f} | {best / duration:.2f} | {task.flops / duration / 1e9:.0f} |")
         print(f"Our profile: {_run_in(processes['ours'], _profile, options.model)}")
 
 

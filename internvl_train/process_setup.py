@@ -1,4 +1,4 @@
-"""Prepares a process to train or evaluate: quick and quiet imports, the GPU's allocator, and a higher limit on open files."""
+"""Prepares a process to train or evaluate: quiet imports, the GPU's allocator, and the limit on open files."""
 
 import gc
 import os

@@ -47,8 +47,11 @@ def serve():
     # Libraries print while they are imported, so the answers get standard output to themselves.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    for module in PRELOADED + (["internvl_train.train.engines.zero"] if HAS_DEEPSPEED else []):
+    for module in PRELOADED:
         import_module(module)
+    if HAS_DEEPSPEED:
+        import_module("internvl_train.train.engines.zero")
+        import_module("deepspeed.comm.torch").build_shm_op()  # Its first call probes the machine for seconds.
     gc.freeze()
     sys.stdout.flush()
     for job in map(json.loads, sys.stdin):

@@ -66,7 +66,7 @@ def test_the_trace_finds_what_a_block_must_keep(tmp_path):
 
 def test_auto_splits_first_and_recomputes_no_more_than_one_sample_needs(tmp_path):
     config, chosen = config_with(tmp_path), []
-    for gibibytes in (20, 56, 64, 80, 400):
+    for gibibytes in (20, 53, 59, 80, 400):
         own = memory_plan(config, "2B", gibibytes)
         assert own.recomputed == (0, 0)
         assert (own.splitter is None) == (gibibytes == 400)

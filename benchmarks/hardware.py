@@ -1,4 +1,4 @@
-"""The fewest GPUs on which each model and kind of run fits with `engine.backend: auto`, by `plan`'s estimate."""
+"""The fewest GPUs on which each model and kind of run fits under DDP or FSDP2, by `plan`'s estimate."""
 
 from pathlib import Path
 from typing import Any
@@ -7,11 +7,11 @@ import torch
 
 from benchmarks.real_shapes import model_config
 from internvl_train.config import Config, DataConfig, ModelConfig, TrainConfig
-from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.estimates.activation_memory import trace_activations
 from internvl_train.model.estimates.sizes import Sizes
-from internvl_train.train.engines.choice import Hardware, choose_layout
+from internvl_train.train.engines import EngineLayout
+from internvl_train.train.engines.choice import Hardware
 from internvl_train.train.memory_plan import MemoryPlan
 
 MODELS = ("1B", "2B", "4B", "8B", "26B", "38B", "78B")
@@ -35,13 +35,13 @@ def fewest_gpus(model: str, train: dict[str, Any]) -> list[str]:
         output_dir=Path(), model=ModelConfig(path=model), data=DataConfig(sources={}), train=TrainConfig(**train)
     )
     sizes = Sizes.of(model_config(model))
-    trained = sizes.count_trained(TrainedParts.of(config))
     activations = trace_activations(model_config(model), config, PACK, torch.bfloat16, native=True)
 
     def fits(gpus: int, gibibytes: int) -> bool:
         hardware = Hardware(gpus, min(gpus, 8), gibibytes * 2**30)
-        layout = choose_layout(config, torch.bfloat16, sizes.count(), trained, hardware)
-        return MemoryPlan(config, sizes, activations, PACK, SAMPLE, layout, hardware).fits_every_sample
+        layouts = [EngineLayout("ddp", torch.bfloat16), EngineLayout("fsdp", torch.bfloat16, shard_group_size=gpus)]
+        plans = (MemoryPlan(config, sizes, activations, PACK, SAMPLE, layout, hardware) for layout in layouts)
+        return any(plan.fits_every_sample for plan in plans)
 
     return [next((str(gpus) for gpus in GPU_COUNTS if fits(gpus, size)), "no") for size in GPU_GIBIBYTES]
 

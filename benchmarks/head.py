@@ -35,7 +35,8 @@ def compare(dtype: torch.dtype) -> str:
     hidden, head = (torch.randn(rows, WIDTH, dtype=dtype, requires_grad=True) for rows in (TOKENS, VOCABULARY))
     targets = torch.randint(VOCABULARY, (TOKENS,))
     full, ours = peak_of(full_logits), peak_of(chunked)
-    return f"Head loss in {str(dtype).removeprefix('torch.')}: {ours:.2f} GiB, {ours / full:.3f} of full logits' {full:.2f}"
+    name = str(dtype).removeprefix("torch.")
+    return f"Head loss in {name}: {ours:.2f} GiB, {ours / full:.3f} of full logits' {full:.2f}"
 
 
 if __name__ == "__main__":

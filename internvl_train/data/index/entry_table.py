@@ -1,4 +1,4 @@
-"""A source as it will train under a stage's limits: a table of entries, cached beside its index."""
+"""Builds and caches a source's entries, which are its samples as they will train under a stage's limits."""
 
 import json
 from collections.abc import Iterator
@@ -12,10 +12,10 @@ import numpy as np
 from internvl_train.config import DataConfig, FrameLimits
 from internvl_train.data.index.entries import ENTRY, draw_frames
 from internvl_train.data.index.indexing import index_sources
-from internvl_train.data.index.pack_limits import Fitter
+from internvl_train.data.index.pack_limits import SampleFitter
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
-from internvl_train.data.index.video_tokens import added_tokens
+from internvl_train.data.index.video_tokens import video_token_table
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.sources.skipped import SkippedRow, read_stored, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.data.tables import IntArray, Table, open_table
@@ -25,15 +25,19 @@ from internvl_train.io.atomic import build_once
 from internvl_train.io.cache import cache_folder, cache_key
 from internvl_train.io.progress import progress
 
+# Samples are fitted to the limits in blocks of this many, so that memory does not grow with the source.
 SAMPLES_PER_BLOCK = 2**17
 _PARALLEL_FROM_BLOCKS = 8
 
 
 @dataclass(frozen=True)
 class EntryTable:
+    """One source's entries under one set of limits. They are stored in a folder inside its index's."""
+
     index: SourceIndex
     folder: Path
     frame_limits: FrameLimits
+    # See `video_token_table`.
     video_tokens: IntArray
 
     @property
@@ -42,55 +46,68 @@ class EntryTable:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        """Its `entries`, and the rows that were `skipped`, `shrunk` and `cut`."""
+        """Return the number of `entries`, and the numbers of rows that were `skipped`, `shrunk` and `cut`."""
         counts: dict[str, int] = json.loads((self.folder / "counts.json").read_bytes())
         return counts
 
     def skipped(self) -> Iterator[SkippedRow]:
+        """Yield the rows that the index could not use, and then those that are too large for a pack."""
         return chain(self.index.skipped(), read_stored(self.folder / "skipped.jsonl", self.name))
 
-    def draw(self, numbers: IntArray, random: np.random.Generator) -> Table:
+    def draw(self, numbers: IntArray, rng: np.random.Generator) -> Table:
+        """Return copies of the entries with these numbers, each with a newly drawn number of frames."""
         entries = open_table(self.folder / "entries.bin", ENTRY)[numbers]
         if entries["videos"].any():
-            draw_frames(entries, self.frame_limits, self.video_tokens, random)
+            draw_frames(entries, self.frame_limits, self.video_tokens, rng)
         return entries
 
 
 def build_entry_tables(
     data: DataConfig, chat: ChatFormat, tile: TileShape, distributed: RankGroup = SINGLE_RANK
 ) -> list[EntryTable]:
+    """Index the config's sources on all ranks, and return their entry tables, which rank 0 builds."""
     indexes = index_sources(data.sources, chat, cache_folder(data.cache_dir), distributed)
     return distributed.on_main(lambda: [build_entry_table(index, data, chat, tile) for index in indexes])
 
 
 def build_entry_table(index: SourceIndex, data: DataConfig, chat: ChatFormat, tile: TileShape) -> EntryTable:
-    limits, frame_limits = (
-        (data.max_tiles_of(index.name), data.pack_tokens, data.pack_tiles),
-        data.frame_limits_of(index.name),
+    """Return the source's entry table, from the cache if it is there. Refuse a source that loses too many rows."""
+    frame_limits = data.frame_limits_of(index.name)
+    fitter = SampleFitter(
+        index=index,
+        tile=tile,
+        max_tiles=data.max_tiles_of(index.name),
+        pack_tokens=data.pack_tokens,
+        pack_tiles=data.pack_tiles,
+        frame_limits=frame_limits,
+        video_tokens=video_token_table(chat, frame_limits.most, tile.tokens),
     )
-    fitter = Fitter(index, tile, *limits, frame_limits, added_tokens(chat, frame_limits.most, tile.tokens))
+    limits = (fitter.max_tiles, fitter.pack_tokens, fitter.pack_tiles)
     folder = index.folder / cache_key(tile.size, tile.tokens, limits, frame_limits.most, frame_limits.timestamps)
-    build_once(folder, partial(_write, fitter))
-    source = EntryTable(index, folder, frame_limits, fitter.video_tokens)
-    refuse_if_too_many(source.counts["skipped"], index.rows, source.skipped())
-    refuse_if_nothing_left(index.name, source.counts["entries"], index.media, source.skipped())
-    return source
+    build_once(folder, partial(_write_entry_table, fitter))
+
+    table = EntryTable(index, folder, frame_limits, fitter.video_tokens)
+    refuse_if_too_many(table.counts["skipped"], index.rows, table.skipped())
+    refuse_if_nothing_left(index.name, table.counts["entries"], index.media_count, table.skipped())
+    return table
 
 
-def _write(fitter: Fitter, folder: Path) -> None:
+def _write_entry_table(fitter: SampleFitter, folder: Path) -> None:
     index = fitter.index
     blocks = [slice(start, start + SAMPLES_PER_BLOCK) for start in range(0, len(index.samples), SAMPLES_PER_BLOCK)]
-    counts = {"entries": 0, "skipped": len(index.skipped_places), "shrunk": 0, "cut": 0}
     workers = available_cores() if len(blocks) >= _PARALLEL_FROM_BLOCKS else 1
+    counts = {"entries": 0, "skipped": len(index.skipped_locations), "shrunk": 0, "cut": 0}
     with (
-        (folder / "entries.bin").open("wb") as entries,
-        (folder / "skipped.jsonl").open("w") as skipped,
+        (folder / "entries.bin").open("wb") as entries_file,
+        (folder / "skipped.jsonl").open("w") as skipped_file,
         progress(f"Tiling {index.name}", len(blocks), visible=len(blocks) > 1) as report,
     ):
-        for done, fit in enumerate(map_in_processes(fitter.fit, blocks, workers), 1):
-            entries.write(fit.entries.tobytes())
-            skipped.writelines(skip.stored() for skip in fit.skipped)
-            for key, count in zip(counts, (len(fit.entries), len(fit.skipped), fit.shrunk, fit.cut), strict=True):
-                counts[key] += count
+        for done, block in enumerate(map_in_processes(fitter.fit, blocks, workers), 1):
+            entries_file.write(block.entries.tobytes())
+            skipped_file.writelines(skip.stored() for skip in block.skipped)
+            counts["entries"] += len(block.entries)
+            counts["skipped"] += len(block.skipped)
+            counts["shrunk"] += block.shrunk
+            counts["cut"] += block.cut
             report(done)
     (folder / "counts.json").write_text(json.dumps(counts))

@@ -1,187 +1,214 @@
-"""Brings the sources' indexes up to date, on all cores of all ranks. What a stopped attempt finished is kept."""
+"""Brings the sources' indexes up to date, on all cores of all ranks. What a stopped attempt finished is kept.
+
+An index is built in three phases, and each leaves its results in the cache:
+
+1. Each file is *laid out*: copied if it must be, recognised, and divided into spans, which can be read apart.
+2. Each span is measured (`measuring.py`).
+3. Rank 0 joins a source's spans into its index (`index_writer.py`).
+"""
 
 import shutil
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-import numpy as np
+from typing import NamedTuple
 
 from internvl_train.config import Source
-from internvl_train.data.index.measuring import SpanTask, measure, measure_span, read_summary, settings_key, span_tasks
-from internvl_train.data.index.source_index import SourceIndex, write_index
+from internvl_train.data.index.index_writer import write_index
+from internvl_train.data.index.measuring import measure_span
+from internvl_train.data.index.media_changes import MediaChanges, find_media_changes
+from internvl_train.data.index.source_index import SourceIndex
+from internvl_train.data.index.span_tasks import SpanTask, read_summary, settings_key, span_tasks
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.sources.files import SourceFile, announce_copies, list_files
 from internvl_train.data.sources.skipped import SkippedRow, refuse_if_too_many
-from internvl_train.data.tables import evenly_spaced
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup, ranks_on_this_node, require_shared
-from internvl_train.distributed.workers import available_cores, map_in_processes, map_in_threads
-from internvl_train.errors import BadSample
+from internvl_train.distributed.workers import available_cores, map_in_processes
 from internvl_train.io.atomic import build_once
 from internvl_train.io.cache import announce_disk_cost, cache_key
 from internvl_train.io.progress import progress
 from internvl_train.io.urls import redacted
 
-# Looking at every image again would take as long as indexing.
-ROWS_TO_RECHECK = 256
-# Less than this is done sooner than worker processes start.
+# Fewer bytes than these are measured, or laid out, sooner than worker processes start.
 PARALLEL_FROM_BYTES = 2**19
 _PARALLEL_LAYOUT_FROM_BYTES = 2**26
-
-
-@dataclass(frozen=True)
-class _Job:
-    name: str
-    source: Source
-    files: list[SourceFile]
-    folder: Path
-
-    def tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
-        return span_tasks(self.name, self.source, self.files, chat)
-
-    def measured(self, chat: ChatFormat) -> Iterator[SpanTask]:
-        tasks = span_tasks(self.name, self.source, [file for file in self.files if file.is_laid_out], chat)
-        return (task for task in tasks if task.result.exists())
-
-    def index(self) -> SourceIndex:
-        return SourceIndex(self.folder, self.name, self.source)
 
 
 def index_sources(
     sources: dict[str, Source], chat: ChatFormat, cache: Path, distributed: RankGroup = SINGLE_RANK
 ) -> list[SourceIndex]:
+    """Return each source's index, after building what the cache lacks. Every rank must call this."""
     require_shared(cache, "data.cache_dir", distributed)
-    jobs = distributed.on_main(lambda: [_job(name, source, chat, cache) for name, source in sources.items()])
-    unchecked = distributed.on_main(partial(_forget_stale, jobs, chat))
-    _build(jobs, chat, cache, distributed)
-    if unchecked:
-        distributed.on_main(partial(_forget_stale, unchecked, chat))
-        _build(unchecked, chat, cache, distributed)
-    return [job.index() for job in jobs]
+    jobs = distributed.on_main(lambda: [_index_job(name, source, chat, cache) for name, source in sources.items()])
+    unchecked_jobs = distributed.on_main(partial(_drop_stale_indexes, jobs, chat))
+    _build_indexes(jobs, chat, cache, distributed)
+    if unchecked_jobs:
+        # These reused spans from an earlier start, which can only be checked once they are joined into an index.
+        distributed.on_main(partial(_drop_stale_indexes, unchecked_jobs, chat))
+        _build_indexes(unchecked_jobs, chat, cache, distributed)
+    return [job.open_index() for job in jobs]
 
 
-def _build(jobs: Sequence[_Job], chat: ChatFormat, cache: Path, distributed: RankGroup) -> None:
-    lay_out(lambda: [file for job in jobs if not job.folder.exists() for file in job.files], cache, distributed)
-    tasks, most_rows = distributed.on_main(partial(_spans_to_measure, jobs, chat, cache))
-    if tasks:
-        distributed.on_each(partial(_measure, tasks, most_rows, chat))
-    distributed.on_main(partial(_join, jobs, chat))
+@dataclass(frozen=True)
+class _IndexJob:
+    """A source, its files, and the folder in the cache where its index belongs."""
+
+    name: str
+    source: Source
+    files: list[SourceFile]
+    folder: Path
+
+    @property
+    def is_done(self) -> bool:
+        return self.folder.exists()
+
+    def tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
+        return span_tasks(self.name, self.source, self.files, chat)
+
+    def finished_tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
+        """Yield the tasks that have a result, without laying out any new file."""
+        laid_out = [file for file in self.files if file.is_laid_out]
+        return (task for task in span_tasks(self.name, self.source, laid_out, chat) if task.is_done)
+
+    def open_index(self) -> SourceIndex:
+        return SourceIndex(self.folder, self.name, self.source)
 
 
-def _job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _Job:
+def _index_job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _IndexJob:
     files = list_files(name, source, cache)
     key = cache_key([(file.url, file.folder.name, settings_key(source, file, chat)) for file in files])
-    return _Job(name, source, files, cache / "index" / key)
+    return _IndexJob(name, source, files, cache / "index" / key)
 
 
-def _forget_stale(jobs: Sequence[_Job], chat: ChatFormat) -> list[_Job]:
-    """Drops what is cached of a source whose images or videos have changed since.
+def _drop_stale_indexes(jobs: Sequence[_IndexJob], chat: ChatFormat) -> list[_IndexJob]:
+    """Delete what is cached of each source whose images or videos have changed since it was indexed.
 
-    That takes an index to tell. Returns the jobs that have none yet, but have spans from an earlier start.
+    It takes an index to tell. Return the jobs that have none yet, but do have spans from an earlier start.
     """
-    unchecked = []
+    unchecked_jobs = []
     for job in jobs:
-        if not job.folder.exists():
-            unchecked += [job] if any(job.measured(chat)) else []
-            continue
-        kept_changed, skipped_changed = _recheck(job.index(), chat)
-        if kept_changed or skipped_changed:
-            shutil.rmtree(job.folder)
-            for task in job.measured(chat):
-                summary = read_summary(task)
-                if summary.rows_with_outside_files and (kept_changed or summary.skipped):
-                    task.result.unlink()
-    return unchecked
+        if job.is_done:
+            _drop_if_changed(job, find_media_changes(job.open_index(), chat), chat)
+        elif any(job.finished_tasks(chat)):
+            unchecked_jobs.append(job)
+    return unchecked_jobs
 
 
-def _recheck(index: SourceIndex, chat: ChatFormat) -> tuple[bool, bool]:
-    """Whether any of an even spread of the kept rows measures differently now, and any of the skipped ones."""
-
-    def media_now(place: np.void) -> tuple[list[tuple[int, int]], int] | None:
-        try:
-            measures = measure(index.read_at(place), chat)
-        except BadSample:
-            return None
-        return measures.image_sizes, measures.frames
-
-    if not index.has_outside_files:
-        return False, False
-    kept, skipped = (list(evenly_spaced(table, ROWS_TO_RECHECK)) for table in (index.samples, index.skipped_places))
-    before = [(index.images_of(sample).tolist(), sample["frames"]) for sample in kept]
-    return map_in_threads(media_now, kept) != before, any(map_in_threads(media_now, skipped))
+def _drop_if_changed(job: _IndexJob, changes: MediaChanges, chat: ChatFormat) -> None:
+    """Delete the index if anything has changed, and with it each span that the change may concern."""
+    if not (changes.in_kept_rows or changes.in_skipped_rows):
+        return
+    shutil.rmtree(job.folder)
+    for task in job.finished_tasks(chat):
+        summary = read_summary(task)
+        if summary.rows_with_outside_files and (changes.in_kept_rows or summary.skipped):
+            task.result_path.unlink()
 
 
-def lay_out(wanted: Callable[[], Sequence[SourceFile]], cache: Path, distributed: RankGroup) -> None:
-    """Only rank 0 calls `wanted`, and looks which of those files are new."""
+def _build_indexes(jobs: Sequence[_IndexJob], chat: ChatFormat, cache: Path, distributed: RankGroup) -> None:
+    """Take the jobs that have no index through the three phases."""
+    lay_out(lambda: [file for job in jobs if not job.is_done for file in job.files], cache, distributed)
+    work = distributed.on_main(partial(_find_remaining_work, jobs, chat, cache))
+    if work.tasks:
+        distributed.on_each(partial(_measure_share, work, chat))
+    distributed.on_main(partial(_join_spans, jobs, chat))
 
-    def new_files() -> list[SourceFile]:
-        files = list({file.folder: file for file in wanted() if not file.is_laid_out}.values())
+
+def lay_out(get_files: Callable[[], Sequence[SourceFile]], cache: Path, distributed: RankGroup) -> None:
+    """Divide files into spans, on all ranks. Only rank 0 calls `get_files`, and looks which of them are new."""
+
+    def find_new_files() -> list[SourceFile]:
+        # Files with the same folder in the cache have the same content, so one stands for all.
+        file_by_folder = {file.folder: file for file in get_files() if not file.is_laid_out}
+        files = list(file_by_folder.values())
         announce_copies(files, cache)
         return files
 
-    if files := distributed.on_main(new_files):
-        distributed.on_each(partial(_lay_out_share, files))
+    new_files = distributed.on_main(find_new_files)
+    if new_files:
+        distributed.on_each(partial(_lay_out_share, new_files))
 
 
-def _lay_out_share(files: Sequence[SourceFile], rank: int, ranks: int) -> None:
-    own = files[rank::ranks]
-    workers = (
-        available_cores(ranks_on_this_node()) if sum(file.size for file in own) >= _PARALLEL_LAYOUT_FROM_BYTES else 1
-    )
-    with progress("Opening files", len(own), visible=rank == 0) as report:
-        for done, _ in enumerate(map_in_processes(SourceFile.layout, own, workers), 1):
+def _lay_out_share(all_files: Sequence[SourceFile], rank: int, world_size: int) -> None:
+    """Lay out this rank's share of the files."""
+    files = all_files[rank::world_size]
+    workers = _workers_for(sum(file.size for file in files), _PARALLEL_LAYOUT_FROM_BYTES)
+    with progress("Opening files", len(files), visible=rank == 0) as report:
+        for done, _ in enumerate(map_in_processes(SourceFile.layout, files, workers), 1):
             report(done)
 
 
-def _spans_to_measure(jobs: Sequence[_Job], chat: ChatFormat, cache: Path) -> tuple[list[SpanTask], Counter[str]]:
-    """Also returns an upper bound on each source's rows."""
-    tasks = [task for job in jobs if not job.folder.exists() for task in job.tasks(chat)]
+def _workers_for(total_bytes: int, parallel_from_bytes: int) -> int:
+    return available_cores(ranks_on_this_node()) if total_bytes >= parallel_from_bytes else 1
+
+
+class _RemainingWork(NamedTuple):
+    """The spans that are still to be measured."""
+
+    tasks: list[SpanTask]
+    # By source, an upper bound on its rows, those of finished spans included.
+    most_rows: Counter[str]
+
+
+def _find_remaining_work(jobs: Sequence[_IndexJob], chat: ChatFormat, cache: Path) -> _RemainingWork:
+    """Return the spans that have no result yet, and announce the disk space that they will take."""
+    tasks = [task for job in jobs if not job.is_done for task in job.tasks(chat)]
     most_rows: Counter[str] = Counter()
     for task in tasks:
         most_rows[task.source_name] += task.span.most_rows
-    missing = list({task.result: task for task in tasks if not task.result.exists()}.values())
-    spills = {task.file.spill(task.span.start): task.span.spill_bytes for task in missing if task.span.spill_bytes}
-    cost = sum(size for path, size in spills.items() if not path.exists())
-    announce_disk_cost("Parquet cannot be read row by row, and is unpacked", "about", cost, cache)
-    if 0 < len(missing) < len({task.result for task in tasks}):
-        print(f"Indexing goes on: {len(missing):,} of {len(tasks):,} parts are left.", flush=True)
-    return missing, most_rows
+    # Sources that share a file and their settings also share its results.
+    remaining = list({task.result_path: task for task in tasks if not task.is_done}.values())
+    _announce_unpacking(remaining, cache)
+    distinct_results = {task.result_path for task in tasks}
+    if 0 < len(remaining) < len(distinct_results):
+        print(f"Indexing goes on: {len(remaining):,} of {len(tasks):,} parts are left.", flush=True)
+    return _RemainingWork(remaining, most_rows)
 
 
-def _measure(tasks: Sequence[SpanTask], most_rows: Counter[str], chat: ChatFormat, rank: int, ranks: int) -> None:
-    own = tasks[rank::ranks]
-    workers = (
-        available_cores(ranks_on_this_node()) if sum(task.span.bytes for task in own) >= PARALLEL_FROM_BYTES else 1
-    )
-    rows, lost = 0, Counter[str]()
-    examples: dict[str, list[SkippedRow]] = {}
-    title = "Indexing" if ranks == 1 else f"Indexing (rank 0 of {ranks})"
+def _announce_unpacking(tasks: Iterable[SpanTask], cache: Path) -> None:
+    size_by_path = {task.file.spill(task.span.start): task.span.spill_bytes for task in tasks if task.span.spill_bytes}
+    new_bytes = sum(size for path, size in size_by_path.items() if not path.exists())
+    announce_disk_cost("Parquet cannot be read row by row, and is unpacked", "about", new_bytes, cache)
+
+
+def _measure_share(work: _RemainingWork, chat: ChatFormat, rank: int, world_size: int) -> None:
+    """Measure this rank's share of the spans. Stop early if a source loses too many rows, as under a bad `root`."""
+    tasks = work.tasks[rank::world_size]
+    workers = _workers_for(sum(task.span.bytes for task in tasks), PARALLEL_FROM_BYTES)
+    title = "Indexing" if world_size == 1 else f"Indexing (rank 0 of {world_size})"
+    new_rows = 0
+    skipped_counts: Counter[str] = Counter()
+    skipped_examples: dict[str, list[SkippedRow]] = {}
     with (
-        closing(map_in_processes(partial(measure_span, chat), own, workers)) as summaries,
-        progress(title, len(own), visible=rank == 0) as report,
+        closing(map_in_processes(partial(measure_span, chat), tasks, workers)) as summaries,
+        progress(title, len(tasks), visible=rank == 0) as report,
     ):
-        for done, (task, summary) in enumerate(zip(own, summaries, strict=True), 1):
-            name, rows = task.source_name, rows + summary.rows
-            report(done, f"{name}  {rows:,} new rows")
-            lost[name] += len(summary.skipped)
-            # Only in a file's first span are row numbers known yet. They let a wrong `root` stop early.
-            if task.is_first and summary.skipped and name not in examples:
-                examples[name] = [
-                    SkippedRow(name, redacted(task.file.url), skip[0], *skip[3:]) for skip in summary.skipped
+        for done, (task, summary) in enumerate(zip(tasks, summaries, strict=True), 1):
+            name = task.source_name
+            new_rows += summary.rows
+            report(done, f"{name}  {new_rows:,} new rows")
+            skipped_counts[name] += len(summary.skipped)
+            # A refusal shows row numbers, and only those in a file's first span are known yet.
+            if task.is_first_in_file and summary.skipped and name not in skipped_examples:
+                url = redacted(task.file.url)
+                skipped_examples[name] = [
+                    SkippedRow(name, url, skip.row, skip.reason, skip.kind) for skip in summary.skipped
                 ]
-            if name in examples:
-                refuse_if_too_many(lost[name], most_rows[name], examples[name])
+            if name in skipped_examples:
+                refuse_if_too_many(skipped_counts[name], work.most_rows[name], skipped_examples[name])
 
 
-def _join(jobs: Sequence[_Job], chat: ChatFormat) -> None:
-    def measured(job: _Job) -> Iterator[SpanTask]:
+def _join_spans(jobs: Sequence[_IndexJob], chat: ChatFormat) -> None:
+    """Write the index of each job that has none."""
+
+    def measured_tasks(job: _IndexJob) -> Iterator[SpanTask]:
         for task in job.tasks(chat):
-            if not task.result.exists():  # A network file system may not show another node's file yet.
+            if not task.is_done:  # A network file system may not show another node's file yet.
                 measure_span(chat, task)
             yield task
 
     for job in jobs:
-        build_once(job.folder, partial(write_index, name=job.name, tasks=measured(job)))
+        build_once(job.folder, partial(write_index, name=job.name, tasks=measured_tasks(job)))

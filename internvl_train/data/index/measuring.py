@@ -1,162 +1,170 @@
-"""Measures the rows of one span: the unit of indexing, which is done once and kept."""
+"""Reduces each sample to the few integers from which its size follows under any limits.
+
+In comes a *span*: a run of a file's rows that can be read alone. Out goes a file in the cache with three tables:
+`samples`, `totals` and `images` (see the dtypes below). Joined over all spans, they are the source's index.
+
+Tokens are counted in the sample's *outline*: its token ids with each image as an empty `<img></img>`, and each video
+as a single such frame. *Totals* are running counts from the start of the outline, taken where the sample can be cut:
+
+- A chat has one total for each answer, at the end of that turn.
+- A document has one at the start of its text, one at each `<img>`, and one at its end.
+
+So a sample's last total always describes the whole of it.
+
+Next: `pack_limits.py` works out from these tables what each sample takes of a pack.
+"""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from internvl_train.config import Source
-from internvl_train.data.index.tokenizing import ChatFormat
+from internvl_train.data.index.span_tasks import SpanSummary, SpanTask, UnusableRow
+from internvl_train.data.index.tokenizing import IMAGE_TAG_TOKENS, ChatFormat
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
-from internvl_train.data.sources.containers import Span
-from internvl_train.data.sources.files import SourceFile
-from internvl_train.data.sources.rows import root_of
 from internvl_train.data.sources.sample import File, Sample, Video
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
-from internvl_train.errors import BadSample, RowFault
+from internvl_train.errors import BadSample
 from internvl_train.io.atomic import atomic_file
-from internvl_train.io.cache import cache_key
 
-PLACE = [("row", "<i8"), ("offset", "<i8"), ("size", "<i4")]
+# The cache stores these records, so a change needs a new `CACHE_VERSION`.
+# A location is a row's number, and what its container needs to fetch the row again.
+ROW_LOCATION = [("row", "<i8"), ("offset", "<i8"), ("size", "<i4")]
 SAMPLE = np.dtype(
     [
-        *PLACE,
+        *ROW_LOCATION,
+        # Where the sample's records begin in the `totals` table, and how many it has there.
         ("first_total", "<i8"),
         ("totals", "<i4"),
+        # Where its records begin in the `images` table. Its last total says how many it has there.
         ("first_image", "<i8"),
-        # Of its longest video.
+        # How many frames its longest video has.
         ("frames", "<i4"),
-        # Whether all its videos' frames have times.
+        # Whether the frames of all its videos have times.
         ("is_timed", "?"),
         ("is_document", "?"),
     ]
 )
-# Sums from the start of a sample's outline: to the end of each answer of a chat; to the start of a document's text, to
-# each of its images and to its end. The outline has no context tokens, and one frame for a video.
 TOTAL = np.dtype([("tokens", "<i4"), ("supervised", "<i4"), ("images", "<i2"), ("videos", "<i2")])
 IMAGE = np.dtype([("width", "<i4"), ("height", "<i4")])
 
 
-class Measures(NamedTuple):
-    totals: list[tuple[int, int, int, int]]
+class Total(NamedTuple):
+    """What an outline holds from its start up to some position. This is one `TOTAL` record."""
+
+    tokens: int
+    supervised: int
+    images: int
+    videos: int
+
+
+class Measurements(NamedTuple):
+    """All that the index keeps of one sample. `SAMPLE` and `IMAGE` explain the fields."""
+
+    totals: list[Total]
     image_sizes: list[tuple[int, int]]
     frames: int
     is_timed: bool
     is_document: bool
 
 
-def measure(sample: Sample, chat: ChatFormat) -> Measures:
+def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
+    """Tokenize the sample, and read the sizes of its images and videos. Raise `BadSample` if it is unusable."""
     media = sample.media
     image_sizes = [image_size(part) for part in media if isinstance(part, File)]
     frames, is_timed = measure_videos([part for part in media if isinstance(part, Video)])
-    totals = _document_totals(sample, chat) if sample.is_document else _chat_totals(sample, chat, bool(frames))
-    return Measures(list(totals), image_sizes, frames, is_timed, sample.is_document)
+    if sample.is_document:
+        totals = _document_totals(sample, chat)
+    elif frames:
+        # `video_tokens.py` knows what further frames and their timestamps add.
+        totals = _chat_totals(sample.with_frame_labels(lambda video: [frame_label(1)]), chat)
+    else:
+        totals = _chat_totals(sample, chat)
+    return Measurements(totals, image_sizes, frames, is_timed, sample.is_document)
 
 
-def _chat_totals(sample: Sample, chat: ChatFormat, has_videos: bool) -> Iterator[tuple[int, int, int, int]]:
+def _chat_totals(sample: Sample, chat: ChatFormat) -> list[Total]:
+    """Return the total at the end of each answer."""
+    totals = []
     tokens = supervised = images = videos = 0
-    for turn, encoded in chat.encode_turns(
-        sample.with_frame_labels(lambda _: [frame_label(1)]) if has_videos else sample
-    ):
-        tokens += len(encoded.ids)
+    for turn, text in chat.outline_turns(sample):
+        tokens += len(text.ids)
         for part in turn.parts:
-            images += isinstance(part, File)
-            videos += isinstance(part, Video)
+            if isinstance(part, File):
+                images += 1
+            elif isinstance(part, Video):
+                videos += 1
         if turn.supervised:
-            supervised += encoded.supervised
-            yield tokens, supervised, images, videos
+            supervised += text.supervised
+            totals.append(Total(tokens, supervised, images, videos))
+    return totals
 
 
-def _document_totals(sample: Sample, chat: ChatFormat) -> Iterator[tuple[int, int, int, int]]:
+def _document_totals(sample: Sample, chat: ChatFormat) -> list[Total]:
+    """Return the totals at the start of the text, just before each image, and at the end."""
     outline = chat.outline(sample)
-    start, positions = chat.answer_start(outline), chat.image_positions(outline)
-    yield start, 0, 0, 0
-    for images, position in enumerate(positions):
-        yield position, position - start - 2 * images, images, 0
-    yield len(outline.ids), outline.supervised, len(positions), 0
-
-
-@dataclass(frozen=True)
-class SpanTask:
-    source_name: str
-    source: Source
-    file: SourceFile
-    kind: str
-    span: Span
-    is_first: bool
-    # Where its tables go.
-    result: Path
-
-
-def settings_key(source: Source, file: SourceFile, chat: ChatFormat) -> str:
-    """All that a file's measures depend on, beside the file."""
-    return cache_key(root_of(source, file.url), source.system_prompt, source.caption_prompt, chat.fingerprint)
-
-
-def span_tasks(name: str, source: Source, files: Sequence[SourceFile], chat: ChatFormat) -> Iterator[SpanTask]:
-    for file in files:
-        layout, key = file.layout(), settings_key(source, file, chat)
-        for number, span in enumerate(layout.spans):
-            yield SpanTask(name, source, file, layout.kind, span, number == 0, file.folder / f"{key}-{span.start}.npz")
-
-
-class SpanSummary(NamedTuple):
-    # With blank lines.
-    rows: int
-    # Rows that name files outside the container, which may change while it does not.
-    rows_with_outside_files: int
-    # Of the rows' checksums, and of each times its row number. They add up to the same for any split.
-    checksum: int
-    weighted_checksum: int
-    # Row, offset, size, reason and kind.
-    skipped: list[tuple[int, int, int, str, RowFault]]
-
-
-def read_summary(task: SpanTask) -> SpanSummary:
-    with np.load(task.result) as tables:
-        return SpanSummary(*json.loads(tables["summary"].tobytes()))
+    text_start = chat.answer_start(outline)
+    image_positions = chat.image_positions(outline)
+    totals = [Total(tokens=text_start, supervised=0, images=0, videos=0)]
+    for images_before, position in enumerate(image_positions):
+        supervised = position - text_start - IMAGE_TAG_TOKENS * images_before
+        totals.append(Total(tokens=position, supervised=supervised, images=images_before, videos=0))
+    totals.append(Total(tokens=len(outline.ids), supervised=outline.supervised, images=len(image_positions), videos=0))
+    return totals
 
 
 def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
-    samples, skipped = [], []
-    totals: list[tuple[int, ...]] = []
-    images: list[tuple[int, int]] = []
-    row = outside = checksum = weighted_checksum = 0
+    """Measure each row of the task's span, and write the task's result file. Rows count from 1 within the span."""
 
-    def measure_row(parsed: ParsedRow) -> Measures:
-        return measure(parsed.sample, chat)
+    def measure_row(parsed: ParsedRow) -> Measurements:
+        return measure_sample(parsed.sample, chat)
 
-    for scanned in scan_rows(
-        task.source, task.file, task.kind, task.span, measure_row, may_spill=True, may_use_threads=True
-    ):
+    scanned_rows = scan_rows(
+        task.source, task.file, task.container_kind, task.span, measure_row, may_spill=True, may_use_threads=True
+    )
+    tables = _SpanTables()
+    skipped = []
+    row = rows_with_outside_files = checksum = weighted_checksum = 0
+    for scanned in scanned_rows:
         row += 1
-        if scanned is None:
+        if scanned is None:  # The line is blank.
             continue
-        record, measures = scanned.record, scanned.result
-        if scanned.sample and any(file.content is None for file in scanned.sample.files):
-            outside += 1
+        record = scanned.record
         checksum += record.checksum
         weighted_checksum += record.checksum * row
-        place = (row, record.offset, record.size)
-        if isinstance(measures, BadSample):
-            skipped.append((*place, measures.reason, measures.kind))
-            continue
-        samples.append((*place, len(totals), len(measures.totals), len(images), *measures[2:]))
-        totals += measures.totals
-        images += measures.image_sizes
+        if scanned.sample and any(file.content is None for file in scanned.sample.files):
+            rows_with_outside_files += 1
+        if isinstance(scanned.result, BadSample):
+            skipped.append(UnusableRow(row, record.offset, record.size, scanned.result.reason, scanned.result.kind))
+        else:
+            tables.add(row, record.offset, record.size, scanned.result)
 
-    summary = SpanSummary(row, outside, checksum, weighted_checksum, skipped)
-    with atomic_file(task.result) as file:
+    summary = SpanSummary(row, rows_with_outside_files, checksum, weighted_checksum, skipped)
+    with atomic_file(task.result_path) as file:
         np.savez(
             file,
-            samples=np.array(samples, SAMPLE),
-            totals=np.array(totals, TOTAL),
-            images=np.array(images, IMAGE),
+            samples=np.array(tables.samples, SAMPLE),
+            totals=np.array(tables.totals, TOTAL),
+            images=np.array(tables.images, IMAGE),
             summary=np.frombuffer(json.dumps(summary).encode(), np.uint8),
         )
     return summary
+
+
+class _SpanTables:
+    """Collects a span's records, as the tuples that numpy builds its tables from."""
+
+    def __init__(self) -> None:
+        self.samples: list[tuple[int, ...]] = []
+        self.totals: list[Total] = []
+        self.images: list[tuple[int, int]] = []
+
+    def add(self, row: int, offset: int, size: int, measurements: Measurements) -> None:
+        totals, image_sizes, frames, is_timed, is_document = measurements
+        first_total = len(self.totals)
+        first_image = len(self.images)
+        self.samples.append((row, offset, size, first_total, len(totals), first_image, frames, is_timed, is_document))
+        self.totals += totals
+        self.images += image_sizes

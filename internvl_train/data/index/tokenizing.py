@@ -1,11 +1,17 @@
-"""ChatML: a sample's token ids, and which of them are supervised."""
+"""Turns a sample into ChatML token ids, and says which of them are supervised.
+
+In comes a `Sample`. Out goes its *outline*: its token ids and labels, with each image or video frame as an empty
+`<img></img>`. How many `<IMG_CONTEXT>` tokens belong in there depends on the tiling. So the index measures outlines,
+which hold under any limits, and the loader fills them in once it has cut the tiles.
+
+Next: `measuring.py` reduces the outline to a few integers.
+"""
 
 import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Tokenizer
@@ -17,143 +23,190 @@ from internvl_train.tokens import IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_EN
 # We tokenize in processes, and a thread pool would not survive the fork into a loader worker.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
+# The label of a token that is not trained on.
 UNSUPERVISED = -100
+# An image or a frame takes two tokens in an outline: `<img>` and `</img>`. Neither is ever supervised.
+IMAGE_TAG_TOKENS = 2
 
 # Our markup is written with this prefix, and only the prefixed spelling is a token. So a whole turn is
 # tokenized at once, as a server would, while a literal `<|im_end|>` in someone's text stays text.
 # U+FDD0 is a noncharacter, which Unicode reserves for such use.
 _MARK = "\ufdd0"
 _MARKUP = (TURN_START, TURN_END, IMAGE_START, IMAGE_END)
-_IMAGE = f"{_MARK}{IMAGE_START}{_MARK}{IMAGE_END}"
-_SHORT = 4096
+_EMPTY_IMAGE = f"{_MARK}{IMAGE_START}{_MARK}{IMAGE_END}"
+
+# System prompts and questions repeat from row to row, so this many turns under this length are cached.
+_CACHED_TURNS = 1024
+_CACHED_TURN_CHARACTERS = 4096
 
 
-class Encoded(NamedTuple):
+class TokenizedText(NamedTuple):
+    """Token ids, and a label for each."""
+
     ids: list[int]
-    # The token at the same position, or `UNSUPERVISED`.
+    # A label is the id at the same position, or `UNSUPERVISED`. Labels are not shifted.
     labels: list[int]
 
     @property
     def supervised(self) -> int:
+        """Count the supervised tokens."""
         return len(self.labels) - self.labels.count(UNSUPERVISED)
 
 
-def _checked(text: str) -> str:
-    if _MARK in text:
-        raise BadSample("the text holds the noncharacter U+FDD0")
-    return text
-
-
 class ChatFormat:
-    def __init__(self, tokenizer_json: str, prefix: Sequence[int], control: Sequence[str], system_prompt: str) -> None:
-        """`prefix` opens each sample. A `control` token never comes out of a sample's text."""
-        self._arguments = (tokenizer_json, tuple(prefix), tuple(control), system_prompt)
-        self._prefix, self._system_prompt = list(prefix), system_prompt
-        description = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
-        added = {token["content"]: token for token in description["added_tokens"]}
-        for content, token in added.items():
-            token["special"] = content in control
-        self._tokenizer = Tokenizer.from_str(json.dumps(description))
-        self._tokenizer.encode_special_tokens = True
-        self._control_ids = {token["id"] for token in added.values() if token["special"]}
-        self._markup_ids = {}
-        for content in _MARKUP:
-            spacing = {key: added[content][key] for key in ("lstrip", "rstrip")}
-            self._tokenizer.add_tokens([AddedToken(_MARK + content, normalized=False, **spacing)])
-            self._markup_ids[self._tokenizer.token_to_id(_MARK + content)] = added[content]["id"]
-        self.turn_end_id: int = added[TURN_END]["id"]
-        self.image_context_id: int = added[IMAGE_CONTEXT]["id"]
-        self._image_start_id = added[IMAGE_START]["id"]
-        self._image_ids = (self._image_start_id, added[IMAGE_END]["id"])
-        # System prompts and questions repeat from row to row.
-        self._encode_prompt_turn = lru_cache(1024)(self._encode_turn)
-        self.answer_header = self._tokenize(f"{_MARK}{TURN_START}assistant\n")
+    """Tokenizes samples for one tokenizer and one default system prompt. `ChatFormat.of` builds it."""
+
+    def __init__(
+        self, tokenizer_json: str, prefix_ids: Sequence[int], control_tokens: Sequence[str], system_prompt: str
+    ) -> None:
+        """Each sample opens with `prefix_ids`, and none of the `control_tokens` ever comes out of its text."""
+        self._arguments = (tokenizer_json, tuple(prefix_ids), tuple(control_tokens), system_prompt)
+        self._prefix_ids = list(prefix_ids)
+        self._system_prompt = system_prompt
+        self._tokenizer = _MarkupTokenizer(tokenizer_json, control_tokens)
+        self._encode_turn_cached = lru_cache(_CACHED_TURNS)(self._encode_turn)
+
+        self.turn_end_id = self._tokenizer.added_ids[TURN_END]
+        self.image_context_id = self._tokenizer.added_ids[IMAGE_CONTEXT]
+        self._image_start_id = self._tokenizer.added_ids[IMAGE_START]
+        self._image_tag_ids = (self._image_start_id, self._tokenizer.added_ids[IMAGE_END])
+        self.answer_header = self._tokenizer.encode(f"{_MARK}{TURN_START}assistant\n")
+
+    def outline(self, sample: Sample) -> TokenizedText:
+        """Return the sample's turns end to end, with each image or frame as an empty `<img></img>`."""
+        ids: list[int] = []
+        labels: list[int] = []
+        for _, text in self.outline_turns(sample):
+            ids += text.ids
+            labels += text.labels
+        return TokenizedText(ids, labels)
+
+    def outline_turns(self, sample: Sample) -> Iterator[tuple[Turn, TokenizedText]]:
+        """Yield each turn with its part of the outline. A sample without a system turn gets the system prompt first."""
+        system_prompt = self._system_prompt if sample.system_prompt is None else sample.system_prompt
+        turns = sample.turns
+        if system_prompt and turns[0].role != "system":
+            turns = (Turn("system", (system_prompt,)), *turns)
+        for number, turn in enumerate(turns):
+            body = "".join([_refuse_mark(part) if isinstance(part, str) else _EMPTY_IMAGE for part in turn.parts])
+            may_repeat = not turn.supervised and len(body) < _CACHED_TURN_CHARACTERS
+            encode = self._encode_turn_cached if may_repeat else self._encode_turn
+            yield turn, encode(turn.role, body, turn.supervised, number == 0)
+
+    def _encode_turn(self, role: Role, body: str, is_supervised: bool, is_first: bool) -> TokenizedText:
+        """Tokenize one turn. Of a supervised one, the text and the `<|im_end|>` are trained on."""
+        body_and_end = f"{body}{_MARK}{TURN_END}\n"
+        ids = self._tokenizer.encode(f"{_MARK}{TURN_START}{role}\n{body_and_end}")
+        header = self.answer_header
+        if role == "assistant" and ids[: len(header)] != header:
+            # The answer's start merged into the header, which no prompt ends with. The token put in front,
+            # and dropped again, keeps the tokenizer from prefixing a space as it does at the start of a text.
+            ids = header + self._tokenizer.encode(f"{_MARK}{TURN_START}{body_and_end}")[1:]
+
+        labels = [UNSUPERVISED] * len(ids)
+        if is_supervised:
+            answer = slice(len(header), ids.index(self.turn_end_id) + 1)
+            labels[answer] = ids[answer]
+            if _EMPTY_IMAGE in body:
+                labels = [UNSUPERVISED if label in self._image_tag_ids else label for label in labels]
+
+        prefix = self._prefix_ids if is_first else []
+        return TokenizedText(prefix + ids, [UNSUPERVISED] * len(prefix) + labels)
+
+    def fill_images(self, outline: TokenizedText, context_tokens: Sequence[int]) -> TokenizedText:
+        """Return the outline with `context_tokens[n]` times `<IMG_CONTEXT>` inside its nth `<img></img>`."""
+        ids: list[int] = []
+        labels: list[int] = []
+        copied = 0
+        for position, count in zip(self.image_positions(outline), context_tokens, strict=True):
+            ids += outline.ids[copied : position + 1] + [self.image_context_id] * count
+            labels += outline.labels[copied : position + 1] + [UNSUPERVISED] * count
+            copied = position + 1
+        return TokenizedText(ids + outline.ids[copied:], labels + outline.labels[copied:])
+
+    def image_positions(self, outline: TokenizedText) -> list[int]:
+        """Return the position of each `<img>`."""
+        return [position for position, token in enumerate(outline.ids) if token == self._image_start_id]
+
+    def answer_start(self, outline: TokenizedText) -> int:
+        """Return the position at which the text of the last turn begins. That turn must be an assistant's."""
+        turn_start_id = self.answer_header[0]
+        last_turn_start = len(outline.ids) - 1 - outline.ids[::-1].index(turn_start_id)
+        return last_turn_start + len(self.answer_header)
+
+    def count_tokens(self, text: str) -> int:
+        return len(self._tokenizer.encode(text))
+
+    def count_tokens_between_images(self, text: str) -> int:
+        """Count a text's tokens without the space that some tokenizers put in front of a text that stands alone."""
+        return self.count_tokens(f"{_MARK}{IMAGE_END}{text}{_MARK}{IMAGE_START}") - IMAGE_TAG_TOKENS
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)
 
     @classmethod
     def of(cls, tokenizer: Any, system_prompt: str) -> Self:
-        """From a transformers tokenizer that has the image tokens."""
-        prefix = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
-        named = (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token)
-        control = sorted({*_MARKUP, IMAGE_CONTEXT, VIDEO, *filter(None, named)})
-        return cls(tokenizer.backend_tokenizer.to_str(), prefix, control, system_prompt)
+        """Build the format from a transformers tokenizer that has the image tokens."""
+        starts_with_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
+        prefix_ids = [tokenizer.bos_token_id] if starts_with_bos else []
+        named_tokens = [token for token in (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token) if token]
+        control_tokens = sorted({*_MARKUP, IMAGE_CONTEXT, VIDEO, *named_tokens})
+        return cls(tokenizer.backend_tokenizer.to_str(), prefix_ids, control_tokens, system_prompt)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Return a hash of all that decides a sample's tokens, for the index's cache keys."""
+        tokenizer_json, *settings = self._arguments
+        description = json.loads(tokenizer_json)
+        parts = [description[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
+        return hashlib.sha256(json.dumps([parts, settings], sort_keys=True).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled tokenizer forgets `encode_special_tokens`, and spawned loader workers get pickles.
         return type(self), self._arguments
 
-    @cached_property
-    def fingerprint(self) -> str:
-        tokenizer_json, *rest = self._arguments
-        description = json.loads(tokenizer_json)
-        parts = [description[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
-        return hashlib.sha256(json.dumps([parts, rest], sort_keys=True).encode()).hexdigest()
 
-    def encode_turns(self, sample: Sample) -> Iterator[tuple[Turn, Encoded]]:
-        """Each image or frame is `<img></img>` here, since its context tokens depend on the tiling."""
-        prompt = self._system_prompt if sample.system_prompt is None else sample.system_prompt
-        turns = sample.turns
-        if prompt and turns[0].role != "system":
-            turns = (Turn("system", (prompt,)), *turns)
-        for number, turn in enumerate(turns):
-            body = "".join([_checked(part) if isinstance(part, str) else _IMAGE for part in turn.parts])
-            encode = self._encode_prompt_turn if not turn.supervised and len(body) < _SHORT else self._encode_turn
-            yield turn, encode(turn.role, body, turn.supervised, number == 0)
+class _MarkupTokenizer:
+    """A copy of the model's tokenizer that spells control tokens as plain text, unless `_MARK` stands before them."""
 
-    def outline(self, sample: Sample) -> Encoded:
-        """The turns end to end, still without context tokens."""
-        turns = [encoded for _, encoded in self.encode_turns(sample)]
-        return Encoded(*(list(chain.from_iterable(column)) for column in zip(*turns, strict=True)))
+    def __init__(self, tokenizer_json: str, control_tokens: Sequence[str]) -> None:
+        description = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
+        added_tokens = {token["content"]: token for token in description["added_tokens"]}
+        for content, token in added_tokens.items():
+            token["special"] = content in control_tokens
+        self._backend = Tokenizer.from_str(json.dumps(description))
+        # Despite its name, this makes the tokenizer treat special tokens as plain text.
+        self._backend.encode_special_tokens = True
+        self._control_ids = {token["id"] for token in added_tokens.values() if token["special"]}
+        self.added_ids: dict[str, int] = {content: token["id"] for content, token in added_tokens.items()}
 
-    def image_positions(self, outline: Encoded) -> list[int]:
-        return [position for position, token in enumerate(outline.ids) if token == self._image_start_id]
+        # Each marked spelling becomes a new token, whose id `encode` replaces with the model's.
+        self._model_id_by_marked_id = {}
+        for content in _MARKUP:
+            token = added_tokens[content]
+            marked = AddedToken(_MARK + content, normalized=False, lstrip=token["lstrip"], rstrip=token["rstrip"])
+            self._backend.add_tokens([marked])
+            self._model_id_by_marked_id[self._backend.token_to_id(_MARK + content)] = token["id"]
 
-    def answer_start(self, outline: Encoded) -> int:
-        """Where the text of the last turn, an assistant's, begins."""
-        header = self.answer_header
-        return len(outline.ids) - outline.ids[::-1].index(header[0]) - 1 + len(header)
-
-    def fill(self, outline: Encoded, image_tokens: Sequence[int]) -> Encoded:
-        ids, labels, done = [], [], 0
-        for position, count in zip(self.image_positions(outline), image_tokens, strict=True):
-            ids += outline.ids[done : position + 1] + [self.image_context_id] * count
-            labels += outline.labels[done : position + 1] + [UNSUPERVISED] * count
-            done = position + 1
-        return Encoded(ids + outline.ids[done:], labels + outline.labels[done:])
-
-    def count_tokens(self, text: str) -> int:
-        return len(self._tokenize(text))
-
-    def count_between_images(self, text: str) -> int:
-        """Where no space is put in front of it, as some tokenizers do at the start of a text."""
-        return len(self._tokenize(f"{_MARK}{IMAGE_END}{text}{_MARK}{IMAGE_START}")) - 2
-
-    def decode(self, ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
-        return text
-
-    def _encode_turn(self, role: Role, body: str, is_supervised: bool, is_first: bool) -> Encoded:
-        ended, header = f"{body}{_MARK}{TURN_END}\n", self.answer_header
-        ids = self._tokenize(f"{_MARK}{TURN_START}{role}\n{ended}")
-        if role == "assistant" and ids[: len(header)] != header:
-            # The answer's start merged into the header, which no prompt ends with. The token put in front,
-            # and dropped again, keeps the tokenizer from prefixing a space as it does at the start of a text.
-            ids = header + self._tokenize(f"{_MARK}{TURN_START}{ended}")[1:]
-        labels = [UNSUPERVISED] * len(ids)
-        if is_supervised:
-            answer = slice(len(header), ids.index(self.turn_end_id) + 1)
-            labels[answer] = ids[answer]
-            if _IMAGE in body:
-                labels = [UNSUPERVISED if label in self._image_ids else label for label in labels]
-        prefix = self._prefix if is_first else []
-        return Encoded(prefix + ids, [UNSUPERVISED] * len(prefix) + labels)
-
-    def _tokenize(self, text: str) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise BadSample("the text holds half of a surrogate pair, as when an emoji is cut in two") from None
         # Only the batch call can leave out the offsets, which take a fifth of the time.
-        ids = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         if not self._control_ids.isdisjoint(ids):
             raise BadSample("the text holds a control token that this tokenizer cannot spell as text")
-        return list(map(self._markup_ids.get, ids, ids))
+        # This is `get(id, default=id)` for each id, without a loop in Python.
+        return list(map(self._model_id_by_marked_id.get, ids, ids))
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
+
+
+def _refuse_mark(text: str) -> str:
+    """Return the text, unless it could pass for our markup."""
+    if _MARK in text:
+        raise BadSample("the text holds the noncharacter U+FDD0")
+    return text

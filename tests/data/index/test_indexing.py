@@ -1,3 +1,5 @@
+"""Tests when the cached index is reused and when it is rebuilt, and how workers and ranks share the work."""
+
 import errno
 import os
 import shutil
@@ -17,7 +19,7 @@ from tests.launching import launch
 
 @pytest.fixture
 def measured(monkeypatch):
-    """The spans that get measured, of about 5 rows each."""
+    """Return a list that collects the start of each span that gets measured. Spans have about 5 rows."""
     spans = []
 
     def measure_span(chat, task):
@@ -33,31 +35,46 @@ def numbered_rows(count, image=None):
     return [row("?", str(number), image=image) for number in range(count)]
 
 
+def index_of(folder, source):
+    table, _ = prepare(folder, source)
+    return table.index
+
+
 def test_the_index_is_reused_until_rows_images_or_chat_format_change(tmp_path, measured):
     Image.new("RGB", (56, 56)).save(tmp_path / "a.png")
     rows = [row("?", "yes", image="a.png"), row("?", "yes", image="late.png")]
 
-    def totals(*overrides):
+    def spans_tiles_supervised(*overrides):
+        """Plan again. Return the spans measured so far, and the plan's tiles and supervised tokens."""
         plan = prepare(tmp_path, write_source(tmp_path / "rows.jsonl", rows, tmp_path), *overrides)[1].plan
         return len(measured), plan.totals["tiles"][0], plan.totals["supervised"][0]
 
-    others = ["seed=3", "data.pack_tokens=999", "data.max_tiles=2", "model.tile_size=112", "data.balance=sqrt"]
-    others += ["data.max_frames=4", "data.frame_timestamps=true", "data.sources.s.repeat_time=1.2"]
-    assert totals() == totals(*others) == (1, 1, 4)
+    unrelated_settings = [
+        "seed=3",
+        "data.pack_tokens=999",
+        "data.max_tiles=2",
+        "model.tile_size=112",
+        "data.balance=sqrt",
+        "data.max_frames=4",
+        "data.frame_timestamps=true",
+        "data.sources.s.repeat_time=1.2",
+    ]
+    assert spans_tiles_supervised() == spans_tiles_supervised(*unrelated_settings) == (1, 1, 4)
     Image.new("RGB", (112, 56)).save(tmp_path / "a.png")
-    assert totals() == (2, 3, 4)
+    assert spans_tiles_supervised() == (2, 3, 4)
     Image.new("RGB", (56, 56)).save(tmp_path / "late.png")
-    assert totals() == (3, 4, 8)
+    assert spans_tiles_supervised() == (3, 4, 8)
     rows[0] = row("y?", "es", image="a.png")
-    assert totals() == (4, 4, 7)
-    assert totals("model.system_prompt=Other")[0] == 5
-    assert totals("data.sources.s.system_prompt=Other")[0] == 6
+    assert spans_tiles_supervised() == (4, 4, 7)
+    assert spans_tiles_supervised("model.system_prompt=Other")[0] == 5
+    assert spans_tiles_supervised("data.sources.s.system_prompt=Other")[0] == 6
 
 
 @pytest.mark.parametrize("read_whole_bytes", [0, 2**20])
 def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path, monkeypatch, read_whole_bytes):
     monkeypatch.setattr(files, "READ_WHOLE_BYTES", read_whole_bytes)
-    path, supervised = tmp_path / "rows.jsonl", []
+    path = tmp_path / "rows.jsonl"
+    supervised = []
     for texts in (("a", "bc"), ("ab", "c")):
         source = write_source(path, [row(*texts)])
         os.utime(path, (1, 1))
@@ -68,35 +85,37 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path, monkeypatch, read
 def test_the_fingerprint_follows_the_rows_and_their_order_and_not_the_place(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "READ_WHOLE_BYTES", 0)
     rows = numbered_rows(3)
-    versions = {"a": rows, "copy": rows, "swapped": rows[::-1], "edited": [*rows[:2], row("?", "3")]}
-    a, copy, *others = (
-        prepare(tmp_path, write_source(tmp_path / name, own))[0].index.fingerprint for name, own in versions.items()
-    )
-    assert a == copy not in others
+
+    def fingerprint(name, file_rows):
+        return index_of(tmp_path, write_source(tmp_path / name, file_rows)).fingerprint
+
+    original = fingerprint("original", rows)
+    assert fingerprint("copy", rows) == original
+    assert fingerprint("swapped", rows[::-1]) != original
+    assert fingerprint("edited", [*rows[:2], row("?", "3")]) != original
 
 
 def test_only_a_new_shard_is_indexed(tmp_path, measured):
     for number in range(3):
         write_source(tmp_path / f"{number}.jsonl", [row("?", str(number))])
-        assert (
-            len(prepare(tmp_path, {"annotation": f"{tmp_path}/*.jsonl"})[1].plan.entries) == len(measured) == number + 1
-        )
+        _, reader = prepare(tmp_path, {"annotation": f"{tmp_path}/*.jsonl"})
+        assert len(reader.plan.entries) == len(measured) == number + 1
 
 
 def test_stopped_half_way_it_goes_on(tmp_path, measured, monkeypatch, capsys):
     source = write_source(tmp_path / "rows.jsonl", numbered_rows(50))
-    measure = measuring.measure
+    measure_sample = measuring.measure_sample
 
     def interrupt(sample, chat):
         if sample.turns[-1].text == "27":
             raise KeyboardInterrupt
-        return measure(sample, chat)
+        return measure_sample(sample, chat)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(measuring, "measure", interrupt)
+        patch.setattr(measuring, "measure_sample", interrupt)
         prepare(tmp_path, source)
     stopped_in = measured.pop()
-    assert prepare(tmp_path, source)[0].index.samples["row"].tolist() == list(range(1, 51))
+    assert index_of(tmp_path, source).samples["row"].tolist() == list(range(1, 51))
     assert stopped_in > 0
     assert measured == list(range(0, (tmp_path / "rows.jsonl").stat().st_size, 500))
     assert "Indexing goes on" in capsys.readouterr().out
@@ -115,13 +134,13 @@ def test_a_wrong_root_stops_early_and_is_not_remembered(tmp_path, measured):
 def test_workers_give_the_same_index_and_pass_a_refusal_on(tmp_path, monkeypatch):
     monkeypatch.setattr(jsonl, "span_bytes", lambda size: 500)
     source = write_source(tmp_path / "rows.jsonl", [*numbered_rows(40, "a.png"), "{", *numbered_rows(40)])
-    alone = prepare(tmp_path / "alone", source)[0].index
+    alone = index_of(tmp_path / "alone", source)
     monkeypatch.setattr(indexing, "PARALLEL_FROM_BYTES", 0)
     monkeypatch.setattr(indexing, "available_cores", lambda ranks: 3)
-    together = prepare(tmp_path / "together", source)[0].index
-    assert all(
-        np.array_equal(getattr(alone, table), getattr(together, table)) for table in ("samples", "totals", "images")
-    )
+    together = index_of(tmp_path / "together", source)
+    assert np.array_equal(alone.samples, together.samples)
+    assert np.array_equal(alone.totals, together.totals)
+    assert np.array_equal(alone.images, together.images)
     assert list(alone.skipped()) == list(together.skipped())
     with pytest.raises(UserError, match="`root`"):
         prepare(tmp_path / "wrong", source | {"root": "nowhere"})
@@ -142,16 +161,20 @@ class TwoRanks:
     world_size = 2
 
     def __init__(self, measured, before_second=lambda: None):
-        self.measured, self.before_second, self.shares = measured, before_second, []
+        self.measured = measured
+        self.before_second = before_second
+        # How many spans each rank measured in the latest call of `on_each`.
+        self.shares = []
 
     def on_main(self, work):
         return work()
 
     def on_each(self, work):
-        first, done = work(0, 2), len(self.measured)
+        first = work(0, 2)
+        measured_by_first = len(self.measured)
         self.before_second()
         second = work(1, 2)
-        self.shares = [done, len(self.measured) - done]
+        self.shares = [measured_by_first, len(self.measured) - measured_by_first]
         return [first, second]
 
 
@@ -184,7 +207,7 @@ def test_reused_spans_are_checked_when_a_file_is_added(tmp_path):
     for number, width in enumerate((56, 112)):
         Image.new("RGB", (width, 56)).save(tmp_path / "a.png")
         write_source(tmp_path / f"{number}.jsonl", numbered_rows(number + 1, "a.png"))
-        assert set(prepare(tmp_path, {"annotation": f"{tmp_path}/*.jsonl"})[0].index.images["width"]) == {width}
+        assert set(index_of(tmp_path, {"annotation": f"{tmp_path}/*.jsonl"}).images["width"]) == {width}
 
 
 def test_a_failing_disk_costs_no_row(tmp_path, monkeypatch):

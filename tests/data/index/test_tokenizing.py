@@ -1,3 +1,5 @@
+"""Tests the ChatML token ids and labels, with a byte-level tokenizer and a SentencePiece-style one."""
+
 import pickle
 import random
 from itertools import groupby
@@ -20,32 +22,35 @@ def tokenizer(request):
 
 
 def encode(tokenizer, record, image_tokens=(), system_prompt=""):
-    # Through a pickle, as a spawned loader worker gets it.
+    """Return a row's ids and labels. The format goes through a pickle, as it does to a spawned loader worker."""
     chat = pickle.loads(pickle.dumps(ChatFormat.of(tokenizer, system_prompt)))
-    return chat.fill(chat.outline(parse(record)), image_tokens)
+    return chat.fill_images(chat.outline(parse(record)), image_tokens)
 
 
 def supervised_texts(tokenizer, labels):
+    """Return the text of each unbroken run of supervised tokens."""
     runs = groupby(labels, lambda label: label != UNSUPERVISED)
     return [tokenizer.decode(list(run)) for supervised, run in runs if supervised]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_supervised_tokens_are_exactly_the_answers(tokenizer, seed):
-    draws = random.Random(seed)
-    texts = ["".join(draws.choices(WORDS + CONTROL, k=draws.randint(0, 12))) for _ in range(2 * draws.randint(1, 8))]
+    rng = random.Random(seed)
+    texts = ["".join(rng.choices(WORDS + CONTROL, k=rng.randint(0, 12))) for _ in range(2 * rng.randint(1, 8))]
     texts[-1] += "<image>"
     ids, labels = encode(tokenizer, row(*texts))
     assert supervised_texts(tokenizer, labels) == [answer + "<|im_end|>" for answer in texts[1::2]]
     assert all(label in (token, UNSUPERVISED) for token, label in zip(ids, labels, strict=True))
-    assert [ids.count(tokenizer.convert_tokens_to_ids(token)) for token in CONTROL] == [len(texts)] * 2 + [0] * 4
+    # Only our markup gives control tokens, and these rows have no images.
+    control_counts = {token: ids.count(tokenizer.convert_tokens_to_ids(token)) for token in CONTROL}
+    assert control_counts == dict.fromkeys(CONTROL, 0) | {"<|im_start|>": len(texts), "<|im_end|>": len(texts)}
     assert ids.count(tokenizer.convert_tokens_to_ids("<ref>")) == "".join(texts).count("<ref>")
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_ids_are_those_of_the_whole_text(tokenizer, seed):
-    draws = random.Random(seed)
-    before, after, answer = ("".join(draws.choices(WORDS, k=6)) for _ in range(3))
+    rng = random.Random(seed)
+    before, after, answer = ("".join(rng.choices(WORDS, k=6)) for _ in range(3))
     ids, _ = encode(tokenizer, row(f"{before}<image>{after}", f"It{answer}", image="a.png"), [3], "Be brief.")
     text = (
         f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{before}<img>{'<IMG_CONTEXT>' * 3}</img>{after}"
@@ -58,13 +63,10 @@ def test_images_without_a_placeholder_lead_the_first_user_turn(tokenizer):
     record = row("What?", "red", "this?", "blue", image=["a.png", "b.png"])
     record["conversations"].insert(0, {"from": "System", "value": "Own"})
     ids, _ = encode(tokenizer, record, [1, 2], system_prompt="The model's")
-    assert (
-        tokenizer.decode(ids)
-        .removeprefix("<s>")
-        .startswith(
-            "<|im_start|>system\nOwn<|im_end|>\n<|im_start|>user\n"
-            "<img><IMG_CONTEXT></img>\n<img><IMG_CONTEXT><IMG_CONTEXT></img>\nWhat?<|im_end|>"
-        )
+    text = tokenizer.decode(ids).removeprefix("<s>")
+    assert text.startswith(
+        "<|im_start|>system\nOwn<|im_end|>\n<|im_start|>user\n"
+        "<img><IMG_CONTEXT></img>\n<img><IMG_CONTEXT><IMG_CONTEXT></img>\nWhat?<|im_end|>"
     )
 
 

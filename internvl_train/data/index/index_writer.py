@@ -1,0 +1,113 @@
+"""Joins the measurements of a source's spans into the files that `SourceIndex` opens."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from internvl_train.data.index.measuring import ROW_LOCATION
+from internvl_train.data.index.span_tasks import SpanSummary, SpanTask, read_summary
+from internvl_train.data.sources.skipped import SkippedRow
+from internvl_train.data.tables import Table
+from internvl_train.io.urls import redacted
+
+_MEASURED_TABLES = ("samples", "totals", "images")
+_TABLES = (*_MEASURED_TABLES, "skipped_places")
+
+
+class _SpanRecord(NamedTuple):
+    """A record of `spans.npy`, which leads from a row's number to the file that holds the row."""
+
+    # How many of the source's rows come before the span, and how many before the span's file.
+    rows_before: int
+    rows_before_file: int
+    url: bytes
+    # The name of the file's folder in the cache.
+    folder: str
+    needs_copy: bool
+    # The kind of container, and where the span starts in it.
+    kind: str
+    start: int
+
+
+def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
+    """Write a source's index from its finished tasks, in their order. Only one span is in memory at a time."""
+    spans = []
+    records_written: Counter[str] = Counter()
+    rows_before = rows_before_file = rows_with_outside_files = videos = checksum = 0
+    with ExitStack() as stack:
+        table_files = {table: stack.enter_context((folder / f"{table}.bin").open("wb")) for table in _TABLES}
+        skipped_file = stack.enter_context((folder / "skipped.jsonl").open("w"))
+        for task in tasks:
+            if task.is_first_in_file:
+                rows_before_file = rows_before
+            spans.append(_span_record(task, rows_before, rows_before_file))
+
+            summary = read_summary(task)
+            tables = _renumbered_tables(task, summary, rows_before, records_written)
+            for table, records in tables.items():
+                table_files[table].write(records.tobytes())
+                records_written[table] += len(records)
+            for skip in summary.skipped:
+                row_in_file = rows_before - rows_before_file + skip.row
+                skipped_row = SkippedRow(name, redacted(task.file.url), row_in_file, skip.reason, skip.kind)
+                skipped_file.write(skipped_row.stored())
+
+            # This adds each row's checksum times the row's number in the whole source.
+            checksum += summary.weighted_checksum + rows_before * summary.checksum
+            rows_with_outside_files += summary.rows_with_outside_files
+            videos += int(tables["totals"]["videos"].sum())
+            rows_before += summary.rows
+
+    np.save(folder / "spans.npy", _span_table(spans))
+    header = {
+        "fingerprint": f"{checksum % 2**64:016x}",
+        "has_outside_files": rows_with_outside_files > 0,
+        "media": records_written["images"] + videos,
+    }
+    (folder / "index.json").write_text(json.dumps(header))
+
+
+def _renumbered_tables(
+    task: SpanTask, summary: SpanSummary, rows_before: int, records_before: Counter[str]
+) -> dict[str, Table]:
+    """Load a span's tables, with the numbers that count within the span changed to count through the source."""
+    with np.load(task.result_path) as stored:
+        tables = {table: stored[table] for table in _MEASURED_TABLES}
+    tables["samples"]["row"] += rows_before
+    tables["samples"]["first_total"] += records_before["totals"]
+    tables["samples"]["first_image"] += records_before["images"]
+    skipped_locations = [(rows_before + skip.row, skip.offset, skip.size) for skip in summary.skipped]
+    tables["skipped_places"] = np.array(skipped_locations, ROW_LOCATION)
+    return tables
+
+
+def _span_record(task: SpanTask, rows_before: int, rows_before_file: int) -> _SpanRecord:
+    return _SpanRecord(
+        rows_before=rows_before,
+        rows_before_file=rows_before_file,
+        url=os.fsencode(task.file.url),
+        folder=task.file.folder.name,
+        needs_copy=task.file.needs_copy,
+        kind=task.container_kind,
+        start=task.span.start,
+    )
+
+
+def _span_table(spans: Sequence[_SpanRecord]) -> Table:
+    longest_url = max((len(span.url) for span in spans), default=1)
+    dtype = [
+        ("rows_before", "<i8"),
+        ("rows_before_file", "<i8"),
+        ("url", f"S{longest_url}"),
+        ("folder", "S32"),
+        ("needs_copy", "?"),
+        ("kind", "S16"),
+        ("start", "<i8"),
+    ]
+    return np.array(spans, dtype)

@@ -1,4 +1,4 @@
-"""What a sample costs to train on."""
+"""Works out from a sample's entry what it costs to train on."""
 
 from dataclasses import dataclass
 
@@ -10,19 +10,24 @@ from internvl_train.data.tables import Table
 
 @dataclass(frozen=True)
 class FlopCost:
-    """The FLOPs of a forward and a backward pass."""
+    """The FLOPs of a forward and a backward pass, for each thing that a sample holds."""
 
     per_tile: float
     per_token: float
-    # For each supervised token, on top of `per_token`.
+    # A supervised token costs this on top of `per_token`.
     per_target: float
-    # For each query and key that meet, by the window of the layers that they meet in. Full attention's is infinite.
+    # A query and a key that meet cost this, by the attention window of the layers that they meet in.
+    # Full attention has an infinite window.
     per_pair: dict[float, float]
 
     def of(self, entries: Table) -> NDArray[np.float64]:
+        """Return the FLOPs of each entry."""
         tokens = entries["tokens"].astype(np.float64)
-        flops = self.per_token * tokens + self.per_tile * entries["tiles"] + self.per_target * entries["supervised"]
+        flops: NDArray[np.float64] = (
+            self.per_token * tokens + self.per_tile * entries["tiles"] + self.per_target * entries["supervised"]
+        )
         for window, per_pair in self.per_pair.items():
-            flops += per_pair * (tokens**2 - np.maximum(0, tokens - window) ** 2) / 2
-        result: NDArray[np.float64] = flops
-        return result
+            # The pairs are the causal triangle, less the smaller triangle that lies beyond the window.
+            beyond_window = np.maximum(0, tokens - window)
+            flops += per_pair * (tokens**2 - beyond_window**2) / 2
+        return flops

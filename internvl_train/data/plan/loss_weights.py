@@ -1,4 +1,4 @@
-"""How much each supervised token counts in the loss."""
+"""Says how much each supervised token counts in the loss, under each `train.loss_average`."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -6,18 +6,21 @@ from numpy.typing import NDArray
 from internvl_train.config import LossAverage
 from internvl_train.data.tables import Table
 
+# In a sample with n supervised tokens, each of them weighs n to this power.
 _EXPONENTS = {"token": 0.0, "square": -0.5, "sample": -1.0}
 
 
 def token_weights(entries: Table, average: LossAverage) -> NDArray[np.float64]:
-    """The weight of one supervised token, for each sample."""
+    """Return, for each sample, the weight of one of its supervised tokens."""
     return entries["supervised"].astype(np.float64) ** _EXPONENTS[average]
 
 
 def sample_weights(entries: Table, average: LossAverage) -> NDArray[np.float64]:
+    """Return, for each sample, the weight of all its supervised tokens together."""
     weights: NDArray[np.float64] = token_weights(entries, average) * entries["supervised"]
     return weights
 
 
 def total_weight(entries: Table, average: LossAverage) -> float:
+    """Return the weight of all these samples, which is what their summed loss is divided by."""
     return float(sample_weights(entries, average).sum())

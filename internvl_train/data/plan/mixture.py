@@ -1,104 +1,109 @@
-"""The order of samples in an epoch. Any stretch of it can be computed alone, with no state."""
+"""Decides the order of the samples in an epoch. Any stretch of it can be computed alone, with no state."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from internvl_train.data.plan.shuffling import permute
 from internvl_train.data.tables import IntArray, concatenated_ranges, positions_by_value
 
-_ROUNDS = 8
-# Very short Feistel halves reach only a few of the possible orders.
-_MIN_HALF_BITS = 4
 
+class _Window(NamedTuple):
+    """A run of draws in their order. It is exact, except near its two ends."""
 
-def permute(positions: IntArray, size: int, seed: Sequence[int]) -> IntArray:
-    """Where a seeded shuffle of `range(size)` sends `positions`: a Feistel network, walked until it lands in range."""
-    half_bits = max(_MIN_HALF_BITS, ((size - 1).bit_length() + 1) // 2)
-    keys = np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64).astype(np.uint64)
-    send: Callable[[NDArray[np.uint64]], NDArray[np.uint64]] = partial(_feistel, keys, np.uint64(half_bits))
-    if half_bits == _MIN_HALF_BITS:  # A handful of samples walks far, and may do so in thousands of epochs.
-        send = send(np.arange(4**half_bits, dtype=np.uint64)).__getitem__
-    values = positions.astype(np.uint64)
-    pending = np.arange(len(values))
-    while len(pending):
-        values[pending] = send(values[pending])
-        pending = pending[values[pending] >= size]
-    return values.astype(np.int64)
+    # By source, how many of its draws come before the window.
+    draws_before: IntArray  # [sources]
+    # For each draw, its source, and how many draws of that source come before it.
+    sources: IntArray  # [draws]
+    draw_numbers: IntArray  # [draws]
 
-
-def _feistel(keys: NDArray[np.uint64], half_bits: np.uint64, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    half_mask = np.uint64((1 << int(half_bits)) - 1)
-    left, right = values >> half_bits, values & half_mask
-    for key in keys:
-        left, right = right, left ^ (_scramble(right + key) & half_mask)
-    return (left << half_bits) | right
-
-
-def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finalizer of SplitMix64."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
-
-
-def epoch_counts(sizes: Sequence[int], repeats: Sequence[float], square_root: bool) -> IntArray:
-    """An epoch holds `r * n` of a source's n samples. Balancing keeps its size, and shares it out by `r * sqrt(n)`."""
-    counts = np.maximum(1, np.round(np.multiply(sizes, repeats))).astype(np.int64)
-    return apportion(int(counts.sum()), np.sqrt(sizes) * repeats) if square_root else counts
-
-
-def apportion(total: int, weights: ArrayLike) -> IntArray:
-    """Whole numbers that add up to `total`, each within 1 of its share."""
-    shares = np.asarray(weights, np.float64) * total / np.sum(weights)
-    counts = np.floor(shares).astype(np.int64)
-    counts[np.argsort(counts - shares, kind="stable")[: total - counts.sum()]] += 1
-    return counts
+    @property
+    def first_position(self) -> int:
+        return int(self.draws_before.sum())
 
 
 @dataclass(frozen=True)
 class Mixture:
     """An order of samples in which each source comes at even intervals, so that every stretch holds the mix.
 
-    A source goes through its samples in a new shuffle for each pass and each epoch.
+    Each position in the order is one draw from one source. A source cycles through its samples, in a new shuffle for
+    each cycle and each epoch.
     """
 
-    sizes: IntArray
-    # How often each source comes in `counts.sum()` positions.
-    counts: IntArray
+    # How many samples each source has.
+    sizes: IntArray  # [sources]
+    # How often each source is drawn in `counts.sum()` positions.
+    counts: IntArray  # [sources]
     seed: int
     epoch: int
-    # What each source gave earlier in this epoch, under other weights.
-    drawn_before: IntArray
+    # How often each source was drawn earlier in this epoch, under other weights.
+    drawn_before: IntArray  # [sources]
 
     def draw(self, start: int, stop: int) -> tuple[IntArray, IntArray]:
-        """The source, and the sample of that source, at each position from `start` to `stop`."""
-        sources, turns = self._interleave(start, stop)
-        passes, samples = np.divmod(turns + self.drawn_before[sources], self.sizes[sources])
-        for source, own in positions_by_value(sources):
-            for number, in_pass in positions_by_value(passes[own]) if self.sizes[source] > 1 else ():
-                seed = (self.seed, self.epoch, source, number)
-                samples[own[in_pass]] = permute(samples[own[in_pass]], int(self.sizes[source]), seed)
+        """Return the source at each position from `start` to `stop`, and the number of the sample in that source."""
+        window = self._window_around(start, stop)
+        wanted = slice(start - window.first_position, stop - window.first_position)
+        sources = window.sources[wanted]
+        draw_numbers = window.draw_numbers[wanted] + self.drawn_before[sources]
+        cycles, samples = np.divmod(draw_numbers, self.sizes[sources])
+        for source, in_source in positions_by_value(sources):
+            size = int(self.sizes[source])
+            if size == 1:  # There is nothing to shuffle, and every draw would be a cycle.
+                continue
+            for cycle, in_cycle in positions_by_value(cycles[in_source]):
+                positions = in_source[in_cycle]
+                samples[positions] = permute(samples[positions], size, seed=(self.seed, self.epoch, source, cycle))
         return sources, samples
 
-    def drawn_by(self, position: int) -> IntArray:
-        """What each source has given in this epoch before `position`."""
-        first, sources, _ = self._window(position, position)
-        return self.drawn_before + first + np.bincount(sources[: position - first.sum()], minlength=len(first))
+    def drawn_until(self, position: int) -> IntArray:
+        """Return how often each source has been drawn in this epoch before `position`."""
+        window = self._window_around(position, position)
+        sources = window.sources[: position - window.first_position]
+        return self.drawn_before + window.draws_before + np.bincount(sources, minlength=len(self.counts))
 
-    def _interleave(self, start: int, stop: int) -> tuple[IntArray, IntArray]:
-        first, sources, turns = self._window(start, stop)
-        wanted = slice(start - first.sum(), stop - first.sum())
-        return sources[wanted], turns[wanted]
+    def _window_around(self, start: int, stop: int) -> _Window:
+        """Return the draws at these positions, with a margin on both sides.
 
-    def _window(self, start: int, stop: int) -> tuple[IntArray, IntArray, IntArray]:
-        """A source's turn t comes at time (t + its phase) / its count. Sorts those around these positions."""
-        total, margin = self.counts.sum(), 2 * len(self.counts)
-        first = np.floor(max(0, start - margin) / total * self.counts).astype(np.int64)
-        lengths = np.minimum(self.counts, np.ceil((stop + margin) / total * self.counts).astype(np.int64)) - first
-        sources, turns = np.arange(len(first)).repeat(lengths), concatenated_ranges(first, lengths)
-        phases = np.random.default_rng([self.seed, self.epoch]).random(len(first))
-        order = ((turns + phases[sources]) / self.counts[sources]).argsort(kind="stable")
-        return first, sources[order], turns[order]
+        A source's draw n is due at the time (n + offset) / count, where each source has a random offset below 1.
+        The mixture is all draws in the order of their times, so only those that are due near here need sorting.
+        """
+        source_count = len(self.counts)
+        total = self.counts.sum()
+        # At any time each source is within one draw of its share, so a position is within `source_count` of its time.
+        margin = 2 * source_count
+        start_time = max(0, start - margin) / total
+        stop_time = (stop + margin) / total
+        first_draws = np.floor(start_time * self.counts).astype(np.int64)
+        stop_draws = np.minimum(self.counts, np.ceil(stop_time * self.counts).astype(np.int64))
+        draws_per_source = stop_draws - first_draws
+        sources = np.arange(source_count).repeat(draws_per_source)
+        draw_numbers = concatenated_ranges(first_draws, draws_per_source)
+
+        offsets = np.random.default_rng([self.seed, self.epoch]).random(source_count)
+        times = (draw_numbers + offsets[sources]) / self.counts[sources]
+        order = times.argsort(kind="stable")
+        return _Window(first_draws, sources[order], draw_numbers[order])
+
+
+def epoch_counts(sizes: Sequence[int], repeats: Sequence[float], square_root: bool) -> IntArray:
+    """Return how often each source is drawn in an epoch: `r * n` times for n samples and a repeat factor of r.
+
+    Square-root balancing keeps the epoch's size, and shares it out by `r * sqrt(n)`.
+    """
+    counts: IntArray = np.maximum(1, np.round(np.multiply(sizes, repeats))).astype(np.int64)
+    if square_root:
+        return apportion(int(counts.sum()), np.sqrt(sizes) * repeats)
+    return counts
+
+
+def apportion(total: int, weights: ArrayLike) -> IntArray:
+    """Return whole numbers that add up to `total`, each within 1 of its weight's share."""
+    shares = np.asarray(weights, np.float64) * total / np.sum(weights)
+    counts: IntArray = np.floor(shares).astype(np.int64)
+    left_over = total - counts.sum()
+    by_largest_remainder = np.argsort(counts - shares, kind="stable")
+    counts[by_largest_remainder[:left_over]] += 1
+    return counts

@@ -1,6 +1,14 @@
-"""The plan: which samples make each pack, and which packs make each step.
+"""Opens a written plan, which says which samples make each pack, and which packs make each step.
 
-It is a pure function of config, data and seed. World size and workers only decide who loads a pack.
+The plan is a pure function of config, data and seed. World size and workers only decide who loads a pack.
+A pack is known by its step and its *slot*, which is its position in that step, from 0.
+
+A plan is a folder of four files. Runs store it, so a change is a new run format.
+
+- `entries.bin` has an `ENTRY` for each sample, in training order.
+- `packs.bin` has bounds into the entries: pack n is `entries[bounds[n] : bounds[n + 1]]`.
+- `steps.bin` has bounds into the packs, in the same way.
+- `plan.json` has the sources' names, and figures that would take a scan of the entries to find.
 """
 
 import json
@@ -15,60 +23,51 @@ from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.tables import Table, evenly_spaced, open_table, segment_sums
 
 BOUND = np.dtype("<i8")
+# No more than this many packs' entries are read into memory at once.
 _PACKS_PER_SCAN = 2**14
 _STEPS_FOR_AN_ESTIMATE = 200
 
 
 class PackSize(NamedTuple):
+    """How much a pack holds, or how much of a pack one sample takes."""
+
     tokens: int
     tiles: int
     supervised: int
 
 
 def sizes_of(entries: Table) -> list[PackSize]:
-    return [PackSize(*sizes) for sizes in entries[list(PackSize._fields)].tolist()]
+    """Return the size of each entry."""
+    return [PackSize._make(fields) for fields in entries[list(PackSize._fields)].tolist()]
 
 
 class Plan:
-    """A written plan, memory-mapped. Steps count from 1."""
+    """A written plan, memory-mapped. Steps count from 1, and packs from 0 through the whole run."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.entries = open_table(folder / "entries.bin", ENTRY)
         self._pack_bounds = open_table(folder / "packs.bin", BOUND)
         self._step_bounds = open_table(folder / "steps.bin", BOUND)
+        self.steps = len(self._step_bounds) - 1
+        self.packs = len(self._pack_bounds) - 1
         header = json.loads((folder / "plan.json").read_bytes())
         self.sources: list[str] = header["sources"]
         self.packs_per_step: int = header["packs_per_step"]
-        # The `samples`, `tokens`, `tiles`, `supervised` tokens and loss `weight` of each source, in that list's order.
+        # The run's `samples`, `tokens`, `tiles`, `supervised` tokens and loss `weight`, each as a list by source.
         self.totals: dict[str, list[Any]] = header["totals"]
         self._largest_sample: list[int] | None = header.get("largest_sample")
-        self.steps = len(self._step_bounds) - 1
-        self.packs = len(self._pack_bounds) - 1
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned loader worker maps the files itself instead of getting a copy.
         return type(self), (self._folder,)
 
     def packs_in(self, step: int) -> int:
+        """Count the step's packs. The last step of an epoch may have fewer than `packs_per_step`."""
         return int(self._step_bounds[step] - self._step_bounds[step - 1])
 
-    def idle_share(self, world_size: int) -> float:
-        """Of the turns that ranks get to run a pack, those for which there is none."""
-        return float(1 - self.packs / (world_size * -(-np.diff(self._step_bounds) // world_size)).sum())
-
-    def busy_share(self, world_size: int, cost: FlopCost) -> float:
-        """The mean rank's work over that of each step's busiest rank, in some steps from all over the run."""
-        total = longest = 0.0
-        for step in evenly_spaced(np.arange(1, self.steps + 1), _STEPS_FOR_AN_ESTIMATE).tolist():
-            bounds = self._pack_bounds[self._step_bounds[step - 1] : self._step_bounds[step] + 1]
-            packs = segment_sums(cost.of(self.step_entries(step)), np.diff(bounds))
-            ranks = np.bincount(np.arange(len(packs)) % world_size, packs)
-            total, longest = total + ranks.sum(), longest + ranks.max()
-        return float(total / world_size / longest)
-
     def pack_entries(self, step: int, slot: int) -> Table:
-        """Empty for a slot past the step's last pack."""
+        """Return the entries of one pack, or none for a slot past the step's last pack."""
         if slot >= self.packs_in(step):
             return self.entries[:0]
         pack = self._step_bounds[step - 1] + slot
@@ -78,33 +77,64 @@ class Plan:
         return self.entries_of_steps(step, step)
 
     def entries_of_steps(self, first: int, last: int) -> Table:
-        start, stop = self._pack_bounds[self._step_bounds[[first - 1, last]]]
-        return self.entries[start:stop]
-
-    def costliest_pack(self, per_token: int, per_tile: int) -> int:
-        costliest = (-1, 0)
-        for first in range(0, self.packs, _PACKS_PER_SCAN):
-            bounds = self._pack_bounds[first : first + _PACKS_PER_SCAN + 1]
-            entries = self.entries[bounds[0] : bounds[-1]]
-            costs = segment_sums(
-                entries["tokens"] * np.int64(per_token) + entries["tiles"] * np.int64(per_tile), np.diff(bounds)
-            )
-            costliest = max(costliest, (int(costs.max()), first + int(costs.argmax())))
-        return costliest[1]
-
-    def largest(self, data: DataConfig) -> PackSize:
-        """The most of each that any pack has. A long plan is not scanned, and is taken to reach its limits."""
-        if self.packs > _PACKS_PER_SCAN:
-            return PackSize(data.pack_tokens, data.pack_tiles * any(self.totals["tiles"]), data.pack_tokens)
-        return PackSize(
-            *(int(segment_sums(self.entries[key], np.diff(self._pack_bounds)).max()) for key in PackSize._fields)
-        )
-
-    def largest_sample(self, data: DataConfig) -> PackSize:
-        """Return the most of each that any sample has. A plan that does not record it may have a sample fill a pack."""
-        return PackSize(*self._largest_sample) if self._largest_sample else self.largest(data)
+        """Return the entries of the steps from `first` to `last`, both included."""
+        first_pack = self._step_bounds[first - 1]
+        stop_pack = self._step_bounds[last]
+        return self.entries[self._pack_bounds[first_pack] : self._pack_bounds[stop_pack]]
 
     def place_of(self, pack: int) -> tuple[int, int]:
-        """The step and the slot of a pack, which counts from 0 through the run."""
+        """Return the step and the slot of a pack."""
         step = int(np.searchsorted(self._step_bounds, pack, side="right"))
-        return step, pack - int(self._step_bounds[step - 1])
+        slot = pack - int(self._step_bounds[step - 1])
+        return step, slot
+
+    def idle_share(self, world_size: int) -> float:
+        """Return the share of the slots that are empty, when every rank gets equally many in each step."""
+        packs_by_step = np.diff(self._step_bounds)
+        slots_per_rank = np.ceil(packs_by_step / world_size)
+        return float(1 - self.packs / (world_size * slots_per_rank.sum()))
+
+    def busy_share(self, world_size: int, cost: FlopCost) -> float:
+        """Estimate the mean rank's work over that of each step's busiest rank, from steps all over the run."""
+        all_flops = 0.0
+        busiest_rank_flops = 0.0
+        for step in evenly_spaced(np.arange(1, self.steps + 1), _STEPS_FOR_AN_ESTIMATE).tolist():
+            pack_bounds = self._pack_bounds[self._step_bounds[step - 1] : self._step_bounds[step] + 1]
+            flops_by_slot = segment_sums(cost.of(self.step_entries(step)), np.diff(pack_bounds))
+            rank_by_slot = np.arange(len(flops_by_slot)) % world_size
+            flops_by_rank = np.bincount(rank_by_slot, weights=flops_by_slot)
+            all_flops += flops_by_rank.sum()
+            busiest_rank_flops += flops_by_rank.max()
+        return float(all_flops / world_size / busiest_rank_flops)
+
+    def costliest_pack(self, per_token: int, per_tile: int) -> int:
+        """Return the number of a pack that costs the most at these prices."""
+        highest_cost = -1
+        costliest = 0
+        for first_pack in range(0, self.packs, _PACKS_PER_SCAN):
+            pack_bounds = self._pack_bounds[first_pack : first_pack + _PACKS_PER_SCAN + 1]
+            entries = self.entries[pack_bounds[0] : pack_bounds[-1]]
+            sample_costs = entries["tokens"] * np.int64(per_token) + entries["tiles"] * np.int64(per_tile)
+            pack_costs = segment_sums(sample_costs, np.diff(pack_bounds))
+            if pack_costs.max() >= highest_cost:
+                highest_cost = int(pack_costs.max())
+                costliest = first_pack + int(pack_costs.argmax())
+        return costliest
+
+    def largest(self, data: DataConfig) -> PackSize:
+        """Return the most tokens, tiles and supervised tokens of any pack, which need not be of the same pack.
+
+        A long plan is not scanned, and is taken to reach its limits.
+        """
+        if self.packs > _PACKS_PER_SCAN:
+            tiles = data.pack_tiles if any(self.totals["tiles"]) else 0
+            return PackSize(tokens=data.pack_tokens, tiles=tiles, supervised=data.pack_tokens)
+        samples_per_pack = np.diff(self._pack_bounds)
+        most = {field: int(segment_sums(self.entries[field], samples_per_pack).max()) for field in PackSize._fields}
+        return PackSize(**most)
+
+    def largest_sample(self, data: DataConfig) -> PackSize:
+        """Return the same for any one sample. In a plan that does not record it, a sample may fill a pack."""
+        if self._largest_sample:
+            return PackSize._make(self._largest_sample)
+        return self.largest(data)

@@ -1,26 +1,31 @@
-"""Writes the plan: mixes and packs the run in independent segments, on all cores, and deals the packs into steps."""
+"""Plans a whole stage before it trains: which samples make each pack, and which packs make each step.
 
-import json
-import math
+In come the sources' *entries* (from `index/pack_limits.py`): each sample's row, tokens and tiles, as integers.
+Out goes the plan, a folder that holds those entries in training order, with the bounds of packs and steps.
+
+A `Mixture` gives the order of an epoch's samples. That order is cut into *segments*, which are packed independently,
+on all cores, and written one after the other. Each *phase* of a curriculum has a mixture of its own.
+
+Next: `packer.py` groups a segment's samples into packs.
+"""
+
 from collections.abc import Generator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from internvl_train.config import Config, DataConfig, LossAverage
+from internvl_train.config import Config, DataConfig
 from internvl_train.config.recipe import default_packs_per_step
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.flop_cost import FlopCost
-from internvl_train.data.plan.loss_weights import sample_weights
 from internvl_train.data.plan.mixture import Mixture, apportion, epoch_counts
-from internvl_train.data.plan.packer import plan_packs
-from internvl_train.data.plan.plan import BOUND, PackSize
+from internvl_train.data.plan.packer import flatten_packs, plan_packs
+from internvl_train.data.plan.plan_writer import PlanWriter, open_plan_writer
 from internvl_train.data.tables import IntArray, Table, positions_by_value, segment_sums
 from internvl_train.distributed.workers import available_cores, map_in_processes
 from internvl_train.io.progress import progress
@@ -29,168 +34,180 @@ from internvl_train.io.progress import progress
 SAMPLES_PER_SEGMENT = 2**17
 _PARALLEL_FROM_SEGMENTS = 4
 _SAMPLES_FOR_AN_ESTIMATE = 1024
-
-
-class _Segment(NamedTuple):
-    # In the order of their packs.
-    entries: Table
-    positions: IntArray
-    pack_sizes: IntArray
-
-    def first_packs(self, count: int) -> "_Segment":
-        end = self.pack_sizes[:count].sum()
-        return _Segment(self.entries[:end], self.positions[:end], self.pack_sizes[:count])
-
-    def first_samples(self, packs: int) -> "_Segment":
-        """As if the segment ended where the packer opened one pack more than that, so no sample is passed over."""
-        if packs >= len(self.pack_sizes):
-            return self
-        opened_at = self.positions[self.pack_sizes.cumsum() - self.pack_sizes]
-        kept = self.positions < np.partition(opened_at, packs)[packs]
-        sizes = segment_sums(kept, self.pack_sizes)
-        return _Segment(self.entries[kept], self.positions[kept], sizes[sizes > 0])
-
-
-def _pack_segment(
-    sources: Sequence[EntryTable], data: DataConfig, cost: FlopCost | None, mixture: Mixture, positions: range
-) -> _Segment:
-    source_numbers, sample_numbers = mixture.draw(positions.start, positions.stop)
-    random = np.random.default_rng([mixture.seed, mixture.epoch, mixture.drawn_before.sum() + positions.start, 1])
-    entries = np.empty(len(positions), ENTRY)
-    for number, own in positions_by_value(source_numbers):
-        entries[own] = sources[number].draw(sample_numbers[own], random)
-    entries["source"] = source_numbers
-    limits = {"max_tokens": data.pack_tokens, "max_tiles": data.pack_tiles}
-    packs = list(plan_packs(entries["tokens"], entries["tiles"], cost=cost.of(entries) if cost else None, **limits))
-    order = np.fromiter(chain.from_iterable(packs), np.int64)
-    return _Segment(entries[order], positions.start + order, np.fromiter(map(len, packs), np.int64))
-
-
-def _pack_segments(
-    sources: Sequence[EntryTable], data: DataConfig, cost: FlopCost | None, mixture: Mixture, length: int
-) -> Generator[_Segment, None, None]:
-    first, *others = (
-        range(length)[start : start + SAMPLES_PER_SEGMENT] for start in range(0, length, SAMPLES_PER_SEGMENT)
-    )
-    pack = partial(_pack_segment, sources, data, cost, mixture)
-    yield pack(first)  # A short run needs no more, and no workers.
-    yield from map_in_processes(pack, others, available_cores() if len(others) >= _PARALLEL_FROM_SEGMENTS else 1)
-
-
-@dataclass
-class _Writer:
-    files: dict[str, BinaryIO]
-    packs_per_step: int
-    average: LossAverage
-    totals: dict[str, Table]
-    entries: int = 0
-    packs: int = 0
-    steps: int = 0
-    packs_in_open_step: int = 0
-    largest_sample: PackSize = field(default_factory=lambda: PackSize(0, 0, 0))
-
-    def add(self, segment: _Segment) -> None:
-        entries, count = segment.entries, len(segment.pack_sizes)
-        self.files["entries"].write(entries.tobytes())
-        self.write_bounds("packs", self.entries + segment.pack_sizes.cumsum())
-        step_ends = np.arange(self.packs_per_step - self.packs_in_open_step, count + 1, self.packs_per_step)
-        self.write_bounds("steps", self.packs + step_ends)
-        self.entries += len(entries)
-        self.packs += count
-        self.steps += len(step_ends)
-        self.packs_in_open_step = (self.packs_in_open_step + count) % self.packs_per_step
-        sizes = self.largest_sample._asdict().items()
-        self.largest_sample = PackSize(*(int(entries[key].max(initial=largest)) for key, largest in sizes))
-        amounts = {"samples": None, "weight": sample_weights(entries, self.average)}
-        for key, total in self.totals.items():
-            total += np.bincount(entries["source"], amounts[key] if key in amounts else entries[key], len(total))
-
-    def end_step(self) -> None:
-        if self.packs_in_open_step:
-            self.write_bounds("steps", [self.packs])
-            self.steps, self.packs_in_open_step = self.steps + 1, 0
-
-    def packs_until(self, step: int) -> int:
-        return (step - self.steps) * self.packs_per_step - self.packs_in_open_step
-
-    def write_bounds(self, table: str, bounds: IntArray | list[int]) -> None:
-        self.files[table].write(np.asarray(bounds, BOUND).tobytes())
+# A run of more samples or steps than this shows its progress, even if its epochs are short.
+_LONG_RUN = 10_000
+# It ends the seed of the frame counts, and keeps their random stream apart from others with the same numbers.
+_FRAME_STREAM = 1
 
 
 def write_plan(folder: Path, sources: Sequence[EntryTable], config: Config, cost: FlopCost) -> None:
-    data, train = config.data, config.train
+    """Plan the stage that the config describes, and write the plan into the folder."""
+    data = config.data
+    train = config.train
     sizes = [source.counts["entries"] for source in sources]
-    counts = epoch_counts(sizes, [data.sources[source.name].repeat_time for source in sources], data.balance == "sqrt")
-    packs_per_step = train.packs_per_step or default_packs_per_step(train.stage, _fewest_packs(sources, counts, data))
-    totals = {key: np.zeros(len(sources)) for key in ("samples", "tokens", "tiles", "supervised", "weight")}
-    with ExitStack() as stack:
-        files = {
-            table: stack.enter_context((folder / f"{table}.bin").open("wb")) for table in ("entries", "packs", "steps")
-        }
-        writer = _Writer(dict(files), packs_per_step, train.loss_average, totals)
-        writer.write_bounds("packs", [0])
-        writer.write_bounds("steps", [0])
-        # A step's only pack keeps no other waiting.
-        _write_run(writer, sources, counts, config, cost if packs_per_step > 1 else None)
-    header = {
-        "sources": [source.name for source in sources],
-        "packs_per_step": packs_per_step,
-        "largest_sample": writer.largest_sample,
-        "totals": {
-            key: (total if key == "weight" else total.astype(np.int64)).tolist() for key, total in totals.items()
-        },
-    }
-    (folder / "plan.json").write_text(json.dumps(header))
+    repeats = [data.sources[source.name].repeat_time for source in sources]
+    counts = epoch_counts(sizes, repeats, square_root=data.balance == "sqrt")
+    packs_per_step = train.packs_per_step
+    if not packs_per_step:
+        packs_per_step = default_packs_per_step(train.stage, _estimate_packs_per_epoch(sources, counts, data))
+
+    # A step's only pack keeps no other waiting, so its cost need not be evened.
+    packer = _SegmentPacker(sources, data, cost if packs_per_step > 1 else None)
+    phases = _phases(sources, counts, data)
+    with open_plan_writer(folder, [source.name for source in sources], packs_per_step, train.loss_average) as writer:
+        _write_run(writer, packer, phases, np.array(sizes), int(counts.sum()), config)
 
 
-def _fewest_packs(sources: Sequence[EntryTable], counts: IntArray, data: DataConfig) -> float:
-    """An estimate, for an epoch."""
-    tokens = tiles = 0.0
-    for source, count in zip(sources, counts, strict=True):
-        size, random = source.counts["entries"], np.random.default_rng(0)
-        entries = source.draw(random.choice(size, min(size, _SAMPLES_FOR_AN_ESTIMATE), replace=False), random)
-        tokens, tiles = tokens + count * entries["tokens"].mean(), tiles + count * entries["tiles"].mean()
-    return max(tokens / data.pack_tokens, tiles / data.pack_tiles)
+class _Phase(NamedTuple):
+    """A part of the run in which the sources' weights stay the same."""
 
-
-def _phases(sources: Sequence[EntryTable], counts: IntArray, data: DataConfig) -> list[tuple[float, IntArray]]:
-    """Where each phase ends, as a share of the run, and what a whole epoch would hold under its weights."""
-    weights = [[data.weight_of(source.name, phase) for source in sources] for phase in data.curriculum]
-    # A source with a tiny share can be left with no sample in an epoch, and still be all that a phase has.
-    mixes = [counts, *(apportion(int(counts.sum()), np.maximum(counts, 1) * own) for own in weights)]
-    return list(zip([*(phase.start for phase in data.curriculum), 1], mixes, strict=True))
+    # Where it ends, as a share of the run.
+    end: float
+    # How often each source would be drawn in a whole epoch under its weights.
+    counts: IntArray  # [sources]
 
 
 def _write_run(
-    writer: _Writer, sources: Sequence[EntryTable], counts: IntArray, config: Config, cost: FlopCost | None
+    writer: PlanWriter,
+    packer: "_SegmentPacker",
+    phases: Sequence[_Phase],
+    sizes: IntArray,
+    epoch_length: int,
+    config: Config,
 ) -> None:
-    """A run is measured in steps if it has `max_steps`, else in samples. A step never spans two epochs."""
-    max_steps, epoch_length = config.train.max_steps, int(counts.sum())
+    """Write packs, phase by phase and epoch by epoch, until the run is long enough. A step never spans two epochs.
+
+    The length of the run, and with it the end of each phase, is in steps if it has `max_steps`, and else in samples.
+    """
+    max_steps = config.train.max_steps
     run_length = max_steps or max(1, round(config.train.epochs * epoch_length))
-    sizes = np.array([source.counts["entries"] for source in sources])
-    epoch, drawn = 0, np.zeros_like(sizes)
 
-    def done() -> int:
-        return writer.steps if max_steps else writer.entries
+    def length_written() -> int:
+        return writer.steps if max_steps else writer.samples
 
-    with progress("Planning", run_length, visible=epoch_length > SAMPLES_PER_SEGMENT or run_length > 10_000) as report:
-        for share, mix in _phases(sources, counts, config.data):
-            end = round(share * run_length)
-            while done() < end:
-                mixture = Mixture(sizes, mix, config.seed, epoch, drawn)
-                length = int(min(epoch_length - drawn.sum(), math.inf if max_steps else end - done()))
-                with closing(_pack_segments(sources, config.data, cost, mixture, length)) as segments:
+    epoch = 0
+    drawn = np.zeros_like(sizes)  # How often each source has been drawn in this epoch.
+    shows_progress = epoch_length > SAMPLES_PER_SEGMENT or run_length > _LONG_RUN
+    with progress("Planning", run_length, visible=shows_progress) as report:
+        for phase in phases:
+            phase_end = round(phase.end * run_length)
+            # Each round goes on to the end of the epoch or to the end of the phase, whichever comes first.
+            while length_written() < phase_end:
+                mixture = Mixture(sizes, phase.counts, config.seed, epoch, drawn_before=drawn)
+                samples_to_draw = epoch_length - int(drawn.sum())
+                if not max_steps:
+                    samples_to_draw = min(samples_to_draw, phase_end - writer.samples)
+
+                with closing(packer.pack_segments(mixture, samples_to_draw)) as segments:
                     for segment in segments:
-                        if max_steps:
-                            cut = segment.first_packs if end == run_length else segment.first_samples
-                            segment = cut(writer.packs_until(end))
-                        writer.add(segment)
-                        report(done())
-                        if done() >= end:
+                        # Only packing shows how many samples a number of steps takes, so the excess is cut off here.
+                        if max_steps and phase_end == run_length:
+                            segment = segment.first_packs(writer.packs_until(phase_end))
+                        elif max_steps:
+                            segment = segment.until_packs_opened(writer.packs_until(phase_end))
+                        writer.add_packs(segment.entries, segment.samples_per_pack)
+                        report(length_written())
+                        if length_written() >= phase_end:
                             break
-                drawn = mixture.drawn_by(int(segment.positions.max()) + 1)
+
+                drawn = mixture.drawn_until(int(segment.positions.max()) + 1)
                 if drawn.sum() == epoch_length:
                     writer.end_step()
-                    epoch, drawn = epoch + 1, np.zeros_like(sizes)
+                    epoch += 1
+                    drawn = np.zeros_like(sizes)
         writer.end_step()
-        report(done())
+        report(length_written())
+
+
+class _Segment(NamedTuple):
+    """A stretch of the mixture, packed."""
+
+    # The samples pack by pack, and the position that each has in the mixture.
+    entries: Table  # [samples]
+    positions: IntArray  # [samples]
+    samples_per_pack: IntArray  # [packs]
+
+    def first_packs(self, packs: int) -> "_Segment":
+        """Return that many packs as they are. Samples that still waited in later packs are passed over."""
+        samples = self.samples_per_pack[:packs].sum()
+        return _Segment(self.entries[:samples], self.positions[:samples], self.samples_per_pack[:packs])
+
+    def until_packs_opened(self, packs: int) -> "_Segment":
+        """Return that many packs, as they were when the packer opened one more.
+
+        They hold exactly the samples before some position. So the next phase goes on there, and passes none over.
+        """
+        if packs >= len(self.samples_per_pack):
+            return self
+        pack_starts = self.samples_per_pack.cumsum() - self.samples_per_pack
+        opened_at = self.positions[pack_starts]
+        stop_position = np.partition(opened_at, packs)[packs]
+        is_kept = self.positions < stop_position
+        kept_per_pack = segment_sums(is_kept, self.samples_per_pack)
+        return _Segment(self.entries[is_kept], self.positions[is_kept], kept_per_pack[kept_per_pack > 0])
+
+
+@dataclass(frozen=True)
+class _SegmentPacker:
+    """Draws a mixture's entries from the sources, and packs them. Worker processes get a pickled copy."""
+
+    sources: Sequence[EntryTable]
+    data: DataConfig
+    # With it, the packs also cost about the same.
+    cost: FlopCost | None
+
+    def pack_segments(self, mixture: Mixture, samples: int) -> Generator[_Segment, None, None]:
+        """Yield the mixture's first so many samples, segment by segment."""
+        starts = range(0, samples, SAMPLES_PER_SEGMENT)
+        first, *others = (range(start, min(start + SAMPLES_PER_SEGMENT, samples)) for start in starts)
+        yield self.pack_segment(mixture, first)  # A short run needs no more, and no workers.
+        workers = available_cores() if len(others) >= _PARALLEL_FROM_SEGMENTS else 1
+        yield from map_in_processes(partial(self.pack_segment, mixture), others, workers)
+
+    def pack_segment(self, mixture: Mixture, positions: range) -> _Segment:
+        entries = self._draw_entries(mixture, positions)
+        packs = plan_packs(
+            entries["tokens"],
+            entries["tiles"],
+            max_tokens=self.data.pack_tokens,
+            max_tiles=self.data.pack_tiles,
+            cost=self.cost.of(entries) if self.cost else None,
+        )
+        order, samples_per_pack = flatten_packs(list(packs))
+        return _Segment(entries[order], positions.start + order, samples_per_pack)
+
+    def _draw_entries(self, mixture: Mixture, positions: range) -> Table:
+        """Return the entry at each of these positions of the mixture, with its videos' frame counts drawn."""
+        source_numbers, sample_numbers = mixture.draw(positions.start, positions.stop)
+        position_in_epoch = mixture.drawn_before.sum() + positions.start
+        rng = np.random.default_rng([mixture.seed, mixture.epoch, position_in_epoch, _FRAME_STREAM])
+        entries = np.empty(len(positions), ENTRY)
+        for source_number, in_source in positions_by_value(source_numbers):
+            entries[in_source] = self.sources[source_number].draw(sample_numbers[in_source], rng)
+        entries["source"] = source_numbers
+        return entries
+
+
+def _phases(sources: Sequence[EntryTable], counts: IntArray, data: DataConfig) -> list[_Phase]:
+    """Return the run's phases. The first has the plain mix, and lasts until the curriculum starts, if there is one."""
+    counts_by_phase = [counts]
+    for phase in data.curriculum:
+        weights = [data.weight_of(source.name, phase) for source in sources]
+        # A source with a tiny share can be left with no sample in an epoch, and still be all that a phase has.
+        counts_by_phase.append(apportion(int(counts.sum()), np.maximum(counts, 1) * weights))
+    ends = [*(phase.start for phase in data.curriculum), 1]
+    return [_Phase(end, phase_counts) for end, phase_counts in zip(ends, counts_by_phase, strict=True)]
+
+
+def _estimate_packs_per_epoch(sources: Sequence[EntryTable], counts: IntArray, data: DataConfig) -> float:
+    """Estimate, from some entries of each source, how many perfectly full packs an epoch would take."""
+    tokens = 0.0
+    tiles = 0.0
+    for source, count in zip(sources, counts, strict=True):
+        size = source.counts["entries"]
+        rng = np.random.default_rng(0)
+        numbers = rng.choice(size, min(size, _SAMPLES_FOR_AN_ESTIMATE), replace=False)
+        entries = source.draw(numbers, rng)
+        tokens += count * entries["tokens"].mean()
+        tiles += count * entries["tiles"].mean()
+    return max(tokens / data.pack_tokens, tiles / data.pack_tiles)

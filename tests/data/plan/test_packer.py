@@ -1,3 +1,5 @@
+"""Tests that packs keep to their limits, are nearly full, and cost about the same."""
+
 import numpy as np
 import pytest
 
@@ -7,11 +9,16 @@ from internvl_train.data import plan_packs
 
 @pytest.mark.parametrize("seed", range(90))
 def test_every_sample_is_packed_once_within_the_limits(seed):
-    draws = np.random.default_rng(seed)
-    max_tokens, max_tiles, count = draws.integers(10, 500), draws.integers(1, 20), draws.integers(0, 600)
-    tokens = draws.integers(1, max_tokens // draws.integers(1, 8) + 1, count)
-    tiles = draws.integers(0, max_tiles + 1, count) * (draws.random(count) < draws.random())
-    cost = [None, tokens**2 + 50 * tiles, draws.lognormal(0, 2, count) * (tiles > 0)][seed % 3]
+    rng = np.random.default_rng(seed)
+    max_tokens = rng.integers(10, 500)
+    max_tiles = rng.integers(1, 20)
+    count = rng.integers(0, 600)
+    tokens = rng.integers(1, max_tokens // rng.integers(1, 8) + 1, count)
+    tiles = rng.integers(0, max_tiles + 1, count)
+    has_images = rng.random(count) < rng.random()
+    tiles[~has_images] = 0
+    kinds_of_cost = [None, tokens**2 + 50 * tiles, np.where(tiles > 0, rng.lognormal(0, 2, count), 0)]
+    cost = kinds_of_cost[seed % len(kinds_of_cost)]
     packs = list(plan_packs(tokens, tiles, max_tokens=max_tokens, max_tiles=max_tiles, cost=cost))
     assert sorted(sample for pack in packs for sample in pack) == list(range(count))
     assert all(0 < tokens[pack].sum() <= max_tokens and tiles[pack].sum() <= max_tiles for pack in packs)
@@ -25,9 +32,10 @@ def test_a_sample_goes_to_the_fullest_pack_that_takes_it():
 @pytest.mark.parametrize("tokens_per_tile", [16, 256])
 @pytest.mark.parametrize("text_share", [0, 0.001, 0.5])
 def test_packs_are_nearly_full_whichever_limit_binds(tokens_per_tile, text_share):
-    draws = np.random.default_rng(0)
-    tiles = draws.choice([1, 3, 7, 13], 10_000) * (draws.random(10_000) >= text_share)
-    tokens = tiles * tokens_per_tile + draws.lognormal(5, 1.3, 10_000).clip(5, 8000).astype(int)
+    rng = np.random.default_rng(0)
+    tiles = rng.choice([1, 3, 7, 13], 10_000)
+    tiles[rng.random(10_000) < text_share] = 0
+    tokens = tiles * tokens_per_tile + rng.lognormal(5, 1.3, 10_000).clip(5, 8000).astype(int)
     packs = list(plan_packs(tokens, tiles, max_tokens=16384, max_tiles=48))
     assert len(packs) < 1.03 * max(tokens.sum() / 16384, tiles.sum() / 48)
 
@@ -50,13 +58,15 @@ def test_a_pack_that_nothing_fits_into_does_not_wait_for_the_end(size):
 @pytest.mark.parametrize("mix", MIXES)
 def test_a_compute_budget_evens_the_ranks_without_sorting(mix, per_tile, per_token, per_pair):
     entries = sample_sizes(mix, 30_000)
-    tokens, tiles = entries["tokens"].astype(float), entries["tiles"]
+    tokens = entries["tokens"].astype(float)
+    tiles = entries["tiles"]
     cost = per_tile * tiles + per_token * tokens + per_pair * tokens**2
     packs = list(plan_packs(entries["tokens"], tiles, max_tokens=16384, max_tiles=48, cost=cost))
     assert len(packs) <= 1.04 * max(tokens.sum() / 16384, tiles.sum() / 48)
     costs = np.array([cost[pack].sum() for pack in packs])
     for ranks in (64, 512):
-        assert costs.mean() / np.mean([costs[at : at + ranks].max() for at in range(0, len(costs), ranks)]) >= 0.98
+        costliest_by_step = [costs[first : first + ranks].max() for first in range(0, len(costs), ranks)]
+        assert costs.mean() / np.mean(costliest_by_step) >= 0.98
     assert all(tokens[pack].sum() <= 16384 and tiles[pack].sum() <= 48 for pack in packs)
     order = np.concatenate(packs)
     assert sorted(order) == list(range(len(entries)))
@@ -72,11 +82,14 @@ def test_samples_that_are_alike_keep_their_full_packs():
 
 def test_the_unit_of_cost_does_not_matter():
     entries = sample_sizes("sft", 2000)
-    tokens, limits = entries["tokens"], {"max_tokens": 16384, "max_tiles": 48}
-    small, large = (
-        list(plan_packs(tokens, entries["tiles"], cost=tokens * unit, **limits)) for unit in (2**-40, 2.0**60)
-    )
-    assert small == large != list(plan_packs(tokens, entries["tiles"], **limits))
+    tokens = entries["tokens"]
+
+    def packs_at(cost):
+        return list(plan_packs(tokens, entries["tiles"], max_tokens=16384, max_tiles=48, cost=cost))
+
+    in_small_units = packs_at(tokens * 2**-40)
+    assert in_small_units == packs_at(tokens * 2.0**60)
+    assert in_small_units != packs_at(None)
 
 
 @pytest.mark.parametrize("cost", [[1], [1, -1], [1, np.nan]])

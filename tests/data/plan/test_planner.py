@@ -1,3 +1,5 @@
+"""Tests whole plans: their mix, their curriculum and their length."""
+
 import numpy as np
 import pytest
 
@@ -10,20 +12,22 @@ CURRICULUM = [{"start": 0, "weights": {"gold": 0}}, {"start": 0.8, "weights": {"
 
 @pytest.fixture
 def sources(tmp_path):
-    draws = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
 
     def source(name, size, **settings):
-        rows = [row("?", "x" * draws.integers(1, 60)) for _ in range(size)]
+        rows = [row("?", "x" * rng.integers(1, 60)) for _ in range(size)]
         return write_source(tmp_path / f"{name}.jsonl", rows, system_prompt="", **settings)
 
     return {"a": source("a", 1200, category="web"), "b": source("b", 600, category="web"), "gold": source("gold", 200)}
 
 
 def plan_of(folder, sources, *overrides, **data):
-    return prepare_all(folder, sources, "train.packs_per_step=4", *overrides, data={"pack_tokens": 300} | data)[1].plan
+    _, reader = prepare_all(folder, sources, "train.packs_per_step=4", *overrides, data={"pack_tokens": 300} | data)
+    return reader.plan
 
 
 def shares(entries):
+    """Return each source's share of the entries."""
     return np.bincount(entries["source"], minlength=3) / len(entries)
 
 
@@ -36,9 +40,8 @@ def test_every_stretch_of_a_run_holds_the_mix(tmp_path, sources):
 
 def test_square_root_balancing(tmp_path, sources):
     roots = np.sqrt([1200, 600, 200])
-    assert plan_of(tmp_path, sources, balance="sqrt").totals["samples"] == pytest.approx(
-        2000 * roots / roots.sum(), abs=1
-    )
+    plan = plan_of(tmp_path, sources, balance="sqrt")
+    assert plan.totals["samples"] == pytest.approx(2000 * roots / roots.sum(), abs=1)
 
 
 @pytest.mark.parametrize("epochs", [1, 2.5])
@@ -48,15 +51,17 @@ def test_a_curriculum_changes_the_mix_and_keeps_the_runs_size(tmp_path, sources,
     assert len(late) == 400 * epochs
     assert shares(early) == pytest.approx([2 / 3, 1 / 3, 0], abs=0.003)
     assert shares(late) == pytest.approx([0, 1 / 3, 2 / 3], abs=0.003)
-    assert sum(plan.packs_in(step + 1) < 4 for step in range(plan.steps)) <= np.ceil(epochs)
+    short_steps = [step for step in range(1, plan.steps + 1) if plan.packs_in(step) < 4]
+    assert len(short_steps) <= np.ceil(epochs)
 
 
 @pytest.mark.parametrize("steps", [10, 50, 300])
 def test_under_max_steps_a_phase_starts_at_its_step(tmp_path, sources, steps):
     plan = plan_of(tmp_path, sources, f"train.max_steps={steps}", curriculum=CURRICULUM)
     assert plan.steps == steps
-    assert shares(plan.entries_of_steps(1, steps * 8 // 10))[2] == 0
-    assert shares(plan.entries_of_steps(steps * 8 // 10 + 1, steps))[0] == 0
+    last_early_step = steps * 8 // 10
+    assert shares(plan.entries_of_steps(1, last_early_step))[plan.sources.index("gold")] == 0
+    assert shares(plan.entries_of_steps(last_early_step + 1, steps))[plan.sources.index("a")] == 0
 
 
 @pytest.mark.parametrize("length", ["epochs=1", "max_steps=60"])

@@ -1,4 +1,12 @@
-"""A pack is a micro-batch: the samples of one forward pass, end to end, without padding."""
+"""Defines the pack, which is a micro-batch: the samples of one forward pass, end to end, without padding.
+
+In come loaded samples, each with its token ids, labels and tiles. Out goes a `Pack`, which is all that the model and
+the objective get. A planned pack that is too large to run at once is built as several smaller `Pack`s, its *passes*.
+
+Next: `train/step.py` runs each pack forward and backward.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,52 +29,74 @@ from internvl_train.data.sources.skipped import SkippedRow
 from internvl_train.data.tables import Table
 
 
-class PackFormat(NamedTuple):
-    """What all packs of a stage have in common."""
+def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin: PassOrigin | None = None) -> Pack:
+    """Lay the samples end to end. Without an `origin` they are a whole pack, with a seed of 0."""
+    if samples:
+        lengths = tuple(len(sample.ids) for sample in samples)
+        ids = torch.cat([sample.ids for sample in samples])
+        labels = torch.cat([sample.labels for sample in samples])
+    else:
+        # Every rank must run the model equally often, so a blank pack is one unsupervised token.
+        lengths = (1,)
+        ids = torch.tensor([pack_format.filler_token_id])
+        labels = torch.tensor([UNSUPERVISED])
 
-    tile: TileShape
-    image_token_id: int
-    # Any other token. A pack without samples is made of it.
-    filler_token_id: int
-    loss_average: LossAverage
+    no_tiles = torch.empty(0, 3, pack_format.tile.size, pack_format.tile.size, dtype=torch.uint8)
+    tiles = join_tiles([no_tiles, *(picture_tiles for sample in samples for picture_tiles in sample.tiles)])
+    image_positions = (ids == pack_format.image_token_id).nonzero()[:, 0]
 
+    target_positions = (labels != UNSUPERVISED).nonzero()[:, 0]
+    # A sample's first token is never supervised, so the position before a target is in the same sample.
+    predicting_positions = target_positions - 1
+    entries = np.array([sample.entry for sample in samples], ENTRY)
+    weights = token_weights(entries, pack_format.loss_average).repeat(entries["supervised"])
 
-class LoadedSample(NamedTuple):
-    entry: np.void
-    ids: Tensor  # [tokens]
-    labels: Tensor  # [tokens], UNSUPERVISED where a token is no target
-    tiles: list[Tensor]  # each [tiles, 3, size, size], uint8
-
-
-class PassOrigin(NamedTuple):
-    """Where a pass lies in the pack that was planned, so that splitting a pack changes none of its random choices."""
-
-    seed: int
-    pass_number: int
-    # How many tiles the whole pack has, and the places of this pass's tiles among them.
-    whole_tiles: int
-    tile_places: tuple[int, ...]
+    run_positions, shared_prefix_index = find_shortcuts(lengths, ids, image_positions, predicting_positions)
+    if origin is None:
+        origin = PassOrigin(seed=0, pass_number=0, whole_tiles=len(tiles), tile_places=tuple(range(len(tiles))))
+    return Pack(
+        input_ids=ids,
+        position_ids=torch.cat([torch.arange(length) for length in lengths]),
+        cu_seqlens=torch.tensor([0, *lengths]).cumsum(dim=0, dtype=torch.int32),
+        tiles=tiles,
+        image_positions=image_positions,
+        predicting_positions=predicting_positions,
+        targets=labels[target_positions],
+        weights=torch.from_numpy(weights).float(),
+        run_positions=run_positions,
+        shared_prefix_index=shared_prefix_index,
+        lengths=lengths,
+        entries=entries,
+        origin=origin,
+    )
 
 
 @dataclass(frozen=True)
 class Pack:
+    """The tensors of one forward pass. `build_pack` makes every one, also for trials and benchmarks."""
+
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens], from 0 in each sample
     cu_seqlens: Tensor  # [samples + 1], int32
     tiles: Tensor  # [tiles, 3, size, size], uint8
+    # Where the ViT's outputs go among the tokens.
     image_positions: Tensor  # [tiles * tokens per tile]
-    predicting_positions: Tensor  # [supervised], each just before its target
+    # For each supervised token: the position just before it, which predicts it, its id, and its weight in the loss.
+    predicting_positions: Tensor  # [supervised]
     targets: Tensor  # [supervised]
     weights: Tensor  # [supervised], fp32
-    # The positions that the LLM must run, and the one among those that stands for each position. See `shortcuts`.
-    run_positions: Tensor | None  # [rows]
+    # The positions that the LLM must run, and for each position the index of the one among those that stands for it.
+    # Both are None if it runs them all. See `shared_prefixes.py`.
+    run_positions: Tensor | None  # [tokens that are run]
     shared_prefix_index: Tensor | None  # [tokens]
 
-    # The rest stays on the host.
+    # The fields below stay on the host.
+    # How many tokens each sample has.
     lengths: tuple[int, ...]
-    # The samples that were loaded. A blank pack, which only keeps a rank in step, has none.
+    # The plan's record of each sample that was loaded. A blank pack, which only keeps a rank in step, has none.
     entries: Table
     origin: PassOrigin
+    # The samples that were planned for the pack, and failed to load.
     skipped: Sequence[SkippedRow] = ()
 
     @property
@@ -75,90 +105,96 @@ class Pack:
 
     @property
     def size(self) -> PackSize:
-        return PackSize(len(self.input_ids) if self.samples else 0, len(self.tiles), len(self.targets))
+        """Return what the pack holds. The filler token of a blank pack does not count."""
+        tokens = len(self.input_ids) if self.samples else 0
+        return PackSize(tokens, tiles=len(self.tiles), supervised=len(self.targets))
 
     @property
     def tokens_not_run(self) -> int:
+        """Count the tokens that the LLM can leave out."""
         return 0 if self.run_positions is None else len(self.input_ids) - len(self.run_positions)
 
     def pin_memory(self) -> Self:
-        """torch's DataLoader calls this."""
+        """Return the pack in pinned memory. torch's DataLoader calls this."""
         return self._with_tensors(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> Self:
-        """On a GPU the tensors are copied beside the work on the pack before, which the host is ahead of."""
+        """Return the pack on the device.
+
+        The host runs ahead of a GPU, so the copy goes on a second stream, beside the work on the pack before.
+        """
         if device.type != "cuda":
             return self._with_tensors(lambda tensor: tensor.to(device))
-        copying = _copying_stream(device)
-        computing = torch.cuda.current_stream(device)
+        copy_stream = _copy_stream(device)
+        compute_stream = torch.cuda.current_stream(device)
 
         def copy(tensor: Tensor) -> Tensor:
             on_device = tensor.to(device, non_blocking=True)
-            on_device.record_stream(computing)  # Or the next pack could be given its memory too early.
+            # Without this, the next pack could be given the tensor's memory too early.
+            on_device.record_stream(compute_stream)
             return on_device
 
-        with torch.cuda.stream(copying):
+        with torch.cuda.stream(copy_stream):
             pack = self._with_tensors(copy)
-        computing.wait_stream(copying)
+        compute_stream.wait_stream(copy_stream)
         return pack
 
-    def _with_tensors(self, change: Callable[[Tensor], Tensor]) -> Self:
-        changed: dict[str, Any] = {
-            name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
+    def _with_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        tensors: dict[str, Any] = {
+            name: function(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
-        return replace(self, **changed)
+        return replace(self, **tensors)
 
 
-@cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+class LoadedSample(NamedTuple):
+    """One sample as tensors, ready to go into a pack."""
+
+    # Its record in the plan, an `ENTRY`.
+    entry: np.void
+    ids: Tensor  # [tokens]
+    labels: Tensor  # [tokens], UNSUPERVISED where a token is no target
+    tiles: list[Tensor]  # for each image or frame [tiles, 3, size, size], uint8
 
 
-def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin: PassOrigin | None = None) -> Pack:
-    """Lay the samples end to end. Without an `origin` they are a whole pack, with a seed of 0."""
-    entries = np.array([sample.entry for sample in samples], ENTRY)
-    # Every rank must run the model equally often, so a blank pack is one unsupervised token.
-    ids_by_sample = [sample.ids for sample in samples] or [torch.tensor([pack_format.filler_token_id])]
-    lengths = tuple(map(len, ids_by_sample))
-    ids = torch.cat(ids_by_sample)
-    labels = torch.cat([sample.labels for sample in samples] or [torch.tensor([UNSUPERVISED])])
-    no_tiles = torch.empty(0, 3, pack_format.tile.size, pack_format.tile.size, dtype=torch.uint8)
-    tiles = join_tiles([no_tiles, *(group for sample in samples for group in sample.tiles)])
-    image_positions = (ids == pack_format.image_token_id).nonzero()[:, 0]
-    # A sample's first token is never supervised, so the position before a target is in the same sample.
-    target_positions = (labels != UNSUPERVISED).nonzero()[:, 0]
-    weights = token_weights(entries, pack_format.loss_average).repeat(entries["supervised"])
-    run_positions, shared_prefix_index = find_shortcuts(lengths, ids, image_positions, target_positions - 1)
-    return Pack(
-        input_ids=ids,
-        position_ids=torch.cat([torch.arange(length) for length in lengths]),
-        cu_seqlens=torch.tensor([0, *lengths]).cumsum(dim=0, dtype=torch.int32),
-        tiles=tiles,
-        image_positions=image_positions,
-        predicting_positions=target_positions - 1,
-        targets=labels[target_positions],
-        weights=torch.from_numpy(weights).float(),
-        run_positions=run_positions,
-        shared_prefix_index=shared_prefix_index,
-        lengths=lengths,
-        entries=entries,
-        origin=origin or PassOrigin(0, 0, len(tiles), tuple(range(len(tiles)))),
-    )
+class PackFormat(NamedTuple):
+    """What all packs of a stage have in common."""
+
+    tile: TileShape
+    image_token_id: int
+    # Any other token will do. A pack without samples is made of it.
+    filler_token_id: int
+    loss_average: LossAverage
+
+
+class PassOrigin(NamedTuple):
+    """Where a pass lies in the pack that was planned, so that splitting a pack changes none of its random choices."""
+
+    seed: int
+    pass_number: int
+    # How many tiles the whole pack has, and the indices of this pass's tiles among them.
+    whole_tiles: int
+    tile_places: tuple[int, ...]
 
 
 def build_passes(
-    samples: Mapping[int, LoadedSample], groups: Sequence[Sequence[int]], pack_format: PackFormat, seed: int
+    samples: Mapping[int, LoadedSample], samples_by_pass: Sequence[Sequence[int]], pack_format: PackFormat, seed: int
 ) -> list[Pack]:
-    """Build a pack for each group of sample numbers. A number that `samples` lacks failed to load, and is left out."""
-    tile_places = {}
-    whole_tiles = 0
+    """Build a `Pack` for each list of sample numbers. A number that `samples` lacks failed to load, and is left out."""
+    tiles_by_sample = {}
+    tile_count = 0
     for number, sample in samples.items():
-        tile_places[number] = range(whole_tiles, whole_tiles + sample.entry["tiles"])
-        whole_tiles += len(tile_places[number])
+        tiles_by_sample[number] = range(tile_count, tile_count + sample.entry["tiles"])
+        tile_count += len(tiles_by_sample[number])
+
     passes = []
-    for pass_number, group in enumerate(groups):
-        loaded = [number for number in group if number in samples]
-        places = tuple(place for number in loaded for place in tile_places[number])
-        origin = PassOrigin(seed, pass_number, whole_tiles, places)
-        passes.append(build_pack([samples[number] for number in loaded], pack_format, origin))
+    for pass_number, planned_numbers in enumerate(samples_by_pass):
+        numbers = [number for number in planned_numbers if number in samples]
+        tiles_of_pass = tuple(tile for number in numbers for tile in tiles_by_sample[number])
+        origin = PassOrigin(seed, pass_number, tile_count, tiles_of_pass)
+        passes.append(build_pack([samples[number] for number in numbers], pack_format, origin))
     return passes
+
+
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

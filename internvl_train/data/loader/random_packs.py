@@ -1,4 +1,4 @@
-"""Samples of given sizes with random content, for trials, checks, memory traces and benchmarks."""
+"""Makes samples of given sizes with random content, for trials, checks, memory traces and benchmarks."""
 
 from collections.abc import Sequence
 
@@ -10,31 +10,41 @@ from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_pack
 from internvl_train.data.plan.plan import PackSize
 
+# A sample needs a target, and a token before it that predicts it.
+_FEWEST_TOKENS = 2
+
+
+def random_pack(sizes: Sequence[PackSize], pack_format: PackFormat, vocabulary: int) -> Pack:
+    """Return a pack with one random sample for each size. Its token ids are below `vocabulary`."""
+    return build_pack(random_samples(sizes, pack_format, vocabulary), pack_format)
+
 
 def random_samples(
     sizes: Sequence[PackSize], pack_format: PackFormat, vocabulary: int, seed: int = 0
 ) -> list[LoadedSample]:
-    """Each sample is one token, the image tokens, and then text that ends in the targets.
+    """Return a sample for each size: one token, the image tokens, and then text that ends in the targets.
 
-    Tiles and targets that its tokens have no room for are left out.
+    Tiles and targets that a sample's tokens have no room for are left out.
     """
-    random = np.random.default_rng(seed)
-    samples = []
-    for tokens, tiles, supervised in sizes:
-        entry = np.zeros(1, ENTRY)[0]
-        entry["tokens"] = tokens = max(2, tokens)
-        entry["tiles"] = tiles = min(tiles, (tokens - 1) // pack_format.tile.tokens)
-        entry["supervised"] = supervised = max(1, min(supervised, tokens - 1))
-        ids = random.integers(vocabulary, size=tokens)
-        ids[ids == pack_format.image_token_id] = pack_format.filler_token_id
-        ids[1 : 1 + tiles * pack_format.tile.tokens] = pack_format.image_token_id
-        labels = ids.copy()
-        labels[: tokens - supervised] = UNSUPERVISED
-        pixels = random.integers(256, size=(tiles, pack_format.tile.size, pack_format.tile.size, 3), dtype=np.uint8)
-        tile_groups = [torch.from_numpy(pixels).permute(0, 3, 1, 2)]
-        samples.append(LoadedSample(entry, torch.from_numpy(ids), torch.from_numpy(labels), tile_groups))
-    return samples
+    rng = np.random.default_rng(seed)
+    return [_random_sample(size, pack_format, vocabulary, rng) for size in sizes]
 
 
-def random_pack(sizes: Sequence[PackSize], pack_format: PackFormat, vocabulary: int) -> Pack:
-    return build_pack(random_samples(sizes, pack_format, vocabulary), pack_format)
+def _random_sample(size: PackSize, pack_format: PackFormat, vocabulary: int, rng: np.random.Generator) -> LoadedSample:
+    tile = pack_format.tile
+    tokens = max(_FEWEST_TOKENS, size.tokens)
+    tiles = min(size.tiles, (tokens - 1) // tile.tokens)
+    supervised = max(1, min(size.supervised, tokens - 1))
+    entry = np.zeros(1, ENTRY)[0]
+    entry["tokens"] = tokens
+    entry["tiles"] = tiles
+    entry["supervised"] = supervised
+
+    ids = rng.integers(vocabulary, size=tokens)
+    ids[ids == pack_format.image_token_id] = pack_format.filler_token_id
+    ids[1 : 1 + tiles * tile.tokens] = pack_format.image_token_id
+    labels = ids.copy()
+    labels[: tokens - supervised] = UNSUPERVISED
+    pixels = rng.integers(256, size=(tiles, tile.size, tile.size, 3), dtype=np.uint8)
+    tile_tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2)  # [tiles, 3, size, size]
+    return LoadedSample(entry, torch.from_numpy(ids), torch.from_numpy(labels), [tile_tensor])

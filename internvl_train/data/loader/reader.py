@@ -1,4 +1,13 @@
-"""Reads the plan's packs. A pack is a function of its step and slot, so a reader holds no state."""
+"""Loads the packs that the plan describes. This is where training first touches pixels.
+
+In come a step and a *slot*, which is a pack's position in that step. The plan gives the pack's *entries*: for each
+sample, its row and the integers that say how much of it trains. Out goes the pack as tensors, in one `Pack`, or in
+several *passes* if it is too large to run at once.
+
+A pack, with every random choice made for it, is a function of its step and slot. So a reader holds no state.
+
+Next: `rendering.py` turns each sample into token ids and tiles.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -9,70 +18,107 @@ from internvl_train.config import Config
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_passes
-from internvl_train.data.loader.passes import Groups, PackSplitter
+from internvl_train.data.loader.passes import PackSplitter, SamplesByPass
 from internvl_train.data.loader.rendering import Rendered, Rendering, render
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.plan import Plan
 from internvl_train.errors import BadSample, RowFault
 
+# A pack's seed, which the model's random choices start from, is a non-negative int64.
+_SEED_LIMIT = 2**63
+
 
 @dataclass
 class PackReader:
+    """A map-style data set of packs: `reader[step, slot]`."""
+
     plan: Plan
+    # The sources' indexes, by name.
     indexes: dict[str, SourceIndex]
     config: Config
     chat: ChatFormat
     tile: TileShape
-    # Without one, every pack is a single pass.
+    # Without a splitter, every pack is a single pass.
     splitter: PackSplitter | None = None
     world_size: int = 1
 
-    @property
-    def pack_format(self) -> PackFormat:
-        return PackFormat(self.tile, self.chat.image_context_id, self.chat.turn_end_id, self.config.train.loss_average)
-
-    def __getitem__(self, place: tuple[int, int]) -> list[Pack]:
+    def __getitem__(self, step_and_slot: tuple[int, int]) -> list[Pack]:
         """Return the passes of the pack at that step and slot. The first lists the samples that failed to load."""
-        step, slot = place
-        random = np.random.default_rng([self.config.seed, int(self.config.train.stage * 10), step, slot])
-        seed = int(random.integers(2**63))
+        step, slot = step_and_slot
+        stage_number = int(self.config.train.stage * 10)  # A seed takes only integers, and there is a stage 1.5.
+        rng = np.random.default_rng([self.config.seed, stage_number, step, slot])
+        pack_seed = int(rng.integers(_SEED_LIMIT))
+
         samples = {}
         skipped = []
         for number, entry in enumerate(self.plan.pack_entries(step, slot)):
             try:
-                rendered = self.load(entry, random)
+                rendered = self.load(entry, rng)
             except BadSample as error:
                 skipped.append(self.index_of(entry).skip(int(entry["row"]), error))
                 continue
-            ids, labels = torch.tensor(rendered.text.ids), torch.tensor(rendered.text.labels)
-            samples[number] = LoadedSample(entry, ids, labels, [picture.tiles for picture in rendered.pictures])
-        first, *others = build_passes(samples, self._groups(step, slot), self.pack_format, seed)
-        return [replace(first, skipped=skipped), *others]
+            samples[number] = LoadedSample(
+                entry=entry,
+                ids=torch.tensor(rendered.text.ids),
+                labels=torch.tensor(rendered.text.labels),
+                tiles=[picture.tiles for picture in rendered.pictures],
+            )
 
-    def _groups(self, step: int, slot: int) -> Groups:
+        passes = build_passes(samples, self._samples_by_pass(step, slot), self.pack_format, pack_seed)
+        passes[0] = replace(passes[0], skipped=skipped)
+        return passes
+
+    def load(self, entry: np.void, rng: np.random.Generator) -> Rendered:
+        """Read an entry's row, and render the part that the entry keeps. Raise `BadSample` if it is not as planned."""
+        index = self.index_of(entry)
+        sample = index.read(int(entry["row"]))
+        if sample.is_document:
+            piece = range(entry["start"], entry["stop"])
+        else:
+            piece = None
+            sample = sample.first_answers(int(entry["stop"]))
+        settings = Rendering(
+            tiles_per_image=int(entry["tiles_per_image"]),
+            frames=int(entry["frames"]),
+            timestamps=bool(entry["timestamps"]),
+            augment=index.source.data_augment,
+            piece=piece,
+        )
+        rendered = render(sample, settings, self.chat, self.tile, rng)
+        if not _is_as_planned(rendered, entry):
+            raise BadSample("the row or its image has changed since it was indexed", RowFault.CHANGED)
+        return rendered
+
+    def index_of(self, entry: np.void) -> SourceIndex:
+        """Return the index of the entry's source."""
+        return self.indexes[self.plan.sources[entry["source"]]]
+
+    @property
+    def pack_format(self) -> PackFormat:
+        return PackFormat(
+            tile=self.tile,
+            image_token_id=self.chat.image_context_id,
+            filler_token_id=self.chat.turn_end_id,
+            loss_average=self.config.train.loss_average,
+        )
+
+    def _samples_by_pass(self, step: int, slot: int) -> SamplesByPass:
+        """Return, for each pass of the pack, the numbers of its samples."""
         entries = self.plan.pack_entries(step, slot)
         if self.splitter is None:
             return [list(range(len(entries)))]
         if not self.splitter.in_lockstep:
             return self.splitter.split(entries)
+        # Ranks take the slots in turn, and those that run their packs side by side need equally many passes.
         first_slot = slot - slot % self.world_size
         side_by_side = [self.plan.pack_entries(step, first_slot + rank) for rank in range(self.world_size)]
         return self.splitter.split(entries, side_by_side)
 
-    def index_of(self, entry: np.void) -> SourceIndex:
-        return self.indexes[self.plan.sources[entry["source"]]]
 
-    def load(self, entry: np.void, random: np.random.Generator) -> Rendered:
-        index = self.index_of(entry)
-        sample = index.read(int(entry["row"]))
-        piece = range(entry["start"], entry["stop"]) if sample.is_document else None
-        sample = sample if piece else sample.first_answers(int(entry["stop"]))
-        tiles_per_image, frames, timestamps = entry[["tiles_per_image", "frames", "timestamps"]].item()
-        how = Rendering(tiles_per_image, frames, bool(timestamps), index.source.data_augment, piece)
-        rendered = render(sample, how, self.chat, self.tile, random)
-        # Timestamps are planned at their longest.
-        tokens = entry["tokens"] if timestamps else len(rendered.text.ids)
-        found = (tokens, sum(len(picture.tiles) for picture in rendered.pictures), rendered.text.supervised)
-        if found != entry[["tokens", "tiles", "supervised"]].item():
-            raise BadSample("the row or its image has changed since it was indexed", RowFault.CHANGED)
-        return rendered
+def _is_as_planned(rendered: Rendered, entry: np.void) -> bool:
+    """Tell whether the sample has the tiles, the supervised tokens and the tokens that its entry says."""
+    tiles = sum(len(picture.tiles) for picture in rendered.pictures)
+    if tiles != entry["tiles"] or rendered.text.supervised != entry["supervised"]:
+        return False
+    # Timestamps are planned at their longest, so a sample that has them may come out shorter.
+    return bool(entry["timestamps"] or len(rendered.text.ids) == entry["tokens"])

@@ -1,4 +1,11 @@
-"""A sample as the model gets it: token ids, labels and uint8 tiles."""
+"""Turns one sample into what the model gets: token ids, labels and uint8 tiles.
+
+In come a `Sample`, and how many tiles and frames it may have. Its images and videos are decoded and cut into tiles.
+Its text is tokenized into an *outline*, in which each image or frame is an empty `<img></img>`, and each of those is
+then filled with the context tokens of its tiles. Training and generation both render their samples here.
+
+Next: `pack.py` lays the rendered samples of a pack end to end.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from internvl_train.data.index.tokenizing import ChatFormat, Encoded
+from internvl_train.data.index.tokenizing import ChatFormat, TokenizedText
 from internvl_train.data.media.frames import choose_frames, frame_label
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.tile_grids import TileShape, tile_grid
@@ -16,56 +23,92 @@ from internvl_train.data.sources.sample import File, Sample, Video
 from internvl_train.errors import BadSample, RowFault
 
 
-class Picture(NamedTuple):
-    """An image or a frame."""
+@dataclass(frozen=True)
+class Rendering:
+    """The settings that one sample is rendered with. In training, the plan has decided them."""
 
+    # The most tiles that the grid of each image may have.
+    tiles_per_image: int
+    # How many frames each video gives, and whether their labels show their times.
+    frames: int = 0
+    timestamps: bool = False
+    augment: bool = False
+    # For a document, the positions in its outline that are kept after its header.
+    piece: range | None = None
+
+
+class Picture(NamedTuple):
+    """An image or a video frame, cut into tiles."""
+
+    # The grid comes row by row. A thumbnail follows if it has more than one tile.
     tiles: Tensor  # [tiles, 3, size, size], uint8
     columns: int
 
 
 class Rendered(NamedTuple):
-    text: Encoded
+    """A sample's tokens, and its pictures in the order in which the tokens refer to them."""
+
+    text: TokenizedText
     pictures: list[Picture]
 
 
-@dataclass(frozen=True)
-class Rendering:
-    tiles_per_image: int
-    # For each video.
-    frames: int = 0
-    timestamps: bool = False
-    augment: bool = False
-    # The tokens of a document's outline that are kept after its header.
-    piece: range | None = None
-
-
 def render(
-    sample: Sample, how: Rendering, chat: ChatFormat, tile: TileShape, random: np.random.Generator | None = None
+    sample: Sample, settings: Rendering, chat: ChatFormat, tile: TileShape, rng: np.random.Generator | None = None
 ) -> Rendered:
-    """Without `random`, a video's frames are evenly spaced and nothing is augmented."""
+    """Load the sample's pictures and tokenize it. Without `rng`, frames are evenly spaced and nothing is augmented."""
+    if sample.videos and not settings.frames:
+        raise BadSample("the row has changed since it was indexed", RowFault.CHANGED)
+
+    # Videos come first, because the labels of the chosen frames are part of the text.
+    sample, frames = _load_videos(sample, settings, tile, rng)
+    outline = chat.outline(sample)
+    media = sample.media
+    if settings.piece is not None:
+        positions = chat.image_positions(outline)
+        media = [part for part, position in zip(media, positions, strict=True) if position in settings.piece]
+        outline = _header_and_piece(outline, chat.answer_start(outline), settings.piece)
+
+    remaining_frames = iter(frames)
+    pictures = []
+    for part in media:
+        if isinstance(part, File):
+            pictures.append(_load_image(part, settings, tile, rng))
+        else:
+            pictures.append(next(remaining_frames))
+    context_tokens = [len(picture.tiles) * tile.tokens for picture in pictures]
+    return Rendered(chat.fill_images(outline, context_tokens), pictures)
+
+
+def _load_videos(
+    sample: Sample, settings: Rendering, tile: TileShape, rng: np.random.Generator | None
+) -> tuple[Sample, list[Picture]]:
+    """Return the sample with each video spelled out as labelled frames, and all those frames, of one tile each."""
     frames: list[Picture] = []
 
-    def sample_frames(video: Video) -> list[str]:
+    def load_frames_and_label(video: Video) -> list[str]:
         with open_video(video) as clip:
-            numbers = choose_frames(clip.count, how.frames, random)
-            frames.extend(Picture(cut_tiles(pixels, 1, tile.size), 1) for pixels in clip.read(numbers))
-            times = [clip.seconds(number) if how.timestamps else None for number in numbers]
+            frame_numbers = choose_frames(clip.count, settings.frames, rng)
+            for pixels in clip.read(frame_numbers):
+                frames.append(Picture(cut_tiles(pixels, 1, tile.size), columns=1))
+            times = [clip.seconds(number) if settings.timestamps else None for number in frame_numbers]
         return [frame_label(number, seconds) for number, seconds in enumerate(times, 1)]
 
-    def load_image(file: File) -> Picture:
-        pixels = read_image(file)
-        tiles = cut_tiles(pixels, how.tiles_per_image, tile.size)
-        columns, _ = tile_grid(pixels.shape[1], pixels.shape[0], how.tiles_per_image, tile.size)
-        return Picture(recompress(tiles, random) if how.augment and random else tiles, columns)
+    labelled_sample = sample.with_frame_labels(load_frames_and_label)
+    return labelled_sample, frames
 
-    if sample.videos and not how.frames:
-        raise BadSample("the row has changed since it was indexed", RowFault.CHANGED)
-    sample = sample.with_frame_labels(sample_frames)
-    outline, media = chat.outline(sample), sample.media
-    if piece := how.piece:
-        media = [part for part, at in zip(media, chat.image_positions(outline), strict=True) if at in piece]
-        header = chat.answer_start(outline)
-        outline = Encoded(*(column[:header] + column[piece.start : piece.stop] for column in outline))
-    next_frames = iter(frames)
-    pictures = [load_image(part) if isinstance(part, File) else next(next_frames) for part in media]
-    return Rendered(chat.fill(outline, [len(picture.tiles) * tile.tokens for picture in pictures]), pictures)
+
+def _load_image(file: File, settings: Rendering, tile: TileShape, rng: np.random.Generator | None) -> Picture:
+    pixels = read_image(file)  # [height, width, 3]
+    tiles = cut_tiles(pixels, settings.tiles_per_image, tile.size)
+    height, width = pixels.shape[:2]
+    columns, _ = tile_grid(width, height, settings.tiles_per_image, tile.size)
+    if settings.augment and rng is not None:
+        tiles = recompress(tiles, rng)
+    return Picture(tiles, columns)
+
+
+def _header_and_piece(outline: TokenizedText, header_tokens: int, piece: range) -> TokenizedText:
+    """Return a document's header, which is all that comes before its text, followed by one piece of that text."""
+    ids = outline.ids[:header_tokens] + outline.ids[piece.start : piece.stop]
+    labels = outline.labels[:header_tokens] + outline.labels[piece.start : piece.stop]
+    return TokenizedText(ids, labels)

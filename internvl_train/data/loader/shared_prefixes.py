@@ -1,45 +1,67 @@
-"""The tokens of a pack that the LLM need not run.
+"""Finds the tokens of a pack that the LLM need not run.
 
-Samples that start alike, with one system prompt say, have the same hidden states until they differ. And nothing reads
-those of a sample's tokens from its last target on.
+There are two kinds. Samples that start alike, with one system prompt say, have the same hidden states until they
+differ, so that prefix is run once. And nothing reads the hidden states of a sample's tokens from its last target on.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-# Attention still runs on whole samples, and spreading its inputs out again takes some time.
+# Leaving out less than this share of the tokens does not pay. Attention still runs on whole samples, and spreading
+# its inputs out again takes some time.
 WORTHWHILE_SHARE = 0.05
+_NO_PREVIOUS_TOKEN = -1
 
 
 def find_shortcuts(
-    lengths: Sequence[int], ids: Tensor, image_positions: Tensor, predicting: Tensor
+    lengths: Sequence[int], ids: Tensor, image_positions: Tensor, predicting_positions: Tensor
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """Return the positions to run, and for every position the one of those that stands for it, if that saves work."""
-    tokens, read = ids.tolist(), set(predicting.tolist())
-    # An image token's id says nothing of its content. A read position stays its own, so that none is read twice.
-    unshared = read | set(image_positions.tolist())
-    run: list[int] = []
+    """Return a pack's `run_positions` and `shared_prefix_index`, or None for both if they would save too little.
+
+    The first are the positions to run. The second has, for every position, the index of the one that stands for it.
+    """
+    token_ids = ids.tolist()
+    predicting = set(predicting_positions.tolist())
+    # An image token's id says nothing of its content. A predicting position is not shared, so that none is read twice.
+    unshareable = predicting | set(image_positions.tolist())
+
+    run_positions: list[int] = []
     shared_prefix_index: list[int] = []
-    # By the place in `run` of the token before, and the id.
-    starts: dict[tuple[int, int], int] = {}
-    for length in lengths:
-        sample, before = range(len(shared_prefix_index), len(shared_prefix_index) + length), -1
-        needed = next((position + 1 for position in reversed(sample) if position in read), sample.stop)
-        for position in range(sample.start, needed):
-            if position in unshared:
+    # This trie of the prefixes leads from a token's index in `run_positions` and the next id to that next token's.
+    prefix_trie: dict[tuple[int, int], int] = {}
+    for start, stop in pairwise(accumulate(lengths, initial=0)):
+        needed_stop = _stop_of_needed_tokens(start, stop, predicting)
+
+        # The sample's prefix is looked up token by token, and only what no earlier sample had is run.
+        index = _NO_PREVIOUS_TOKEN
+        for position in range(start, needed_stop):
+            if position in unshareable:
                 break
-            before = starts.setdefault((before, tokens[position]), len(run))
-            if before == len(run):
-                run.append(position)
-            shared_prefix_index.append(before)
-        unshared_rest = range(len(shared_prefix_index), needed)
-        shared_prefix_index += range(len(run), len(run) + len(unshared_rest))
-        run += unshared_rest
-        shared_prefix_index += shared_prefix_index[-1:] * (
-            sample.stop - needed
-        )  # Any will do, as no needed token attends to these.
-    if len(run) > (1 - WORTHWHILE_SHARE) * len(tokens):
+            index = prefix_trie.setdefault((index, token_ids[position]), len(run_positions))
+            is_new = index == len(run_positions)
+            if is_new:
+                run_positions.append(position)
+            shared_prefix_index.append(index)
+
+        # The needed tokens after the prefix all stand for themselves.
+        after_prefix = range(len(shared_prefix_index), needed_stop)
+        shared_prefix_index += range(len(run_positions), len(run_positions) + len(after_prefix))
+        run_positions += after_prefix
+
+        # Any index will do for the rest, as no needed token attends to them.
+        shared_prefix_index += shared_prefix_index[-1:] * (stop - needed_stop)
+
+    if len(run_positions) > (1 - WORTHWHILE_SHARE) * len(token_ids):
         return None, None
-    return torch.tensor(run), torch.tensor(shared_prefix_index)
+    return torch.tensor(run_positions), torch.tensor(shared_prefix_index)
+
+
+def _stop_of_needed_tokens(start: int, stop: int, predicting: set[int]) -> int:
+    """Return the position after a sample's last predicting one. A sample without any is run whole."""
+    for position in reversed(range(start, stop)):
+        if position in predicting:
+            return position + 1
+    return stop

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.reader import PackReader
@@ -61,11 +62,17 @@ class _PacksOrErrors(Dataset[list[Pack] | UserError]):
 
 
 def _raise_errors(results: Iterator[list[Pack] | UserError]) -> Generator[list[Pack], None, None]:
-    """Yield the workers' packs, and raise an error that one of them has handed over."""
-    for result in results:
-        if isinstance(result, UserError):
-            raise result
-        yield result
+    """Yield the workers' packs, and raise an error that one of them has handed over. Stop the workers either way."""
+    try:
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+            yield result
+    finally:
+        # torch stops the workers only when it frees their iterator, which an error's traceback keeps alive. They
+        # ignore the SIGTERM that Python sends them at exit, so it would wait for them for ever.
+        if isinstance(results, _MultiProcessingDataLoaderIter):
+            results._shutdown_workers()
 
 
 def _unchanged(result: Any) -> Any:

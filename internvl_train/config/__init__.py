@@ -1,7 +1,12 @@
-"""The typed config. Nothing here imports torch, so that mistakes are answered at once."""
+"""The typed config. Nothing here imports torch, so that mistakes are reported at once.
 
+`sections.py` lists every setting. `loading.py` turns a config and its overrides into the stages to run.
+"""
+
+from internvl_train.config.loading import load_stages
 from internvl_train.config.meta import read_meta
-from internvl_train.config.schema import (
+from internvl_train.config.schema import seconds_in, steps_in
+from internvl_train.config.sections import (
     BranchConfig,
     Config,
     DataConfig,
@@ -12,10 +17,8 @@ from internvl_train.config.schema import (
     Phase,
     Source,
     TrainConfig,
-    seconds_in,
-    steps_in,
 )
-from internvl_train.config.stages import Stage, load_stages
+from internvl_train.config.stages import Stage
 
 __all__ = [
     "BranchConfig",

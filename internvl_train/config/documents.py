@@ -1,10 +1,11 @@
-"""Reads YAML and JSON settings files into plain mappings."""
+"""Reads settings from a YAML file, a JSON file or a Python mapping into plain dicts."""
 
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,85 +15,7 @@ from internvl_train.errors import UserError
 
 ConfigInput = str | os.PathLike[str] | Mapping[str, Any]
 
-MAX_DOCUMENT_BYTES = 16 * 2**20
-
-
-def _refuse_repeats(keys: Iterable[str]) -> None:
-    seen = set()
-    for key in keys:
-        if key in seen:
-            raise ValueError(f"the key `{key}` appears twice in one mapping. Remove or rename one")
-        seen.add(key)
-
-
-class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to convert: YAML 1.1 would make `4e-5` text, `010` eight and `no` false."""
-
-    yaml_implicit_resolvers = {  # noqa: RUF012
-        start: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for start, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        _refuse_repeats(str(key.value) for key, _ in node.value)
-        return node
-
-
-class _TypedLoader(yaml.SafeLoader):
-    """For values that no schema knows. It reads `1e-2` as a number."""
-
-
-_TypedLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789")
-
-
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    _refuse_repeats(key for key, _ in pairs)
-    return dict(pairs)
-
-
-def parse_yaml(text: str | bytes, origin: str, is_typed: bool = False) -> Any:
-    try:
-        return yaml.load(text, _TypedLoader if is_typed else _TextLoader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{origin}: not valid YAML: {error}.") from None
-
-
-def read_mapping(path: Path, is_typed: bool = False) -> dict[str, Any]:
-    """A file named `*.json` is read as JSON, any other as YAML."""
-    try:
-        if path.stat().st_size > MAX_DOCUMENT_BYTES:
-            raise UserError(f"{path}: over {MAX_DOCUMENT_BYTES >> 20} MiB, so it is not a config or a meta file.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path.absolute()}: {error.strerror}. Check the path.") from None
-    if path.suffix.lower() == ".json":
-        try:
-            document = json.loads(content, object_pairs_hook=_json_object)
-        except ValueError as error:
-            raise UserError(f"{path}: not valid JSON: {error}.") from None
-    else:
-        document = parse_yaml(content, str(path), is_typed)
-    if not isinstance(document, dict):
-        raise UserError(f"{path}: must hold a mapping of keys to values. If it holds rows, name it in a meta file.")
-    return document
-
-
-def plain_copy(mapping: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Return a deep copy of a mapping from Python, as a JSON file would hold it: with lists, and paths as text."""
-
-    def as_json(value: Any) -> Any:
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if isinstance(value, Mapping):
-            return dict(value)
-        raise UserError(f"{origin}: {value!r:.80} cannot be a setting. Use text, numbers, paths, lists and dicts.")
-
-    copy: dict[str, Any] = json.loads(json.dumps(mapping, default=as_json))
-    return copy
+MAX_DOCUMENT_MIB = 16
 
 
 @dataclass(frozen=True)
@@ -104,9 +27,12 @@ class Document:
 
     @classmethod
     def of(cls, config: ConfigInput) -> Self:
-        return cls(None, config) if isinstance(config, Mapping) else cls(Path(config).expanduser())
+        if isinstance(config, Mapping):
+            return cls(None, config)
+        return cls(as_path(config, "config"))
 
     def __str__(self) -> str:
+        """Return what messages call this document."""
         return str(self.file or "config")
 
     @property
@@ -115,5 +41,112 @@ class Document:
         return self.file.parent if self.file else Path()
 
     def read(self, is_typed: bool = False) -> dict[str, Any]:
-        """Return a new copy of its content."""
-        return read_mapping(self.file, is_typed) if self.file else plain_copy(self._mapping or {}, str(self))
+        """Return a new copy of its content. `is_typed` is as in `parse_yaml`."""
+        if self.file:
+            return read_mapping(self.file, is_typed)
+        return plain_copy(self._mapping or {}, str(self))
+
+
+def as_path(argument: object, origin: str) -> Path:
+    """Return the path for an argument that must be a path or a mapping, and that is not a mapping."""
+    if not isinstance(argument, str | os.PathLike):
+        raise UserError(f"{origin}: must be a file's path or a dict, not {argument!r:.80}.")
+    return Path(argument).expanduser()
+
+
+def plain_copy(mapping: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """Return a deep copy of a mapping from Python, as a JSON file would hold it: with lists, and paths as text."""
+
+    def as_json(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if isinstance(value, Mapping):
+            return dict(value)
+        # These two cover NumPy's numbers.
+        if isinstance(value, Integral):
+            return int(value)
+        if isinstance(value, Real):
+            return float(value)
+        raise UserError(f"{origin}: {value!r:.80} cannot be a setting. Use text, numbers, paths, lists and dicts.")
+
+    try:
+        text = json.dumps(mapping, default=as_json)
+    except TypeError:
+        raise UserError(f"{origin}: has a key that is not text. Use text for every key.") from None
+    except ValueError:
+        raise UserError(f"{origin}: has a list or a dict that contains itself. Remove it.") from None
+    copy: dict[str, Any] = json.loads(text)
+    return copy
+
+
+def read_mapping(path: Path, is_typed: bool = False) -> dict[str, Any]:
+    """Read a file named `*.json` as JSON, and any other as YAML. `is_typed` is as in `parse_yaml`."""
+    try:
+        if path.stat().st_size > MAX_DOCUMENT_MIB * 2**20:
+            raise UserError(f"{path}: over {MAX_DOCUMENT_MIB} MiB, so it is not a config or a meta file.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path.absolute()}: {error.strerror}. Check the path.") from None
+    if path.suffix.lower() == ".json":
+        mapping = _parse_json(content, str(path))
+    else:
+        mapping = parse_yaml(content, str(path), is_typed)
+    if not isinstance(mapping, dict):
+        raise UserError(f"{path}: must hold a mapping of keys to values. If it holds rows, name it in a meta file.")
+    return mapping
+
+
+def parse_yaml(text: str | bytes, origin: str, is_typed: bool = False) -> Any:
+    """Parse YAML. Numbers and booleans stay text for the schema to convert, unless `is_typed` is set."""
+    try:
+        return yaml.load(text, _TypedLoader if is_typed else _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{origin}: not valid YAML: {error}.") from None
+
+
+def _parse_json(content: bytes, origin: str) -> Any:
+    def build_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        _refuse_repeated_keys(key for key, _ in pairs)
+        return dict(pairs)
+
+    try:
+        return json.loads(content, object_pairs_hook=build_object)
+    except ValueError as error:
+        raise UserError(f"{origin}: not valid JSON: {error}.") from None
+
+
+def _refuse_repeated_keys(keys: Iterable[str]) -> None:
+    seen = set()
+    for key in keys:
+        if key in seen:
+            raise ValueError(f"the key `{key}` appears twice in one mapping. Remove or rename one")
+        seen.add(key)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """A loader that leaves every scalar but null as text, and refuses repeated keys.
+
+    YAML 1.1's types would make `4e-5` text, `010` eight and `no` false.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first_character: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first_character, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        _refuse_repeated_keys(str(key.value) for key, _ in node.value)
+        return node
+
+
+class _TypedLoader(yaml.SafeLoader):
+    """A loader with YAML's types, for values that no schema knows. It also reads `1e-2` as a number."""
+
+
+_TypedLoader.add_implicit_resolver(
+    tag="tag:yaml.org,2002:float", regexp=re.compile(r"-?\d+(\.\d*)?[eE][-+]?\d+$"), first="-0123456789"
+)

@@ -2,51 +2,79 @@
 
 import math
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
-from internvl_train.config.schema import Config, TrainConfig
+from internvl_train.config.sections import Config, TrainConfig
 
 PARTS = ("vision", "projector", "llm", "embeddings")
-_TRAINED_PARTS = {1: {"projector"}, 1.5: {"vision", "projector"}, 2: set(PARTS)}
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
 MIN_STEPS_PER_EPOCH = 50
-ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+
+_TRAINED_PARTS_BY_STAGE = {1: {"projector"}, 1.5: {"vision", "projector"}, 2: set(PARTS)}
+# These parameter counts lie between the released sizes: 4B and 8B, 8B and 26B, InternViT-300M and InternViT-6B.
+_MEDIUM_MODEL_PARAMETERS = 6e9
+_LARGE_MODEL_PARAMETERS = 12e9
+_LARGE_VIT_PARAMETERS = 2e9
 
 
 class TrainedParts(NamedTuple):
-    """The parts whose own weights train, and the LoRA rank of those that train by adapters."""
+    """Which parts of the model train, and how."""
 
+    # The parts whose weights train in full.
     whole: tuple[str, ...]
+    # The LoRA rank of each part that trains by adapters.
     ranks: Mapping[str, int] = MappingProxyType({})
 
     @classmethod
     def in_stage(cls, stage: float) -> "TrainedParts":
-        return cls(tuple(part for part in PARTS if part in _TRAINED_PARTS[stage]))
+        """Return what the recipe trains in stage 1, 1.5 or 2."""
+        return cls(_in_model_order(_TRAINED_PARTS_BY_STAGE[stage]))
 
     @classmethod
     def of(cls, config: Config) -> "TrainedParts":
-        train, ranks = config.train, config.train.lora_ranks
-        frozen, unfrozen = set(train.freeze or ()), set(train.unfreeze or ())
-        parts = _TRAINED_PARTS[train.stage] - _with_embeddings(set(ranks))
-        if "llm" in ranks and config.model.new_tokens:  # No adapter reaches their rows.
+        """Return what the config's stage trains, once LoRA, `freeze` and `unfreeze` are applied."""
+        train = config.train
+        adapted = set(train.lora_ranks)
+        frozen = set(train.freeze or ())
+        unfrozen = set(train.unfreeze or ())
+
+        parts = _TRAINED_PARTS_BY_STAGE[train.stage] - _with_embeddings(adapted)
+        if "llm" in adapted and config.model.new_tokens:
+            # No adapter reaches the embeddings of new tokens.
             parts.add("embeddings")
-        parts = (parts - _with_embeddings(frozen - set(ranks)) | _with_embeddings(unfrozen)) - frozen
-        return cls(tuple(part for part in PARTS if part in parts), ranks)
+        parts -= _with_embeddings(frozen - adapted)
+        parts |= _with_embeddings(unfrozen)
+        # Frozen embeddings stay frozen in an unfrozen LLM.
+        parts -= frozen
+        return cls(_in_model_order(parts), train.lora_ranks)
 
     def touches(self, part: str) -> bool:
+        """Return whether the part trains at all, in full or by adapters."""
         return part in self.whole or part in self.ranks
 
     def __str__(self) -> str:
-        whole = [part for part in self.whole if part != "embeddings" or "llm" not in self.whole]
-        whole = [
-            f"{part} without embeddings" if part == "llm" and "embeddings" not in self.whole else part for part in whole
-        ]
-        return ", ".join([*whole, *(f"{part} by LoRA of rank {rank}" for part, rank in self.ranks.items())])
+        descriptions = []
+        for part in self.whole:
+            if part == "embeddings" and "llm" in self.whole:
+                continue
+            if part == "llm" and "embeddings" not in self.whole:
+                descriptions.append("llm without embeddings")
+            else:
+                descriptions.append(part)
+        descriptions += [f"{part} by LoRA of rank {rank}" for part, rank in self.ranks.items()]
+        return ", ".join(descriptions)
+
+
+def _in_model_order(parts: Set[str]) -> tuple[str, ...]:
+    return tuple(part for part in PARTS if part in parts)
 
 
 def _with_embeddings(parts: Set[str]) -> set[str]:
-    return {*parts, *["embeddings"] * ("llm" in parts)}
+    """Add `embeddings` to parts that have `llm`, which in a config stands for both."""
+    return {*parts, "embeddings"} if "llm" in parts else set(parts)
 
 
 @dataclass(frozen=True)
@@ -60,7 +88,45 @@ class Optimization:
 
     @classmethod
     def of(cls, resolved: TrainConfig) -> Self:
-        return cls(**resolved.model_dump(include={field.name for field in fields(cls)}))
+        """Return these settings from a config in which the recipe's defaults are already filled in."""
+        return cls(**_optimization_settings(resolved))
+
+
+def _optimization_settings(train: TrainConfig) -> dict[str, Any]:
+    return train.model_dump(include={field.name for field in fields(Optimization)})
+
+
+def optimization(train: TrainConfig, steps: int, parameters: int, vision_parameters: int) -> Optimization:
+    """Return the config's settings, and where it has none, the recipe's for a run and a model of that size."""
+    defaults = Optimization(
+        learning_rate=_default_learning_rate(train.stage, parameters),
+        warmup_steps=_default_warmup_steps(train.stage, steps),
+        weight_decay=0.01 if parameters < _MEDIUM_MODEL_PARAMETERS else 0.05,
+        drop_path=_default_drop_path(train, vision_parameters),
+    )
+    configured = {name: value for name, value in _optimization_settings(train).items() if value is not None}
+    return replace(defaults, **configured)
+
+
+def _default_learning_rate(stage: float, parameters: int) -> float:
+    if stage == 1:
+        return 2e-4
+    if stage == 1.5:
+        return 1e-5
+    return 4e-5 if parameters < _LARGE_MODEL_PARAMETERS else 2e-5
+
+
+def _default_warmup_steps(stage: float, steps: int) -> int:
+    """Return 3% of the run in stage 2, and otherwise 100 steps but at most a tenth of the run."""
+    if stage == 2:
+        return math.ceil(steps * 3 / 100)
+    return min(100, steps // 10)
+
+
+def _default_drop_path(train: TrainConfig, vision_parameters: int) -> float:
+    if train.stage == 1 and "vision" not in (train.unfreeze or ()):
+        return 0.0
+    return 0.1 if vision_parameters < _LARGE_VIT_PARAMETERS else 0.4
 
 
 def recipe_packs_per_step(stage: float) -> int:
@@ -68,23 +134,8 @@ def recipe_packs_per_step(stage: float) -> int:
 
 
 def default_packs_per_step(stage: float, packs_per_epoch: float) -> int:
-    """The recipe's batch, halved until an epoch has enough steps to learn from."""
+    """Return the recipe's batch size, halved until an epoch has enough steps to learn from."""
     packs = recipe_packs_per_step(stage)
     while packs > 1 and packs * MIN_STEPS_PER_EPOCH > packs_per_epoch:
         packs //= 2
     return packs
-
-
-def optimization(train: TrainConfig, steps: int, parameters: int, vision_parameters: int) -> Optimization:
-    # The thresholds lie between the released sizes: 4B and 8B, 8B and 26B, InternViT-300M and 6B.
-    defaults: dict[str, Any] = {
-        "learning_rate": {1: 2e-4, 1.5: 1e-5, 2: 4e-5 if parameters < 12e9 else 2e-5}[train.stage],
-        "warmup_steps": math.ceil(steps * 3 / 100) if train.stage == 2 else min(100, steps // 10),
-        "weight_decay": 0.01 if parameters < 6e9 else 0.05,
-        "drop_path": 0.0
-        if train.stage == 1 and "vision" not in (train.unfreeze or ())
-        else 0.1
-        if vision_parameters < 2e9
-        else 0.4,
-    }
-    return Optimization(**(defaults | train.model_dump(include=set(defaults), exclude_none=True)))

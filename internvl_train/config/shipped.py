@@ -1,4 +1,4 @@
-"""The configs that come with the package, and a config's `base`."""
+"""Finds the configs that come with the package, which a user names without a path."""
 
 from pathlib import Path
 
@@ -6,25 +6,34 @@ from internvl_train.config.problems import nearest
 from internvl_train.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel has them inside the package, and a checkout beside it.
-FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+# A wheel has the configs inside the package, and a checkout has them beside it.
+_FOLDER = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def shipped_configs() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(FOLDER.glob("*.yaml"), key=lambda path: (len(path.stem), path.stem))}
+    """Return the shipped configs by name. Shorter names come first, which puts `8b` before `26b`."""
+    paths = sorted(_FOLDER.glob("*.yaml"), key=lambda path: (len(path.stem), path.stem))
+    return {path.stem: path for path in paths}
 
 
 def find_config(name: Path, start: Path = Path()) -> Path:
-    """A file, or else a shipped config. Whatever else has a suffix or a folder is left to be missing as a file."""
-    path, shipped = start / name.expanduser(), shipped_configs()
+    """Return the file of that name in the folder `start`, or else the shipped config of that name.
+
+    A name with a folder or a config's suffix is returned even if it is missing, for the reader to report.
+    """
+    path = start / name.expanduser()
+    shipped = shipped_configs()
     if not path.is_file() and str(name).lower() in shipped:
         return shipped[str(name).lower()]
-    if not path.exists() and len(name.parts) == 1 and name.suffix.lower() not in (".yaml", ".yml", ".json"):
-        raise UserError(
-            f"{name}: is neither a file nor a shipped config. Did you mean `{nearest(str(name), shipped, cutoff=0)}`?"
-        )
+    is_bare_name = len(name.parts) == 1 and name.suffix.lower() not in _CONFIG_SUFFIXES
+    if is_bare_name and not path.exists():
+        suggestion = nearest(str(name), shipped, cutoff=0)
+        raise UserError(f"{name}: is neither a file nor a shipped config. Did you mean `{suggestion}`?")
     return path
 
 
 def summary_of(path: Path) -> str:
-    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+    """Return the comment on a config's first line, which says what the config is for."""
+    first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+    return first_line.removeprefix("# ")

@@ -1,3 +1,5 @@
+"""Config files, their stages and command-line overrides, and the recipe's defaults."""
+
 import json
 import subprocess
 import sys
@@ -61,13 +63,19 @@ def test_each_stage_starts_from_the_one_before():
     assert len({stage.config.seed for stage in (first, second, third)}) == 3
 
 
+def test_a_stage_may_name_the_llm_that_is_also_set_for_all():
+    overrides = ["model.path=null", "model.vision=vit", "model.llm=llm", "stages.b.model.llm=llm"]
+    _, second = load(BASE + "stages: [{name: a}, {name: b}]", *overrides)
+    assert (second.config.model.vision, second.config.model.llm) == ("out/a/model", "llm")
+
+
 def test_a_stage_replaces_the_sources_and_an_override_reaches_into_a_meta_file():
     first, second = load(
-        BASE + "stages: [{name: x}, {name: y, data: {sources: {own: {annotation: rows.jsonl}}}}]",
+        BASE + "stages: [{name: x}, {name: y, data: {sources: {inline: {annotation: rows.jsonl}}}}]",
         "stages.x.data.sources.a.b.repeat_time=0.3",
     )
     assert first.config.data.sources["a.b"].repeat_time == 0.3
-    assert list(second.config.data.sources) == ["own"]
+    assert list(second.config.data.sources) == ["inline"]
 
 
 @pytest.mark.parametrize(
@@ -122,14 +130,15 @@ def test_a_stage_replaces_the_sources_and_an_override_reaches_into_a_meta_file()
     ],
 )
 def test_mistakes_are_refused_with_the_fix(text, override, message):
+    overrides = [override] if override else []
     with pytest.raises(UserError, match=message):
-        load(BASE + text, *filter(None, [override]))
+        load(BASE + text, *overrides)
 
 
 def test_meta_paths_are_relative_to_the_working_directory_or_else_to_the_meta_file(tmp_path):
     (tmp_path / "set").mkdir()
-    (tmp_path / "set" / "own.jsonl").touch()
-    entries = {name: {"annotation": f"{name}.jsonl", "root": "images"} for name in ("rows", "own")}
+    (tmp_path / "set" / "beside.jsonl").touch()
+    entries = {name: {"annotation": f"{name}.jsonl", "root": "images"} for name in ("rows", "beside")}
     (tmp_path / "set" / "meta.json").write_text(json.dumps(entries), encoding="utf-8-sig")
     sources = read_meta(Path("set/meta.json"))
     assert [source.root for source in sources.values()] == [f"{tmp_path}/images", f"{tmp_path}/set/images"]
@@ -151,8 +160,10 @@ def test_defaults_are_the_recipes(stage, steps, parameters, vision, expected):
 
 
 def test_the_default_batch_shrinks_only_for_small_data():
-    cases = [(2, 1e6), (1.5, 1e6), (2, 1000), (2, 3)]
-    assert [default_packs_per_step(*case) for case in cases] == [512, 1024, 16, 1]
+    assert default_packs_per_step(stage=2, packs_per_epoch=1e6) == 512
+    assert default_packs_per_step(stage=1.5, packs_per_epoch=1e6) == 1024
+    assert default_packs_per_step(stage=2, packs_per_epoch=1000) == 16
+    assert default_packs_per_step(stage=2, packs_per_epoch=3) == 1
 
 
 @pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["train", "run.yaml", "train.lr=1"], 1)])

@@ -12,7 +12,8 @@ from internvl_train.train.engines.zero_config import zero_config
 from tests.builders import write_config
 
 
-def settings(tmp_path, *overrides, deepspeed=None):
+def load_config(tmp_path, *overrides, deepspeed=None):
+    """Return a minimal config with the overrides, and with `deepspeed` as the content of its DeepSpeed JSON."""
     if deepspeed is not None:
         (tmp_path / "ds.json").write_text(json.dumps(deepspeed), encoding="utf-8-sig")
         overrides = (*overrides, f"engine.deepspeed_config={tmp_path / 'ds.json'}")
@@ -24,7 +25,7 @@ def settings(tmp_path, *overrides, deepspeed=None):
     [("90m", 5400), ("23h30m", 84600), ("1d 2h", 93600), ("1.5h", 5400), ("1:02:03", 3723), ("2-00:00:01", 172801)],
 )
 def test_times(tmp_path, text, seconds):
-    assert seconds_in(settings(tmp_path, f"train.time_limit={text}").train.time_limit) == seconds
+    assert seconds_in(load_config(tmp_path, f"train.time_limit={text}").train.time_limit) == seconds
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_times(tmp_path, text, seconds):
 )
 def test_mistakes(tmp_path, overrides, message):
     with pytest.raises(UserError, match=message):
-        settings(tmp_path, *overrides.split())
+        load_config(tmp_path, *overrides.split())
 
 
 @pytest.mark.parametrize(
@@ -66,16 +67,17 @@ def test_mistakes(tmp_path, overrides, message):
 )
 def test_a_deepspeed_json_may_not_contradict_the_run(tmp_path, deepspeed, message):
     with pytest.raises(UserError, match=f"ds.json: .*{message}"):
-        settings(tmp_path, "engine.zero_stage=2", deepspeed=deepspeed)
+        load_config(tmp_path, "engine.zero_stage=2", deepspeed=deepspeed)
 
 
 def test_what_deepspeed_gets_of_a_json(tmp_path):
     zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto", "sub_group_size": "auto"}
     zero |= {"stage3_max_live_parameters": 1e8, "offload_optimizer": {"device": "cpu"}}
-    config = settings(tmp_path, deepspeed={"zero_optimization": zero, "gradient_clipping": "auto"})
-    given = zero_config(choose_layout(config, torch.bfloat16, 10, 10, Hardware(8, 8, 10**9)), 0.3, hidden_size=100)
-    assert given["gradient_clipping"] == 0.3
-    assert given["zero_optimization"] == {
+    config = load_config(tmp_path, deepspeed={"zero_optimization": zero, "gradient_clipping": "auto"})
+    layout = choose_layout(config, torch.bfloat16, 10, 10, Hardware(8, 8, 10**9))
+    passed_on = zero_config(layout, 0.3, hidden_size=100)
+    assert passed_on["gradient_clipping"] == 0.3
+    assert passed_on["zero_optimization"] == {
         "stage": 3,
         "overlap_comm": True,
         "reduce_bucket_size": 10_000,
@@ -112,12 +114,12 @@ def test_what_deepspeed_gets_of_a_json(tmp_path):
 def test_auto_on_80_gb_gpus(tmp_path, monkeypatch, launcher, billions, trained, ranks, overrides, expected):
     if launcher:
         monkeypatch.setenv(launcher, "true")
-    config, hardware = settings(tmp_path, *overrides.split()), Hardware(ranks, min(ranks, 8), 80 * 10**9)
-    assert (
-        str(choose_layout(config, torch.bfloat16, billions * 1e9, trained * 1e9, hardware)) == f"{expected} in bfloat16"
-    )
+    config = load_config(tmp_path, *overrides.split())
+    hardware = Hardware(ranks, min(ranks, 8), 80 * 10**9)
+    layout = choose_layout(config, torch.bfloat16, billions * 1e9, trained * 1e9, hardware)
+    assert str(layout) == f"{expected} in bfloat16"
 
 
 def test_a_shard_group_must_divide_the_ranks(tmp_path):
     with pytest.raises(UserError, match="8 does not divide the 12 ranks"):
-        choose_layout(settings(tmp_path, "engine.shard_group_size=8"), torch.float32, 1, 1, Hardware(12, 4, 10**9))
+        choose_layout(load_config(tmp_path, "engine.shard_group_size=8"), torch.float32, 1, 1, Hardware(12, 4, 10**9))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -17,17 +18,29 @@ from tests.builders import REFERENCE, REFERENCE_SOURCE, read_lines, run, save_ll
 from tests.launching import command
 from tests.model.originals import INTERNLM2, edit_json, save_internlm2
 
-# Billions of parameters as released, where the two small Qwens have a head of their own. Then stage 2's settings.
+
+class Recipe(NamedTuple):
+    """A released model's size, and the settings of its stage 2."""
+
+    billions: float
+    learning_rate: float
+    weight_decay: float
+    drop_path: float
+    max_steps: int
+    zero_stage: int
+
+
+# The two small Qwens were released with an untied head, whose parameters are subtracted.
 RECIPES = {
-    "1b": (0.938 - 0.136, 4e-5, 0.01, 0.1, 22_000, 1),
-    "2b": (2.21, 4e-5, 0.01, 0.1, 22_000, 1),
-    "4b": (3.71 - 0.311, 4e-5, 0.01, 0.1, 11_000, 1),
-    "8b": (8.08, 4e-5, 0.05, 0.1, 5500, 1),
-    "26b": (25.5, 2e-5, 0.05, 0.4, 5500, 3),
-    "38b": (38.4, 2e-5, 0.05, 0.4, 5500, 3),
-    "78b": (78.4, 2e-5, 0.05, 0.4, 5500, 3),
+    "1b": Recipe(0.938 - 0.136, 4e-5, 0.01, 0.1, 22_000, 1),
+    "2b": Recipe(2.21, 4e-5, 0.01, 0.1, 22_000, 1),
+    "4b": Recipe(3.71 - 0.311, 4e-5, 0.01, 0.1, 11_000, 1),
+    "8b": Recipe(8.08, 4e-5, 0.05, 0.1, 5500, 1),
+    "26b": Recipe(25.5, 2e-5, 0.05, 0.4, 5500, 3),
+    "38b": Recipe(38.4, 2e-5, 0.05, 0.4, 5500, 3),
+    "78b": Recipe(78.4, 2e-5, 0.05, 0.4, 5500, 3),
 }
-KEYS = (
+SHAPE_KEYS = (
     "num_hidden_layers",
     "hidden_size",
     "intermediate_size",
@@ -51,7 +64,7 @@ SOURCES = "data.sources=" + json.dumps({"s": REFERENCE_SOURCE})
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """By a part of the hub's name."""
+    """Return the folders of tiny models, each under a part of the hub name that it stands for."""
     folder = tmp_path_factory.mktemp("hub")
     for name, reference in {"InternViT-300M": REFERENCE, "InternViT-6B": INTERNLM2}.items():
         command("export", reference / "model", folder / name, "--layout", "original", "--part", "vision")
@@ -61,31 +74,34 @@ def tiny(tmp_path_factory):
 
 
 def serve(monkeypatch, folders):
+    """Make hub names resolve to these local folders."""
+
     def fetch(model, _):
-        return (
-            Path(model.name)
-            if Path(model.name).is_dir()
-            else next(folders[key] for key in folders if key in model.name)
-        )
+        if Path(model.name).is_dir():
+            return Path(model.name)
+        return next(folders[key] for key in folders if key in model.name)
 
     monkeypatch.setattr(PretrainedFiles, "_fetch", fetch)
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory, tiny):
-    """Configs of the real shapes, with no weights."""
+    """Return the folders of models that have the real shapes in their configs, and no weights."""
     folders = {}
     for name, shape in SHAPES.items():
         source = next(tiny[key] for key in tiny if key in name)
         folders[name] = shutil.copytree(
             source, tmp_path_factory.mktemp("real") / name, ignore=shutil.ignore_patterns("*.safetensors")
         )
-        others = {
-            "head_dim": shape[1] // shape[3],
-            "layer_types": None,
-            "tie_word_embeddings": name.endswith(("0.5B", "-3B")),
-        }
-        edit_json(folders[name] / "config.json", **dict(zip(KEYS, shape, strict=False)), **others, image_size=448)
+        sizes = dict(zip(SHAPE_KEYS, shape, strict=False))
+        edit_json(
+            folders[name] / "config.json",
+            **sizes,
+            head_dim=sizes["hidden_size"] // sizes["num_attention_heads"],
+            layer_types=None,
+            tie_word_embeddings=name.endswith(("0.5B", "-3B")),
+            image_size=448,
+        )
     return folders
 
 
@@ -94,28 +110,27 @@ def test_a_recipe_has_its_real_size_and_settings(monkeypatch, real, size):
     serve(monkeypatch, real)
     stages = load_stages(Path(f"internvl2_5-{size}"), [SOURCES])
     assert [stage.config.train.stage for stage in stages] == ([1, 1.5, 2] if size in ("8b", "26b") else [1, 2])
-    billions, *settings = RECIPES[size]
-    blueprint, last = read_blueprint(stages[-1].stand_in), stages[-1].config
-    assert blueprint.sizes.count() / 1e9 == pytest.approx(billions, rel=0.005)
+    recipe = RECIPES[size]
+    blueprint = read_blueprint(stages[-1].stand_in)
+    assert blueprint.sizes.count() / 1e9 == pytest.approx(recipe.billions, rel=0.005)
     assert blueprint.tokens_per_tile == 256
-    train = last.train
-    assert [
-        train.learning_rate,
-        train.weight_decay,
-        train.drop_path,
-        train.max_steps,
-        last.engine.zero_stage,
-    ] == settings
+    config = stages[-1].config
+    assert config.train.learning_rate == recipe.learning_rate
+    assert config.train.weight_decay == recipe.weight_decay
+    assert config.train.drop_path == recipe.drop_path
+    assert config.train.max_steps == recipe.max_steps
+    assert config.engine.zero_stage == recipe.zero_stage
 
 
 def test_the_scaling_run_has_the_recipes_sizes(monkeypatch, real):
     serve(monkeypatch, real)
     stages = [stage for stage in load_stages(Path("scaling"), [SOURCES]) if stage.config.train.stage == 2]
     sizes = [read_blueprint(stage.stand_in).sizes.count() / 1e9 for stage in stages]
-    assert sizes == pytest.approx([RECIPES[size][0] for size in ("8b", "1b", "2b", "4b")], rel=0.005)
+    assert sizes == pytest.approx([RECIPES[size].billions for size in ("8b", "1b", "2b", "4b")], rel=0.005)
 
 
 def shrunk(folder):
+    """Return the overrides that make a recipe a run of two steps on tiny data."""
     return [
         SOURCES,
         f"output_dir={folder}",
@@ -140,10 +155,14 @@ def test_a_recipe_trains_by_its_name_when_shrunk(tmp_path, monkeypatch, tiny, na
         assert TrainedParts.of(stages[0].config) == ((), {"llm": 16})
 
 
-def assert_same_vit(*folders):
-    found, expected = ({name: own for name, own in weights(folder).items() if "vision" in name} for folder in folders)
-    assert len(found) > 20
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+def vit_weights(folder):
+    return {name: weight for name, weight in weights(folder).items() if "vision" in name}
+
+
+def assert_same_vit(folder, expected_folder):
+    actual = vit_weights(folder)
+    assert len(actual) > 20
+    torch.testing.assert_close(actual, vit_weights(expected_folder), rtol=0, atol=0)
 
 
 def test_two_runs_branch_from_one_stage_and_leave_it_alone(tmp_path, parts):
@@ -166,10 +185,12 @@ def test_a_branch_reads_the_stages_that_it_leaves_out_from_the_old_run(tmp_path)
 
 def test_a_branch_of_a_branch_finds_them_in_the_first_run(tmp_path):
     (tmp_path / "first" / "stage1.5" / "model").mkdir(parents=True)
-    (stage := tmp_path / "second" / "stage2").mkdir(parents=True)
+    stage = tmp_path / "second" / "stage2"
+    stage.mkdir(parents=True)
     (stage / "config.yaml").write_text(f"branch: {{checkpoint: {tmp_path}/first/stage2/checkpoints/step-1}}")
-    own, other, *_ = load_stages(Path("scaling"), [SOURCES, f"branch.checkpoint={stage}/checkpoints/step-2"])
-    assert own.config.model.path == other.config.model.vision == str(tmp_path / "first" / "stage1.5" / "model")
+    stage2, next_stage, *_ = load_stages(Path("scaling"), [SOURCES, f"branch.checkpoint={stage}/checkpoints/step-2"])
+    expected = str(tmp_path / "first" / "stage1.5" / "model")
+    assert stage2.config.model.path == next_stage.config.model.vision == expected
 
 
 def test_a_bases_sources_are_beside_the_base(tmp_path):

@@ -1,0 +1,122 @@
+"""Merges one stage's settings into a validated `Config`."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from internvl_train.config.deepspeed import read_deepspeed_config
+from internvl_train.config.documents import Document
+from internvl_train.config.meta import SOURCE_KEY_SYNONYMS, parse_sources, read_meta
+from internvl_train.config.problems import nearest, refusal
+from internvl_train.config.recipe import TrainedParts
+from internvl_train.config.sections import Config, DataConfig, Source
+from internvl_train.config.settings import SECTIONS, Key, Setting, last_setting
+from internvl_train.errors import UserError
+
+_SOURCES = ("data", "sources")
+_VALIDATION = ("data", "validation")
+
+
+def merge_settings(settings: list[Setting], document: Document) -> Config:
+    """Return the config that the settings add up to. Later settings win, and an error says where its key was set."""
+
+    def origin_of(key: Key) -> str:
+        for setting in reversed(settings):
+            if setting.is_under(key) or key[: len(setting.key)] == setting.key:
+                return setting.origin
+        return str(document)
+
+    # The sources are read last, so that a typo is reported before a missing file.
+    try:
+        config = Config.model_validate(_nest_without_sources(settings))
+    except ValidationError as error:
+        raise refusal(error, origin_of) from None
+    sources = _merge_sources(_SOURCES, settings, document)
+    validation = _merge_sources(_VALIDATION, settings, document)
+    data = config.data.model_copy(update={"sources": sources, "validation": validation})
+
+    _check_curriculum(data, origin_of(("data", "curriculum")))
+    trained = TrainedParts.of(config)
+    if not trained.whole and not trained.ranks:
+        origin = origin_of(("train", "freeze"))
+        raise UserError(f"{origin}: train.freeze: leaves nothing to train. Remove a part from it.")
+    # This is only a check, so that a mistake in the file does not wait for the data to be indexed.
+    read_deepspeed_config(config)
+    return config.model_copy(update={"data": data})
+
+
+def _nest_without_sources(settings: list[Setting]) -> dict[str, Any]:
+    """Return the settings as nested dicts, with an empty placeholder for `data.sources` if that is set."""
+    nested: dict[str, Any] = {section: {} for section in SECTIONS}
+    for setting in settings:
+        if setting.is_under(_SOURCES) or setting.is_under(_VALIDATION):
+            continue
+        parent = nested
+        for name in setting.key[:-1]:
+            if not isinstance(parent.get(name), dict):
+                parent[name] = {}
+            parent = parent[name]
+        parent[setting.key[-1]] = setting.value
+    has_sources = any(setting.is_under(_SOURCES) for setting in settings)
+    if has_sources and isinstance(nested["data"], dict):
+        nested["data"]["sources"] = {}
+    return nested
+
+
+def _merge_sources(key: Key, all_settings: list[Setting], document: Document) -> dict[str, Source] | None:
+    """Return the last whole value of `data.sources` or `data.validation`, with overrides of single fields applied."""
+    settings = [setting for setting in all_settings if setting.is_under(key)]
+    folder = document.folder
+    sources: dict[str, Source] = {}
+    whole_value = last_setting(settings, key)
+    if whole_value:
+        folder = whole_value.folder or folder
+        sources = _read_sources(whole_value, folder)
+
+    fields_by_source = {name: dict(source) for name, source in sources.items()}
+    for setting in settings:
+        if setting.key != key:
+            _override_source_field(fields_by_source, setting)
+    if not fields_by_source:
+        return None
+    return parse_sources(fields_by_source, f"{settings[-1].origin}: {'.'.join(key)}", folder)
+
+
+def _read_sources(setting: Setting, folder: Path) -> dict[str, Source]:
+    """Return the sources of a setting that names a meta file, or that holds them inline."""
+    if isinstance(setting.value, str):
+        return read_meta(Path(setting.value).expanduser())
+    if setting.value is None and setting.key == _VALIDATION:
+        return {}
+    return parse_sources(setting.value, f"{setting.origin}: {setting.dotted_key}", folder)
+
+
+def _override_source_field(fields_by_source: dict[str, dict[str, Any]], setting: Setting) -> None:
+    """Apply a setting such as `data.sources.NAME.repeat_time`."""
+    section, sources_key, name_and_field = setting.key
+    name, _, field = name_and_field.rpartition(".")
+    if name not in fields_by_source or field not in Source.model_fields:
+        known_keys = [f"{source}.{known_field}" for source in fields_by_source for known_field in Source.model_fields]
+        intended_key = f"{name}.{SOURCE_KEY_SYNONYMS.get(field, field)}"
+        suggestion = nearest(intended_key, known_keys, cutoff=0) or "NAME.repeat_time"
+        raise UserError(
+            f"{setting.origin}: {setting.dotted_key}: unknown key. Did you mean `{section}.{sources_key}.{suggestion}`?"
+        )
+    fields_by_source[name][field] = setting.value
+
+
+def _check_curriculum(data: DataConfig, origin: str) -> None:
+    where = f"{origin}: data.curriculum"
+    starts = [phase.start for phase in data.curriculum]
+    if starts != sorted(set(starts)):
+        raise UserError(f"{where}: each `start` must be later than the one before it. Reorder the entries.")
+    categories = [source.category for source in data.sources.values() if source.category]
+    known_names = [*data.sources, *categories]
+    for phase in data.curriculum:
+        for name in phase.weights:
+            if name not in known_names:
+                suggestion = nearest(name, known_names, cutoff=0)
+                raise UserError(f"{where}: `{name}` is neither a source nor a category. Did you mean `{suggestion}`?")
+        if not any(data.weight_of(name, phase) for name in data.sources):
+            raise UserError(f"{where}: from {phase.start:g} on, every source has weight 0. Raise one.")

@@ -1,4 +1,4 @@
-"""The ways to end that are not bugs."""
+"""The exceptions that are not bugs: a user's mistake, a bad row, a damaged file and a requested stop."""
 
 import errno
 import os
@@ -10,8 +10,11 @@ from typing import NoReturn
 
 from internvl_train.wording import shortened
 
-# Windows lacks the last two.
+# These signals ask a run to save and stop. Windows lacks the last two.
 STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
+
+_MAX_REASON_LENGTH = 600
+_OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
@@ -24,6 +27,7 @@ class RowFault(StrEnum):
     MISSING_FILE = auto()
     FORBIDDEN_FILE = auto()
     DAMAGED_FILE = auto()
+    # The row names its image or video by a URL, which is not fetched.
     NOT_DOWNLOADED = auto()
     INVALID_JSON = auto()
     UNKNOWN_FORMAT = auto()
@@ -32,6 +36,7 @@ class RowFault(StrEnum):
     CAPTION_WITHOUT_IMAGE = auto()
     UNPAIRED_TAR_MEMBER = auto()
     TOO_LARGE_FOR_A_PACK = auto()
+    # The row or its media has changed since it was indexed.
     CHANGED = auto()
     OTHER = auto()
 
@@ -41,7 +46,7 @@ class BadSample(Exception):
 
     def __init__(self, reason: str, kind: RowFault = RowFault.OTHER) -> None:
         super().__init__(reason, kind)
-        self.reason = shortened(reason, 600)
+        self.reason = shortened(reason, _MAX_REASON_LENGTH)
         self.kind = kind
 
     def __str__(self) -> str:
@@ -49,11 +54,11 @@ class BadSample(Exception):
 
 
 class DamagedFile(Exception):
-    """No more of a file can be read. Whoever knows the user's name for the file makes a `UserError` of it."""
+    """The rest of a file cannot be read. A caller that knows the user's name for it turns this into a `UserError`."""
 
 
 class Stopped(Exception):
-    """The run was asked to stop, and all ranks have."""
+    """The run was asked to stop, and all ranks have stopped. `status` is the exit status for the process."""
 
     def __init__(self, reason: str, status: int) -> None:
         super().__init__(reason)
@@ -61,18 +66,18 @@ class Stopped(Exception):
 
 
 def explain(error: BaseException) -> str | None:
-    """The message for a failure that needs no traceback."""
+    """Return the message for a failure that needs no traceback, or None for any other."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.filename is not None:
         return f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in _OUT_OF_SPACE:
         return f"{error.strerror}. Make room where the output and the cache go, and run the same command again."
     return None
 
 
 def exit_immediately(status: int) -> NoReturn:
-    """Without Python's cleanup, which would wait for ranks, threads and workers that may never answer."""
+    """Exit without Python's cleanup, which would wait for ranks, threads and workers that may never answer."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()

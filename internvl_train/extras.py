@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from internvl_train.errors import UserError
 
 # The modules of each extra in pyproject.toml that our code imports.
-_MODULES = {
+_MODULES_BY_EXTRA = {
     "curate": ("datasketch", "ftfy", "imagehash", "openai"),
     "video": ("av",),
     "s3": ("s3fs",),
@@ -17,8 +17,8 @@ _MODULES = {
 
 
 def require_extra(extra: str, needed_by: str) -> None:
-    """Raise a `UserError` that names the extra, unless it is installed."""
-    for module in _MODULES[extra]:
+    """Raise a `UserError` that names the extra, unless it is installed. `needed_by` opens the message."""
+    for module in _MODULES_BY_EXTRA[extra]:
         spec = find_spec(module)
         # A folder of that name in the working directory, as W&B makes, has a spec without an origin.
         if spec is None or spec.origin is None:

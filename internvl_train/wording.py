@@ -2,9 +2,11 @@
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    """Return a number with its noun, such as `1 row` or `2,000 rows`."""
+    plural = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural}"
 
 
 def shortened(text: str, limit: int) -> str:
-    """Keeps both ends, since a path ends in the file's name and a reason in what is wrong."""
+    """Cut the middle out of a long text. The end stays, since it holds a path's file name or what is wrong."""
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the little that they say to each other outside the engine."""
+"""Sets up torch.distributed, and holds the few collectives that ranks use outside the engine."""
 
 import atexit
 import os
@@ -22,18 +22,24 @@ from internvl_train.io.progress import print_line
 
 T = TypeVar("T")
 
-# A run can take months. A rank that dies closes its sockets, which ends any wait at once.
-_PATIENCE = timedelta(days=3650)
-# Long, so that a stall is reported by our own watch, which can say where it is.
+# A wait on the CPU groups may last as long as the run. A rank that dies closes its sockets, which ends it at once.
+_NO_TIMEOUT = timedelta(days=3650)
+# This is long, so that a stall is reported first by our stall guard, which can say where it is.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 
 @dataclass(frozen=True)
 class DistributedContext:
+    """This process's device and rank, and its collectives. Every rank must make the same calls in the same order.
+
+    With one rank, the collectives need no process group.
+    """
+
     device: torch.device
     rank: int = 0
     world_size: int = 1
-    _patient_group: Any = None
+    # Both are gloo groups that never time out. The second is for a background thread.
+    _cpu_group: Any = None
     _background_group: Any = None
 
     @property
@@ -41,54 +47,43 @@ class DistributedContext:
         return self.rank == 0
 
     def in_background(self) -> "DistributedContext":
-        """For one other thread, whose collectives would otherwise be matched with this one's. It must not `sum`."""
-        return replace(self, _patient_group=self._background_group)
+        """Return a context for one other thread, whose collectives would otherwise be matched with this thread's.
+
+        That thread must not call `sum` or `sum_by_name`, which use the default group.
+        """
+        return replace(self, _cpu_group=self._background_group)
 
     def print_on_main(self, message: str) -> None:
         if self.is_main:
             print_line(message)
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work while the others wait. All get its result, or its refusal."""
+        """Run `work` on rank 0 while the others wait. Every rank returns its result, or raises its `UserError`."""
         if self.world_size == 1:
             return work()
-        outcome: list[Any] = [None]
-        if self.is_main:
-            try:
-                outcome[0] = work()
-            except UserError as error:
-                outcome[0] = error
-        dist.broadcast_object_list(outcome, group=self._patient_group)
-        if isinstance(outcome[0], UserError):
-            raise outcome[0]
-        result: T = outcome[0]
-        return result
+        outcomes: list[Any] = [_result_or_error(work) if self.is_main else None]
+        dist.broadcast_object_list(outcomes, group=self._cpu_group)
+        return _raise_if_error(outcomes[0])
 
     def on_each(self, work: Callable[[int, int], T]) -> list[T]:
-        """Every rank does its share, given its rank and their number. All get all results, or the first refusal."""
-        try:
-            outcome: T | UserError = work(self.rank, self.world_size)
-        except UserError as error:
-            outcome = error
-        results = []
-        for result in self.gather(outcome):
-            if isinstance(result, UserError):
-                raise result
-            results.append(result)
-        return results
+        """Run `work(rank, world_size)` on every rank. Each returns all the results, or raises the first `UserError`."""
+        local_outcome = _result_or_error(lambda: work(self.rank, self.world_size))
+        return [_raise_if_error(outcome) for outcome in self.gather(local_outcome)]
 
     def wait_for_all(self) -> None:
+        """Wait until every rank is here, however long that takes."""
         if self.world_size > 1:
-            dist.barrier(group=self._patient_group)
+            dist.barrier(group=self._cpu_group)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, in the order of the ranks, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value, group=self._patient_group)
+            dist.all_gather_object(values, value, group=self._cpu_group)
         return values
 
     def sum(self, values: Tensor) -> Tensor:
+        """Sum a tensor on this rank's device over the ranks, in place, and return it."""
         if self.world_size > 1:
             dist.all_reduce(values)
         return values
@@ -97,28 +92,49 @@ class DistributedContext:
         """Sum several numbers and arrays over the ranks, in one collective."""
         arrays = {name: np.asarray(value, np.float64) for name, value in values.items()}
         joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays.values()]))
-        sums = self.sum(joined.to(self.device)).cpu().split([array.size for array in arrays.values()])
+        joined_sum = self.sum(joined.to(self.device)).cpu()
+        sums = joined_sum.split([array.size for array in arrays.values()])
         return {name: total.numpy().reshape(arrays[name].shape) for name, total in zip(arrays, sums, strict=True)}
 
     def wait_for_goodbye(self) -> None:
-        """From the next rank. Unlike a collective on GPUs, it fails as soon as that rank's process is gone."""
-        dist.recv(torch.zeros(1), (self.rank + 1) % self.world_size, self._background_group)
+        """Wait until the next rank calls `say_goodbye`, so that the ranks watch each other in a ring.
+
+        Unlike a collective on GPUs, this fails as soon as that rank's process is gone.
+        """
+        next_rank = (self.rank + 1) % self.world_size
+        dist.recv(torch.zeros(1), src=next_rank, group=self._background_group)
 
     def say_goodbye(self) -> None:
-        dist.send(torch.zeros(1), (self.rank - 1) % self.world_size, self._background_group)
+        """Tell the previous rank, which is in `wait_for_goodbye`, that this one is ending normally."""
+        previous_rank = (self.rank - 1) % self.world_size
+        dist.send(torch.zeros(1), dst=previous_rank, group=self._background_group)
 
     def start_maximum(self, value: int) -> Callable[[], int]:
-        """Returns at once. Calling the result waits for the largest of all ranks' values."""
+        """Start an all-reduce without blocking, and return a function that waits for the largest value of any rank."""
         if self.world_size == 1:
             return lambda: value
         largest = torch.tensor([value])
-        work = dist.all_reduce(largest, dist.ReduceOp.MAX, self._patient_group, async_op=True)
+        handle = dist.all_reduce(largest, op=dist.ReduceOp.MAX, group=self._cpu_group, async_op=True)
 
-        def result() -> int:
-            work.wait()
+        def wait_for_largest() -> int:
+            handle.wait()
             return int(largest)
 
-        return result
+        return wait_for_largest
+
+
+def _result_or_error(work: Callable[[], T]) -> T | UserError:
+    """Return a `UserError` instead of raising it, so that it can be sent to the other ranks."""
+    try:
+        return work()
+    except UserError as error:
+        return error
+
+
+def _raise_if_error(outcome: T | UserError) -> T:
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
 
 
 def _backend(device: torch.device) -> str:
@@ -126,27 +142,28 @@ def _backend(device: torch.device) -> str:
 
 
 def ensure_process_group(distributed: DistributedContext) -> None:
-    """For engines that need one even when there is one rank."""
+    """Create a default process group if there is none, for engines that need one even on a single rank."""
     if not dist.is_initialized():
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         dist.init_process_group(_backend(distributed.device), store=dist.HashStore(), rank=0, world_size=1)
-        # Not sooner: DeepSpeed remembers the group, and this process may train again.
+        # The group must last until exit, because DeepSpeed remembers it and this process may train again.
         atexit.register(dist.destroy_process_group)
 
 
 @contextmanager
 def join_ranks() -> Iterator[DistributedContext]:
-    """Joins the ranks that a launcher started, if there are any."""
+    """Yield this process's context, connected to the other ranks if a launcher started any."""
     device = local_device()
     if launched_world_size() == 1:
-        distributed = DistributedContext(device)
-    else:
-        # The defaults, because DeepSpeed and device meshes make groups of their own and take no timeout for them.
-        distributed_c10d.default_pg_nccl_timeout = distributed_c10d.default_pg_timeout = _COLLECTIVE_TIMEOUT
-        dist.init_process_group(_backend(device))
-        groups = [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)]
-        distributed = DistributedContext(device, dist.get_rank(), dist.get_world_size(), *groups)
-    yield distributed
-    # Not after a failure: it would wait for ranks that are waiting for this one.
-    if distributed.world_size > 1:
-        dist.destroy_process_group()
+        yield DistributedContext(device)
+        return
+
+    # The defaults are changed because DeepSpeed and device meshes create groups, and take no timeout for them.
+    distributed_c10d.default_pg_timeout = _COLLECTIVE_TIMEOUT
+    distributed_c10d.default_pg_nccl_timeout = _COLLECTIVE_TIMEOUT
+    dist.init_process_group(_backend(device))
+    cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    background_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    yield DistributedContext(device, dist.get_rank(), dist.get_world_size(), cpu_group, background_group)
+    # This is skipped after a failure, when it would wait for ranks that are waiting for this one.
+    dist.destroy_process_group()

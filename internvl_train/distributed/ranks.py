@@ -1,4 +1,4 @@
-"""What code that does not import torch needs to know of a job's ranks, such as indexing and curation."""
+"""A job's ranks, for code that does not import torch, such as indexing and curation."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ class RankGroup(Protocol):
 
 
 class SingleRank:
-    """A job of one process."""
+    """The `RankGroup` of a job that has only one process."""
 
     rank = 0
     world_size = 1
@@ -39,7 +39,7 @@ class SingleRank:
         return work()
 
     def on_each(self, work: Callable[[int, int], T]) -> list[T]:
-        return [work(0, 1)]
+        return [work(self.rank, self.world_size)]
 
 
 SINGLE_RANK = SingleRank()
@@ -56,12 +56,12 @@ def launched_rank() -> int:
 
 
 def ranks_on_this_node() -> int:
-    """Return how many ranks share this machine. torchrun and deepspeed each have their own variable for it."""
+    """Return how many ranks share this machine. torchrun and deepspeed each set a different variable for it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
 def require_shared(folder: Path, config_key: str, distributed: RankGroup) -> None:
-    """Refuse a folder that is not one and the same on every node."""
+    """Refuse a folder that the nodes do not share. Rank 0 puts a marker in it, which every rank must see."""
     if distributed.world_size == 1:
         return
 

@@ -19,18 +19,21 @@ from internvl_train.errors import UserError
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-# For work that mostly waits on a disk or a network.
-THREADS = 16
+# The threads are for work that mostly waits on a disk or a network, so there may be more of them than cores.
+_THREADS = 16
 _TASKS_AHEAD_PER_WORKER = 4
+_SECONDS_BETWEEN_PARENT_CHECKS = 0.1
 
-# In a worker: its work, and a lock that is free only while it works.
+# These two are used only inside a worker process.
 _work: Callable[[Any], Any]
+# The lock is free only while `_work` runs. At any other time, the worker may be sending a result.
 _between_tasks = threading.Lock()
 
 
 def available_cores(sharing_ranks: int = 1) -> int:
-    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, available // sharing_ranks)
+    """Return this process's share of the cores that it may run on, when that many ranks share them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // sharing_ranks)
 
 
 @contextmanager
@@ -48,7 +51,8 @@ def hidden_main_module() -> Iterator[None]:
 
 
 def map_in_threads(work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
-    pool = ThreadPoolExecutor(THREADS)
+    """Return `work(item)` for each item, in order. After a failure, items that have not started are dropped."""
+    pool = ThreadPoolExecutor(_THREADS)
     try:
         return list(pool.map(work, items))
     finally:
@@ -56,20 +60,24 @@ def map_in_threads(work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
 
 
 def map_in_processes(work: Callable[[Item], T], items: Sequence[Item], workers: int) -> Generator[T, None, None]:
-    """Results in order, only a few ahead of the reader. `work` is pickled once for each worker."""
+    """Yield `work(item)` for each item, in order. The workers stay only a few items ahead of the reader.
+
+    `work` is pickled once for each worker. With one worker or one item, it runs in this process.
+    """
     workers = min(workers, len(items))
     if workers <= 1:
         yield from map(work, items)
         return
-    # Not forked: this process may have CUDA, NCCL and their threads.
+    # Forking is unsafe, because this process may have CUDA, NCCL and their threads.
     context = multiprocessing.get_context("spawn")
-    watched, lifeline = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (work, watched))
+    # Nothing is sent through this pipe. The workers exit when it closes.
+    worker_end, parent_end = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(workers, mp_context=context, initializer=_start_worker, initargs=(work, worker_end))
     try:
         pending: deque[Future[T]] = deque()
         for item in items:
             with hidden_main_module():  # The pool starts its processes as work arrives.
-                pending.append(pool.submit(_run, item))
+                pending.append(pool.submit(_run_task, item))
             if len(pending) >= workers * _TASKS_AHEAD_PER_WORKER:
                 yield pending.popleft().result()
         while pending:
@@ -80,29 +88,31 @@ def map_in_processes(work: Callable[[Item], T], items: Sequence[Item], workers: 
             "`taskset` limits the number of workers."
         ) from None
     finally:
-        lifeline.close()
+        parent_end.close()
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(work: Callable[[Any], Any], watched: Connection) -> None:
+def _start_worker(work: Callable[[Any], Any], pipe: Connection) -> None:
     global _work
     _work = work
     _between_tasks.acquire()
+    # Ctrl-C reaches the whole process group, and the parent decides what happens then.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_when_closed, args=(watched,), daemon=True).start()
+    threading.Thread(target=_exit_when_closed, args=(pipe,), daemon=True).start()
 
 
-def _exit_when_closed(watched: Connection) -> None:
-    """The pipe closes when the parent has lost interest, and also when it is killed."""
-    watched.poll(None)
+def _exit_when_closed(pipe: Connection) -> None:
+    """End this worker once the pipe closes, which it does when the parent needs no more results or is killed."""
+    pipe.poll(None)
     parent = multiprocessing.parent_process()
-    # Leaving with a result half sent would keep the parent waiting for the rest.
-    while parent and parent.is_alive() and not _between_tasks.acquire(timeout=0.1):
-        pass
+    # Exiting with a result half sent would keep a living parent waiting for the rest.
+    while parent and parent.is_alive():
+        if _between_tasks.acquire(timeout=_SECONDS_BETWEEN_PARENT_CHECKS):
+            break
     os._exit(0)
 
 
-def _run(item: Any) -> Any:
+def _run_task(item: Any) -> Any:
     _between_tasks.release()
     try:
         return _work(item)

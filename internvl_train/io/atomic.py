@@ -1,4 +1,7 @@
-"""Writing files and folders, so that a stop leaves nothing half there."""
+"""Writes files and folders so that a killed process leaves nothing half written under the final name.
+
+Each is written as a draft, `.NAME.RANDOM.partial`, which is renamed when it is complete. Logs are appended to instead.
+"""
 
 import glob
 import json
@@ -10,11 +13,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+_DRAFT_ID_LENGTH = 8
+
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that takes the name `path` once everything in it is on disk."""
-    draft = _draft_of(path)
+    """Yield an empty folder that takes the name `path` once everything in it is on disk."""
+    draft = _new_draft_path(path)
     draft.mkdir(parents=True)
     try:
         yield draft
@@ -27,8 +32,8 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file's content, or a folder's list of names."""
-    if path.is_dir() and os.name != "posix":
+    """Wait until a file's content, or a folder's list of names, is on disk."""
+    if path.is_dir() and os.name != "posix":  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
@@ -38,13 +43,16 @@ def flush_to_disk(path: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """It loses its name first, so that a stop leaves a draft, and not a folder with files missing."""
-    shutil.rmtree(path.rename(_draft_of(path)), ignore_errors=True)
+    """Remove a folder. It is renamed first, so that a stop leaves a draft, and not a folder with files missing."""
+    draft = path.rename(_new_draft_path(path))
+    shutil.rmtree(draft, ignore_errors=True)
 
 
 def remove_drafts(parent: Path, name: str | None = None) -> None:
-    """Frees the space of what killed processes left half written: all of it, or that meant for one name."""
-    for draft in parent.glob(f".{'*' if name is None else glob.escape(name)}.????????.partial"):
+    """Remove the drafts that killed processes left in a folder: all of them, or only those for `name`."""
+    name_pattern = "*" if name is None else glob.escape(name)
+    id_pattern = "?" * _DRAFT_ID_LENGTH
+    for draft in parent.glob(f".{name_pattern}.{id_pattern}.partial"):
         if draft.is_dir():
             shutil.rmtree(draft, ignore_errors=True)
         else:
@@ -53,9 +61,12 @@ def remove_drafts(parent: Path, name: str | None = None) -> None:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """For a file that comes out the same whoever writes it, so that several processes may try at once."""
+    """Yield an open file that replaces `path` once it is on disk.
+
+    Several processes may write the same path at once, provided that they write the same content.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
+    draft = _new_draft_path(path)
     try:
         with draft.open("wb") as file:
             yield file
@@ -63,7 +74,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         draft.replace(path)
     except FileNotFoundError:
-        if not path.exists():  # Otherwise another writer finished first, and removed this draft.
+        # If the file exists, another writer finished first and removed this draft.
+        if not path.exists():
             raise
     finally:
         draft.unlink(missing_ok=True)
@@ -71,21 +83,26 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def build_once(path: Path, build: Callable[[Path], None]) -> None:
-    """The same for a folder: builds it unless it is there."""
+    """Create the folder `path`, unless it exists, by calling `build` with an empty draft.
+
+    Several processes may try at once, provided that they build the same content.
+    """
     if path.exists():
         return
     try:
         with atomic_folder(path) as draft:
             build(draft)
     except OSError:
+        # If the folder exists, another builder finished first.
         if not path.exists():
             raise
     remove_drafts(path.parent, path.name)
 
 
 def append_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    # A reason may quote a broken path; its lone surrogates become JSON escapes.
+    """Append each record to a file as one line of JSON."""
     try:
+        # A record may quote a path that is not valid Unicode. Its lone surrogates become JSON escapes.
         with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     except OSError as error:
@@ -93,5 +110,6 @@ def append_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
         raise
 
 
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def _new_draft_path(path: Path) -> Path:
+    draft_id = uuid.uuid4().hex[:_DRAFT_ID_LENGTH]
+    return path.with_name(f".{path.name}.{draft_id}.partial")

@@ -1,4 +1,4 @@
-"""The cache: where it is, what its entries are named by, and what filling it will cost."""
+"""The cache: where it is, how its files are named, and how much disk filling it will take."""
 
 import hashlib
 import json
@@ -10,8 +10,9 @@ from platformdirs import user_cache_path
 
 from internvl_train.errors import UserError
 
-# Part of every cache key. Raise it when the cached tables, a container, a row format or the chat format change.
+# This is part of every cache key. Raise it when the cached tables, a container, a row format or the chat format change.
 CACHE_VERSION = 5
+_KEY_LENGTH = 32
 
 
 def cache_folder(configured: Path | None) -> Path:
@@ -20,17 +21,22 @@ def cache_folder(configured: Path | None) -> Path:
 
 
 def cache_key(*parts: Any) -> str:
-    """Return a file name that changes whenever one of the parts does. They must be JSON."""
-    return hashlib.sha256(json.dumps([CACHE_VERSION, *parts]).encode()).hexdigest()[:32]
+    """Return a file name that changes whenever one of the parts does. They must be serializable as JSON."""
+    return hashlib.sha256(json.dumps([CACHE_VERSION, *parts]).encode()).hexdigest()[:_KEY_LENGTH]
 
 
 def announce_disk_cost(what: str, bound: str, size: int, cache: Path) -> None:
+    """Print that `size` bytes are about to go into the cache, or refuse if its disk lacks the room.
+
+    `what` opens the sentence. `bound` goes before the size, and is a word such as "about" or "at least".
+    """
     if not size:
         return
     cache.mkdir(parents=True, exist_ok=True)
-    free = shutil.disk_usage(cache).free
-    megabytes = max(0.1, size / 1e6)
-    cost = f"{what} into the cache: {bound} {megabytes:,.1f} MB in {cache}, which has {free / 1e6:,.0f} MB free."
-    if size > free:
-        raise UserError(f"{cost} Set data.cache_dir to a larger disk.")
-    print(cost, flush=True)
+    free_bytes = shutil.disk_usage(cache).free
+    free_mb = free_bytes / 1e6
+    size_mb = max(0.1, size / 1e6)  # Less would be shown as 0.0.
+    message = f"{what} into the cache: {bound} {size_mb:,.1f} MB in {cache}, which has {free_mb:,.0f} MB free."
+    if size > free_bytes:
+        raise UserError(f"{message} Set data.cache_dir to a larger disk.")
+    print(message, flush=True)

@@ -1,4 +1,4 @@
-"""Keeps a second job out of a folder that one is working in."""
+"""Keeps a second job out of a folder that another job is working in."""
 
 import errno
 import sys
@@ -12,28 +12,32 @@ from internvl_train.errors import UserError
 
 # A job that was just told to stop may still be saving.
 SECONDS_TO_WAIT = 30
+_SECONDS_BETWEEN_TRIES = 0.5
 
 
 @contextmanager
 def lock_folder(folder: Path, problem: str) -> Iterator[None]:
+    """Hold the folder's lock. If another process keeps it for too long, raise a `UserError` that says `problem`."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
         deadline = time.monotonic() + SECONDS_TO_WAIT
-        while _is_taken(file):
+        while not _try_lock(file):
             if time.monotonic() > deadline:
                 raise UserError(f"{folder}: {problem}, or set another output_dir.")
-            time.sleep(0.5)
+            time.sleep(_SECONDS_BETWEEN_TRIES)
         yield
 
 
-def _is_taken(file: IO[str]) -> bool:
-    """Takes it otherwise. This kind of lock ends with its process, even if loader workers live on."""
+def _try_lock(file: IO[str]) -> bool:
+    """Lock the file where locks exist, and return False only if another process holds it."""
     if sys.platform == "win32":
-        return False
+        return True
     import fcntl
 
     try:
+        # This kind of lock ends with its process, even if loader workers live on.
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        return error.errno in (errno.EACCES, errno.EAGAIN)  # Some cluster file systems have no locks.
-    return False
+        # Some cluster file systems have no locks, and fail with another error.
+        return error.errno not in (errno.EACCES, errno.EAGAIN)
+    return True

@@ -1,4 +1,4 @@
-"""Progress of long work: a bar on a terminal, plain lines anywhere else."""
+"""Shows the progress of long work: as a bar on a terminal, and as plain lines anywhere else."""
 
 import sys
 import time
@@ -13,22 +13,29 @@ SECONDS_BETWEEN_LINES = 10
 
 
 def print_line(text: str, stream: TextIO | None = None) -> None:
-    """In one write, so that ranks do not interleave. Ctrl-C also ends a `tee`, and the run must still save."""
+    """Print a line in one write, so that the lines of several ranks do not interleave."""
+    # Ctrl-C also ends a `tee` that reads this output, and the run must still save.
     with suppress(OSError):
         print(text + "\n", end="", file=stream, flush=True)
 
 
 class ProgressCallback(Protocol):
+    """The function that `progress` yields."""
+
     def __call__(self, done: int, note: str = "", *, always: bool = False) -> None:
-        """`always` prints the plain line even if the one before it is recent."""
+        """Report how much is done in all. `always` prints the plain line even if the one before it is recent."""
 
 
 @contextmanager
 def progress(
     title: str, total: int, start: int = 0, *, visible: bool = True, plain: bool = False
 ) -> Iterator[ProgressCallback]:
-    """`plain` is for work within other work, which has the bar."""
-    started = printed = time.monotonic()
+    """Yield a function to report progress to, from `start` up to `total`.
+
+    `plain` prints lines even on a terminal. It is for work inside other work, which already has the bar.
+    """
+    started_at = time.monotonic()
+    printed_at = started_at
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=None),
@@ -36,21 +43,21 @@ def progress(
         TextColumn("{task.fields[note]}", markup=False),
     )
     task = bar.add_task(title, total=total, completed=start, note="")
-    on_terminal = visible and not plain and sys.stdout.isatty()
+    shows_bar = visible and not plain and sys.stdout.isatty()
 
     def report(done: int, note: str = "", *, always: bool = False) -> None:
-        nonlocal printed
+        nonlocal printed_at
         now = time.monotonic()
         if done > start:
-            left = timedelta(seconds=round((now - started) * (total - done) / (done - start)))
-            note = f"{note}  {left} left".strip()
-        if on_terminal:
+            seconds_left = (now - started_at) * (total - done) / (done - start)
+            note = f"{note}  {timedelta(seconds=round(seconds_left))} left".strip()
+        if shows_bar:
             bar.update(task, completed=done, note=note)
-        elif visible and (always or now - printed >= SECONDS_BETWEEN_LINES):
+        elif visible and (always or now - printed_at >= SECONDS_BETWEEN_LINES):
             print_line(f"{title} {done}/{total}  {note}")
-            printed = now
+            printed_at = now
 
-    if on_terminal:
+    if shows_bar:
         with bar:
             yield report
     else:

@@ -17,7 +17,7 @@ from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.plan.packer import busy_share, fewest_packs, pack_costs, plan_packs
 from internvl_train.data.tables import Table
 from internvl_train.model.estimates.flops import training_cost
-from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.model.estimates.sizes import ModelSizes
 
 TOKENS, TILES = 16384, 48
 
@@ -45,7 +45,9 @@ def main() -> None:
         "--model", choices=("1B", "2B", "8B"), help="Its stage 2 costs. Default: the 8B's forward pass."
     )
     options = parser.parse_args()
-    cost = training_cost(Sizes.of(model_config(options.model)), TrainedParts.in_stage(2)) if options.model else COST
+    cost = (
+        training_cost(ModelSizes.of(model_config(options.model)), TrainedParts.in_stage(2)) if options.model else COST
+    )
     mixes = {mix: sample_sizes(mix, 50_000) for mix in MIXES} | {path.stem: read_shapes(path) for path in options.files}
     print("| Mix | No budget: busy at 64 / 512 | Packs / fewest | Budget: busy | Packs / fewest | Furthest move |")
     print("|---|---|---|---|---|---|")

@@ -9,9 +9,9 @@ from benchmarks.real_shapes import model_config
 from internvl_train.config import Config, DataConfig, ModelConfig, TrainConfig
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.estimates.activation_memory import trace_activations
-from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.model.estimates.sizes import ModelSizes
 from internvl_train.train.engines import EngineLayout
-from internvl_train.train.engines.choice import Hardware
+from internvl_train.train.engines.layout_choice import Hardware
 from internvl_train.train.memory_plan import MemoryPlan
 
 MODELS = ("1B", "2B", "4B", "8B", "26B", "38B", "78B")
@@ -34,7 +34,7 @@ def fewest_gpus(model: str, train: dict[str, Any]) -> list[str]:
     config = Config(
         output_dir=Path(), model=ModelConfig(path=model), data=DataConfig(sources={}), train=TrainConfig(**train)
     )
-    sizes = Sizes.of(model_config(model))
+    sizes = ModelSizes.of(model_config(model))
     activations = trace_activations(model_config(model), config, PACK, torch.bfloat16, native=True)
 
     def fits(gpus: int, gibibytes: int) -> bool:

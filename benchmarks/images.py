@@ -20,9 +20,9 @@ from benchmarks.made_up import jpeg
 from benchmarks.timing import median_seconds
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.tile_grids import tile_grid
-from internvl_train.data.media.tiles import JPEG_QUALITIES, cut_tiles, recompress
-from internvl_train.data.sources.sample import File
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.data.media.tiles import JPEG_QUALITIES, cut_tiles, jpeg_augment
+from internvl_train.data.sources.sample import MediaFile
+from internvl_train.model.formats.preprocessing import Preprocessing
 
 SIZES = [(640, 480), (1700, 2200), (4032, 3024)]
 SIDE, MAX_TILES = 448, 12
@@ -45,8 +45,8 @@ def upstream(path: Path, augment: bool) -> Tensor:
 
 def ours(path: Path, augment: bool) -> Tensor:
     """They are normalised on the GPU."""
-    tiles = cut_tiles(read_image(File(str(path))), MAX_TILES, SIDE)
-    return recompress(tiles, np.random.default_rng()) if augment else tiles
+    tiles = cut_tiles(read_image(MediaFile(str(path))), MAX_TILES, SIDE)
+    return jpeg_augment(tiles, np.random.default_rng()) if augment else tiles
 
 
 def main() -> None:

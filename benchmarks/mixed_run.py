@@ -21,9 +21,9 @@ import webdataset
 from benchmarks.made_up import TOKENIZER, chat_row, jpeg, words, write_jsonl
 from internvl_train.config import load_stages, read_meta
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.loader.rendering import Rendered
-from internvl_train.report.plan_summary import preview
-from internvl_train.train.stages import train
+from internvl_train.data.loader.rendering import RenderedSample
+from internvl_train.report.plan_summary import summarise_run
+from internvl_train.train.job import train
 
 KEYS = ("samples", "tokens", "tiles", "supervised")
 
@@ -62,7 +62,7 @@ def main() -> None:
     realised: dict[str, Counter[str]] = defaultdict(Counter)
     load = PackReader.load
 
-    def counting_load(reader: PackReader, entry: np.void, generator: np.random.Generator) -> Rendered:
+    def counting_load(reader: PackReader, entry: np.void, generator: np.random.Generator) -> RenderedSample:
         text, pictures = rendered = load(reader, entry, generator)
         tiles = sum(len(picture.tiles) for picture in pictures)
         realised[reader.index_of(entry).name].update(
@@ -81,7 +81,7 @@ def main() -> None:
         }
         (folder / "config.json").write_text(json.dumps(config))
         stages = load_stages(folder / "config.json")
-        planned = preview(stages, world_size=1).sources
+        planned = summarise_run(stages, world_size=1).sources
         train(stages)
     print(f"Planned / realised:\n| Source | {' | '.join(KEYS)} |\n|---|---|---|---|---|")
     for source, figures in planned.items():

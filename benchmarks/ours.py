@@ -16,14 +16,14 @@ from internvl_train.data.plan.plan import PackSize
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.activation_memory import trace_activations
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.prepare import prepare_model
 from internvl_train.model.shallow import random_pack_format
 from internvl_train.train.engines import Engine, EngineLayout, build_engine
-from internvl_train.train.engines.choice import Hardware, detect_hardware
+from internvl_train.train.engines.layout_choice import Hardware, detect_hardware
 from internvl_train.train.guards.fast_path import FastPathCheck, has_native_kernels, wanted_kernels
-from internvl_train.train.guards.memory import full_pass
+from internvl_train.train.guards.memory_trial import full_pass_size
 from internvl_train.train.memory_plan import MemoryPlan
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.optimizer import set_learning_rate
@@ -80,7 +80,7 @@ class Ours:
     def check(self) -> FastPathCheck:
         memory_plan = self.memory_plan
         return FastPathCheck(
-            self.task.config, self.config, memory_plan.layout, full_pass(memory_plan), self.task.device
+            self.task.config, self.config, memory_plan.layout, full_pass_size(memory_plan), self.task.device
         )
 
     @cached_property

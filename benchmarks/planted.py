@@ -19,7 +19,7 @@ from PIL import Image, ImageFilter
 
 from benchmarks.curations import Row, curated, rows_of
 from internvl_train.data.media.images import read_image
-from internvl_train.data.sources.sample import File
+from internvl_train.data.sources.sample import MediaFile
 
 OF_EACH_KIND = 60
 
@@ -117,7 +117,7 @@ def plant(clean: list[Row], tests: list[Row], folder: Path, draws: random.Random
             picture.save(row["image"], quality=draws.randint(75, 95))
 
     def picture_of(row: Row) -> Image.Image:
-        return Image.fromarray(read_image(File(row["image"])))
+        return Image.fromarray(read_image(MediaFile(row["image"])))
 
     def rescaled(row: Row) -> Image.Image:
         picture, scale = picture_of(row), draws.uniform(0.5, 1.5)

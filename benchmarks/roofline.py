@@ -28,8 +28,8 @@ from internvl_train.model.blocks import vision
 from internvl_train.model.blocks.drop_path import KeptTiles, draw_kept_tiles
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.activation_memory import give_empty_weights
-from internvl_train.train.engines.choice import Hardware
 from internvl_train.train.engines.gradient_sums import GradientSums
+from internvl_train.train.engines.layout_choice import Hardware
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.optimizer import trained_parameters
 
@@ -81,7 +81,7 @@ def time_ours(ours: Ours, compiler: PaperCompiler) -> PaperClock:
     with _faking(model, ours.task) as mode:
         model.quantize_frozen()
         sums = GradientSums(list(trained_parameters(model).values()))
-        passes = [pack._with_tensors(mode.from_tensor) for pack in passes]
+        passes = [pack.map_tensors(mode.from_tensor) for pack in passes]
     with (
         compiler.compiling(),
         patch.object(cross_entropy, "triton_cross_entropy", loss_kernel),

@@ -23,9 +23,9 @@ from internvl_kernels.attention import SampleBoundaries, varlen_attention
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.pack import LoadedSample
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.layers import layers_of
-from internvl_train.model.prepare import freeze_the_rest
+from internvl_train.model.prepare import freeze_untrained
 
 # Packed, with the varlen attention kernel, full logits, and every layer checkpointed.
 AS_UPSTREAM = "as upstream"
@@ -93,7 +93,7 @@ class Stock:
         self.task = task
         self.model = model
         self.liger = liger
-        freeze_the_rest(model, TrainedParts.in_stage(task.stage))
+        freeze_untrained(model, TrainedParts.in_stage(task.stage))
         llm = model.model.language_model
         # Those that gradients pass through. The LLM's come first, as they free the most memory for their FLOPs.
         self.layers = layers_of(llm) + (layers_of(model.model.vision_tower) if task.stage > 1 else [])

@@ -15,10 +15,10 @@ from internvl_train.data import plan_packs
 from internvl_train.data.loader.pack import LoadedSample
 from internvl_train.data.loader.random_packs import random_samples
 from internvl_train.data.plan.loss_weights import total_weight
-from internvl_train.data.plan.plan import sizes_of
+from internvl_train.data.plan.plan import entry_sizes
 from internvl_train.data.tables import Table
 from internvl_train.model.estimates.flops import training_cost
-from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.model.estimates.sizes import ModelSizes
 from internvl_train.model.shallow import random_model, random_pack_format
 
 # Takes one training step, and returns its loss.
@@ -44,7 +44,7 @@ class Task:
         """Pack the `sft` mix at 48 tiles a pack. Below 16,384 tokens a pack, its texts shrink in proportion."""
         config = model_config(model)
         entries = sample_sizes("sft", 2000, config.image_seq_length, pack_tokens / 16384)
-        cost = training_cost(Sizes.of(config), TrainedParts.in_stage(stage)).of(entries)
+        cost = training_cost(ModelSizes.of(config), TrainedParts.in_stage(stage)).of(entries)
         planned = plan_packs(entries["tokens"], entries["tiles"], max_tokens=pack_tokens, max_tiles=48, cost=cost)
         return cls(model, stage, [entries[pack] for pack in planned][50 : 50 + packs], device, dtype)
 
@@ -56,15 +56,17 @@ class Task:
     def packs(self) -> list[list[LoadedSample]]:
         pack_format = random_pack_format(self.config)
         vocabulary = self.config.text_config.vocab_size
-        return [random_samples(sizes_of(pack), pack_format, vocabulary, seed) for seed, pack in enumerate(self.entries)]
+        return [
+            random_samples(entry_sizes(pack), pack_format, vocabulary, seed) for seed, pack in enumerate(self.entries)
+        ]
 
     @property
     def config(self) -> InternVLConfig:
         return model_config(self.model)
 
     @cached_property
-    def sizes(self) -> Sizes:
-        return Sizes.of(self.config)
+    def sizes(self) -> ModelSizes:
+        return ModelSizes.of(self.config)
 
     def new_model(self, device: torch.device | None = None) -> Any:
         """Return transformers' model, with the same weights in each call."""

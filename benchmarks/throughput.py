@@ -19,7 +19,7 @@ from benchmarks.stock import PLAIN_WAYS, Stock, batches
 from benchmarks.task import Step, Task
 from benchmarks.timing import median_seconds, profile_of
 from internvl_kernels import products
-from internvl_train.distributed.devices import reusing_freed_memory
+from internvl_train.distributed.host_memory import reusing_freed_memory
 
 WITHOUT_ONEDNN, COMPILED = "ours, without oneDNN", "ours, compiled"
 _UNTIL_EXIT = ExitStack()

@@ -25,14 +25,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from internvl_train.config import ModelConfig, load_stages
 from internvl_train.config.documents import ConfigInput
+from internvl_train.config.error_messages import to_user_error
+from internvl_train.config.field_types import Name, PositiveCount, Section
 from internvl_train.config.meta import load_sources
 from internvl_train.config.overrides import Overrides
-from internvl_train.config.problems import refusal
-from internvl_train.config.schema import Name, PositiveCount, Section
 from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_world_size
 from internvl_train.errors import BadSample, Stopped, UserError
-from internvl_train.extras import require_extra
 from internvl_train.infer.metrics import Metric, Truth, metrics_by_name
 from internvl_train.infer.predictions_file import check_predictions_path, write_predictions
 from internvl_train.process_setup import allow_many_open_files, importing_libraries
@@ -42,13 +41,12 @@ if TYPE_CHECKING:
     from internvl_train.curate.result import CurationResult as CurationResult
     from internvl_train.infer.result import EvaluationResult, Prediction
     from internvl_train.model.formats.export.run import ExportResult
-    from internvl_train.train.reporting import OnStep, StepReport
+    from internvl_train.train.recorder import OnStep, StepReport
 else:
 
     def __getattr__(name: str) -> type:
         """Import a result's type when it is asked for, because these modules bring in NumPy or torch."""
         if name == "CurationResult":
-            require_extra("curate", "Curation")
             from internvl_train.curate.result import CurationResult as result_type
         elif name == "EvaluationResult":
             from internvl_train.infer.result import EvaluationResult as result_type
@@ -57,7 +55,7 @@ else:
         elif name == "ExportResult":
             from internvl_train.model.formats.export.run import ExportResult as result_type
         elif name == "StepReport":
-            from internvl_train.train.reporting import StepReport as result_type
+            from internvl_train.train.recorder import StepReport as result_type
         else:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return result_type
@@ -124,8 +122,8 @@ def train(
     stages = load_stages(config, overrides)
     allow_many_open_files()
     with importing_libraries():
-        from internvl_train.train.logs import last_metrics
-        from internvl_train.train.stages import train as train_stages
+        from internvl_train.train.job import train as train_stages
+        from internvl_train.train.log_files import last_metrics
 
     train_stages(stages, on_step, owns_process)
     stage_results = []
@@ -153,9 +151,9 @@ def plan(
     stages = select_stages(load_stages(config, overrides), stage)
     allow_many_open_files()
     with importing_libraries():
-        from internvl_train.report.plan_summary import preview
+        from internvl_train.report.plan_summary import summarise_run
 
-    return preview(stages, world_size, gpu_memory)
+    return summarise_run(stages, world_size, gpu_memory)
 
 
 def evaluate(
@@ -237,7 +235,6 @@ def evaluate(
 def curate(config: ConfigInput, overrides: Overrides | None = None) -> CurationResult:
     """Filter and rewrite data into a meta file that trains as it is. The same call goes on where one stopped."""
     _check_arguments("curate", config=config, overrides=overrides)
-    require_extra("curate", "Curation")
     from internvl_train.curate.run import curate as run_curation
     from internvl_train.curate.settings import load_curation
 
@@ -351,4 +348,4 @@ def _check_arguments(function: str, **arguments: Any) -> None:
     try:
         _Arguments.model_validate(arguments, strict=True)
     except ValidationError as error:
-        raise refusal(error, lambda _: function) from None
+        raise to_user_error(error, lambda _: function) from None

@@ -65,7 +65,7 @@ class Stopped(Exception):
         self.status = status
 
 
-def explain(error: BaseException) -> str | None:
+def user_message(error: BaseException) -> str | None:
     """Return the message for a failure that needs no traceback, or None for any other."""
     if isinstance(error, UserError):
         return str(error)

@@ -17,7 +17,7 @@ from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.loading import load_model
 from internvl_train.model.formats.saving import save_model
 from internvl_train.model.weight_map import stored_shapes
-from internvl_train.train.stages import train
+from internvl_train.train.job import train
 
 REFERENCES = Path(__file__).parent / "reference"
 REFERENCE = REFERENCES / "qwen2_vit300m"

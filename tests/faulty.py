@@ -28,9 +28,9 @@ with importing_libraries():
     from internvl_train.data.loader.reader import PackReader
     from internvl_train.data.plan.plan import PackSize
     from internvl_train.io.atomic import build_once
-    from internvl_train.model.packed import Recomputed
+    from internvl_train.model.packed import RecomputedBlocks
+    from internvl_train.train import job as train_stages
     from internvl_train.train import stage as train_stage
-    from internvl_train.train import stages as train_stages
     from internvl_train.train.checkpoints import writing
     from internvl_train.train.engines import gradient_sums
     from internvl_train.train.memory_plan import MemoryPlan
@@ -101,7 +101,7 @@ def little_memory(faults):
         return
 
     def room(memory_plan):
-        return memory_plan.activations.kept(PackSize(tokens, 1, 0), Recomputed())
+        return memory_plan.activations.kept(PackSize(tokens, 1, 0), RecomputedBlocks())
 
     # The tiny model's weights then also count as large: DDP sends their gradients one by one, and they suit FP8.
     with (

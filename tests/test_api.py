@@ -16,6 +16,7 @@ from internvl_train import __version__, api
 from internvl_train.distributed.workers import available_cores
 from tests.builders import (
     REFERENCE,
+    REFERENCE_ROWS,
     REFERENCE_SOURCE,
     assert_same_run,
     read_lines,
@@ -26,7 +27,7 @@ from tests.builders import (
     write_source,
 )
 from tests.data.writers import write_video
-from tests.launching import command, started
+from tests.launching import command, program, started
 
 MODEL = REFERENCE / "model"
 STEPS = 3
@@ -354,3 +355,17 @@ def test_without_the_extras_images_train_and_the_rest_names_its_extra(tmp_path):
         "curation type": needs_curate,
         "video": f"{video}: a video file needs the `video` extra. Run: pip install 'internvl-train[video]'",
     }
+
+
+@pytest.mark.slow
+def test_one_script_trains_and_then_evaluates_on_two_ranks(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys\n"
+        "from internvl_train import api\n"
+        "model = api.train(sys.argv[1]).model\n"
+        f"result = api.evaluate(model, {{'s': {REFERENCE_SOURCE!r}}}, max_new_tokens=2)\n"
+        "print(f'answered {len(result.predictions)}')\n"
+    )
+    with started(*program("torchrun")[:-1], script, write_short_config(tmp_path)) as job:
+        assert job.result().stdout.count(f"answered {len(REFERENCE_ROWS)}") == 2

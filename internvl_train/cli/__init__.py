@@ -6,7 +6,7 @@ import sys
 import time
 
 from internvl_train.cli.commands import app
-from internvl_train.errors import Stopped, UserError, exit_immediately, explain
+from internvl_train.errors import Stopped, UserError, exit_immediately, user_message
 from internvl_train.process_setup import allow_many_open_files
 
 _SECONDS_FOR_FIRST_RANK_TO_REPORT = 5
@@ -34,7 +34,7 @@ def main() -> None:
     except Stopped as stopped:
         exit_immediately(stopped.status)
     except (UserError, OSError) as error:
-        message = explain(error)
+        message = user_message(error)
         if not message:
             raise
         # All ranks meet the same mistake. A node's first rank reports it, and the launcher ends those that wait here.

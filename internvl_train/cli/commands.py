@@ -18,7 +18,7 @@ from internvl_train.cli import inference
 from internvl_train.cli.options import AsJson, CacheDir, ConfigFile, Overrides, StageName, WorldSize
 from internvl_train.cli.summaries import print_curation
 from internvl_train.config import load_stages, read_meta
-from internvl_train.config.shipped import shipped_configs, summary_of
+from internvl_train.config.shipped import config_summary, shipped_configs
 from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import UserError, exit_immediately
@@ -170,7 +170,7 @@ def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
     if name is None:
         width = max(len(shipped_name) for shipped_name in shipped)
         for shipped_name, path in shipped.items():
-            print(f"{shipped_name:<{width}}  {summary_of(path)}")
+            print(f"{shipped_name:<{width}}  {config_summary(path)}")
     elif name.lower() in shipped:
         print(shipped[name.lower()].read_text(encoding="utf-8"), end="")
     else:

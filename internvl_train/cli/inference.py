@@ -87,13 +87,13 @@ def chat(
     if not model:
         raise UserError("MODEL is empty. Name a model's folder or its hub name.")
     with importing_libraries():
-        from internvl_train.data.sources.sample import File, Video
+        from internvl_train.data.sources.sample import MediaFile, Video
         from internvl_train.infer.conversation import Conversation
         from internvl_train.infer.generation import AnswerGenerator
         from internvl_train.model.blueprint import read_blueprint
 
-    images = [File(str(path.absolute())) for path in image or []]
-    videos = [Video(File(str(path.absolute()))) for path in video or []]
+    images = [MediaFile(str(path.absolute())) for path in image or []]
+    videos = [Video(MediaFile(str(path.absolute()))) for path in video or []]
     generator = AnswerGenerator(read_blueprint(ModelConfig(path=model)))
     conversation = Conversation(generator, [*images, *videos], frames, max_new_tokens)
     questions = _read_questions() if prompt is None else [prompt]

@@ -3,9 +3,9 @@
 `sections.py` lists every setting. `loading.py` turns a config and its overrides into the stages to run.
 """
 
+from internvl_train.config.field_types import parse_duration, parse_step_range
 from internvl_train.config.loading import load_stages
 from internvl_train.config.meta import read_meta
-from internvl_train.config.schema import seconds_in, steps_in
 from internvl_train.config.sections import (
     BranchConfig,
     Config,
@@ -33,7 +33,7 @@ __all__ = [
     "Stage",
     "TrainConfig",
     "load_stages",
+    "parse_duration",
+    "parse_step_range",
     "read_meta",
-    "seconds_in",
-    "steps_in",
 ]

@@ -9,31 +9,31 @@ from internvl_train.config.recipe import ADAM_BETAS, ADAM_EPSILON
 from internvl_train.config.sections import Config
 from internvl_train.errors import UserError
 
-ZERO = "zero_optimization."
+ZERO_PREFIX = "zero_optimization."
 # These numbers and flags are passed on to DeepSpeed.
 # Other keys could change the gradient, or move state to where checkpoints do not look.
 _TUNING_KEYS = {
     "steps_per_print",
     "wall_clock_breakdown",
-    ZERO + "allgather_bucket_size",
-    ZERO + "allgather_partitions",
-    ZERO + "contiguous_gradients",
-    ZERO + "overlap_comm",
-    ZERO + "reduce_bucket_size",
-    ZERO + "reduce_scatter",
-    ZERO + "stage3_max_live_parameters",
-    ZERO + "stage3_max_reuse_distance",
-    ZERO + "stage3_param_persistence_threshold",
-    ZERO + "stage3_prefetch_bucket_size",
-    ZERO + "sub_group_size",
-    ZERO + "offload_optimizer.pin_memory",
-    ZERO + "offload_param.pin_memory",
+    ZERO_PREFIX + "allgather_bucket_size",
+    ZERO_PREFIX + "allgather_partitions",
+    ZERO_PREFIX + "contiguous_gradients",
+    ZERO_PREFIX + "overlap_comm",
+    ZERO_PREFIX + "reduce_bucket_size",
+    ZERO_PREFIX + "reduce_scatter",
+    ZERO_PREFIX + "stage3_max_live_parameters",
+    ZERO_PREFIX + "stage3_max_reuse_distance",
+    ZERO_PREFIX + "stage3_param_persistence_threshold",
+    ZERO_PREFIX + "stage3_prefetch_bucket_size",
+    ZERO_PREFIX + "sub_group_size",
+    ZERO_PREFIX + "offload_optimizer.pin_memory",
+    ZERO_PREFIX + "offload_param.pin_memory",
 }
 # These are passed on too, if they have one of the listed values.
 _CHOICES = {
-    ZERO + "stage": (1, 2, 3),
-    ZERO + "offload_optimizer.device": ("cpu", "none"),
-    ZERO + "offload_param.device": ("cpu", "none"),
+    ZERO_PREFIX + "stage": (1, 2, 3),
+    ZERO_PREFIX + "offload_optimizer.device": ("cpu", "none"),
+    ZERO_PREFIX + "offload_param.device": ("cpu", "none"),
 }
 # These are about fp16, DeepSpeed's optimizers and its checkpoints, none of which are used.
 _IGNORED_PREFIXES = (
@@ -41,9 +41,9 @@ _IGNORED_PREFIXES = (
     "optimizer.params.torch_adam",
     "zero_allow_untested_optimizer",
     "zero_force_ds_cpu_optimizer",
-    ZERO + "stage3_gather_16bit_weights_on_model_save",
+    ZERO_PREFIX + "stage3_gather_16bit_weights_on_model_save",
     # This one is only about speed, and reorders the weights without telling the tables that checkpoints rely on.
-    ZERO + "round_robin_gradients",
+    ZERO_PREFIX + "round_robin_gradients",
 )
 
 
@@ -117,9 +117,11 @@ def _constraints_of(config: Config) -> dict[str, _Constraint]:
         "optimizer.params.weight_decay": _Constraint([train.weight_decay], "train.weight_decay sets it"),
     }
     if engine.zero_stage != "auto":
-        constraints[ZERO + "stage"] = _Constraint([engine.zero_stage], f"engine.zero_stage is {engine.zero_stage}")
+        constraints[ZERO_PREFIX + "stage"] = _Constraint(
+            [engine.zero_stage], f"engine.zero_stage is {engine.zero_stage}"
+        )
     if engine.offload:
-        constraints[ZERO + "offload_optimizer.device"] = _Constraint(["cpu"], "engine.offload is on")
+        constraints[ZERO_PREFIX + "offload_optimizer.device"] = _Constraint(["cpu"], "engine.offload is on")
     return constraints
 
 

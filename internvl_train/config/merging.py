@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from internvl_train.config.deepspeed import read_deepspeed_config
 from internvl_train.config.documents import Document
+from internvl_train.config.error_messages import closest_match, to_user_error
 from internvl_train.config.meta import SOURCE_KEY_SYNONYMS, parse_sources, read_meta
-from internvl_train.config.problems import nearest, refusal
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.config.sections import Config, DataConfig, Source
 from internvl_train.config.settings import SECTIONS, Key, Setting, last_setting
@@ -31,7 +31,7 @@ def merge_settings(settings: list[Setting], document: Document) -> Config:
     try:
         config = Config.model_validate(_nest_without_sources(settings))
     except ValidationError as error:
-        raise refusal(error, origin_of) from None
+        raise to_user_error(error, origin_of) from None
     sources = _merge_sources(_SOURCES, settings, document)
     validation = _merge_sources(_VALIDATION, settings, document)
     data = config.data.model_copy(update={"sources": sources, "validation": validation})
@@ -99,7 +99,7 @@ def _override_source_field(fields_by_source: dict[str, dict[str, Any]], setting:
     if name not in fields_by_source or field not in Source.model_fields:
         known_keys = [f"{source}.{known_field}" for source in fields_by_source for known_field in Source.model_fields]
         intended_key = f"{name}.{SOURCE_KEY_SYNONYMS.get(field, field)}"
-        suggestion = nearest(intended_key, known_keys, cutoff=0) or "NAME.repeat_time"
+        suggestion = closest_match(intended_key, known_keys, cutoff=0) or "NAME.repeat_time"
         raise UserError(
             f"{setting.origin}: {setting.dotted_key}: unknown key. Did you mean `{section}.{sources_key}.{suggestion}`?"
         )
@@ -116,7 +116,7 @@ def _check_curriculum(data: DataConfig, origin: str) -> None:
     for phase in data.curriculum:
         for name in phase.weights:
             if name not in known_names:
-                suggestion = nearest(name, known_names, cutoff=0)
+                suggestion = closest_match(name, known_names, cutoff=0)
                 raise UserError(f"{where}: `{name}` is neither a source nor a category. Did you mean `{suggestion}`?")
         if not any(data.weight_of(name, phase) for name in data.sources):
             raise UserError(f"{where}: from {phase.start:g} on, every source has weight 0. Raise one.")

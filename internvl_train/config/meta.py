@@ -7,14 +7,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from internvl_train.config.documents import ConfigInput, as_path, plain_copy, read_mapping
-from internvl_train.config.problems import nearest, refusal
+from internvl_train.config.error_messages import closest_match, to_user_error
 from internvl_train.config.sections import Source
 from internvl_train.errors import UserError
 from internvl_train.io.urls import absolute, expand_braces, is_remote, local_matches
 
 # A source with this key looks for its files only beside the meta file. The meta files that we write have it,
 # so that a folder of the same name in the working directory is not read instead.
-BESIDE_META = "paths_from_meta"
+PATHS_FROM_META = "paths_from_meta"
 # What users may call a source's settings, where spelling alone would not find them.
 SOURCE_KEY_SYNONYMS = {
     "max_tiles": "max_dynamic_patch",
@@ -65,10 +65,10 @@ def _parse_source(name: str, fields: Any, origin: str, folder: Path) -> Source:
     try:
         source = Source.model_validate(settings)
     except ValidationError as error:
-        raise refusal(error, lambda _: origin, prefix=(name,)) from None
+        raise to_user_error(error, lambda _: origin, prefix=(name,)) from None
 
     search_folders = [folder.absolute()]
-    if fields.get(BESIDE_META) not in (True, "true"):
+    if fields.get(PATHS_FROM_META) not in (True, "true"):
         # The working directory comes first because upstream's meta files rely on it.
         search_folders.insert(0, Path.cwd())
     base = _first_folder_with(source.annotation[0], search_folders, f"{origin}: {name}.annotation")
@@ -82,7 +82,9 @@ def _refuse_misspelt_keys(fields: dict[str, Any], where: str) -> None:
     for key in fields:
         if key in Source.model_fields:
             continue
-        suggestion = SOURCE_KEY_SYNONYMS.get(key) or nearest(str(key), Source.model_fields, _MISSPELLING_SIMILARITY)
+        suggestion = SOURCE_KEY_SYNONYMS.get(key) or closest_match(
+            str(key), Source.model_fields, _MISSPELLING_SIMILARITY
+        )
         if suggestion:
             raise UserError(f"{where}.{key}: unknown key. Did you mean `{suggestion}`?")
 

@@ -96,7 +96,7 @@ def _optimization_settings(train: TrainConfig) -> dict[str, Any]:
     return train.model_dump(include={field.name for field in fields(Optimization)})
 
 
-def optimization(train: TrainConfig, steps: int, parameters: int, vision_parameters: int) -> Optimization:
+def resolve_optimization(train: TrainConfig, steps: int, parameters: int, vision_parameters: int) -> Optimization:
     """Return the config's settings, and where it has none, the recipe's for a run and a model of that size."""
     defaults = Optimization(
         learning_rate=_default_learning_rate(train.stage, parameters),

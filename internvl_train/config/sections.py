@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from internvl_train.config.effects import DecidesIndirectly, DecidesResult, DecidesWeights, FreeToChange, effect_of
-from internvl_train.config.schema import (
+from internvl_train.config.field_types import (
     PARSE_INTEGER,
     Count,
     Duration,
@@ -208,7 +208,7 @@ class TrainConfig(RunSection):
         return {part: rank for part, rank in ranks.items() if rank}
 
     @property
-    def own_learning_rates(self) -> dict[str, float]:
+    def part_learning_rates(self) -> dict[str, float]:
         """Return the peak learning rate of each part that does not use the common one."""
         rates = {
             "vision": self.vision_learning_rate,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from internvl_train.config.problems import nearest
+from internvl_train.config.error_messages import closest_match
 from internvl_train.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -28,12 +28,12 @@ def find_config(name: Path, start: Path = Path()) -> Path:
         return shipped[str(name).lower()]
     is_bare_name = len(name.parts) == 1 and name.suffix.lower() not in _CONFIG_SUFFIXES
     if is_bare_name and not path.exists():
-        suggestion = nearest(str(name), shipped, cutoff=0)
+        suggestion = closest_match(str(name), shipped, cutoff=0)
         raise UserError(f"{name}: is neither a file nor a shipped config. Did you mean `{suggestion}`?")
     return path
 
 
-def summary_of(path: Path) -> str:
+def config_summary(path: Path) -> str:
     """Return the comment on a config's first line, which says what the config is for."""
     first_line = path.read_text(encoding="utf-8").partition("\n")[0]
     return first_line.removeprefix("# ")

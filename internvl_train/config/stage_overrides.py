@@ -2,8 +2,8 @@
 
 from fnmatch import fnmatchcase
 
+from internvl_train.config.error_messages import closest_match
 from internvl_train.config.overrides import Override, Overrides, parse_overrides
-from internvl_train.config.problems import nearest
 from internvl_train.config.settings import ScopedSettings, Setting, flatten
 from internvl_train.errors import UserError
 
@@ -41,7 +41,7 @@ def _split_off_stages(override: Override, stage_names: list[str]) -> tuple[list[
         matching_names = [name for name in stage_names if fnmatchcase(name, pattern)]
         if matching_names:
             return matching_names, ".".join(words[pattern_length:])
-    suggestion = nearest(override.key, stage_names, cutoff=0) or "NAME"
+    suggestion = closest_match(override.key, stage_names, cutoff=0) or "NAME"
     raise UserError(
         f"{override.origin}: {override.key}: names no setting of a stage in the file. "
         f"Write it like stages.{suggestion}.train.max_steps=10."

@@ -28,7 +28,7 @@ class Stage:
     config: Config
     # A model with this stage's tokenizer and shapes that exists before the earlier stages have run.
     # With it, every stage's data can be indexed and planned up front.
-    stand_in: ModelConfig
+    planning_model: ModelConfig
     # A config that was given as a mapping has no file.
     config_file: Path | None
     # The top-level `output_dir`, which holds all of the run's stages.
@@ -64,8 +64,8 @@ def chain_stages(document: Document, from_file: ScopedSettings, from_overrides: 
         seed = config.seed if last_setting(stage_settings, ("seed",)) else config.seed + position
         run_dir = config.output_dir
         config = config.model_copy(update={"output_dir": run_dir / name, "seed": seed})
-        stand_in = _stand_in_model(config.model, previous.stand_in) if previous else config.model
-        stages.append(Stage(name, config, stand_in, document.file, run_dir))
+        planning_model = _stand_in_model(config.model, previous.planning_model) if previous else config.model
+        stages.append(Stage(name, config, planning_model, document.file, run_dir))
     return stages
 
 

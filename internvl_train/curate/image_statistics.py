@@ -18,7 +18,7 @@ PHASH_BYTES = PHASH_BITS // 8
 _MIN_SIDE_TO_HALVE = 256
 
 
-class Glance(NamedTuple):
+class PictureStatistics(NamedTuple):
     """The statistics of one picture."""
 
     # The width and the height, in pixels.
@@ -30,7 +30,7 @@ class Glance(NamedTuple):
     phash: bytes
 
 
-def glance_at(picture: Image.Image) -> Glance:
+def measure_picture(picture: Image.Image) -> PictureStatistics:
     """Return the statistics of an RGB picture."""
     # Halving a large picture evens out its noise, and leaves one small word visible.
     reduced = picture.reduce(2) if min(picture.size) >= _MIN_SIDE_TO_HALVE else picture
@@ -38,4 +38,4 @@ def glance_at(picture: Image.Image) -> Glance:
     digest = hashlib.sha256(picture.tobytes())
     digest.update(str(picture.size).encode())
     phash = np.packbits(imagehash.phash(reduced, hash_size=_PHASH_SIDE).hash).tobytes()
-    return Glance(size=picture.size, contrast=int(contrast), digest=digest.digest(), phash=phash)
+    return PictureStatistics(size=picture.size, contrast=int(contrast), digest=digest.digest(), phash=phash)

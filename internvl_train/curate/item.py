@@ -8,20 +8,20 @@ from typing import Any
 
 from PIL import Image
 
-from internvl_train.curate.image_statistics import Glance, glance_at
+from internvl_train.curate.image_statistics import PictureStatistics, measure_picture
 from internvl_train.curate.runner.parts import Part
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.video import open_video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
-from internvl_train.data.sources.rows.chats import merged
-from internvl_train.data.sources.sample import TAGS, File, Sample, Turn
+from internvl_train.data.sources.rows.messages import merge_texts
+from internvl_train.data.sources.sample import MEDIA_TAGS, MediaFile, Sample, Turn
 from internvl_train.errors import BadSample
 
 FRAMES_PER_VIDEO = 8
 
 # The group makes `split` return the tags too: texts are at the even positions, and tags at the odd ones.
-_MEDIA_TAG = re.compile(f"({'|'.join(TAGS.values())})")
+_MEDIA_TAG = re.compile(f"({'|'.join(MEDIA_TAGS.values())})")
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Item:
     # These are the texts of the turns, if a step has rewritten them.
     new_texts: Sequence[str] | None = None
     # An earlier phase of the same step found this out about the sample.
-    given: Any = None
+    context: Any = None
 
     @property
     def source(self) -> str:
@@ -79,7 +79,7 @@ class Item:
     def pictures(self) -> Iterator[Image.Image]:
         """Yield each image as the model sees it, and evenly spaced frames of each video. Every call decodes them."""
         for image_or_video in self.sample.media:
-            if isinstance(image_or_video, File):
+            if isinstance(image_or_video, MediaFile):
                 yield Image.fromarray(read_image(image_or_video))
                 continue
             with open_video(image_or_video) as clip:
@@ -87,11 +87,11 @@ class Item:
                 yield from map(Image.fromarray, frames)
 
     @cached_property
-    def glances(self) -> list[Glance]:
+    def picture_statistics(self) -> list[PictureStatistics]:
         """The size, contrast and hashes of each picture. The default steps share them, to decode it only once."""
         if not self.has_media:
             return []
-        return [glance_at(picture) for picture in self.pictures()]
+        return [measure_picture(picture) for picture in self.pictures()]
 
 
 def _evenly_spaced_frames(frames_in_clip: int) -> list[int]:
@@ -118,12 +118,12 @@ def _with_text(turn: Turn, text: str) -> Turn:
         return turn
     media = [part for part in turn.parts if not isinstance(part, str)]
     # Only in a user's turn does a tag ask for an image. In any other it is plain text.
-    asks_for_image = turn.role == "user" and TAGS[File] in text
+    asks_for_image = turn.role == "user" and MEDIA_TAGS[MediaFile] in text
     if not media and not asks_for_image:
-        return replace(turn, parts=merged([text]))
+        return replace(turn, parts=merge_texts([text]))
     pieces: list[Any] = _MEDIA_TAG.split(text)
     tags = pieces[1::2]
-    if tags != [TAGS[type(part)] for part in media]:
+    if tags != [MEDIA_TAGS[type(part)] for part in media]:
         raise BadSample(f"a rewritten turn must keep its <image> and <video> tags, and {text!r:.80} does not")
     pieces[1::2] = media
-    return replace(turn, parts=merged(pieces))
+    return replace(turn, parts=merge_texts(pieces))

@@ -5,17 +5,17 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from internvl_train.curate.duplicates.phases import confirming_check, leak_check, print_check
+from internvl_train.curate.duplicates.phases import comparison_phase, fingerprint_phase, leak_phase
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.output.folder import WORK_FOLDER, claim_output_dir
 from internvl_train.curate.output.writer import write_output
 from internvl_train.curate.result import CurationResult
-from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.part_reader import read_parts
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.runner.phase import Check
+from internvl_train.curate.runner.phase import StepPhase
 from internvl_train.curate.runner.scheduler import PhaseScheduler
 from internvl_train.curate.runner.step_key import step_key
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.settings import Curation
 from internvl_train.curate.step import Step
@@ -56,27 +56,27 @@ def _run_steps(
     test_parts_by_step: Mapping[str, Sequence[Part]],
     work_dir: Path,
     workers: PartWorkers,
-) -> Ledger:
+) -> VerdictLog:
     """Run every step over the parts, and return the log of their verdicts."""
-    scheduler = PhaseScheduler(Ledger(curation.decisions), parts, workers)
+    scheduler = PhaseScheduler(VerdictLog(curation.decisions), parts, workers)
     for step in curation.steps:
         phase = workers.distributed.on_main(partial(_phase_of, step, curation.sources_examined_by(step)))
         if not isinstance(step, Duplicates):
             scheduler.add(phase)
             continue
         if phase.name in test_parts_by_step:
-            scheduler.add(leak_check(step, phase, test_parts_by_step[phase.name], work_dir, workers))
-        scheduler.add(print_check(step, phase, parts))
+            scheduler.add(leak_phase(step, phase, test_parts_by_step[phase.name], work_dir, workers))
+        scheduler.add(fingerprint_phase(step, phase, parts))
         # No sample can be compared with its likely copies until all have their fingerprints.
         verdict_log = scheduler.flush()
-        scheduler.add(confirming_check(step, phase, verdict_log, parts, work_dir, workers))
+        scheduler.add(comparison_phase(step, phase, verdict_log, parts, work_dir, workers))
     return scheduler.flush()
 
 
-def _phase_of(step: Step, source_names: frozenset[str]) -> Check:
+def _phase_of(step: Step, source_names: frozenset[str]) -> StepPhase:
     """Return the whole step as one phase."""
     overrides_decide = type(step).decide is not Step.decide
-    return Check(
+    return StepPhase(
         name=str(step.name),
         key=step_key(step),
         sources=source_names,

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from internvl_train.config import Source, read_meta
 from internvl_train.config.documents import ConfigInput, Document
+from internvl_train.config.error_messages import to_user_error
+from internvl_train.config.field_types import Folder, PositiveCount, Section, as_list
 from internvl_train.config.meta import parse_sources
 from internvl_train.config.overrides import Override, Overrides, parse_overrides
-from internvl_train.config.problems import refusal
-from internvl_train.config.schema import Folder, PositiveCount, Section, as_list
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.runner.decisions import DECISIONS_FILE, Decisions, read_decisions
 from internvl_train.curate.step import Step
@@ -107,7 +107,7 @@ def _read_settings(document: Document, overrides: Overrides | None) -> tuple[Set
     try:
         return Settings.model_validate(content), step_overrides
     except ValidationError as error:
-        raise refusal(error, lambda _: str(document), keys=list(Settings.model_fields)) from None
+        raise to_user_error(error, lambda _: str(document), keys=list(Settings.model_fields)) from None
 
 
 def _use_typed_options(steps: Any, typed_steps: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from internvl_train.config.schema import Name, Section, as_list
+from internvl_train.config.field_types import Name, Section, as_list
 from internvl_train.curate.item import Item
 
 # Steps do not return "unreadable". The runner records it when a sample's pictures cannot be decoded.
@@ -86,7 +86,7 @@ class Step(Section):
     # Stored verdicts are reused until this or a setting changes. Raise it when the step would judge differently.
     VERSION: ClassVar[int] = 1
     # These settings do not change what `examine` returns, so changing them repeats no work.
-    NOT_EXAMINED: ClassVar[set[str]] = {"name", "exempt", "only"}
+    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = {"name", "exempt", "only"}
 
     def examine(self, item: Item) -> Verdict:
         """Return the verdict on one sample."""

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from internvl_train.config import Source
 from internvl_train.config.documents import Document
+from internvl_train.config.error_messages import closest_match, to_user_error, unknown_key_message
+from internvl_train.config.field_types import as_list
 from internvl_train.config.overrides import Override
-from internvl_train.config.problems import nearest, refusal, unknown_among
-from internvl_train.config.schema import as_list
 from internvl_train.curate.builtin_steps import BUILTIN_STEPS, DEFAULT_STEPS
 from internvl_train.curate.models.judges import Quality
 from internvl_train.curate.step import READ, REVIEW, Step
@@ -51,7 +51,7 @@ def check_source_names(step: Step, sources: dict[str, Source], document: Documen
             if name not in known_names:
                 raise UserError(
                     f"{document}: steps.{step.name}.{setting}: `{name}` is neither a source nor a category. "
-                    f"Did you mean `{nearest(name, known_names, cutoff=0)}`?"
+                    f"Did you mean `{closest_match(name, known_names, cutoff=0)}`?"
                 )
 
 
@@ -100,7 +100,7 @@ def _expand_defaults(config: StepConfig, listed_names: list[str], document: Docu
     """Return the default steps, except those in `without` and those that the config lists itself."""
     for key in config:
         if key not in _DEFAULTS_KEYS:
-            raise UserError(f"{document}: steps.{_DEFAULTS}.{key}: {unknown_among(str(key), _DEFAULTS_KEYS)}")
+            raise UserError(f"{document}: steps.{_DEFAULTS}.{key}: {unknown_key_message(str(key), _DEFAULTS_KEYS)}")
     without = [str(name) for name in as_list(config.get("without"))]
     for name in without:
         if name not in DEFAULT_STEPS:
@@ -119,7 +119,7 @@ def _build_step(name: str, config: StepConfig, document: Document) -> Step:
     try:
         return step_class.model_validate(settings)
     except ValidationError as error:
-        raise refusal(error, lambda _: str(document), ("steps", name), list(step_class.model_fields)) from None
+        raise to_user_error(error, lambda _: str(document), ("steps", name), list(step_class.model_fields)) from None
 
 
 def _find_step_class(word: str, document: Document) -> type[Step]:
@@ -127,7 +127,7 @@ def _find_step_class(word: str, document: Document) -> type[Step]:
         return BUILTIN_STEPS[word]
     if ":" in word:
         return _import_step_class(word, document)
-    if match := nearest(word, [*BUILTIN_STEPS, _DEFAULTS]):
+    if match := closest_match(word, [*BUILTIN_STEPS, _DEFAULTS]):
         hint = f"Did you mean `{match}`?"
     else:
         hint = f"They are {', '.join(BUILTIN_STEPS)}; name your own like MODULE:CLASS."

@@ -34,6 +34,6 @@ def normalized_words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
-def encodable(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """Replace each half of a surrogate pair with `?`. JSON can hold one, but no tokenizer or server takes it."""
     return text.encode(errors="replace").decode()

@@ -11,18 +11,18 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from internvl_train.config import Source
-from internvl_train.config.meta import BESIDE_META
+from internvl_train.config.meta import PATHS_FROM_META
 from internvl_train.data.media.images import image_suffix
 from internvl_train.data.media.video import measure_videos, still_frames
 from internvl_train.data.sources.containers.record import MAX_ROW_BYTES, MIB
 from internvl_train.data.sources.reading import read_source
 from internvl_train.data.sources.rows.attachments import VIDEO_OR_GIF_SUFFIXES
 from internvl_train.data.sources.rows.writing import to_json, to_row
-from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.data.sources.scanning import ParsedRow
-from internvl_train.data.sources.skipped import SKIPPED, SkippedRow
+from internvl_train.data.sources.skipped import SKIPPED_FILE, SkippedRow
 from internvl_train.errors import BadSample, UserError
-from internvl_train.io.atomic import append_lines, atomic_folder, remove_drafts
+from internvl_train.io.atomic import append_json_lines, atomic_folder, remove_drafts
 from internvl_train.io.cache import cache_folder
 from internvl_train.io.storage import read_range, size_of
 from internvl_train.wording import counted
@@ -52,18 +52,22 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
         for name, source in sources.items():
             folder = _new_folder_for(name, draft)
             samples = read_source(
-                "Sharding", name, source, cache_folder(cache_dir), lambda _, row: members_of(row), skipped
+                "Sharding", name, source, cache_folder(cache_dir), lambda _, row: tar_members_of(row), skipped
             )
             written = _write_source(samples, folder, samples_per_shard)
             # The shards hold the files, and each caption's prompt is written into its row.
             settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
-            meta[name] = {"annotation": f"{folder.name}/{shard_pattern(written.shards)}", BESIDE_META: True, **settings}
+            meta[name] = {
+                "annotation": f"{folder.name}/{shard_pattern(written.shards)}",
+                PATHS_FROM_META: True,
+                **settings,
+            }
             print(f"{name}: {counted(written.samples, 'sample')} in {counted(written.shards, 'shard')}", flush=True)
         (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        append_lines(draft / SKIPPED, map(asdict, skipped))
+        append_json_lines(draft / SKIPPED_FILE, map(asdict, skipped))
 
     if skipped:
-        print(f"Unusable rows: {len(skipped):,}, listed in {output / SKIPPED}")
+        print(f"Unusable rows: {len(skipped):,}, listed in {output / SKIPPED_FILE}")
     print(f"Train on them with data.sources={output / 'meta.json'}")
 
 
@@ -119,7 +123,7 @@ def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per
     return _Written(written, shards)
 
 
-def members_of(row: ParsedRow) -> dict[str, bytes]:
+def tar_members_of(row: ParsedRow) -> dict[str, bytes]:
     """Return the files that store a sample in a tar, by their extensions.
 
     The row is `json`. A single image or video is `jpg` or the like, and several are `0.jpg`, `1.png` and so on.
@@ -132,7 +136,7 @@ def members_of(row: ParsedRow) -> dict[str, bytes]:
     members: dict[str, bytes] = {}
     bytes_left = _MAX_MEDIA_BYTES
 
-    def add_file(file: File, suffix: str) -> str:
+    def add_file(file: MediaFile, suffix: str) -> str:
         """Copy the file into `members`, and return what the row calls it."""
         nonlocal bytes_left
         content = file.content
@@ -148,7 +152,7 @@ def members_of(row: ParsedRow) -> dict[str, bytes]:
         members[extension] = content
         return extension
 
-    def add_image(file: File) -> str:
+    def add_image(file: MediaFile) -> str:
         return add_file(file, image_suffix(file))
 
     def add_video(video: Video) -> str | list[str]:
@@ -161,7 +165,7 @@ def members_of(row: ParsedRow) -> dict[str, bytes]:
     return members
 
 
-def _video_suffix(file: File) -> str:
+def _video_suffix(file: MediaFile) -> str:
     """Return a suffix, without a dot, by which a tar's reader knows the file for a video."""
     suffix = PurePosixPath(file.name).suffix.lower()
     return suffix.removeprefix(".") if suffix in VIDEO_OR_GIF_SUFFIXES else "mp4"

@@ -18,7 +18,7 @@ from internvl_train.infer.generation import AnswerGenerator
 from internvl_train.infer.result import EvaluationResult
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.blueprint import read_blueprint
-from internvl_train.train.checkpoints.stored import CHECKPOINTS
+from internvl_train.train.checkpoints.disk_format import CHECKPOINTS
 
 TRAINING_IMAGES = 1000
 HELD_OUT_IMAGES = 64

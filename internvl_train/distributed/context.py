@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -70,7 +71,7 @@ class DistributedContext:
         local_outcome = _result_or_error(lambda: work(self.rank, self.world_size))
         return [_raise_if_error(outcome) for outcome in self.gather(local_outcome)]
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         """Wait until every rank is here, however long that takes."""
         if self.world_size > 1:
             dist.barrier(group=self._cpu_group)
@@ -109,7 +110,7 @@ class DistributedContext:
         previous_rank = (self.rank - 1) % self.world_size
         dist.send(torch.zeros(1), dst=previous_rank, group=self._background_group)
 
-    def start_maximum(self, value: int) -> Callable[[], int]:
+    def start_all_reduce_max(self, value: int) -> Callable[[], int]:
         """Start an all-reduce without blocking, and return a function that waits for the largest value of any rank."""
         if self.world_size == 1:
             return lambda: value
@@ -158,12 +159,25 @@ def join_ranks() -> Iterator[DistributedContext]:
         yield DistributedContext(device)
         return
 
+    atexit.unregister(_disconnect_ranks)
+    yield _connect_ranks(device)
+    # This is skipped after a failure, when it would wait for ranks that are waiting for this one.
+    atexit.register(_disconnect_ranks)
+
+
+def _disconnect_ranks() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@cache
+def _connect_ranks(device: torch.device) -> DistributedContext:
+    """Connect once for the whole process. A second default group would find the first one's addresses in the store."""
     # The defaults are changed because DeepSpeed and device meshes create groups, and take no timeout for them.
     distributed_c10d.default_pg_timeout = _COLLECTIVE_TIMEOUT
     distributed_c10d.default_pg_nccl_timeout = _COLLECTIVE_TIMEOUT
-    dist.init_process_group(_backend(device))
+    if not dist.is_initialized():  # A script that calls the API may have done it.
+        dist.init_process_group(_backend(device))
     cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
     background_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
-    yield DistributedContext(device, dist.get_rank(), dist.get_world_size(), cpu_group, background_group)
-    # This is skipped after a failure, when it would wait for ranks that are waiting for this one.
-    dist.destroy_process_group()
+    return DistributedContext(device, dist.get_rank(), dist.get_world_size(), cpu_group, background_group)

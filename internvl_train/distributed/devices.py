@@ -1,10 +1,6 @@
-"""The device of this process: which it is, the precision that suits it, and on a CPU, how it allocates memory."""
+"""The device of this process: which it is, and the precision that suits it."""
 
-import ctypes
 import os
-import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 
@@ -12,16 +8,6 @@ from internvl_train.errors import UserError
 
 # Ada is the first generation of GPUs with FP8.
 _MIN_FP8_CAPABILITY = (8, 9)
-
-# These options of glibc's `mallopt` have their names and numbers from malloc.h.
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_M_MMAP_MAX = -4
-_NEVER_TRIM = -1
-_DEFAULT_MMAP_MAX = 65536
-# This is the most that glibc's self-adjusting threshold reaches.
-_RESTORED_TRIM_THRESHOLD = 64 * 2**20
-_LARGE_BUFFER_BYTES = 2**20
 
 
 def local_device() -> torch.device:
@@ -51,36 +37,3 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """Return the dtype of weights and activations. FP8 is used only inside matrix products."""
     return torch.float32 if resolve_precision(precision, device) == "fp32" else torch.bfloat16
-
-
-def return_freed_memory() -> None:
-    """Make glibc give large buffers back to the system as soon as they are freed.
-
-    Otherwise it keeps the buffers of layers that were gathered and freed, until they add up to the whole model.
-    """
-    if glibc := _glibc():
-        glibc.mallopt(_M_MMAP_THRESHOLD, _LARGE_BUFFER_BYTES)
-
-
-@contextmanager
-def reusing_freed_memory() -> Iterator[None]:
-    """Make glibc keep freed memory and use it again.
-
-    Otherwise it gives each large tensor new pages, and faulting them in takes 7% of a step on a CPU.
-    """
-    glibc = _glibc()
-    if glibc is None:
-        yield
-        return
-    glibc.mallopt(_M_MMAP_MAX, 0)
-    glibc.mallopt(_M_TRIM_THRESHOLD, _NEVER_TRIM)
-    try:
-        yield
-    finally:
-        glibc.mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
-        glibc.mallopt(_M_TRIM_THRESHOLD, _RESTORED_TRIM_THRESHOLD)
-        glibc.malloc_trim(0)
-
-
-def _glibc() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from internvl_train.data.index.tokenizing import ChatFormat
-from internvl_train.data.loader.rendering import Rendering, render
+from internvl_train.data.loader.rendering import RenderSettings, render
 from internvl_train.data.media.tile_grids import TileShape, tiles_per_image
 from internvl_train.data.sources.sample import Sample
 from internvl_train.distributed.devices import compute_dtype, local_device
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats.loading import load_model
-from internvl_train.model.pixels import Normalize
+from internvl_train.model.pixel_normalization import Normalize
 
 _SAMPLING_BATCH_SIZE = 8
 
@@ -42,7 +42,7 @@ class AnswerGenerator:
     def prompt(self, sample: Sample, max_tiles: int | None = None, frames: int = 0, timestamps: bool = False) -> Prompt:
         """Tokenize and tile a sample that ends in a question. `max_tiles` defaults to the model's training limit."""
         max_tiles = max_tiles or self._blueprint.preprocessing.max_tiles
-        rendering = Rendering(int(tiles_per_image(max_tiles, len(sample.images))), frames, timestamps)
+        rendering = RenderSettings(int(tiles_per_image(max_tiles, len(sample.images))), frames, timestamps)
         tile_shape = TileShape(self._blueprint.tile_size, self._blueprint.tokens_per_tile)
         rendered = render(sample, rendering, self._chat, tile_shape)
         ids = torch.tensor(rendered.text.ids + self._chat.answer_header)

@@ -1,6 +1,6 @@
 """Detects a generation that is stuck repeating itself."""
 
-from internvl_train.data.repeats import repetition_around
+from internvl_train.data.repetitions import repetition_around
 
 _MIN_REPEATS = 4
 _MIN_CHARACTERS = 24

@@ -99,7 +99,7 @@ def build_once(path: Path, build: Callable[[Path], None]) -> None:
     remove_drafts(path.parent, path.name)
 
 
-def append_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
+def append_json_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
     """Append each record to a file as one line of JSON."""
     try:
         # A record may quote a path that is not valid Unicode. Its lone surrogates become JSON escapes.

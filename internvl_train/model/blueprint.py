@@ -12,9 +12,9 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, InternVLConfig
 
 from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
-from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.model.estimates.sizes import ModelSizes
 from internvl_train.model.formats import internlm2, original_layout, original_reader, readers
-from internvl_train.model.formats.layouts import Preprocessing, read_preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing, read_preprocessing
 from internvl_train.model.formats.pretrained import PretrainedFiles
 from internvl_train.model.formats.tokenizer import load_tokenizer, template_system_prompt, with_image_tokens
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START
@@ -47,8 +47,8 @@ class Blueprint:
         return int(self.config.image_seq_length)
 
     @cached_property
-    def sizes(self) -> Sizes:
-        return Sizes.of(self.config)
+    def sizes(self) -> ModelSizes:
+        return ModelSizes.of(self.config)
 
     def weights_fingerprint(self) -> str:
         """Return a checksum that identifies the pretrained weights. This downloads them if need be."""

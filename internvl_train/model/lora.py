@@ -18,8 +18,8 @@ from internvl_train.config.recipe import TrainedParts
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.formats.pretrained import read_tensors
-from internvl_train.model.formats.renaming import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_file
+from internvl_train.model.formats.tensor_names import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
 from internvl_train.model.layers import layers_of
 from internvl_train.model.weight_map import WeightMap
 
@@ -39,7 +39,7 @@ def adaptable_linears(part: nn.Module) -> list[nn.Linear]:
     return [module for layer in layers_of(part) for module in layer.modules() if isinstance(module, nn.Linear)]
 
 
-def scales_of(train: TrainConfig) -> dict[str, float]:
+def adapter_scales(train: TrainConfig) -> dict[str, float]:
     """Return alpha / rank, which an adapter's output is multiplied with, for each part that has a rank."""
     scales = {}
     for part, rank in train.lora_ranks.items():
@@ -60,7 +60,7 @@ def add_adapters(vlm: Any, train: TrainConfig, seed: int) -> None:
 def _peft_config(vlm: Any, train: TrainConfig) -> Any:
     from peft import LoraConfig
 
-    scales = scales_of(train)
+    scales = adapter_scales(train)
     ranks: dict[str, int] = {}
     alphas: dict[str, float] = {}
     for part, rank in train.lora_ranks.items():
@@ -111,7 +111,7 @@ def merged_weights(
     `names` are those from before the adapters were added, and `shapes` has those from after. `whole` gathers the
     unsharded tensor of a name in `shapes`.
     """
-    scales = scales_of(train)
+    scales = adapter_scales(train)
     for name in names:
         module_name, _, parameter_name = name.rpartition(".")
         if name in shapes:  # peft has not wrapped this module.

@@ -27,7 +27,7 @@ from internvl_train.model.blocks.vocabulary import Head
 from internvl_train.model.weight_map import WeightMap
 
 
-class Recomputed(NamedTuple):
+class RecomputedBlocks(NamedTuple):
     """This says how many blocks of the ViT and of the LLM, counted from the first, use activation checkpointing.
 
     Such a block keeps only its input, and is run again in the backward pass.
@@ -38,7 +38,7 @@ class Recomputed(NamedTuple):
 
 
 # A larger pack needs more recomputation to fit, so the choice is made for each pack. See `train/memory_plan.py`.
-ChooseRecomputed = Callable[[PackSize], Recomputed]
+ChooseRecomputed = Callable[[PackSize], RecomputedBlocks]
 
 
 class PackedModel(nn.Module):
@@ -107,7 +107,7 @@ class PackedModel(nn.Module):
             units.append(self.embeddings)
         return units
 
-    def load_whole(self, device: torch.device, dtype: torch.dtype) -> None:
+    def load_unsharded(self, device: torch.device, dtype: torch.dtype) -> None:
         """Read every weight from its file onto the device, unsharded."""
         for name, parameter in self.named_parameters():
             parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)

@@ -11,11 +11,11 @@ from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
 from internvl_train.model.blocks.vision import Projector, VisionEncoder
 from internvl_train.model.blocks.vocabulary import Head, TokenEmbedding
-from internvl_train.model.formats.layouts import Preprocessing
-from internvl_train.model.formats.renaming import part_of
+from internvl_train.model.formats.preprocessing import Preprocessing
+from internvl_train.model.formats.tensor_names import part_of
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
 from internvl_train.model.lora import add_adapters, is_adapter
-from internvl_train.model.packed import ChooseRecomputed, PackedModel, Recomputed
+from internvl_train.model.packed import ChooseRecomputed, PackedModel, RecomputedBlocks
 from internvl_train.model.weight_map import WeightMap
 
 
@@ -24,7 +24,7 @@ def prepare_model(
     preprocessing: Preprocessing,
     config: Config,
     kernels: Kernels,
-    choose_recomputed: ChooseRecomputed = lambda _: Recomputed(),
+    choose_recomputed: ChooseRecomputed = lambda _: RecomputedBlocks(),
 ) -> PackedModel:
     """Add adapters to `vlm`, freeze what does not train, and rebuild it from our blocks. No weight is read.
 
@@ -33,7 +33,7 @@ def prepare_model(
     trained = TrainedParts.of(config)
     if trained.ranks:
         add_adapters(vlm, config.train, config.seed)
-    freeze_the_rest(vlm, trained)
+    freeze_untrained(vlm, trained)
     weights = WeightMap(vlm)
 
     # The blocks compile themselves on their first pack, if `kernels` says so.
@@ -58,7 +58,7 @@ def prepare_model(
     return PackedModel(vision, projector, embeddings, decoder, head, weights, choose_recomputed)
 
 
-def freeze_the_rest(vlm: InternVLForConditionalGeneration, trained: TrainedParts) -> None:
+def freeze_untrained(vlm: InternVLForConditionalGeneration, trained: TrainedParts) -> None:
     """Freeze all but the adapters and the parts whose own weights train.
 
     A frozen ViT then builds no graph, as nothing before it trains.

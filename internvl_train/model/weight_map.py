@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from internvl_train.model.formats.renaming import part_of
+from internvl_train.model.formats.tensor_names import part_of
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -12,10 +12,10 @@ from internvl_train.config import Config, EngineConfig
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.estimates.activation_memory import ActivationMemory, trace_activations
-from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.model.estimates.sizes import ModelSizes
 from internvl_train.report.plan_result import FittingSettings, MemoryAdvice, MemoryEstimate
 from internvl_train.train.engines import EngineLayout
-from internvl_train.train.engines.choice import Hardware, choose_layout
+from internvl_train.train.engines.layout_choice import Hardware, choose_layout
 from internvl_train.train.memory_plan import MemoryPlan
 
 # Values by their key in the config's `engine` section.
@@ -45,7 +45,7 @@ def memory_advice(
     gpu_gibibytes: float,
 ) -> MemoryAdvice:
     """Return what one of `world_size` GPUs would hold under `config`, and the settings that fit such a GPU."""
-    sizes = Sizes.of(model_config)
+    sizes = ModelSizes.of(model_config)
     hardware = Hardware(world_size, min(world_size, _GPUS_PER_NODE), round(gpu_gibibytes * 2**30))
     dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
     layout = choose_layout(config, dtype, sizes.count(), sizes.count_trained(TrainedParts.of(config)), hardware)

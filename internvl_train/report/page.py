@@ -10,13 +10,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from internvl_train.config import Stage
 from internvl_train.data.plan.plan import Plan
-from internvl_train.data.sources.skipped import SKIPPED
+from internvl_train.data.sources.skipped import SKIPPED_FILE
 from internvl_train.io.atomic import atomic_file
 from internvl_train.report.charts import metric_charts, mix_chart, source_colour
 from internvl_train.report.plan_summary import summarise_stage
 from internvl_train.report.planned_stage import temporary_plan
 from internvl_train.report.sample_views import pack_views, sample_views
-from internvl_train.train.logs import METRICS, logged_steps
+from internvl_train.train.log_files import METRICS, read_step_lines
 from internvl_train.train.planning import pack_reader
 
 # This many are shown of the rows that each source's index skipped, and as many of those that failed in the run.
@@ -52,7 +52,7 @@ def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
                 f"The run in {folder} had other settings or data. Only the curves are that run's."
             )
         skipped_by_index = [row for source in planned.sources for row in islice(source.skipped(), _SKIPPED_ROWS_SHOWN)]
-        skipped_in_run = islice(logged_steps(folder / SKIPPED), _SKIPPED_ROWS_SHOWN)
+        skipped_in_run = islice(read_step_lines(folder / SKIPPED_FILE), _SKIPPED_ROWS_SHOWN)
         return section | {
             "data": stage.config.data,
             "tokens_per_tile": reader.tile.tokens,
@@ -60,8 +60,8 @@ def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
             "pack_views": pack_views(planned.plan),
             "sample_views": sample_views(reader),
             "skipped_rows": [*skipped_by_index, *skipped_in_run],
-            "steps_done": max((line["step"] for line in logged_steps(folder / METRICS)), default=0),
-            "metric_charts": metric_charts(logged_steps(folder / METRICS)),
+            "steps_done": max((line["step"] for line in read_step_lines(folder / METRICS)), default=0),
+            "metric_charts": metric_charts(read_step_lines(folder / METRICS)),
         }
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from internvl_train.config import Stage
-from internvl_train.data.sources.skipped import EXAMPLES
+from internvl_train.data.sources.skipped import MAX_SKIPPED_EXAMPLES
 from internvl_train.errors import UserError
 from internvl_train.report.memory_advice import memory_advice
 from internvl_train.report.plan_result import (
@@ -19,14 +19,14 @@ from internvl_train.report.plan_result import (
     StepSample,
 )
 from internvl_train.report.planned_stage import PlannedStage, temporary_plan
-from internvl_train.train.planning import cost_of, remarks, resolve
+from internvl_train.train.planning import flop_cost_of, remarks, resolve_config
 
 # The fields of `MixTotals` that add up. The others are shares.
 _SUMMED_FIELDS = ("samples", "tokens", "tiles", "supervised", "weight", "skipped", "shrunk", "cut")
 _NO_CATEGORY = "(none)"
 
 
-def preview(stages: Sequence[Stage], world_size: int, gpu_gibibytes: float = 80) -> PlanResult:
+def summarise_run(stages: Sequence[Stage], world_size: int, gpu_gibibytes: float = 80) -> PlanResult:
     """Plan each stage for `world_size` GPUs of that size, and add the stages up."""
     plans = [_plan_stage(stage, world_size, gpu_gibibytes) for stage in stages]
     source_counts = ((name, asdict(totals)) for plan in plans for name, totals in plan.sources.items())
@@ -70,13 +70,15 @@ def summarise_stage(planned: PlannedStage, world_size: int) -> StageSummary:
         tile_fill=tiles / (plan.packs * config.data.pack_tiles),
         world_size=world_size,
         idle_share=plan.idle_share(world_size),
-        busy_share=plan.busy_share(world_size, cost_of(config, planned.blueprint)),
+        busy_share=plan.busy_share(world_size, flop_cost_of(config, planned.blueprint)),
         sources=sources,
         categories=_category_totals(sources),
         validation_samples=sum(source.counts["entries"] for source in planned.validation_sources),
-        train=resolve(config, planned.blueprint, plan).train.model_dump(),
+        train=resolve_config(config, planned.blueprint, plan).train.model_dump(),
         remarks=remarks(config, planned.blueprint, plan, world_size),
-        skipped_examples=[str(row) for source in planned.sources for row in islice(source.skipped(), EXAMPLES)],
+        skipped_examples=[
+            str(row) for source in planned.sources for row in islice(source.skipped(), MAX_SKIPPED_EXAMPLES)
+        ],
     )
 
 

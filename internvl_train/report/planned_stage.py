@@ -12,7 +12,7 @@ from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
 from internvl_train.io.cache import cache_folder
 from internvl_train.model.blueprint import Blueprint, read_blueprint
-from internvl_train.train.planning import cost_of, measure_sources, measure_validation, refuse_overlong
+from internvl_train.train.planning import flop_cost_of, measure_sources, measure_validation, refuse_overlong
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class PlannedStage:
 def temporary_plan(stage: Stage) -> Iterator[PlannedStage]:
     """Index the stage's data, and plan it in a folder that is deleted on exit."""
     config = stage.config
-    blueprint = read_blueprint(stage.stand_in)
+    blueprint = read_blueprint(stage.planning_model)
     sources = measure_sources(config, blueprint)
     validation_sources = measure_validation(config, blueprint)
     # The plan goes into the cache, since the system's temporary folder may be in memory.
     with tempfile.TemporaryDirectory(dir=cache_folder(config.data.cache_dir), ignore_cleanup_errors=True) as folder:
-        write_plan(Path(folder), sources, config, cost_of(config, blueprint))
+        write_plan(Path(folder), sources, config, flop_cost_of(config, blueprint))
         plan = Plan(Path(folder))
         refuse_overlong(plan, config, blueprint)
         yield PlannedStage(stage, blueprint, sources, validation_sources, plan)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.loader.rendering import Picture, Rendered
+from internvl_train.data.loader.rendering import Picture, RenderedSample
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample
@@ -75,7 +75,7 @@ def pack_views(plan: Plan) -> list[PackView]:
     pack_numbers = np.linspace(0, plan.packs - 1, min(plan.packs, _PACKS_SHOWN)).round().astype(int)
     views = []
     for pack_number in pack_numbers.tolist():
-        step, slot = plan.place_of(pack_number)
+        step, slot = plan.step_and_slot_of(pack_number)
         # The entries are copied, because the plan's files are deleted before the page is written.
         views.append(PackView(step, slot + 1, np.array(plan.pack_entries(step, slot))))
     return views
@@ -145,7 +145,7 @@ def _jpeg_url(tiles: Tensor, rows: int) -> str:
     return data_url("jpeg", jpeg.getvalue())
 
 
-def _text_spans(reader: PackReader, rendered: Rendered) -> Iterator[TextSpan]:
+def _text_spans(reader: PackReader, rendered: RenderedSample) -> Iterator[TextSpan]:
     """Yield the sample's text, split where the kind of token changes. A long span loses its middle."""
 
     def kind_of(token_and_label: tuple[int, int]) -> SpanKind:

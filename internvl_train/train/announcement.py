@@ -4,7 +4,7 @@ from internvl_kernels.fp8 import NARROWEST_ON_A_GPU
 from internvl_train.config import Stage
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
-from internvl_train.data.sources.skipped import SKIPPED
+from internvl_train.data.sources.skipped import SKIPPED_FILE
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.memory_plan import MemoryPlan
@@ -49,6 +49,6 @@ def describe_stage(
             lines.append("Frozen weights are sharded in bf16, so they are quantized each time they are gathered.")
     unusable_rows = sum(source.counts["skipped"] for source in sources)
     if unusable_rows:
-        lines.append(f"Unusable rows: {unusable_rows:,}, listed in {stage.config.output_dir / SKIPPED}")
+        lines.append(f"Unusable rows: {unusable_rows:,}, listed in {stage.config.output_dir / SKIPPED_FILE}")
     lines += remarks(stage.config, blueprint, plan, distributed.world_size)
     return "\n  ".join(lines)

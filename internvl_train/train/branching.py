@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from internvl_train.config import BranchConfig, steps_in
+from internvl_train.config import BranchConfig, parse_step_range
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import DamagedFile, UserError
+from internvl_train.train.checkpoints.disk_format import manifest_checksum, read_manifest
 from internvl_train.train.checkpoints.reading import Checkpoint, open_checkpoint
-from internvl_train.train.checkpoints.stored import manifest_checksum, read_manifest
 from internvl_train.train.identity import Identity, refuse_unrelated_branch
 
 # Runs store this many digits of the origin's checksum.
@@ -72,7 +72,7 @@ def _check_steps(branch: BranchConfig, origin_step: int, plan: Plan) -> None:
             "Raise train.max_steps or train.epochs."
         )
     for span in branch.skip_steps:
-        skipped = steps_in(span)
+        skipped = parse_step_range(span)
         if skipped[0] <= origin_step or skipped[-1] > plan.steps:
             raise UserError(
                 f"branch.skip_steps: {span} is not within steps {origin_step + 1} to {plan.steps}, which this branch "

@@ -9,7 +9,7 @@ from internvl_train.data.tables import Table
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.train.checkpoints.reading import Checkpoint, load_checkpoint
 from internvl_train.train.engines import Engine, build_engine
-from internvl_train.train.guards.memory import trial_passes, try_passes
+from internvl_train.train.guards.memory_trial import trial_passes, try_passes
 from internvl_train.train.guards.out_of_memory import explaining_out_of_memory
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.memory_plan import MemoryPlan
@@ -36,10 +36,10 @@ def start_engine(
     with explaining_out_of_memory("while loading the model", config, layout, has_checkpoint):
         weight_decay = Optimization.of(config.train).weight_decay
         engine = build_engine(layout, objective, distributed, weight_decay, config.train.max_grad_norm)
-    distributed.wait_for_all()  # Some nodes read more slowly than others, which is no stall.
+    distributed.barrier()  # Some nodes read more slowly than others, which is no stall.
 
     # The trial comes before the checkpoint, as it changes nothing only while Adam's moments are zero.
-    step, slot = reader.plan.place_of(run.heaviest_pack)
+    step, slot = reader.plan.step_and_slot_of(run.heaviest_pack)
     entries = reader.plan.pack_entries(step, slot)
     size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), 'tile')}"
     distributed.print_on_main(f"  Trying the heaviest pack: {size}.")
@@ -50,7 +50,7 @@ def start_engine(
     stalls.begin("reading the checkpoint.", may_be_slow=True)
     if checkpoint:
         load_checkpoint(checkpoint, objective.model.weights.shapes, engine)
-    distributed.wait_for_all()
+    distributed.barrier()
     return engine
 
 

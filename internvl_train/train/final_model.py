@@ -64,7 +64,7 @@ class FinalModel:
             else:
                 for tensor in tensors:
                     del tensor  # It is freed before the next one is gathered.
-        self.distributed.wait_for_all()
+        self.distributed.barrier()
 
     def _write_adapter(self, tensors: Iterator[Tensor]) -> None:
         base_model = self.config.model.model_dump(mode="json")
@@ -78,7 +78,7 @@ class FinalModel:
             "seed": self.config.seed,
             "weights_fingerprint": self.blueprint.weights_fingerprint(),
             "max_tiles": self._max_tiles,
-            "scales": lora.scales_of(self.config.train),
+            "scales": lora.adapter_scales(self.config.train),
         }
         folder = self.config.output_dir / "adapter"
         if folder.exists():  # The stage was stopped between its two saves.

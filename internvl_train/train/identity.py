@@ -10,7 +10,7 @@ from internvl_train.config.effects import Effect, deciding_values, effect_of
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.index.media_checksums import media_checksums
 from internvl_train.errors import UserError
-from internvl_train.train.checkpoints.stored import branch_override, saved_steps
+from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
 
 # Most of its keys are the dotted names of settings. Runs store them, and messages show them.
 Identity = dict[str, Any]

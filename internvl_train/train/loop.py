@@ -15,11 +15,11 @@ from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.train.guards.non_finite import NonFiniteSteps
-from internvl_train.train.logs import metrics_of_step
+from internvl_train.train.log_files import metrics_of_step
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.optimizer import set_learning_rate
 from internvl_train.train.pack_loader import PackLoader
-from internvl_train.train.reporting import Recorder
+from internvl_train.train.recorder import Recorder
 from internvl_train.train.run_folder import Run
 from internvl_train.train.schedule import learning_rate_at
 from internvl_train.train.skip_log import SkipLog
@@ -110,7 +110,7 @@ class TrainingLoop:
         optimization = Optimization.of(train_config)
         scheduled = partial(learning_rate_at, step, self._plan.steps, optimization.warmup_steps)
         learning_rate = scheduled(optimization.learning_rate)
-        by_part = {part: scheduled(peak) for part, peak in train_config.own_learning_rates.items()}
+        by_part = {part: scheduled(peak) for part, peak in train_config.part_learning_rates.items()}
         set_learning_rate(self.engine.optimizer, learning_rate, by_part)
         return learning_rate
 

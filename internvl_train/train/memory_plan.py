@@ -15,10 +15,10 @@ from internvl_train.data.loader.passes import PackSplitter
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.estimates.activation_memory import ActivationMemory
 from internvl_train.model.estimates.flops import training_cost, vision_layer_flops
-from internvl_train.model.estimates.sizes import Sizes
-from internvl_train.model.packed import Recomputed
-from internvl_train.train.engines.choice import Hardware, state_bytes
+from internvl_train.model.estimates.sizes import ModelSizes
+from internvl_train.model.packed import RecomputedBlocks
 from internvl_train.train.engines.layout import GRADIENT_BYTES, OPTIMIZER_BYTES, EngineLayout
+from internvl_train.train.engines.layout_choice import Hardware, state_bytes
 
 # This share of a device's memory is left for the driver, communication and gaps between tensors.
 _RESERVED_SHARE = 0.2
@@ -40,7 +40,7 @@ class MemoryPlan:
     """This plans one rank's memory. It counts the bytes of tensors, at a time when gradients are being accumulated."""
 
     config: Config
-    sizes: Sizes
+    sizes: ModelSizes
     activations: ActivationMemory
     largest_pack: PackSize
     largest_sample: PackSize
@@ -90,7 +90,7 @@ class MemoryPlan:
         """Return the bytes that are left for the activations that one pass keeps. The number may be negative."""
         return self.usable_bytes - self.state_bytes - self.activations.working
 
-    def fits(self, size: PackSize, recomputed: Recomputed) -> bool:
+    def fits(self, size: PackSize, recomputed: RecomputedBlocks) -> bool:
         """Return whether so many tokens and tiles fit in one pass."""
         return self.activations.kept(size, recomputed) <= self.room_bytes
 
@@ -106,14 +106,14 @@ class MemoryPlan:
         return self.fits(self.largest_sample, self.recomputed_for(self.largest_sample))
 
     @cached_property
-    def recomputed(self) -> Recomputed:
+    def recomputed(self) -> RecomputedBlocks:
         """Return what every pass recomputes: what the config asks for, and what costs less than more passes would."""
         if not self.layout.communicates_in_every_pass:
             return self._choices[0]
         choices = self._choices_that_fit(self.largest_sample) if self.layout.zero_stage == 3 else self._choices
         return min(choices, key=self._time_and_work)
 
-    def recomputed_for(self, size: PackSize) -> Recomputed:
+    def recomputed_for(self, size: PackSize) -> RecomputedBlocks:
         """Return what a pass of this size recomputes. It is more than usual only for a sample that does not fit."""
         # ZeRO-3 gathers weights again for what is recomputed, so all ranks must recompute alike.
         if self.fits(size, self.recomputed) or self.layout.zero_stage == 3:
@@ -125,14 +125,14 @@ class MemoryPlan:
         """Return what splits a pack into passes, or None if every pack fits in one."""
         return None if self.fits(self.largest_pack, self.recomputed) else self._splitter_for(self.recomputed)
 
-    def passes(self, recomputed: Recomputed) -> int:
+    def passes(self, recomputed: RecomputedBlocks) -> int:
         """Estimate how many passes the largest pack takes. It takes fewer if it has fewer samples."""
         if self.fits(self.largest_pack, recomputed):
             return 1
         splitter = self._splitter_for(recomputed)
         return math.ceil(self.activations.kept(self.largest_pack, recomputed) / splitter.bytes_per_pass)
 
-    def _splitter_for(self, recomputed: Recomputed) -> PackSplitter:
+    def _splitter_for(self, recomputed: RecomputedBlocks) -> PackSplitter:
         bytes_per_tile = self.activations.vision.kept(recomputed.vision)
         bytes_per_token = self.activations.llm.kept(recomputed.llm)
         # A pass without images runs one blank tile.
@@ -140,14 +140,14 @@ class MemoryPlan:
         return PackSplitter(bytes_per_token, bytes_per_tile, bytes_per_pass, self.layout.communicates_in_every_pass)
 
     @cached_property
-    def _choices(self) -> list[Recomputed]:
+    def _choices(self) -> list[RecomputedBlocks]:
         """List every way of recomputing that the config allows, from the least to the most."""
         engine = self.config.engine
         vision_counts = self._allowed_counts(engine.recompute_vision_layers, self.activations.vision.blocks)
         llm_counts = self._allowed_counts(engine.recompute_llm_layers, self.activations.llm.blocks)
-        return [Recomputed(vision, llm) for vision, llm in product(vision_counts, llm_counts)]
+        return [RecomputedBlocks(vision, llm) for vision, llm in product(vision_counts, llm_counts)]
 
-    def _choices_that_fit(self, size: PackSize) -> list[Recomputed]:
+    def _choices_that_fit(self, size: PackSize) -> list[RecomputedBlocks]:
         """List the choices with which this size fits in one pass. If none does, list the one that recomputes most."""
         fitting = [choice for choice in self._choices if self.fits(size, choice)]
         return fitting or [self._choices[-1]]
@@ -161,13 +161,13 @@ class MemoryPlan:
             return list(range(layers + 1))
         return [layers if switch else 0]
 
-    def added_flops(self, size: PackSize, recomputed: Recomputed) -> float:
+    def added_flops(self, size: PackSize, recomputed: RecomputedBlocks) -> float:
         """Count what recomputing costs, without the LLM's attention, which depends on the samples' lengths."""
         per_vision_layer = max(1, size.tiles) * vision_layer_flops(self.sizes)
-        per_llm_layer = size.tokens * 2 * self.sizes.llm.multiplied  # Each weight is multiplied and added.
+        per_llm_layer = size.tokens * 2 * self.sizes.llm.layer_matmul_parameters  # Each weight is multiplied and added.
         return recomputed.vision * per_vision_layer + recomputed.llm * per_llm_layer
 
-    def _time_and_work(self, recomputed: Recomputed) -> tuple[float, float]:
+    def _time_and_work(self, recomputed: RecomputedBlocks) -> tuple[float, float]:
         """Return a sort key: how long the largest pack takes, and for ties, how much it computes. Both are in FLOPs."""
         computing = self._flops_of_largest_pack + self.added_flops(self.largest_pack, recomputed)
         communicating = self.passes(recomputed) * self._communication_per_pass
@@ -193,7 +193,7 @@ class MemoryPlan:
         to_the_host = bytes_moved * _FLOPS_PER_FAR_BYTE / group_size if layout.offload else 0
         return between_ranks + to_the_host
 
-    def describe(self, recomputed: Recomputed) -> str:
+    def describe(self, recomputed: RecomputedBlocks) -> str:
         """Name the recomputed layers, such as `4 of 24 ViT layers`."""
         parts = []
         if recomputed.vision:

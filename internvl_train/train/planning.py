@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from internvl_train.config import Config, TrainConfig
-from internvl_train.config.recipe import TrainedParts, optimization, recipe_packs_per_step
+from internvl_train.config.recipe import TrainedParts, recipe_packs_per_step, resolve_optimization
 from internvl_train.data.index.entry_table import EntryTable, build_entry_tables
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.reader import PackReader
@@ -36,7 +36,7 @@ def tile_shape(blueprint: Blueprint) -> TileShape:
     return TileShape(blueprint.tile_size, blueprint.tokens_per_tile)
 
 
-def cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> FlopCost:
+def flop_cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> FlopCost:
     """Return the FLOPs that each token and tile costs when this stage trains this model."""
     return training_cost(blueprint.sizes, TrainedParts.of(config), drop_path)
 
@@ -78,10 +78,10 @@ def pack_reader(plan: Plan, sources: list[EntryTable], config: Config, blueprint
     return PackReader(plan, indexes, config, chat_format(blueprint), tile_shape(blueprint))
 
 
-def resolve(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
+def resolve_config(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
     """Return the config with the recipe's and the model's choices written in."""
     sizes = blueprint.sizes
-    train_choices = asdict(optimization(config.train, plan.steps, sizes.count(), sizes.parameters["vision"]))
+    train_choices = asdict(resolve_optimization(config.train, plan.steps, sizes.count(), sizes.parameters["vision"]))
     train_choices["packs_per_step"] = config.train.packs_per_step or plan.packs_per_step
     model_choices = {"tile_size": blueprint.tile_size, "system_prompt": blueprint.system_prompt}
     train = config.train.model_copy(update=train_choices)

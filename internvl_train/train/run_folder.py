@@ -9,26 +9,26 @@ from typing import Any
 
 import yaml
 
-from internvl_train.config import Config, Stage, steps_in
+from internvl_train.config import Config, Stage, parse_step_range
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.index.media_checksums import media_checksums
 from internvl_train.data.plan.plan import Plan
-from internvl_train.data.sources.skipped import SKIPPED
+from internvl_train.data.sources.skipped import SKIPPED_FILE
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_file, remove_drafts
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.branching import origin_fingerprint
-from internvl_train.train.checkpoints.stored import CHECKPOINTS, saved_steps
-from internvl_train.train.guards.memory import heaviest_pack
+from internvl_train.train.checkpoints.disk_format import CHECKPOINTS, saved_steps
+from internvl_train.train.guards.memory_trial import heaviest_pack
 from internvl_train.train.identity import PRECISION_KEY, Identity, identity_of, refuse_change, refuse_changed_media
-from internvl_train.train.logs import METRICS, NON_FINITE
-from internvl_train.train.planning import chat_format, cost_of, refuse_overlong, replace_plan, resolve
+from internvl_train.train.log_files import METRICS, NON_FINITE
+from internvl_train.train.planning import chat_format, flop_cost_of, refuse_overlong, replace_plan, resolve_config
 
 # This version covers run.json and plan/.
 RUN_FORMAT = 2
 _ORIGIN_KEY = "branch.checkpoint"
-_WRITTEN_BY_A_RUN = ("model", "adapter", CHECKPOINTS, "plan", "config.yaml", METRICS, SKIPPED, NON_FINITE)
+_WRITTEN_BY_A_RUN = ("model", "adapter", CHECKPOINTS, "plan", "config.yaml", METRICS, SKIPPED_FILE, NON_FINITE)
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Run:
 
     def steps_after(self, steps_done: int, last_step: int) -> Iterator[int]:
         """Yield the steps that are left to run, without those of `branch.skip_steps`."""
-        skipped_spans = [steps_in(span) for span in self.config.branch.skip_steps]
+        skipped_spans = [parse_step_range(span) for span in self.config.branch.skip_steps]
         for step in range(steps_done + 1, last_step + 1):
             if not any(step in span for span in skipped_spans):
                 yield step
@@ -76,10 +76,10 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[EntryTable], prec
 
     if not has_progress:
         _write_run_json(folder, {})  # This claims the folder, in case planning is interrupted.
-        replace_plan(folder / "plan", sources, stage.config, cost_of(stage.config, blueprint))
+        replace_plan(folder / "plan", sources, stage.config, flop_cost_of(stage.config, blueprint))
         refuse_overlong(Plan(folder / "plan"), stage.config, blueprint)
     plan = Plan(folder / "plan")
-    config = resolve(stage.config, blueprint, plan)
+    config = resolve_config(stage.config, blueprint, plan)
     identity = identity_of(config, sources, weights_fingerprint, chat_format(blueprint).fingerprint, precision)
     identity[_ORIGIN_KEY] = origin
 

@@ -7,11 +7,16 @@ from pathlib import Path
 
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
-from internvl_train.data.sources.skipped import SKIPPED, SkippedRow, refuse_if_most, refuse_if_too_many
+from internvl_train.data.sources.skipped import (
+    SKIPPED_FILE,
+    SkippedRow,
+    refuse_if_most_of_step_failed,
+    refuse_if_too_many,
+)
 from internvl_train.data.tables import Table
-from internvl_train.io.atomic import append_lines
+from internvl_train.io.atomic import append_json_lines
 from internvl_train.io.progress import print_line
-from internvl_train.train.logs import logged_steps
+from internvl_train.train.log_files import read_step_lines
 
 # This holds one source's skipped rows, by their file and their number in it.
 _SkipsByRow = dict[tuple[str, int], SkippedRow]
@@ -21,7 +26,7 @@ class SkipLog:
     """This lists each row that fails to load once, and stops the run when a source loses too many."""
 
     def __init__(self, folder: Path, sources: Sequence[EntryTable], plan: Plan) -> None:
-        self._path = folder / SKIPPED
+        self._path = folder / SKIPPED_FILE
         self._sources = {source.name: source for source in sources}
         self._plan = plan
 
@@ -29,7 +34,7 @@ class SkipLog:
     def _listed(self) -> dict[str, _SkipsByRow]:
         """Return each source's rows that failed so far. They are read on first use, so only by the rank that writes."""
         listed: dict[str, _SkipsByRow] = {name: {} for name in self._sources}
-        for line in logged_steps(self._path):
+        for line in read_step_lines(self._path):
             del line["step"]
             skip = SkippedRow(**line)
             if skip.source in listed:  # Training and validation share the file.
@@ -44,7 +49,7 @@ class SkipLog:
             listed = self._listed[skip.source]
             if (skip.file, skip.row) not in listed:
                 listed[skip.file, skip.row] = skip
-                append_lines(self._path, [asdict(skip) | {"step": step}])
+                append_json_lines(self._path, [asdict(skip) | {"step": step}])
                 print_line(str(skip))
         for source_name, failed_in_step in by_source.items():
             self._refuse_if_too_many_failed(source_name, failed_in_step, step, planned)
@@ -60,4 +65,4 @@ class SkipLog:
         # A run may use only a small part of a source.
         refuse_if_too_many(len(failed), self._plan.totals["samples"][source_number], failed)
         planned_in_step = int((planned["source"] == source_number).sum())
-        refuse_if_most(failed_in_step, planned_in_step, step)
+        refuse_if_most_of_step_failed(failed_in_step, planned_in_step, step)

@@ -13,13 +13,14 @@ from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.distributed.devices import compute_dtype, reusing_freed_memory
+from internvl_train.distributed.devices import compute_dtype
+from internvl_train.distributed.host_memory import reusing_freed_memory
 from internvl_train.errors import Stopped
 from internvl_train.model.blocks.kernels import Kernels, using_kernels
 from internvl_train.model.blocks.transformers_decoder import check_isolation
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.activation_memory import trace_activations
-from internvl_train.model.formats.loading import map_model
+from internvl_train.model.formats.loading import memory_map_model
 from internvl_train.model.layers import has_our_blocks
 from internvl_train.model.prepare import prepare_model
 from internvl_train.model.weight_map import Shapes, WeightMap, stored_shapes
@@ -27,20 +28,20 @@ from internvl_train.train.announcement import describe_stage
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engine_startup import start_engine
 from internvl_train.train.engines import Engine, EngineLayout
-from internvl_train.train.engines.choice import choose_layout, detect_hardware
+from internvl_train.train.engines.layout_choice import choose_layout, detect_hardware
 from internvl_train.train.final_model import FinalModel
 from internvl_train.train.guards import Guards
 from internvl_train.train.guards.fast_path import FastPathCheck, has_native_kernels, wanted_kernels
-from internvl_train.train.guards.memory import full_pass
+from internvl_train.train.guards.memory_trial import full_pass_size
 from internvl_train.train.guards.out_of_memory import explaining_out_of_memory
-from internvl_train.train.logs import start_logs
+from internvl_train.train.log_files import start_logs
 from internvl_train.train.loop import TrainingLoop
 from internvl_train.train.memory_plan import MemoryPlan
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.peak_rate import peak_rate
-from internvl_train.train.planning import cost_of, pack_reader
-from internvl_train.train.reporting import OnStep, recording
+from internvl_train.train.planning import flop_cost_of, pack_reader
+from internvl_train.train.recorder import OnStep, recording
 from internvl_train.train.run_folder import Run
 from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.starting_point import StartingPoint, find_starting_point
@@ -136,7 +137,7 @@ class StageTrainer:
 
     def _map_model(self) -> InternVLForConditionalGeneration:
         """Return transformers' model, once it is known to keep the samples of a pack apart."""
-        vlm = map_model(self.blueprint, self.run.config.seed)
+        vlm = memory_map_model(self.blueprint, self.run.config.seed)
         if not has_our_blocks(vlm.config.text_config):
             check_isolation(vlm.model.language_model)
         return vlm
@@ -156,7 +157,7 @@ class StageTrainer:
             self.distributed.print_on_main("  Compiling the blocks, and checking them against the plain ones.")
         self.guards.stalls.begin("compiling and checking the fast path.", may_be_slow=True)
         with explaining_out_of_memory("while checking the fast path", config, layout, has_checkpoint=False):
-            check = FastPathCheck(self.blueprint.config, config, layout, full_pass(memory_plan), device)
+            check = FastPathCheck(self.blueprint.config, config, layout, full_pass_size(memory_plan), device)
             kernels = check.choose(wanted, self.distributed)
         torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
         return kernels
@@ -203,7 +204,7 @@ class StageTrainer:
             skip_log=SkipLog(self.run.folder, self.sources, self._plan),
             guards=self.guards,
             distributed=self.distributed,
-            flop_cost=cost_of(config, self.blueprint, config.train.drop_path or 0),
+            flop_cost=flop_cost_of(config, self.blueprint, config.train.drop_path or 0),
             total_peak_rate=sum(self.distributed.gather(peak_rate(self.distributed.device, layout.dtype))),
             last_updated_step=start.step,
             last_saved_step=start.saved_step,

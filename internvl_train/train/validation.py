@@ -15,7 +15,7 @@ from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.train.objectives import Objective
 from internvl_train.train.pack_loader import PackLoader
-from internvl_train.train.planning import VALIDATION_PREFIX, cost_of, pack_reader, replace_plan, validation_config
+from internvl_train.train.planning import VALIDATION_PREFIX, flop_cost_of, pack_reader, replace_plan, validation_config
 from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.step_metrics import MetricSums
 
@@ -31,7 +31,7 @@ class Validation:
     ) -> None:
         self._config = validation_config(config)
         self._distributed = distributed
-        self._flop_cost = cost_of(self._config, blueprint)
+        self._flop_cost = flop_cost_of(self._config, blueprint)
         plan_folder = config.output_dir / "plan" / "validation"
         distributed.on_main(partial(replace_plan, plan_folder, sources, self._config, self._flop_cost))
         # The reader gets no splitter: no activations are kept, so no pack needs several passes.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from internvl_train.config import TrainConfig, load_stages, read_meta
-from internvl_train.config.recipe import Optimization, default_packs_per_step, optimization
+from internvl_train.config.recipe import Optimization, default_packs_per_step, resolve_optimization
 from internvl_train.errors import UserError
 
 BASE = "output_dir: out\nmodel: {path: some/model}\ndata: {sources: meta.json}\n"
@@ -58,8 +58,8 @@ def test_each_stage_starts_from_the_one_before():
     assert [stage.config.output_dir for stage in (first, second)] == [Path("out/first"), Path("out/1.5")]
     assert (first.config.model.path, second.config.model.path) == ("another/model", "out/first/model")
     assert (third.config.model.vision, third.config.model.llm) == ("out/1.5/model", "other/llm")
-    assert (second.stand_in.path, second.stand_in.system_prompt) == ("another/model", "Be brief.")
-    assert (third.stand_in.vision, third.stand_in.llm) == ("another/model", "other/llm")
+    assert (second.planning_model.path, second.planning_model.system_prompt) == ("another/model", "Be brief.")
+    assert (third.planning_model.vision, third.planning_model.llm) == ("another/model", "other/llm")
     assert len({stage.config.seed for stage in (first, second, third)}) == 3
 
 
@@ -156,7 +156,7 @@ def test_meta_paths_are_relative_to_the_working_directory_or_else_to_the_meta_fi
     ],
 )
 def test_defaults_are_the_recipes(stage, steps, parameters, vision, expected):
-    assert optimization(TrainConfig(stage=stage), steps, parameters, vision) == Optimization(*expected)
+    assert resolve_optimization(TrainConfig(stage=stage), steps, parameters, vision) == Optimization(*expected)
 
 
 def test_the_default_batch_shrinks_only_for_small_data():

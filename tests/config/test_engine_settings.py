@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 
-from internvl_train.config import load_stages, seconds_in
+from internvl_train.config import load_stages, parse_duration
 from internvl_train.errors import UserError
-from internvl_train.train.engines.choice import Hardware, choose_layout
+from internvl_train.train.engines.layout_choice import Hardware, choose_layout
 from internvl_train.train.engines.zero_config import zero_config
 from tests.builders import write_config
 
@@ -25,7 +25,7 @@ def load_config(tmp_path, *overrides, deepspeed=None):
     [("90m", 5400), ("23h30m", 84600), ("1d 2h", 93600), ("1.5h", 5400), ("1:02:03", 3723), ("2-00:00:01", 172801)],
 )
 def test_times(tmp_path, text, seconds):
-    assert seconds_in(load_config(tmp_path, f"train.time_limit={text}").train.time_limit) == seconds
+    assert parse_duration(load_config(tmp_path, f"train.time_limit={text}").train.time_limit) == seconds
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_a_recipe_has_its_real_size_and_settings(monkeypatch, real, size):
     stages = load_stages(Path(f"internvl2_5-{size}"), [SOURCES])
     assert [stage.config.train.stage for stage in stages] == ([1, 1.5, 2] if size in ("8b", "26b") else [1, 2])
     recipe = RECIPES[size]
-    blueprint = read_blueprint(stages[-1].stand_in)
+    blueprint = read_blueprint(stages[-1].planning_model)
     assert blueprint.sizes.count() / 1e9 == pytest.approx(recipe.billions, rel=0.005)
     assert blueprint.tokens_per_tile == 256
     config = stages[-1].config
@@ -125,7 +125,7 @@ def test_a_recipe_has_its_real_size_and_settings(monkeypatch, real, size):
 def test_the_scaling_run_has_the_recipes_sizes(monkeypatch, real):
     serve(monkeypatch, real)
     stages = [stage for stage in load_stages(Path("scaling"), [SOURCES]) if stage.config.train.stage == 2]
-    sizes = [read_blueprint(stage.stand_in).sizes.count() / 1e9 for stage in stages]
+    sizes = [read_blueprint(stage.planning_model).sizes.count() / 1e9 for stage in stages]
     assert sizes == pytest.approx([RECIPES[size].billions for size in ("8b", "1b", "2b", "4b")], rel=0.005)
 
 

@@ -13,7 +13,7 @@ from internvl_train.data.plan.planner import write_plan
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.model.blueprint import read_blueprint
-from internvl_train.train.planning import cost_of, measure_sources, pack_reader
+from internvl_train.train.planning import flop_cost_of, measure_sources, pack_reader
 from tests.builders import EXPECTED, write_config
 
 _read_blueprint_once = cache(read_blueprint)
@@ -30,7 +30,7 @@ def prepare_all(folder, sources, *overrides, **sections):
     blueprint = _read_blueprint_once(config.model)
     tables = measure_sources(config, blueprint)
     plan_folder = Path(tempfile.mkdtemp(dir=folder))
-    write_plan(plan_folder, tables, config, cost_of(config, blueprint))
+    write_plan(plan_folder, tables, config, flop_cost_of(config, blueprint))
     return tables, pack_reader(Plan(plan_folder), tables, config, blueprint)
 
 

@@ -16,7 +16,7 @@ def check_collectives(distributed):
     assert distributed.gather(distributed.rank) == ranks
     assert distributed.on_main(lambda: distributed.rank) == 0
     assert distributed.on_each(lambda rank, world_size: rank) == ranks
-    assert distributed.start_maximum(distributed.rank)() == ranks[-1]
+    assert distributed.start_all_reduce_max(distributed.rank)() == ranks[-1]
 
     sums = distributed.sum_by_name(count=1, table=[[distributed.rank], [2]])
     assert sums["count"] == len(ranks)
@@ -52,7 +52,7 @@ def run_rank():
         watcher.start()
         distributed.say_goodbye()
         watcher.join()
-        distributed.wait_for_all()
+        distributed.barrier()
         distributed.print_on_main("done")
 
 

@@ -12,13 +12,13 @@ from PIL import Image
 from transformers import AutoProcessor
 
 from internvl_train.config import ModelConfig
-from internvl_train.data.sources.rows.chats import question
-from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.rows.messages import question_sample
+from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import UserError
 from internvl_train.infer.chain_of_thought import INSTRUCTION
 from internvl_train.infer.generation import AnswerGenerator
 from internvl_train.model.blueprint import read_blueprint
-from internvl_train.model.pixels import Normalize
+from internvl_train.model.pixel_normalization import Normalize
 from tests.builders import REFERENCE, read_lines, row, run, save_llm, write_config, write_source
 from tests.data.writers import write_tar, write_video
 from tests.launching import command, launch
@@ -70,7 +70,7 @@ def test_stock_transformers_gives_the_answers_and_stops(trained):
 def test_the_stock_processor_gives_our_ids_and_pixels(trained, image):
     blueprint = read_blueprint(ModelConfig(path=str(trained / "run" / "model")))
     assert blueprint.system_prompt == SYSTEM_PROMPT
-    ours = AnswerGenerator(blueprint).prompt(question("What is this?", [File(str(IMAGES / image))]))
+    ours = AnswerGenerator(blueprint).prompt(question_sample("What is this?", [MediaFile(str(IMAGES / image))]))
     content = [{"type": "image", "path": str(IMAGES / image)}, {"type": "text", "text": "What is this?"}]
     stock = AutoProcessor.from_pretrained(trained / "run" / "model").apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
@@ -177,7 +177,7 @@ def test_the_stock_processor_on_several_images_and_on_video(trained):
     folder = trained / "run" / "model"
     blueprint = read_blueprint(ModelConfig(path=str(folder)))
     processor = AutoProcessor.from_pretrained(folder)
-    files = [File(str(IMAGES / name)) for name in ("a.png", "b.png", "c.png")]
+    files = [MediaFile(str(IMAGES / name)) for name in ("a.png", "b.png", "c.png")]
     images = [Image.open(file.name) for file in files]
 
     def chat_text(content):
@@ -189,12 +189,12 @@ def test_the_stock_processor_on_several_images_and_on_video(trained):
         return has_same_ids and torch.allclose(stock["pixel_values"], pixels, atol=1e-5)
 
     process = partial(processor, return_tensors="pt")
-    several = AnswerGenerator(blueprint).prompt(question("Compare.", files), max_tiles=6)
+    several = AnswerGenerator(blueprint).prompt(question_sample("Compare.", files), max_tiles=6)
     listed = chat_text([*[{"type": "image"}] * 3, {"type": "text", "text": "Compare."}])
     assert are_equal(several, process(text=listed, images=images, max_patches=6 // 3))
     assert not are_equal(several, process(text=listed, images=images, max_patches=6))
 
-    video = AnswerGenerator(blueprint).prompt(question("What happens?", [Video(tuple(files))]), frames=3)
+    video = AnswerGenerator(blueprint).prompt(question_sample("What happens?", [Video(tuple(files))]), frames=3)
     frames = "".join(f"Frame-{number}: <IMG_CONTEXT>\n" for number in (1, 2, 3))
     assert are_equal(video, process(text=chat_text(frames + "What happens?"), images=images, crop_to_patches=False))
     native = process(

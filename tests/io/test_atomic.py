@@ -2,7 +2,14 @@ import json
 
 import pytest
 
-from internvl_train.io.atomic import append_lines, atomic_file, atomic_folder, build_once, remove_drafts, remove_folder
+from internvl_train.io.atomic import (
+    append_json_lines,
+    atomic_file,
+    atomic_folder,
+    build_once,
+    remove_drafts,
+    remove_folder,
+)
 
 
 def names_in(folder):
@@ -68,6 +75,6 @@ def test_drafts_are_removed_by_name_or_all(tmp_path):
 def test_appended_records_survive_a_path_that_is_not_unicode(tmp_path):
     records = [{"text": "猫"}, {"path": "broken\udcff.png"}]
     for record in records:
-        append_lines(tmp_path / "log.jsonl", [record])
+        append_json_lines(tmp_path / "log.jsonl", [record])
     lines = (tmp_path / "log.jsonl").read_text(encoding="utf-8").splitlines()
     assert [json.loads(line) for line in lines] == records

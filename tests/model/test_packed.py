@@ -20,7 +20,7 @@ from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.pack import LoadedSample, PassOrigin, build_pack
 from internvl_train.data.loader.random_packs import random_pack
-from internvl_train.data.loader.shared_prefixes import find_shortcuts
+from internvl_train.data.loader.shared_prefixes import find_positions_to_run
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.errors import UserError
 from internvl_train.model.blocks.decoder import Decoder
@@ -30,7 +30,7 @@ from internvl_train.model.blocks.samples import PackedSamples
 from internvl_train.model.blocks.transformers_decoder import check_isolation
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.loading import load_model
-from internvl_train.model.packed import Recomputed
+from internvl_train.model.packed import RecomputedBlocks
 from internvl_train.model.prepare import prepare_model
 from internvl_train.model.shallow import random_pack_format
 from internvl_train.model.weight_map import tensor_named
@@ -50,7 +50,7 @@ LLM_WIDTH = 32
 VIT_WIDTH = 24
 VIT_BLOCKS = 3
 TOKENS_PER_TILE = 4
-NOTHING_RECOMPUTED = Recomputed()
+NOTHING_RECOMPUTED = RecomputedBlocks()
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0, "original_max_position_embeddings": 512}
 
 
@@ -63,7 +63,7 @@ def build(settings, recomputed=NOTHING_RECOMPUTED, **train):
     blueprint = read_blueprint(ModelConfig(**settings))
     config = Config(output_dir=Path("unused"), model=settings, data={"sources": {}}, train=train)
     model = prepare_model(stock_model(settings), blueprint.preprocessing, config, Kernels(), lambda _: recomputed)
-    model.load_whole(CPU, torch.float32)
+    model.load_unsharded(CPU, torch.float32)
     pack = random_pack(SIZES, random_pack_format(blueprint.config), 300)
     return model, without_shortcuts(pack)
 
@@ -172,7 +172,7 @@ def test_shortcuts_change_no_loss_and_no_gradient(tmp_path, parts, seed):
 
 def test_shortcuts_that_save_little_are_not_taken():
     no_images = torch.zeros(0, dtype=torch.int64)
-    assert find_shortcuts([50, 50], torch.arange(100), no_images, torch.tensor([48, 98])) == (None, None)
+    assert find_positions_to_run([50, 50], torch.arange(100), no_images, torch.tensor([48, 98])) == (None, None)
 
 
 def test_editing_one_sample_does_not_move_the_others(parts):
@@ -215,7 +215,7 @@ def test_no_tensor_is_tokens_by_tokens_or_tokens_by_vocabulary(parts):
 @pytest.mark.parametrize(("stage", "vit_passes"), [(1, 1), (1.5, 2)])
 def test_a_frozen_vit_has_no_graph_and_a_frozen_llm_is_still_recomputed(tmp_path, parts, llm, stage, vit_passes):
     vit_trains = stage > 1
-    recomputed = Recomputed(vision=VIT_BLOCKS if vit_trains else 0, llm=2)
+    recomputed = RecomputedBlocks(vision=VIT_BLOCKS if vit_trains else 0, llm=2)
     model, pack = build(parts | {"llm": save_llm(tmp_path, llm)}, recomputed, stage=stage)
     graphs = []
     model.vision.register_forward_hook(lambda _, __, output: graphs.append(output.requires_grad))
@@ -271,7 +271,7 @@ def test_a_branch_that_drop_path_empties_runs_one_tile_of_no_weight(parts):
 
 def test_recomputation_repeats_the_random_choices(parts):
     gradients = []
-    for recomputed in (NOTHING_RECOMPUTED, Recomputed(vision=VIT_BLOCKS, llm=2)):
+    for recomputed in (NOTHING_RECOMPUTED, RecomputedBlocks(vision=VIT_BLOCKS, llm=2)):
         model, pack = build(parts, recomputed, drop_path=0.5, llm_lora_rank=2, lora_dropout=0.5)
         torch.manual_seed(3)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

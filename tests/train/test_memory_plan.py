@@ -15,11 +15,11 @@ from internvl_train.config import load_stages
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.estimates.activation_memory import trace_activations
 from internvl_train.model.estimates.live_bytes import LiveBytes
-from internvl_train.model.estimates.sizes import Sizes
-from internvl_train.model.packed import Recomputed
+from internvl_train.model.estimates.sizes import ModelSizes
+from internvl_train.model.packed import RecomputedBlocks
 from internvl_train.report.memory_advice import memory_advice
 from internvl_train.train.engines import EngineLayout
-from internvl_train.train.engines.choice import Hardware
+from internvl_train.train.engines.layout_choice import Hardware
 from internvl_train.train.memory_plan import MemoryPlan
 from tests.builders import run, save_llm, write_config
 from tests.launching import command
@@ -48,7 +48,7 @@ def config_with(folder, *overrides):
 
 @cache
 def sizes_of(model):
-    return Sizes.of(model_config(model))
+    return ModelSizes.of(model_config(model))
 
 
 def memory_plan(config, model, gibibytes, layout=DDP, ranks=8):
@@ -73,7 +73,7 @@ def test_auto_splits_first_and_recomputes_no_more_than_one_sample_needs(tmp_path
         chosen.append(own.recomputed_for(LARGE_SAMPLE))
         cheaper = [
             other
-            for other in map(Recomputed._make, product(range(25), repeat=2))
+            for other in map(RecomputedBlocks._make, product(range(25), repeat=2))
             if own.added_flops(LARGE_SAMPLE, other) < own.added_flops(LARGE_SAMPLE, chosen[-1])
         ]
         assert own.fits_every_sample == (gibibytes > 20)

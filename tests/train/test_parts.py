@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from internvl_train.errors import UserError
-from internvl_train.model.formats.renaming import part_of
+from internvl_train.model.formats.tensor_names import part_of
 from tests.builders import (
     READABLE_GRADIENT,
     REFERENCE,

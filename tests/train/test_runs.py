@@ -10,7 +10,7 @@ from PIL import Image
 
 from internvl_train.config import load_stages
 from internvl_train.errors import UserError
-from internvl_train.report.plan_summary import preview
+from internvl_train.report.plan_summary import summarise_run
 from tests.builders import (
     REFERENCE,
     REFERENCE_SOURCE,
@@ -43,7 +43,7 @@ def test_stages_chain_and_the_plan_tells_the_truth(tmp_path, parts):
         {"name": "tune", "train": {"stage": 2, "max_steps": 2}},
     ]
     config = write_config(tmp_path, sources, parts, {"pack_tokens": 400}, {"packs_per_step": 2}, stages=stages)
-    planned = preview(load_stages(config), world_size=1)
+    planned = summarise_run(load_stages(config), world_size=1)
     assert not (tmp_path / "run").exists()
     folder = run(config).parent
 

@@ -83,7 +83,7 @@ def test_metrics_have_the_mfu_and_the_wait_for_data(tmp_path, capsys):
         patch.object(PackReader, "__getitem__", read_slowly),
         patch("internvl_train.train.stage.peak_rate", return_value=1e6),
         patch(
-            "internvl_train.train.stage.cost_of",
+            "internvl_train.train.stage.flop_cost_of",
             return_value=FlopCost(per_tile=1e5, per_token=1e4, per_target=0, per_pair={}),
         ),
     ):

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from internvl_train.curate.duplicates.fingerprints import FINGERPRINT
 from internvl_train.curate.duplicates.neighbours import first_copies, near_pairs
 from internvl_train.curate.duplicates.step import Duplicates
-from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.data.tables import IntArray
 from internvl_train.io.atomic import build_once
@@ -51,7 +51,7 @@ class _Matches(NamedTuple):
 def find_candidates(
     step: Duplicates,
     examined_sources: frozenset[str],
-    ledger: Ledger,
+    verdict_log: VerdictLog,
     parts: Sequence[Part],
     work_dir: Path,
     workers: PartWorkers,
@@ -62,7 +62,7 @@ def find_candidates(
     examined_parts = [part for part in parts if part.source_name in examined_sources]
     parts = exempt_parts + examined_parts
 
-    exports = workers.map(f"{step.name}: gathering", partial(_export_fingerprints, ledger, str(step.name)), parts)
+    exports = workers.map(f"{step.name}: gathering", partial(_export_fingerprints, verdict_log, str(step.name)), parts)
     settings = [step.VERSION, step.near, step.text_similarity]
     key = cache_key([str(export) for export in exports], [part.key for part in parts], settings)
     folder = work_dir / _CANDIDATES_FOLDER / key
@@ -70,13 +70,13 @@ def find_candidates(
     return folder
 
 
-def _export_fingerprints(ledger: Ledger, step_name: str, part: Part) -> Path:
+def _export_fingerprints(verdict_log: VerdictLog, step_name: str, part: Part) -> Path:
     """Write the fingerprints of the part's samples that no step has stopped. The folder is named for its contents."""
-    entries = [entry for entry in ledger.entries(part) if not entry.stopped_by]
+    states = [state for state in verdict_log.row_states(part) if not state.stopped_by]
     contents = {
-        _FINGERPRINTS_FILE: bytes.fromhex("".join(entry.verdicts[step_name].note for entry in entries)),
-        _ROW_INDICES_FILE: np.array([entry.place for entry in entries], _ROW_INDEX).tobytes(),
-        _REWRITTEN_TEXTS_FILE: json.dumps([(entry.place, entry.texts) for entry in entries if entry.texts]).encode(),
+        _FINGERPRINTS_FILE: bytes.fromhex("".join(state.verdicts[step_name].note for state in states)),
+        _ROW_INDICES_FILE: np.array([state.row_index for state in states], _ROW_INDEX).tobytes(),
+        _REWRITTEN_TEXTS_FILE: json.dumps([(state.row_index, state.texts) for state in states if state.texts]).encode(),
     }
     folder = part.folder / hashlib.sha256(b"".join(contents.values())).hexdigest()[:32]
 

@@ -27,11 +27,11 @@ class CopyFinder:
 
     def _examine(self, item: Item) -> Verdict:
         text = None  # An exact copy needs none.
-        for candidate in map(Candidate._make, item.given):
+        for candidate in map(Candidate._make, item.context):
             part = self.parts_by_key[candidate.part_key]
             row_index = candidate.row_index
             if candidate.is_exact:
-                return drop(f"the same as {part.named(row_index)}", 1)._replace(note={"is_copy": True})
+                return drop(f"the same as {part.describe_row(row_index)}", 1)._replace(note={"is_copy": True})
 
             earlier = Item(part, row_index, part.fetch(row_index), candidate.rewritten_texts)
             text = text or NormalizedText.of(item)
@@ -43,7 +43,7 @@ class CopyFinder:
                 and (text == earlier_text or self._have_same_meaning(item, earlier))
             ):
                 note = {"is_copy": True, "other": [candidate.part_key, row_index, candidate.rewritten_texts]}
-                return drop(f"nearly the same as {part.named(row_index)}", similarity)._replace(note=note)
+                return drop(f"nearly the same as {part.describe_row(row_index)}", similarity)._replace(note=note)
         return KEEP
 
     def _have_same_pictures(self, item: Item, earlier: Item) -> bool:

@@ -37,13 +37,13 @@ def fingerprint_of(item: Item, near: bool) -> bytes:
 def _exact_digest(item: Item) -> bytes:
     turns = [(turn.role, turn.supervised, turn.text) for turn in item.sample.turns]
     digest = hashlib.sha256(repr([item.sample.system_prompt, turns]).encode())
-    digest.update(b"".join(statistics.digest for statistics in item.glances))
+    digest.update(b"".join(statistics.digest for statistics in item.picture_statistics))
     return digest.digest()[:_EXACT_DIGEST_BYTES]
 
 
 def _combined_phash(item: Item) -> bytes:
     """Return one pHash for all of a sample's pictures, which take turns to give a byte. Without any, it is zeros."""
-    phashes = [statistics.phash for statistics in item.glances]
+    phashes = [statistics.phash for statistics in item.picture_statistics]
     if not phashes:
         return bytes(PHASH_BYTES)
     return bytes(phashes[index % len(phashes)][index] for index in range(PHASH_BYTES))

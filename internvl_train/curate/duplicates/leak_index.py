@@ -143,9 +143,11 @@ def _targets_of_sample(item: Item) -> list[_Target]:
     words = question_words(question)
     question_hash = hash_question(words)
     try:
-        pictures = item.glances
+        pictures = item.picture_statistics
     except BadSample as error:
-        raise UserError(f"test set, {item.part.named(item.row_index)}: {error}. Mend or remove the row.") from None
+        raise UserError(
+            f"test set, {item.part.describe_row(item.row_index)}: {error}. Mend or remove the row."
+        ) from None
 
     if pictures:
         return [

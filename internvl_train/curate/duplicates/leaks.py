@@ -66,7 +66,7 @@ class LeakFinder:
         return None
 
     def _picture_leak(self, item: Item) -> Verdict | None:
-        for picture_index, statistics in enumerate(item.glances):
+        for picture_index, statistics in enumerate(item.picture_statistics):
             targets = self._picture_targets(item, statistics.phash)
             identical = targets[targets["digest"] == np.array(statistics.digest, "S32")]
             if len(identical):
@@ -101,7 +101,7 @@ class LeakFinder:
 
     def _drop(self, leaked: str, target: np.void, score: float) -> Verdict:
         part, row_index = self._locate(target)
-        verdict = drop(f"it has {leaked} of the test set's {part.named(row_index)}", score)
+        verdict = drop(f"it has {leaked} of the test set's {part.describe_row(row_index)}", score)
         rewritten_texts = None  # No step rewrites a test set.
         return verdict._replace(note={"other": [part.key, row_index, rewritten_texts]})
 

@@ -15,8 +15,8 @@ from internvl_train.curate.duplicates.leak_index import build_leak_index
 from internvl_train.curate.duplicates.leaks import LeakFinder
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.item import Item
-from internvl_train.curate.runner.ledger import Check, Ledger
 from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.verdict_log import StepPhase, VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.step import Verdict
 from internvl_train.io.cache import cache_key
@@ -24,9 +24,9 @@ from internvl_train.io.cache import cache_key
 _BATCH_SIZE_WITH_A_MODEL = 64
 
 
-def leak_check(
-    step: Duplicates, base_phase: Check, test_parts: Sequence[Part], work_dir: Path, workers: PartWorkers
-) -> Check:
+def leak_phase(
+    step: Duplicates, base_phase: StepPhase, test_parts: Sequence[Part], work_dir: Path, workers: PartWorkers
+) -> StepPhase:
     """Index the test sets, and return the phase that drops the samples that leak them."""
     key = cache_key(base_phase.key, [part.key for part in test_parts])
     index_folder = work_dir / "tests" / key
@@ -35,7 +35,7 @@ def leak_check(
     return replace(base_phase, name=f"{base_phase.name}.leaks", key=key, examine=finder)
 
 
-def print_check(step: Duplicates, base_phase: Check, parts: Sequence[Part]) -> Check:
+def fingerprint_phase(step: Duplicates, base_phase: StepPhase, parts: Sequence[Part]) -> StepPhase:
     """Return the phase that drops nothing, and stores each sample's fingerprint as its verdict's note."""
     return replace(
         base_phase,
@@ -50,14 +50,19 @@ def _fingerprint_verdicts(near: bool, items: list[Item]) -> list[Verdict]:
     return [Verdict("skip", note=fingerprint_of(item, near).hex()) for item in items]
 
 
-def confirming_check(
-    step: Duplicates, base_phase: Check, ledger: Ledger, parts: Sequence[Part], work_dir: Path, workers: PartWorkers
-) -> Check:
+def comparison_phase(
+    step: Duplicates,
+    base_phase: StepPhase,
+    verdict_log: VerdictLog,
+    parts: Sequence[Part],
+    work_dir: Path,
+    workers: PartWorkers,
+) -> StepPhase:
     """Find candidates from the fingerprints in `ledger`, and return the phase that compares samples with theirs."""
     uses_a_model = step.text_model or step.image_model
     return replace(
         base_phase,
         examine=CopyFinder(step, {part.key: part for part in parts}),
         batch=_BATCH_SIZE_WITH_A_MODEL if uses_a_model else 0,
-        given=find_candidates(step, base_phase.sources, ledger, parts, work_dir, workers),
+        context=find_candidates(step, base_phase.sources, verdict_log, parts, work_dir, workers),
     )

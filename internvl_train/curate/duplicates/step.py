@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from internvl_train.config.schema import Name
+from internvl_train.config.field_types import Name
 from internvl_train.curate.models.loading import model_version
 from internvl_train.curate.step import Share, Step
 

@@ -9,9 +9,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from internvl_train.config.problems import nearest
+from internvl_train.config.error_messages import closest_match
 from internvl_train.curate.models.loading import load_model, load_processor
-from internvl_train.curate.words import encodable
+from internvl_train.curate.words import replace_surrogates
 from internvl_train.errors import UserError
 
 # This bounds the logits: with a vocabulary of 152,000, this many tokens' are 1.2 GB in bf16.
@@ -34,7 +34,7 @@ def caption_similarities(model_name: str, pictures: Sequence[Image.Image], capti
     tokenizer = load_processor("AutoTokenizer", model_name)
     # SigLIP reads its last position, and was trained on lower case that is padded to the full length.
     text_inputs = tokenizer(
-        [encodable(caption).lower() for caption in captions],
+        [replace_surrogates(caption).lower() for caption in captions],
         padding="max_length",
         max_length=model.config.text_config.max_position_embeddings,
         truncation=True,
@@ -66,7 +66,7 @@ def text_similarity(model_name: str, first: str, second: str) -> float:
     max_length = min(tokenizer.model_max_length, max_positions)
 
     def embed(text: str) -> Tensor:
-        inputs = tokenizer(encodable(text), truncation=True, max_length=max_length, return_tensors="pt")
+        inputs = tokenizer(replace_surrogates(text), truncation=True, max_length=max_length, return_tensors="pt")
         hidden_states = model(**inputs.to(model.device)).last_hidden_state[0]  # [tokens, hidden]
         return hidden_states.float().mean(0)
 
@@ -96,7 +96,7 @@ def _check_labels(model_name: str, labels: Sequence[str], model_labels: list[str
         )
     for label in labels:
         if label.lower() not in model_labels:
-            suggestion = nearest(label, model_labels, cutoff=0)
+            suggestion = closest_match(label, model_labels, cutoff=0)
             raise UserError(f"{model_name}: has no label `{label}`. Did you mean `{suggestion}`?")
 
 
@@ -106,7 +106,9 @@ def perplexities(model_name: str, texts: Sequence[str], min_tokens: int, max_tok
     model = load_model("AutoModelForCausalLM", model_name)
     tokenizer = load_processor("AutoTokenizer", model_name)
     max_length = min(max_tokens, getattr(model.config, "max_position_embeddings", max_tokens))
-    token_ids = tokenizer([encodable(text) for text in texts], truncation=True, max_length=max_length)["input_ids"]
+    token_ids = tokenizer([replace_surrogates(text) for text in texts], truncation=True, max_length=max_length)[
+        "input_ids"
+    ]
     lengths = [len(ids) for ids in token_ids]
 
     # The longest go first, so that the first text of a batch gives its padded length.

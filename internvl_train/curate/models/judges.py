@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
-from internvl_train.config.schema import Name, PositiveCount
+from internvl_train.config.field_types import Name, PositiveCount
 from internvl_train.curate.item import Item
 from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.models.request import Reply, Request

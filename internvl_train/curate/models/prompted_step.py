@@ -8,12 +8,12 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, field_validator
 
-from internvl_train.config.schema import Count, Name, NonNegative, Positive, PositiveCount
+from internvl_train.config.field_types import Count, Name, NonNegative, Positive, PositiveCount
 from internvl_train.curate.models.loading import model_version
 from internvl_train.curate.models.reply_cache import ReplyCache
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.curate.models.scorers import Scorer
-from internvl_train.curate.words import encodable
+from internvl_train.curate.words import replace_surrogates
 
 # A batch has this many requests for each concurrent one, so that few idle while it waits for its slowest reply.
 _REQUESTS_PER_SLOT = 8
@@ -34,7 +34,12 @@ class PromptedStep(Scorer):
     retries: Count = 5
     timeout: Positive = 300
 
-    NOT_EXAMINED: ClassVar[set[str]] = Scorer.NOT_EXAMINED | {"key_variable", "concurrency", "retries", "timeout"}
+    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Scorer.SETTINGS_OUTSIDE_KEY | {
+        "key_variable",
+        "concurrency",
+        "retries",
+        "timeout",
+    }
 
     @field_validator("url")
     @classmethod
@@ -54,7 +59,7 @@ class PromptedStep(Scorer):
 
     def ask(self, requests: list[Request], cache_dir: Path, max_new_tokens: int | None = None) -> list[Reply]:
         """Return a reply for each request, in order. Only those that are not in the cache are generated, once each."""
-        requests = [request._replace(prompt=encodable(request.prompt)) for request in requests]
+        requests = [request._replace(prompt=replace_surrogates(request.prompt)) for request in requests]
         max_new_tokens = max_new_tokens or self.max_new_tokens
         # This is not `inputs()`, to which a subclass may add what has no bearing on a reply.
         settings = [self._generator_version(), self.url, self.temperature, max_new_tokens, self.options]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from internvl_train.config.schema import Name, PositiveCount
+from internvl_train.config.field_types import Name, PositiveCount
 from internvl_train.curate.item import Item
 from internvl_train.curate.models.captions import SampleScope, is_captioned
 from internvl_train.curate.models.loading import model_version
@@ -28,7 +28,7 @@ class Scorer(Step):
     at_least: float | None = None
     at_most: float | None = None
 
-    NOT_EXAMINED: ClassVar[set[str]] = Step.NOT_EXAMINED | {"batch_size", "at_least", "at_most"}
+    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Step.SETTINGS_OUTSIDE_KEY | {"batch_size", "at_least", "at_most"}
 
     def batch(self) -> int:
         return self.batch_size

@@ -8,10 +8,10 @@ from functools import partial
 from typing import NamedTuple
 
 from internvl_train.curate.runner.decisions import Decision
-from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
-from internvl_train.curate.words import encodable
+from internvl_train.curate.words import replace_surrogates
 
 
 class ActionKey(NamedTuple):
@@ -55,7 +55,9 @@ class VerdictCounts:
     applied_decisions: set[Decision] = field(default_factory=set)
 
 
-def count_verdicts(verdict_log: Ledger, parts: Sequence[Part], max_flagged: int, workers: PartWorkers) -> VerdictCounts:
+def count_verdicts(
+    verdict_log: VerdictLog, parts: Sequence[Part], max_flagged: int, workers: PartWorkers
+) -> VerdictCounts:
     """Return the totals over all parts, on every rank, with at most `max_flagged` flagged rows of each step."""
     count_part = partial(_count_part, verdict_log, max_flagged)
 
@@ -65,7 +67,7 @@ def count_verdicts(verdict_log: Ledger, parts: Sequence[Part], max_flagged: int,
     return _add_up(workers.distributed.on_each(count_on_rank), max_flagged)
 
 
-def _count_part(verdict_log: Ledger, max_flagged: int, part: Part) -> VerdictCounts:
+def _count_part(verdict_log: VerdictLog, max_flagged: int, part: Part) -> VerdictCounts:
     states = verdict_log.row_states(part)
     counts = VerdictCounts()
     counts.rows_by_source[part.source_name] = len(states)
@@ -87,7 +89,7 @@ def _count_part(verdict_log: Ledger, max_flagged: int, part: Part) -> VerdictCou
             kept += 1
             continue
         verdict = state.verdicts[state.stopped_by]
-        counts.reasons_checksum += zlib.crc32(encodable(f"{state.digest} {verdict.reason}").encode())
+        counts.reasons_checksum += zlib.crc32(replace_surrogates(f"{state.digest} {verdict.reason}").encode())
         flagged_row = FlaggedRow(verdict.action == "drop", state.digest, part.key, state.row_index)
         counts.flagged_by_step.setdefault(state.stopped_by, []).append(flagged_row)
     counts.kept_by_part_key[part.key] = kept

@@ -15,9 +15,9 @@ from internvl_train.curate.output.cards import Card, build_card, row_id
 from internvl_train.curate.output.folder import KEPT_FOLDER, REJECTED_FILE, SUMMARY_FILE, UNDECIDED_FILE
 from internvl_train.curate.output.kept_rows import add_to_tar, jsonl_line
 from internvl_train.curate.output.layout import KeptFormat, KeptLayout
-from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.row_state import RowState, pair_with_rows
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.data.sources.rows.writing import to_json
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.atomic import atomic_file
@@ -47,7 +47,7 @@ class Draft:
     """A result that is being written. It is sent to the workers, and what it has written outlives a stop."""
 
     folder: Path
-    verdict_log: Ledger
+    verdict_log: VerdictLog
     layout: KeptLayout
     # The review page shows these rows: their indexes, by the key of their part.
     rows_to_show: Mapping[str, set[int]]
@@ -114,7 +114,7 @@ class Draft:
                         write_kept_row(item, state)
                     except BadSample as error:
                         raise UserError(
-                            f"{part.named(state.row_index)}: cannot be written: {error}. Mend or remove it."
+                            f"{part.describe_row(state.row_index)}: cannot be written: {error}. Mend or remove it."
                         ) from None
         return cards
 

@@ -19,10 +19,10 @@ from internvl_train.curate.step import READ
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
-from internvl_train.data.sources.rows.writing import as_text, to_json, to_row
-from internvl_train.data.sources.sample import File, Sample, Video
+from internvl_train.data.sources.rows.writing import to_json, to_json_string, to_row
+from internvl_train.data.sources.sample import MediaFile, Sample, Video
 from internvl_train.data.sources.scanning import ParsedRow
-from internvl_train.data.webdataset_writer import add_members, members_of
+from internvl_train.data.webdataset_writer import add_members, tar_members_of
 from internvl_train.errors import BadSample
 from internvl_train.io.urls import relative
 
@@ -60,9 +60,9 @@ def add_to_tar(archive: tarfile.TarFile, item: Item, state: RowState) -> None:
 def _rebuild_for_jsonl(item: Item, keeps_root: bool) -> Any:
     """Return the row's fields with the sample's current texts, and with whole paths unless it keeps its root."""
 
-    def name_file(file: File) -> str:
+    def name_file(file: MediaFile) -> str:
         if file.content is not None:
-            return as_text(file.content)
+            return to_json_string(file.content)
         return relative(item.part.root, file.name) if keeps_root else file.name
 
     def name_video(video: Video) -> str | list[str]:
@@ -82,7 +82,7 @@ def _rebuild_for_tar(item: Item, sample_key: str, members: Mapping[str, bytes], 
 
     `members` are those that the row had in its source, except for its JSON.
     """
-    content_by_suffix = members_of(ParsedRow(item.row, item.fields, item.sample))
+    content_by_suffix = tar_members_of(ParsedRow(item.row, item.fields, item.sample))
     standard_fields = json.loads(content_by_suffix.pop("json"))
     media_members = {f"{sample_key}.{suffix}": content for suffix, content in content_by_suffix.items()}
     # What the original sample was read from must go, since a picture that is left beside a row may become its image.
@@ -109,7 +109,7 @@ def _suffix_of(member_name: str, sample_key: str) -> str:
     return member_name[len(f"{sample_key}.") :]
 
 
-def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[File, str], root: str) -> Any:
+def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[MediaFile, str], root: str) -> Any:
     """Return the original fields with only their texts and their files' names changed.
 
     If those would not read back as the same sample as `standard_row` does, return its fields instead.
@@ -124,7 +124,7 @@ def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[File
     return standard_row.fields
 
 
-def _with_renamed_files(item: Item, new_names: Mapping[File, str]) -> dict[str, Any]:
+def _with_renamed_files(item: Item, new_names: Mapping[MediaFile, str]) -> dict[str, Any]:
     """Return a copy of the row's fields, in which its images and videos have their new names."""
     attachments = Attachments(item.stored_row, item.part.root)
 

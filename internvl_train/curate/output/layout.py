@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any
 
 from internvl_train.config import Source
-from internvl_train.config.meta import BESIDE_META
+from internvl_train.config.meta import PATHS_FROM_META
 from internvl_train.curate.output.folder import KEPT_FOLDER
 from internvl_train.curate.runner.parts import Part
 from internvl_train.data.webdataset_writer import file_stem_for, shard_name, shard_pattern
@@ -64,7 +64,7 @@ def lay_out_kept_rows(
             jsonl_by_source[name] = f"{base_path}.jsonl"
             location = {"annotation": jsonl_by_source[name], "root": _jsonl_root(source_parts, format_by_source[name])}
         kept_rows = sum(kept_by_part_key[part.key] for part in nonempty_parts)
-        meta[name] = {**location, BESIDE_META: True, **_source_settings(sources[name], kept_rows)}
+        meta[name] = {**location, PATHS_FROM_META: True, **_source_settings(sources[name], kept_rows)}
     return KeptLayout(format_by_source, jsonl_by_source, tar_by_part_key, nonempty_part_keys, meta)
 
 

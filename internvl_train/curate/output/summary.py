@@ -6,12 +6,12 @@ from typing import Any
 
 from internvl_train.curate.output.counts import VerdictCounts
 from internvl_train.curate.output.folder import OUTPUT_FORMAT
-from internvl_train.curate.runner.ledger import Ledger
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.settings import Curation
 from internvl_train.curate.step import READ, REVIEW
 
 
-def build_summary(curation: Curation, verdict_log: Ledger, counts: VerdictCounts) -> dict[str, Any]:
+def build_summary(curation: Curation, verdict_log: VerdictLog, counts: VerdictCounts) -> dict[str, Any]:
     """Return the summary. Its keys are a released format."""
     actions_by_step = defaultdict[str, Counter[str]](Counter)
     actions_by_source = defaultdict[str, Counter[str]](Counter)
@@ -35,7 +35,7 @@ def build_summary(curation: Curation, verdict_log: Ledger, counts: VerdictCounts
 
 
 def _funnel(
-    curation: Curation, verdict_log: Ledger, rows: int, actions_by_step: Mapping[str, Counter[str]]
+    curation: Curation, verdict_log: VerdictLog, rows: int, actions_by_step: Mapping[str, Counter[str]]
 ) -> list[dict[str, Any]]:
     step_names = [READ]
     if curation.decisions.all:

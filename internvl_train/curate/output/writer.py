@@ -20,8 +20,8 @@ from internvl_train.curate.output.folder import (
 from internvl_train.curate.output.layout import lay_out_kept_rows
 from internvl_train.curate.output.review import render_review_page
 from internvl_train.curate.output.summary import build_summary
-from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.settings import Curation
 from internvl_train.io.atomic import atomic_file
@@ -29,7 +29,7 @@ from internvl_train.io.cache import cache_key
 
 
 def write_output(
-    curation: Curation, verdict_log: Ledger, parts: Sequence[Part], test_parts: Sequence[Part], workers: PartWorkers
+    curation: Curation, verdict_log: VerdictLog, parts: Sequence[Part], test_parts: Sequence[Part], workers: PartWorkers
 ) -> dict[str, Any]:
     """Write the result unless the output folder already holds it, and return its summary on every rank."""
     distributed = workers.distributed
@@ -60,7 +60,7 @@ def write_output(
 
 
 def _result_key(
-    curation: Curation, verdict_log: Ledger, parts: Sequence[Part], counts: VerdictCounts, summary: dict[str, Any]
+    curation: Curation, verdict_log: VerdictLog, parts: Sequence[Part], counts: VerdictCounts, summary: dict[str, Any]
 ) -> str:
     """Return a key that changes whenever any file of the result would."""
     return cache_key(

@@ -5,7 +5,7 @@ import re
 import numpy as np
 from PIL import Image
 
-from internvl_train.config.schema import Count, NonNegative
+from internvl_train.config.field_types import Count, NonNegative
 from internvl_train.curate.image_statistics import BLANK_CONTRAST
 from internvl_train.curate.item import Item
 from internvl_train.curate.step import SKIP, Step, Verdict, drop, keep
@@ -37,7 +37,7 @@ class Tiny(Step):
     def examine(self, item: Item) -> Verdict:
         if not item.has_media:
             return SKIP
-        sizes = [statistics.size for statistics in item.glances]
+        sizes = [statistics.size for statistics in item.picture_statistics]
         tiny_sizes = [size for size in sizes if min(size) < self.min_short_side or max(size) < self.min_long_side]
         shortest_side = min(min(size) for size in sizes)
         # An icon does not spoil a whole web page.
@@ -58,7 +58,7 @@ class Blank(Step):
     def examine(self, item: Item) -> Verdict:
         if not item.has_media:
             return SKIP
-        contrast = max(statistics.contrast for statistics in item.glances)
+        contrast = max(statistics.contrast for statistics in item.picture_statistics)
         if contrast > self.contrast:
             return keep(contrast)
         if any(map(_SAYS_BLANK.search, item.answers)) or any(map(_ASKS_FOR_A_COLOUR.search, item.questions)):

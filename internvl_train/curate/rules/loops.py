@@ -3,13 +3,13 @@
 from bisect import bisect
 from typing import NamedTuple
 
-from internvl_train.config.schema import Positive
+from internvl_train.config.field_types import Positive
 from internvl_train.curate.item import Item
 from internvl_train.curate.rules.code_spans import fence_edges
 from internvl_train.curate.rules.repeat_limits import repeat_limit
 from internvl_train.curate.rules.repeated_sentences import find_repeated_sentences
 from internvl_train.curate.step import Step, Verdict, drop, keep
-from internvl_train.data.repeats import find_repetitions
+from internvl_train.data.repetitions import find_repetitions
 
 # An answer loops if this much of it is repeated sentences, even where they do not follow one another.
 _LOOPING_SHARE_OF_SENTENCES = 0.5

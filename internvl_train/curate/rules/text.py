@@ -2,7 +2,7 @@
 
 import re
 
-from internvl_train.config.schema import Count, PositiveCount
+from internvl_train.config.field_types import Count, PositiveCount
 from internvl_train.curate.item import Item
 from internvl_train.curate.rules.code_spans import without_code
 from internvl_train.curate.rules.mojibake import decoding_problem

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
-from internvl_train.config.schema import Section
+from internvl_train.config.field_types import Section
 from internvl_train.curate.runner.parts import Part
 from internvl_train.errors import UserError
 

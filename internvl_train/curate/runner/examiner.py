@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import islice
 
 from internvl_train.curate.item import Item
-from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.runner.phase import Check, PhaseGroup
+from internvl_train.curate.runner.phase import PhaseGroup, StepPhase
 from internvl_train.curate.runner.row_state import RowState, pair_with_rows
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.verdict_store import VerdictStore
 from internvl_train.curate.step import KEEP, Verdict
 from internvl_train.errors import BadSample, UserError
@@ -20,7 +20,7 @@ from internvl_train.io.progress import progress
 SECONDS_BETWEEN_SAVES = 60
 
 
-def examine_part(verdict_log: Ledger, group: PhaseGroup, part: Part) -> None:
+def examine_part(verdict_log: VerdictLog, group: PhaseGroup, part: Part) -> None:
     """Store the group's verdicts on every row of the part that no earlier step has stopped."""
     store = VerdictStore(part, group)
     if not store.phases:
@@ -51,7 +51,7 @@ def _pair_with_items(store: VerdictStore, part: Part, states: Sequence[RowState]
             yield state, Item(part, state.row_index, row, state.texts, store.given_to(state))
 
 
-def _examine_with_rules(phases: Sequence[Check], state: RowState, item: Item) -> list[Verdict]:
+def _examine_with_rules(phases: Sequence[StepPhase], state: RowState, item: Item) -> list[Verdict]:
     """Return the verdict of each phase on one sample, up to the phase that stops it."""
     # `state` must stay as it was before the group, because the verdicts are stored under it.
     scratch_state = RowState(state.row_index, state.digest, state.decisions)
@@ -85,7 +85,7 @@ def _examine_in_batches(store: VerdictStore, part: Part, states: Sequence[RowSta
                 last_save = time.monotonic()
 
 
-def _examine(phase: Check, items: list[Item]) -> list[Verdict]:
+def _examine(phase: StepPhase, items: list[Item]) -> list[Verdict]:
     """Call the phase, which may be a user's code, and return one validated verdict for each item."""
     try:
         verdicts = phase.examine(items)
@@ -96,7 +96,7 @@ def _examine(phase: Check, items: list[Item]) -> list[Verdict]:
         return [verdict for item in items for verdict in _examine(phase, [item])]
     except Exception as error:
         first_item = items[0]
-        error.add_note(f"In step `{phase.name}`, at {first_item.part.named(first_item.row_index)}")
+        error.add_note(f"In step `{phase.name}`, at {first_item.part.describe_row(first_item.row_index)}")
         raise
     # By far the commonest result needs no validation.
     if verdicts == [KEEP] and len(items) == 1:
@@ -106,7 +106,7 @@ def _examine(phase: Check, items: list[Item]) -> list[Verdict]:
     return [_validated(phase, item, verdict) for item, verdict in zip(items, verdicts, strict=True)]
 
 
-def _validated(phase: Check, item: Item, verdict: Verdict) -> Verdict:
+def _validated(phase: StepPhase, item: Item, verdict: Verdict) -> Verdict:
     """Return the verdict as it is to be stored. Raise `UserError` if the step is at fault."""
     if not isinstance(verdict, Verdict) or not isinstance(verdict.reason, str):
         problem = f"got {verdict!r:.80}. Return keep(), drop(REASON), review(REASON), rewrite(TEXTS) or SKIP"
@@ -125,5 +125,5 @@ def _validated(phase: Check, item: Item, verdict: Verdict) -> Verdict:
     return verdict._replace(texts=applied_texts)
 
 
-def _faulty_step(phase: Check, item: Item, problem: str) -> UserError:
-    return UserError(f"step `{phase.name}`, at {item.part.named(item.row_index)}: {problem}.")
+def _faulty_step(phase: StepPhase, item: Item, problem: str) -> UserError:
+    return UserError(f"step `{phase.name}`, at {item.part.describe_row(item.row_index)}: {problem}.")

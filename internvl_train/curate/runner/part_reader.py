@@ -23,12 +23,13 @@ from internvl_train.curate.runner.parts import (
     Part,
 )
 from internvl_train.curate.runner.workers import PartWorkers
-from internvl_train.data.index.indexing import lay_out
+from internvl_train.data.index.indexing import lay_out_files
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.containers import Row
-from internvl_train.data.sources.containers.record import stand_in
+from internvl_train.data.sources.containers.record import checksum_substitute
 from internvl_train.data.sources.files import SourceFile, list_files
+from internvl_train.data.sources.rows.formats import format_names
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.errors import BadSample, RowFault
@@ -70,7 +71,7 @@ def read_parts(
     files_by_source = distributed.on_main(
         lambda: {name: list_files(name, source, cache_dir) for name, source in sources.items()}
     )
-    lay_out(lambda: [file for files in files_by_source.values() for file in files], cache_dir, distributed)
+    lay_out_files(lambda: [file for files in files_by_source.values() for file in files], cache_dir, distributed)
     unread_parts = distributed.on_main(partial(_list_parts, sources, files_by_source, work_dir, cache_dir, is_test))
     summaries = workers.map("Reading", _read_part, unread_parts)
 
@@ -95,7 +96,14 @@ def _list_parts(
     """Return one part, not yet read, for each span of each file."""
     parts = []
     for name, source in sources.items():
-        parse_settings = (source.root, source.caption_prompt, source.system_prompt, source.category, is_test)
+        parse_settings = (
+            source.root,
+            source.caption_prompt,
+            source.system_prompt,
+            source.category,
+            is_test,
+            format_names(),
+        )
         # The same file may be listed twice, and two workers must not share a folder.
         times_listed = Counter[str]()
         for file in files_by_source[name]:
@@ -256,6 +264,6 @@ def _row_digest(row: Row) -> int:
 
     Decisions files store these, so a change to what they cover is a new decisions format.
     """
-    text = json.dumps([row.fields, list(row.members.values())], default=stand_in, sort_keys=True)
+    text = json.dumps([row.fields, list(row.members.values())], default=checksum_substitute, sort_keys=True)
     digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
     return _UNPARSED_DIGEST if digest == BLANK_LINE_DIGEST else digest

@@ -72,7 +72,7 @@ class Part:
         """Return the row's number among all the files of its source, from 1."""
         return self.rows_before_in_source + row_index + 1
 
-    def named(self, row_index: int) -> str:
+    def describe_row(self, row_index: int) -> str:
         """Return the words by which a message points to the row."""
         return f"row {self.row_number(row_index)} of {self.file_name} (source `{self.source_name}`)"
 

@@ -9,7 +9,7 @@ from internvl_train.curate.step import Verdict
 
 
 @dataclass(frozen=True)
-class Check:
+class StepPhase:
     """A step, or one phase of a step that has several, ready to run."""
 
     # The results list its verdicts under this name.
@@ -24,13 +24,13 @@ class Check:
     batch: int = 0
     # An earlier phase may leave a folder with a file PART_KEY.json for each part, of [row index, value] pairs.
     # Each value becomes that row's `Item.given`. A row without a value is kept unexamined.
-    given: Path | None = None
+    context: Path | None = None
 
     @property
     def runs_alone(self) -> bool:
         """Whether it needs a group to itself, since it runs differently or is stored differently from a plain rule."""
-        return bool(self.batch or self.given or self.decide)
+        return bool(self.batch or self.context or self.decide)
 
 
 # These phases run together, on one reading of each part.
-PhaseGroup = tuple[Check, ...]
+PhaseGroup = tuple[StepPhase, ...]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from internvl_train.curate.runner.decisions import Decision
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.runner.phase import Check
+from internvl_train.curate.runner.phase import StepPhase
 from internvl_train.curate.step import READ, Verdict
 from internvl_train.data.sources.containers import Row
 from internvl_train.errors import UserError
@@ -26,11 +26,6 @@ class RowState:
     # This names the step that dropped the row or held it for review. No later step sees it.
     stopped_by: str | None = None
 
-    @property
-    def place(self) -> int:
-        """Another name for `row_index`, which `duplicates/` reads."""
-        return self.row_index
-
     def is_overruled(self, step_name: str) -> bool:
         """Return whether a person has decided that the row passes this step."""
         return any(decision.step == step_name and decision.decision == "keep" for decision in self.decisions)
@@ -40,7 +35,7 @@ class RowState:
         self.verdicts[step_name] = verdict
         self.stopped_by = step_name
 
-    def record(self, phase: Check, verdict: Verdict) -> None:
+    def record(self, phase: StepPhase, verdict: Verdict) -> None:
         """Apply what `phase.examine` returned, after the phase's `decide` and people's decisions have had their say."""
         if phase.decide and verdict.action == "keep":
             verdict = phase.decide(verdict)

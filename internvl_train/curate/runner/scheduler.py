@@ -6,9 +6,9 @@ from functools import partial
 
 from internvl_train.curate.models.loading import release_models
 from internvl_train.curate.runner.examiner import examine_part
-from internvl_train.curate.runner.ledger import Ledger
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.runner.phase import Check, PhaseGroup
+from internvl_train.curate.runner.phase import PhaseGroup, StepPhase
+from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 
 
@@ -18,13 +18,13 @@ class PhaseScheduler:
     Neighbouring rules wait for one another, to share one reading of the source and one decoding of its pictures.
     """
 
-    def __init__(self, verdict_log: Ledger, parts: Sequence[Part], workers: PartWorkers) -> None:
+    def __init__(self, verdict_log: VerdictLog, parts: Sequence[Part], workers: PartWorkers) -> None:
         self._verdict_log = verdict_log
         self._parts = parts
         self._workers = workers
-        self._waiting: list[Check] = []
+        self._waiting: list[StepPhase] = []
 
-    def add(self, phase: Check) -> None:
+    def add(self, phase: StepPhase) -> None:
         """Queue the phase. One that runs alone is run at once, after those that were waiting."""
         if phase.runs_alone:
             self.flush()
@@ -32,7 +32,7 @@ class PhaseScheduler:
         else:
             self._waiting.append(phase)
 
-    def flush(self) -> Ledger:
+    def flush(self) -> VerdictLog:
         """Run the waiting phases, and return the log of all verdicts so far."""
         if self._waiting:
             self._run(tuple(self._waiting))

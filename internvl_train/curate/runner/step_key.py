@@ -11,7 +11,7 @@ from internvl_train.io.cache import cache_key
 
 def step_key(step: Step) -> str:
     """Return a key that changes with the step's code, the settings that it examines by, and its outside inputs."""
-    return cache_key(_code_version(type(step)), step.as_json(without=step.NOT_EXAMINED), step.inputs())
+    return cache_key(_code_version(type(step)), step.as_json(without=step.SETTINGS_OUTSIDE_KEY), step.inputs())
 
 
 def _code_version(step_class: type[Step]) -> list[object]:

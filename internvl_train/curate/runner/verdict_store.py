@@ -33,7 +33,7 @@ class VerdictStore:
         if self._path.exists():
             self._verdicts_by_row_key = json.loads(self._path.read_bytes())
         # A phase whose rows are given values is alone in its group.
-        given_folder = group[0].given
+        given_folder = group[0].context
         self._given_by_row_index: dict[int, Any] | None = None
         if given_folder and self.phases:
             self._given_by_row_index = dict(json.loads((given_folder / f"{part.key}.json").read_bytes()))
@@ -65,11 +65,11 @@ class VerdictStore:
 
     def _row_key(self, state: RowState) -> str:
         """Return the row's index, followed by a hash of anything else that the group's verdicts on it depend on."""
-        given = self.given_to(state)
+        context = self.given_to(state)
         # Overruling a phase lets the row reach the later ones of the group. The last phase has none after it.
         overruled = [state.is_overruled(phase.name) for phase in self.phases[:-1]] if state.decisions else []
         is_any_overruled = any(overruled)
-        if not (state.texts or given or is_any_overruled):
+        if not (state.texts or context or is_any_overruled):
             return str(state.row_index)
-        circumstances = cache_key(state.texts, given, overruled if is_any_overruled else False)
+        circumstances = cache_key(state.texts, context, overruled if is_any_overruled else False)
         return f"{state.row_index} {circumstances}"

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from internvl_train.config.schema import Count, Name, NonNegative, OneOrMany
+from internvl_train.config.field_types import Count, Name, NonNegative, OneOrMany
 from internvl_train.curate.item import Item
 from internvl_train.curate.models.captions import SampleScope, is_captioned
 from internvl_train.curate.models.loading import model_version
@@ -18,7 +18,7 @@ from internvl_train.curate.models.siglip import SIGLIP, with_default_threshold
 from internvl_train.curate.rules.loops import check_for_loop
 from internvl_train.curate.rules.refusals import is_refusal
 from internvl_train.curate.step import Verdict, keep, review, rewrite
-from internvl_train.data.sources.sample import TAGS, File
+from internvl_train.data.sources.sample import MEDIA_TAGS, MediaFile
 from internvl_train.distributed.workers import map_in_threads
 
 PROMPTS = [
@@ -59,7 +59,7 @@ class Recaption(PromptedStep):
     @field_validator("prompts")
     @classmethod
     def _remove_media_tags(cls, prompts: list[str]) -> list[str]:
-        return [re.sub("|".join(TAGS.values()), "", prompt).strip() for prompt in prompts]
+        return [re.sub("|".join(MEDIA_TAGS.values()), "", prompt).strip() for prompt in prompts]
 
     def inputs(self) -> Any:
         return [super().inputs(), model_version(self.similarity_model)]
@@ -146,4 +146,4 @@ def _new_texts(item: Item, prompt: str, caption: str) -> list[str]:
     first_turn = item.sample.turns[0]
     system_texts = [first_turn.text] if first_turn.role == "system" else []
     # The question changes too, so that a long answer is not taught as the reply to "be brief".
-    return [*system_texts, f"{TAGS[File]}\n{prompt}", caption]
+    return [*system_texts, f"{MEDIA_TAGS[MediaFile]}\n{prompt}", caption]

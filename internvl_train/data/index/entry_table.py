@@ -17,7 +17,12 @@ from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.index.video_tokens import video_token_table
 from internvl_train.data.media.tile_grids import TileShape
-from internvl_train.data.sources.skipped import SkippedRow, read_stored, refuse_if_nothing_left, refuse_if_too_many
+from internvl_train.data.sources.skipped import (
+    SkippedRow,
+    read_cached_skipped_rows,
+    refuse_if_nothing_left,
+    refuse_if_too_many,
+)
 from internvl_train.data.tables import IntArray, Table, open_table
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
 from internvl_train.distributed.workers import available_cores, map_in_processes
@@ -52,7 +57,7 @@ class EntryTable:
 
     def skipped(self) -> Iterator[SkippedRow]:
         """Yield the rows that the index could not use, and then those that are too large for a pack."""
-        return chain(self.index.skipped(), read_stored(self.folder / "skipped.jsonl", self.name))
+        return chain(self.index.skipped(), read_cached_skipped_rows(self.folder / "skipped.jsonl", self.name))
 
     def draw(self, numbers: IntArray, rng: np.random.Generator) -> Table:
         """Return copies of the entries with these numbers, each with a newly drawn number of frames."""

@@ -70,7 +70,7 @@ class _IndexJob:
 
     def finished_tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
         """Yield the tasks that have a result, without laying out any new file."""
-        laid_out = [file for file in self.files if file.is_laid_out]
+        laid_out = [file for file in self.files if file.has_cached_layout]
         return (task for task in span_tasks(self.name, self.source, laid_out, chat) if task.is_done)
 
     def open_index(self) -> SourceIndex:
@@ -110,19 +110,19 @@ def _drop_if_changed(job: _IndexJob, changes: MediaChanges, chat: ChatFormat) ->
 
 def _build_indexes(jobs: Sequence[_IndexJob], chat: ChatFormat, cache: Path, distributed: RankGroup) -> None:
     """Take the jobs that have no index through the three phases."""
-    lay_out(lambda: [file for job in jobs if not job.is_done for file in job.files], cache, distributed)
+    lay_out_files(lambda: [file for job in jobs if not job.is_done for file in job.files], cache, distributed)
     work = distributed.on_main(partial(_find_remaining_work, jobs, chat, cache))
     if work.tasks:
         distributed.on_each(partial(_measure_share, work, chat))
     distributed.on_main(partial(_join_spans, jobs, chat))
 
 
-def lay_out(get_files: Callable[[], Sequence[SourceFile]], cache: Path, distributed: RankGroup) -> None:
+def lay_out_files(get_files: Callable[[], Sequence[SourceFile]], cache: Path, distributed: RankGroup) -> None:
     """Divide files into spans, on all ranks. Only rank 0 calls `get_files`, and looks which of them are new."""
 
     def find_new_files() -> list[SourceFile]:
         # Files with the same folder in the cache have the same content, so one stands for all.
-        file_by_folder = {file.folder: file for file in get_files() if not file.is_laid_out}
+        file_by_folder = {file.folder: file for file in get_files() if not file.has_cached_layout}
         files = list(file_by_folder.values())
         announce_copies(files, cache)
         return files
@@ -150,22 +150,22 @@ class _RemainingWork(NamedTuple):
 
     tasks: list[SpanTask]
     # By source, an upper bound on its rows, those of finished spans included.
-    most_rows: Counter[str]
+    max_rows: Counter[str]
 
 
 def _find_remaining_work(jobs: Sequence[_IndexJob], chat: ChatFormat, cache: Path) -> _RemainingWork:
     """Return the spans that have no result yet, and announce the disk space that they will take."""
     tasks = [task for job in jobs if not job.is_done for task in job.tasks(chat)]
-    most_rows: Counter[str] = Counter()
+    max_rows: Counter[str] = Counter()
     for task in tasks:
-        most_rows[task.source_name] += task.span.most_rows
+        max_rows[task.source_name] += task.span.max_rows
     # Sources that share a file and their settings also share its results.
     remaining = list({task.result_path: task for task in tasks if not task.is_done}.values())
     _announce_unpacking(remaining, cache)
     distinct_results = {task.result_path for task in tasks}
     if 0 < len(remaining) < len(distinct_results):
         print(f"Indexing goes on: {len(remaining):,} of {len(tasks):,} parts are left.", flush=True)
-    return _RemainingWork(remaining, most_rows)
+    return _RemainingWork(remaining, max_rows)
 
 
 def _announce_unpacking(tasks: Iterable[SpanTask], cache: Path) -> None:
@@ -198,7 +198,7 @@ def _measure_share(work: _RemainingWork, chat: ChatFormat, rank: int, world_size
                     SkippedRow(name, url, skip.row, skip.reason, skip.kind) for skip in summary.skipped
                 ]
             if name in skipped_examples:
-                refuse_if_too_many(skipped_counts[name], work.most_rows[name], skipped_examples[name])
+                refuse_if_too_many(skipped_counts[name], work.max_rows[name], skipped_examples[name])
 
 
 def _join_spans(jobs: Sequence[_IndexJob], chat: ChatFormat) -> None:

@@ -24,7 +24,7 @@ from internvl_train.data.index.tokenizing import IMAGE_TAG_TOKENS, ChatFormat
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
-from internvl_train.data.sources.sample import File, Sample, Video
+from internvl_train.data.sources.sample import MediaFile, Sample, Video
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.errors import BadSample
 from internvl_train.io.atomic import atomic_file
@@ -73,7 +73,7 @@ class Measurements(NamedTuple):
 def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
     """Tokenize the sample, and read the sizes of its images and videos. Raise `BadSample` if it is unusable."""
     media = sample.media
-    image_sizes = [image_size(part) for part in media if isinstance(part, File)]
+    image_sizes = [image_size(part) for part in media if isinstance(part, MediaFile)]
     frames, is_timed = measure_videos([part for part in media if isinstance(part, Video)])
     if sample.is_document:
         totals = _document_totals(sample, chat)
@@ -92,7 +92,7 @@ def _chat_totals(sample: Sample, chat: ChatFormat) -> list[Total]:
     for turn, text in chat.outline_turns(sample):
         tokens += len(text.ids)
         for part in turn.parts:
-            if isinstance(part, File):
+            if isinstance(part, MediaFile):
                 images += 1
             elif isinstance(part, Video):
                 videos += 1

@@ -19,7 +19,7 @@ from internvl_train.data.sources.containers import container
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.rows import parse_row, root_of
 from internvl_train.data.sources.sample import Sample
-from internvl_train.data.sources.skipped import SkippedRow, read_stored
+from internvl_train.data.sources.skipped import SkippedRow, read_cached_skipped_rows
 from internvl_train.data.tables import Table, open_table
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import redacted
@@ -101,7 +101,7 @@ class SourceIndex:
 
     def skipped(self) -> Iterator[SkippedRow]:
         """Yield the rows that were found unusable while indexing."""
-        return read_stored(self.folder / "skipped.jsonl", self.name)
+        return read_cached_skipped_rows(self.folder / "skipped.jsonl", self.name)
 
     def _span_of(self, row: int) -> np.void:
         """Return the last span that has fewer than `row` rows before it."""

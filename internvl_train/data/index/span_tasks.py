@@ -16,6 +16,7 @@ from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.sources.containers import Span
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.rows import root_of
+from internvl_train.data.sources.rows.formats import format_names
 from internvl_train.errors import RowFault
 from internvl_train.io.cache import cache_key
 
@@ -74,7 +75,9 @@ def span_tasks(name: str, source: Source, files: Sequence[SourceFile], chat: Cha
 
 def settings_key(source: Source, file: SourceFile, chat: ChatFormat) -> str:
     """Return a key for all that a file's measurements depend on, beside the file itself."""
-    return cache_key(root_of(source, file.url), source.system_prompt, source.caption_prompt, chat.fingerprint)
+    return cache_key(
+        root_of(source, file.url), source.system_prompt, source.caption_prompt, chat.fingerprint, format_names()
+    )
 
 
 def read_summary(task: SpanTask) -> SpanSummary:

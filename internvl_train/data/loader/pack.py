@@ -20,7 +20,7 @@ from torch import Tensor
 from internvl_train.config import LossAverage
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.tokenizing import UNSUPERVISED
-from internvl_train.data.loader.shared_prefixes import find_shortcuts
+from internvl_train.data.loader.shared_prefixes import find_positions_to_run
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.media.tiles import join_tiles
 from internvl_train.data.plan.loss_weights import token_weights
@@ -51,9 +51,9 @@ def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin:
     entries = np.array([sample.entry for sample in samples], ENTRY)
     weights = token_weights(entries, pack_format.loss_average).repeat(entries["supervised"])
 
-    run_positions, shared_prefix_index = find_shortcuts(lengths, ids, image_positions, predicting_positions)
+    run_positions, shared_prefix_index = find_positions_to_run(lengths, ids, image_positions, predicting_positions)
     if origin is None:
-        origin = PassOrigin(seed=0, pass_number=0, whole_tiles=len(tiles), tile_places=tuple(range(len(tiles))))
+        origin = PassOrigin(seed=0, pass_number=0, tiles_in_pack=len(tiles), tile_indices=tuple(range(len(tiles))))
     return Pack(
         input_ids=ids,
         position_ids=torch.cat([torch.arange(length) for length in lengths]),
@@ -116,7 +116,7 @@ class Pack:
 
     def pin_memory(self) -> Self:
         """Return the pack in pinned memory. torch's DataLoader calls this."""
-        return self._with_tensors(Tensor.pin_memory)
+        return self.map_tensors(Tensor.pin_memory)
 
     def to(self, device: torch.device) -> Self:
         """Return the pack on the device.
@@ -124,7 +124,7 @@ class Pack:
         The host runs ahead of a GPU, so the copy goes on a second stream, beside the work on the pack before.
         """
         if device.type != "cuda":
-            return self._with_tensors(lambda tensor: tensor.to(device))
+            return self.map_tensors(lambda tensor: tensor.to(device))
         copy_stream = _copy_stream(device)
         compute_stream = torch.cuda.current_stream(device)
 
@@ -135,11 +135,11 @@ class Pack:
             return on_device
 
         with torch.cuda.stream(copy_stream):
-            pack = self._with_tensors(copy)
+            pack = self.map_tensors(copy)
         compute_stream.wait_stream(copy_stream)
         return pack
 
-    def _with_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
         tensors: dict[str, Any] = {
             name: function(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
@@ -172,8 +172,8 @@ class PassOrigin(NamedTuple):
     seed: int
     pass_number: int
     # How many tiles the whole pack has, and the indices of this pass's tiles among them.
-    whole_tiles: int
-    tile_places: tuple[int, ...]
+    tiles_in_pack: int
+    tile_indices: tuple[int, ...]
 
 
 def build_passes(

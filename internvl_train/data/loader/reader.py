@@ -19,7 +19,7 @@ from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_passes
 from internvl_train.data.loader.passes import PackSplitter, SamplesByPass
-from internvl_train.data.loader.rendering import Rendered, Rendering, render
+from internvl_train.data.loader.rendering import RenderedSample, RenderSettings, render
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.plan import Plan
 from internvl_train.errors import BadSample, RowFault
@@ -68,7 +68,7 @@ class PackReader:
         passes[0] = replace(passes[0], skipped=skipped)
         return passes
 
-    def load(self, entry: np.void, rng: np.random.Generator) -> Rendered:
+    def load(self, entry: np.void, rng: np.random.Generator) -> RenderedSample:
         """Read an entry's row, and render the part that the entry keeps. Raise `BadSample` if it is not as planned."""
         index = self.index_of(entry)
         sample = index.read(int(entry["row"]))
@@ -77,7 +77,7 @@ class PackReader:
         else:
             piece = None
             sample = sample.first_answers(int(entry["stop"]))
-        settings = Rendering(
+        settings = RenderSettings(
             tiles_per_image=int(entry["tiles_per_image"]),
             frames=int(entry["frames"]),
             timestamps=bool(entry["timestamps"]),
@@ -115,7 +115,7 @@ class PackReader:
         return self.splitter.split(entries, side_by_side)
 
 
-def _is_as_planned(rendered: Rendered, entry: np.void) -> bool:
+def _is_as_planned(rendered: RenderedSample, entry: np.void) -> bool:
     """Tell whether the sample has the tiles, the supervised tokens and the tokens that its entry says."""
     tiles = sum(len(picture.tiles) for picture in rendered.pictures)
     if tiles != entry["tiles"] or rendered.text.supervised != entry["supervised"]:

@@ -17,14 +17,14 @@ from internvl_train.data.index.tokenizing import ChatFormat, TokenizedText
 from internvl_train.data.media.frames import choose_frames, frame_label
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.tile_grids import TileShape, tile_grid
-from internvl_train.data.media.tiles import cut_tiles, recompress
+from internvl_train.data.media.tiles import cut_tiles, jpeg_augment
 from internvl_train.data.media.video import open_video
-from internvl_train.data.sources.sample import File, Sample, Video
+from internvl_train.data.sources.sample import MediaFile, Sample, Video
 from internvl_train.errors import BadSample, RowFault
 
 
 @dataclass(frozen=True)
-class Rendering:
+class RenderSettings:
     """The settings that one sample is rendered with. In training, the plan has decided them."""
 
     # The most tiles that the grid of each image may have.
@@ -45,7 +45,7 @@ class Picture(NamedTuple):
     columns: int
 
 
-class Rendered(NamedTuple):
+class RenderedSample(NamedTuple):
     """A sample's tokens, and its pictures in the order in which the tokens refer to them."""
 
     text: TokenizedText
@@ -53,8 +53,8 @@ class Rendered(NamedTuple):
 
 
 def render(
-    sample: Sample, settings: Rendering, chat: ChatFormat, tile: TileShape, rng: np.random.Generator | None = None
-) -> Rendered:
+    sample: Sample, settings: RenderSettings, chat: ChatFormat, tile: TileShape, rng: np.random.Generator | None = None
+) -> RenderedSample:
     """Load the sample's pictures and tokenize it. Without `rng`, frames are evenly spaced and nothing is augmented."""
     if sample.videos and not settings.frames:
         raise BadSample("the row has changed since it was indexed", RowFault.CHANGED)
@@ -71,16 +71,16 @@ def render(
     remaining_frames = iter(frames)
     pictures = []
     for part in media:
-        if isinstance(part, File):
+        if isinstance(part, MediaFile):
             pictures.append(_load_image(part, settings, tile, rng))
         else:
             pictures.append(next(remaining_frames))
     context_tokens = [len(picture.tiles) * tile.tokens for picture in pictures]
-    return Rendered(chat.fill_images(outline, context_tokens), pictures)
+    return RenderedSample(chat.fill_images(outline, context_tokens), pictures)
 
 
 def _load_videos(
-    sample: Sample, settings: Rendering, tile: TileShape, rng: np.random.Generator | None
+    sample: Sample, settings: RenderSettings, tile: TileShape, rng: np.random.Generator | None
 ) -> tuple[Sample, list[Picture]]:
     """Return the sample with each video spelled out as labelled frames, and all those frames, of one tile each."""
     frames: list[Picture] = []
@@ -97,13 +97,13 @@ def _load_videos(
     return labelled_sample, frames
 
 
-def _load_image(file: File, settings: Rendering, tile: TileShape, rng: np.random.Generator | None) -> Picture:
+def _load_image(file: MediaFile, settings: RenderSettings, tile: TileShape, rng: np.random.Generator | None) -> Picture:
     pixels = read_image(file)  # [height, width, 3]
     tiles = cut_tiles(pixels, settings.tiles_per_image, tile.size)
     height, width = pixels.shape[:2]
     columns, _ = tile_grid(width, height, settings.tiles_per_image, tile.size)
     if settings.augment and rng is not None:
-        tiles = recompress(tiles, rng)
+        tiles = jpeg_augment(tiles, rng)
     return Picture(tiles, columns)
 
 

@@ -16,7 +16,7 @@ WORTHWHILE_SHARE = 0.05
 _NO_PREVIOUS_TOKEN = -1
 
 
-def find_shortcuts(
+def find_positions_to_run(
     lengths: Sequence[int], ids: Tensor, image_positions: Tensor, predicting_positions: Tensor
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """Return a pack's `run_positions` and `shared_prefix_index`, or None for both if they would save too little.

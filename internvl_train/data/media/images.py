@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from internvl_train.data.sources.containers.record import MAX_ROW_BYTES
-from internvl_train.data.sources.sample import File
+from internvl_train.data.sources.sample import MediaFile
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import read_range, refuse_if_disk_fault
 from internvl_train.io.urls import is_remote, redacted
@@ -53,7 +53,7 @@ def fault_of_unreadable(error: Exception) -> RowFault:
 
 
 @contextmanager
-def _open_image(file: File) -> Iterator[tuple[Image.Image, int]]:
+def _open_image(file: MediaFile) -> Iterator[tuple[Image.Image, int]]:
     """Yield the image, not yet decoded, and its EXIF orientation. A fault in the file becomes a `BadSample`."""
     try:
         content = file.content
@@ -77,16 +77,16 @@ def _open_image(file: File) -> Iterator[tuple[Image.Image, int]]:
         raise BadSample(f"{redacted(file.name)} cannot be read: {error}", fault_of_unreadable(error)) from None
 
 
-def image_size(file: File) -> tuple[int, int]:
+def image_size(file: MediaFile) -> tuple[int, int]:
     """Return the upright `(width, height)`, from the header alone."""
     if file.content is None and is_remote(file.name):
         with suppress(BadSample, FileNotFoundError):  # Nearly every header is in the first bytes.
-            return image_size(File(file.name, read_range(file.name, 0, _HEADER_BYTES)))
+            return image_size(MediaFile(file.name, read_range(file.name, 0, _HEADER_BYTES)))
     with _open_image(file) as (image, orientation):
         return (image.height, image.width) if orientation in _SIDEWAYS else image.size
 
 
-def image_suffix(file: File) -> str:
+def image_suffix(file: MediaFile) -> str:
     """Return the suffix, without a dot, that suits the file's content. A `.jpg` file may hold any format."""
     with _open_image(file) as (image, _):
         image_format = str(image.format)
@@ -98,7 +98,7 @@ def on_white(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
 
 
-def read_image(file: File) -> Pixels:
+def read_image(file: MediaFile) -> Pixels:
     """Decode the image to upright RGB pixels, or raise `BadSample`."""
     with _open_image(file) as (image, orientation):
         if image.mode == "F":

@@ -42,7 +42,7 @@ def _resize(image: Tensor, height: int, width: int) -> Tensor:
     return resized
 
 
-def recompress(tiles: Tensor, random: np.random.Generator) -> Tensor:  # [tiles, 3, size, size], uint8
+def jpeg_augment(tiles: Tensor, random: np.random.Generator) -> Tensor:  # [tiles, 3, size, size], uint8
     """Pass each tile through JPEG, at a quality that is drawn for that tile."""
     results = []
     for tile in tiles.permute(0, 2, 3, 1).numpy():

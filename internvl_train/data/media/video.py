@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, fault_of_unreadable, read_image
 from internvl_train.data.sources.rows.attachments import FRAME_SUFFIXES
-from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.extras import require_extra
 from internvl_train.io.storage import list_folder, refuse_if_disk_fault
@@ -35,7 +35,7 @@ class FrameReader(Protocol):
 class _StillFrameReader:
     """Reads a video whose frames are image files."""
 
-    def __init__(self, files: Sequence[File], fps: float | None) -> None:
+    def __init__(self, files: Sequence[MediaFile], fps: float | None) -> None:
         self._files = files
         self.count = len(files)
         self.clock = FrameClock([0, self.count], [0, self.count / fps]) if fps else None
@@ -110,7 +110,7 @@ def measure_videos(videos: Sequence[Video]) -> VideoMeasures:
     return VideoMeasures(frames, is_timed)
 
 
-def still_frames(video: Video) -> Sequence[File]:
+def still_frames(video: Video) -> Sequence[MediaFile]:
     """Return the image files of a list or a folder of frames, in order. A video file has none."""
     if isinstance(video.source, tuple):
         return video.source
@@ -122,7 +122,7 @@ def still_frames(video: Video) -> Sequence[File]:
     frame_paths = sorted(filter(_is_frame, paths), key=natural_order)
     if not frame_paths:
         raise BadSample(f"the folder {redacted(video.source.name)} holds no frames")
-    return [File(path) for path in frame_paths]
+    return [MediaFile(path) for path in frame_paths]
 
 
 def _is_frame(path: str) -> bool:

@@ -16,7 +16,7 @@ from PIL import Image
 
 from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, on_white, refuse_if_huge
-from internvl_train.data.sources.sample import File
+from internvl_train.data.sources.sample import MediaFile
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import open_file
 from internvl_train.io.urls import redacted
@@ -213,7 +213,7 @@ def _upright_pixels(frame: av.VideoFrame) -> Pixels:
 
 
 @contextmanager
-def open_video_file(file: File) -> Iterator[VideoFileReader]:
+def open_video_file(file: MediaFile) -> Iterator[VideoFileReader]:
     """Open a video file. An error of FFmpeg's, also while frames are read, becomes a `BadSample`."""
     name = redacted(file.name)
     with (

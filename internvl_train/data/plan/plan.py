@@ -36,7 +36,7 @@ class PackSize(NamedTuple):
     supervised: int
 
 
-def sizes_of(entries: Table) -> list[PackSize]:
+def entry_sizes(entries: Table) -> list[PackSize]:
     """Return the size of each entry."""
     return [PackSize._make(fields) for fields in entries[list(PackSize._fields)].tolist()]
 
@@ -82,7 +82,7 @@ class Plan:
         stop_pack = self._step_bounds[last]
         return self.entries[self._pack_bounds[first_pack] : self._pack_bounds[stop_pack]]
 
-    def place_of(self, pack: int) -> tuple[int, int]:
+    def step_and_slot_of(self, pack: int) -> tuple[int, int]:
         """Return the step and the slot of a pack."""
         step = int(np.searchsorted(self._step_bounds, pack, side="right"))
         slot = pack - int(self._step_bounds[step - 1])

@@ -44,7 +44,7 @@ class SourceFile:
         return str(self.folder / "copy") if self.needs_copy else self.url
 
     @property
-    def is_laid_out(self) -> bool:
+    def has_cached_layout(self) -> bool:
         """Return whether the file's layout is in the cache."""
         return self._layout_path.exists()
 
@@ -58,7 +58,7 @@ class SourceFile:
 
     def layout(self) -> FileLayout:
         """Return the file's layout from the cache. The first call finds it, and copies the file if that is needed."""
-        if not self.is_laid_out:
+        if not self.has_cached_layout:
             self._write_layout()
         kind, spans = json.loads(self._layout_path.read_bytes())
         return FileLayout(kind, [Span._make(span) for span in spans])
@@ -111,6 +111,6 @@ def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
 
 def announce_copies(files: Sequence[SourceFile], cache: Path) -> None:
     """Print how much disk space the copies that are still to be made will take, and raise if there is too little."""
-    to_copy = [file for file in files if file.needs_copy and not file.is_laid_out]
+    to_copy = [file for file in files if file.needs_copy and not file.has_cached_layout]
     description = f"Files that cannot be read by range ({len(to_copy):,}) are copied, unpacked,"
     announce_disk_cost(description, "at least", sum(file.size for file in to_copy), cache)

@@ -34,7 +34,7 @@ def read_source(
     announce_copies(files, cache)
     layouts = [file.layout() for file in files]
     spans = [span for layout in layouts for span in layout.spans]
-    most_rows = sum(span.most_rows for span in spans)
+    max_rows = sum(span.max_rows for span in spans)
     total_bytes = sum(span.bytes for span in spans)
 
     bad_rows: list[SkippedRow] = []
@@ -54,7 +54,7 @@ def read_source(
                         continue
                     if isinstance(row.result, BadSample):
                         bad_rows.append(SkippedRow(name, file_name, row.number, row.result.reason, row.result.kind))
-                        refuse_if_too_many(len(bad_rows), most_rows, bad_rows)
+                        refuse_if_too_many(len(bad_rows), max_rows, bad_rows)
                         continue
                     assert row.sample
                     samples += 1
@@ -72,6 +72,6 @@ def read_source(
 
 def _share_read(span: Span, rows_read: int, offset: int) -> float:
     """Estimate how much of a span has been read. A span of Parquet knows its rows, and the others their bytes."""
-    share_of_rows = rows_read / span.most_rows
+    share_of_rows = rows_read / span.max_rows
     share_of_bytes = (offset - span.start) / (span.stop - span.start)
     return max(share_of_rows, share_of_bytes)

@@ -19,7 +19,7 @@ Role = Literal["system", "user", "assistant"]
 
 
 @dataclass(frozen=True)
-class File:
+class MediaFile:
     """A file holds an image or a video. As a part of a turn, it is always an image."""
 
     # This is a path or a URL. If the file has `content`, it is only a name.
@@ -33,21 +33,21 @@ class Video:
     """A video says where its frames are. Which of them the model sees is chosen when it is loaded."""
 
     # This is a video file, a GIF or a folder of frames, or else a tuple of the frames themselves.
-    source: File | tuple[File, ...]
+    source: MediaFile | tuple[MediaFile, ...]
     # Only the part between these two times, in seconds, is used.
     clip: tuple[float, float] | None = None
     # The frame rate gives still frames their times. A video file has its own.
     fps: float | None = None
 
     @property
-    def files(self) -> tuple[File, ...]:
+    def files(self) -> tuple[MediaFile, ...]:
         return self.source if isinstance(self.source, tuple) else (self.source,)
 
 
-Part = str | File | Video
+Part = str | MediaFile | Video
 
 # These tags stand for an image and for a video in a row's text.
-TAGS: dict[type, str] = {File: "<image>", Video: "<video>"}
+MEDIA_TAGS: dict[type, str] = {MediaFile: "<image>", Video: "<video>"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Turn:
     @property
     def text(self) -> str:
         """Return the turn as text, with a tag for each image and video."""
-        return "".join(part if isinstance(part, str) else TAGS[type(part)] for part in self.parts)
+        return "".join(part if isinstance(part, str) else MEDIA_TAGS[type(part)] for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -76,20 +76,20 @@ class Sample:
     system_prompt: str | None = None
 
     @property
-    def media(self) -> list[File | Video]:
+    def media(self) -> list[MediaFile | Video]:
         """Return the images and videos, in the order in which they appear."""
         return [part for turn in self.turns for part in turn.parts if not isinstance(part, str)]
 
     @property
-    def images(self) -> list[File]:
-        return [part for part in self.media if isinstance(part, File)]
+    def images(self) -> list[MediaFile]:
+        return [part for part in self.media if isinstance(part, MediaFile)]
 
     @property
     def videos(self) -> list[Video]:
         return [part for part in self.media if isinstance(part, Video)]
 
     @property
-    def files(self) -> list[File]:
+    def files(self) -> list[MediaFile]:
         """Return the images, followed by the files of the videos."""
         return self.images + [file for video in self.videos for file in video.files]
 

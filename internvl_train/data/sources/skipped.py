@@ -8,12 +8,12 @@ from pathlib import Path
 
 from internvl_train.errors import RowFault, UserError
 
-SKIPPED = "skipped.jsonl"
+SKIPPED_FILE = "skipped.jsonl"
 # So many bad rows are tolerated in any source, however small it is.
-HANDFUL = 10
+ALWAYS_TOLERATED_ROWS = 10
 MAX_SKIPPED_SHARE = 0.01
 # A message shows at most this many skipped rows.
-EXAMPLES = 3
+MAX_SKIPPED_EXAMPLES = 3
 
 # The user gets the advice for the commonest kind of fault in a source.
 _FIXES = {
@@ -53,7 +53,7 @@ class SkippedRow:
         return json.dumps([self.file, self.row, self.reason, self.kind]) + "\n"
 
 
-def read_stored(path: Path, source: str) -> Iterator[SkippedRow]:
+def read_cached_skipped_rows(path: Path, source: str) -> Iterator[SkippedRow]:
     """Read a cached list of skipped rows, and attribute them to this source."""
     with path.open() as lines:
         for line in lines:
@@ -66,16 +66,16 @@ def refuse_if_too_many(count: int, rows: int, skipped: Iterable[SkippedRow]) -> 
 
     `skipped` is read only to write the message.
     """
-    if count > max(HANDFUL, MAX_SKIPPED_SHARE * rows):
+    if count > max(ALWAYS_TOLERATED_ROWS, MAX_SKIPPED_SHARE * rows):
         raise _refusal(skipped, f"over 1% of its rows are unusable ({count:,} so far)")
 
 
-def refuse_if_most(skipped: Sequence[SkippedRow], tried: int, step: int) -> None:
+def refuse_if_most_of_step_failed(skipped: Sequence[SkippedRow], tried: int, step: int) -> None:
     """Raise if over half of the samples that one step tried to load from a source are bad.
 
     A source whose disk has gone should not have to lose 1% of a billion rows first.
     """
-    if len(skipped) > max(HANDFUL, tried // 2):
+    if len(skipped) > max(ALWAYS_TOLERATED_ROWS, tried // 2):
         raise _refusal(skipped, f"{len(skipped):,} of its {tried:,} samples in step {step:,} are unusable")
 
 
@@ -101,7 +101,7 @@ def _refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
     examples_by_kind: dict[RowFault, list[SkippedRow]] = {}
     for row in skipped:
         counts[row.kind] += 1
-        if counts[row.kind] <= EXAMPLES:
+        if counts[row.kind] <= MAX_SKIPPED_EXAMPLES:
             examples_by_kind.setdefault(row.kind, []).append(row)
     commonest_kind, _ = counts.most_common(1)[0]
     examples = examples_by_kind[commonest_kind]

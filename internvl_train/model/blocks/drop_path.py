@@ -38,12 +38,12 @@ def draw_kept_tiles(origin: PassOrigin, last_rate: float, blocks: int, device: t
     """
     generator = torch.Generator().manual_seed(origin.seed)
     rates = torch.linspace(0, last_rate, blocks).repeat_interleave(2).tolist()
-    masks = torch.ones(len(rates), max(1, origin.whole_tiles))
+    masks = torch.ones(len(rates), max(1, origin.tiles_in_pack))
     for mask, rate in zip(masks, rates, strict=True):
         if rate:
             mask.bernoulli_(1 - rate, generator=generator)
     # A pass without tiles runs a blank one.
-    is_kept = masks[:, list(origin.tile_places) or [0]].bool()  # [branches, tiles]
+    is_kept = masks[:, list(origin.tile_indices) or [0]].bool()  # [branches, tiles]
 
     places = torch.where(is_kept, is_kept.cumsum(dim=1) - 1, -1)
     order = is_kept.byte().argsort(dim=1, descending=True, stable=True)

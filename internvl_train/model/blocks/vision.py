@@ -15,8 +15,8 @@ from internvl_train.model.blocks.drop_path import KeptTiles, add_branch, draw_ke
 from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
 from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.norms import norm_like
-from internvl_train.model.formats.layouts import Preprocessing
-from internvl_train.model.pixels import Normalize
+from internvl_train.model.formats.preprocessing import Preprocessing
+from internvl_train.model.pixel_normalization import Normalize
 
 # cuBLAS keeps its fastest kernels for rows whose length is a multiple of this.
 _ALIGNMENT = 8

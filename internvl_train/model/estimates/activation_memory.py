@@ -14,9 +14,9 @@ from internvl_train.data.loader.random_packs import random_pack
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.live_bytes import LiveBytes
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.layers import has_our_blocks
-from internvl_train.model.packed import PackedModel, Recomputed
+from internvl_train.model.packed import PackedModel, RecomputedBlocks
 from internvl_train.model.prepare import prepare_model
 from internvl_train.model.shallow import random_model, random_pack_format, shallow_config, with_dense_llm
 
@@ -54,7 +54,7 @@ class ActivationMemory:
     # A frozen ViT holds at most this much for a tile, and frees it before the LLM runs. A small LLM may need less.
     frozen_vision_peak: float
 
-    def kept(self, size: PackSize, recomputed: Recomputed) -> float:
+    def kept(self, size: PackSize, recomputed: RecomputedBlocks) -> float:
         """Return the bytes that a pass needs beside `working`."""
         tiles = max(1, size.tiles)  # A pass without images runs one blank tile.
         kept = tiles * self.vision.kept(recomputed.vision) + size.tokens * self.llm.kept(recomputed.llm)

@@ -7,7 +7,7 @@ from collections import Counter
 
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.plan.flop_cost import FlopCost
-from internvl_train.model.estimates.sizes import LayerStack, Sizes
+from internvl_train.model.estimates.sizes import LayerStack, ModelSizes
 
 _FLOPS_PER_MULTIPLY_ADD = 2.0
 # The forward pass is one product. The backward pass has one for the input's gradient, and one for the weight's.
@@ -18,18 +18,18 @@ _ATTENTION_MATMULS = 2
 _ATTENTION_PRODUCTS = _PRODUCTS_IF_TRAINED * _ATTENTION_MATMULS
 
 
-def vision_layer_flops(sizes: Sizes) -> float:
+def vision_layer_flops(sizes: ModelSizes) -> float:
     """Return the FLOPs of one tile's forward pass through one layer of the ViT."""
     positions = sizes.positions_per_tile
     attention = _ATTENTION_MATMULS * positions * sizes.vision.query_width
-    return _FLOPS_PER_MULTIPLY_ADD * positions * (sizes.vision.multiplied + attention)
+    return _FLOPS_PER_MULTIPLY_ADD * positions * (sizes.vision.layer_matmul_parameters + attention)
 
 
-def training_cost(sizes: Sizes, trained: TrainedParts, drop_path: float = 0) -> FlopCost:
+def training_cost(sizes: ModelSizes, trained: TrainedParts, drop_path: float = 0) -> FlopCost:
     """Return the FLOPs of a forward and a backward pass for a tile, a token, a target and a query-key pair."""
     llm = sizes.llm
     llm_products = _products(trained, "llm")
-    every_token_parameters = llm.layers * llm.multiplied - sizes.target_only_parameters
+    every_token_parameters = llm.layers * llm.layer_matmul_parameters - sizes.target_only_parameters
     per_token = llm_products * every_token_parameters + _adapter_multiply_adds(trained, "llm", llm)
 
     head = _products(trained, "embeddings") * sizes.vocabulary * llm.width
@@ -45,7 +45,7 @@ def training_cost(sizes: Sizes, trained: TrainedParts, drop_path: float = 0) -> 
     )
 
 
-def _tile_multiply_adds(sizes: Sizes, trained: TrainedParts, drop_path: float) -> float:
+def _tile_multiply_adds(sizes: ModelSizes, trained: TrainedParts, drop_path: float) -> float:
     """Return a tile's cost in the ViT and the projector. Nothing before the first trained weight runs backward."""
     vision = sizes.vision
     positions = sizes.positions_per_tile
@@ -56,7 +56,9 @@ def _tile_multiply_adds(sizes: Sizes, trained: TrainedParts, drop_path: float) -
     patch_embedding = patch_products * sizes.patch_embedding_parameters * patches
 
     if trained.touches("vision"):
-        per_layer = vision_products * vision.multiplied + _ATTENTION_PRODUCTS * positions * vision.query_width
+        per_layer = (
+            vision_products * vision.layer_matmul_parameters + _ATTENTION_PRODUCTS * positions * vision.query_width
+        )
         layers = positions * (vision.layers * per_layer + _adapter_multiply_adds(trained, "vision", vision))
         layers *= 1 - drop_path / 2  # This is the mean, as the rate rises from 0 in the first layer.
     else:

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import InternVLConfig, InternVLForConditionalGeneration
 
 from internvl_train.config.recipe import TrainedParts
-from internvl_train.model.formats.renaming import part_of
+from internvl_train.model.formats.tensor_names import part_of
 from internvl_train.model.layers import attention_head_size, attention_windows, has_our_blocks, layers_of
 from internvl_train.model.lora import adaptable_linears
 
@@ -28,7 +28,7 @@ class LayerStack:
     # This is the width of all query heads together.
     query_width: int
     # These are the matmul parameters of one layer, as a mean over the layers.
-    multiplied: float
+    layer_matmul_parameters: float
     # These are all parameters of the largest layer.
     layer_parameters: int
     # The LoRA adapters of all layers have this many parameters, times the rank.
@@ -36,7 +36,7 @@ class LayerStack:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelSizes:
     """This holds all that the estimates of FLOPs and of the weights' memory need to know of a model."""
 
     vision: LayerStack
@@ -96,7 +96,8 @@ def _measure_layers(part: nn.Module, config: Any) -> LayerStack:
         layers=len(layers),
         width=config.hidden_size,
         query_width=config.num_attention_heads * attention_head_size(config),
-        multiplied=sum(_count_matmul_parameters(layer, experts_per_token) for layer in layers) / len(layers),
+        layer_matmul_parameters=sum(_count_matmul_parameters(layer, experts_per_token) for layer in layers)
+        / len(layers),
         layer_parameters=max(_count_parameters(layer) for layer in layers),
         adapter_parameters_per_rank=sum(linear.in_features + linear.out_features for linear in adaptable_linears(part)),
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from internvl_train.model.formats.pretrained import Tensors
-from internvl_train.model.formats.renaming import RenameRules, projection_names, rename_tensors
+from internvl_train.model.formats.tensor_names import RenameRules, projection_names, rename_tensors
 
 MODEL_TYPE = "internlm2"
 

@@ -15,7 +15,7 @@ from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats import internlm2, original_reader, readers
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
-from internvl_train.model.formats.renaming import EMBEDDINGS, HEAD, LLM, PROJECTOR, add_prefix
+from internvl_train.model.formats.tensor_names import EMBEDDINGS, HEAD, LLM, PROJECTOR, add_prefix
 from internvl_train.model.layers import one_layer_of_each_kind
 
 # With these, `from_pretrained` reports every mismatch and raises for none, so that `_refuse_mismatch` can name them.
@@ -25,13 +25,13 @@ _MISMATCHES_SHOWN = 3
 
 def load_model(blueprint: Blueprint, dtype: torch.dtype, seed: int = 0) -> InternVLForConditionalGeneration:
     """Return the model in `dtype`, on the CPU and in evaluation mode. `seed` draws an assembled model's projector."""
-    model = map_model(blueprint, seed)
+    model = memory_map_model(blueprint, seed)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     return model
 
 
-def map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalGeneration:
+def memory_map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalGeneration:
     """Return the model with memory-mapped weights. `seed` draws an assembled model's projector.
 
     Each weight has its stored precision, and takes no memory until it is read.

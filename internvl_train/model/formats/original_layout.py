@@ -4,7 +4,7 @@ It is the layout of OpenGVLab's `InternVLChatModel` and `InternVisionModel`. "Up
 """
 
 from internvl_train.model.formats import internlm2
-from internvl_train.model.formats.renaming import HEAD, LLM, RenameRules
+from internvl_train.model.formats.tensor_names import HEAD, LLM, RenameRules
 
 WHOLE_MODEL_TYPE = "internvl_chat"
 # Both InternViTs, the 300M and the 6B, carry this type.

@@ -21,7 +21,7 @@ from internvl_train.model.formats.original_layout import (
     VIT_NAMES,
 )
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
-from internvl_train.model.formats.renaming import (
+from internvl_train.model.formats.tensor_names import (
     PROJECTOR,
     VISION,
     add_prefix,

@@ -10,7 +10,7 @@ from transformers import AutoConfig, InternVLVisionConfig
 
 from internvl_train.errors import UserError
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
-from internvl_train.model.formats.renaming import VISION, RenameRules, add_prefix, rename_tensors
+from internvl_train.model.formats.tensor_names import VISION, RenameRules, add_prefix, rename_tensors
 
 MODEL_TYPES = ("dinov2", "vit")
 # These ViTs get InternViT's tile size by default, whatever size they were trained at.

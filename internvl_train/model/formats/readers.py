@@ -10,7 +10,7 @@ from transformers import InternVLConfig, InternVLVisionConfig
 from internvl_train.errors import UserError
 from internvl_train.model.formats import original_layout, original_reader, plain_vits, timm_vits
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
-from internvl_train.model.formats.renaming import (
+from internvl_train.model.formats.tensor_names import (
     HEAD,
     LLM,
     PROJECTOR,

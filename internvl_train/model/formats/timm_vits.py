@@ -14,7 +14,7 @@ from internvl_train.errors import UserError
 from internvl_train.extras import require_extra
 from internvl_train.model.formats.plain_vits import DEFAULT_TILE_SIZE, with_layer_scales
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
-from internvl_train.model.formats.renaming import VISION, RenameRules, add_prefix, rename_tensors, split_qkv
+from internvl_train.model.formats.tensor_names import VISION, RenameRules, add_prefix, rename_tensors, split_qkv
 
 _POSITIONS = "embeddings.position_embeddings"
 _NAMES: RenameRules = {

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import DamagedFile, UserError
 from internvl_train.model.weight_map import Shapes
-from internvl_train.train.checkpoints.stored import (
+from internvl_train.train.checkpoints.disk_format import (
     CHECKPOINTS,
     Manifest,
     checkpoint_path,

@@ -17,7 +17,7 @@ from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder, flush_to_disk, remove_folder
 from internvl_train.model.weight_map import Shapes
-from internvl_train.train.checkpoints.stored import (
+from internvl_train.train.checkpoints.disk_format import (
     Manifest,
     checkpoint_path,
     file_checksum,
@@ -27,7 +27,7 @@ from internvl_train.train.checkpoints.stored import (
     write_manifest,
 )
 from internvl_train.train.engines import Engine
-from internvl_train.train.logs import METRICS
+from internvl_train.train.log_files import METRICS
 from internvl_train.train.run_folder import Run
 
 # A failing rank lets a checkpoint finish for this long. It may be waiting for ranks that will never write theirs.

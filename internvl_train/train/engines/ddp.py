@@ -55,7 +55,7 @@ class DdpEngine:
         self._distributed = distributed
         self._max_grad_norm = max_grad_norm
 
-        self._model.load_whole(distributed.device, layout.dtype)
+        self._model.load_unsharded(distributed.device, layout.dtype)
         self._model.quantize_frozen()
         self._trained = trained_parameters(self._model)
         if distributed.world_size > 1:  # New weights are seeded, but different CPUs may round them differently.

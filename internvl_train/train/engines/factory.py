@@ -1,7 +1,7 @@
 """This builds the engine that a layout names. Only that engine's libraries are imported."""
 
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.distributed.devices import return_freed_memory
+from internvl_train.distributed.host_memory import return_freed_memory
 from internvl_train.train.engines.interface import Engine
 from internvl_train.train.engines.layout import EngineLayout
 from internvl_train.train.objectives import Objective

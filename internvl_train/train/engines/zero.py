@@ -75,7 +75,7 @@ class ZeroEngine:
         if self._is_zero3:
             self._load_partitions(layout.dtype, settings)
         else:
-            model.load_whole(distributed.device, layout.dtype)
+            model.load_unsharded(distributed.device, layout.dtype)
         model.to(distributed.device)
 
         self._deepspeed_engine, self._zero_optimizer, _, _ = self._deepspeed.initialize(

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from internvl_train.config.deepspeed import ZERO
+from internvl_train.config.deepspeed import ZERO_PREFIX
 from internvl_train.train.engines.layout import EngineLayout
 
 # By default, ZeRO-3 keeps this many parameters gathered, which is all of a small model.
@@ -15,10 +15,10 @@ def zero_config(layout: EngineLayout, max_grad_norm: float, hidden_size: int) ->
     """Return the `config` for `deepspeed.initialize`."""
     auto_sizes = _auto_sizes(hidden_size)
     # Users report NaNs with overlapped communication.
-    settings: dict[str, Any] = {ZERO + "overlap_comm": False}
+    settings: dict[str, Any] = {ZERO_PREFIX + "overlap_comm": False}
     if layout.zero_stage == 3:
         settings |= auto_sizes
-    if layout.offload and layout.deepspeed.get(ZERO + "offload_optimizer.device") != "cpu":
+    if layout.offload and layout.deepspeed.get(ZERO_PREFIX + "offload_optimizer.device") != "cpu":
         settings |= _offload_to_cpu("offload_optimizer")
         if layout.zero_stage == 3:
             settings |= _offload_to_cpu("offload_param")
@@ -30,7 +30,7 @@ def zero_config(layout: EngineLayout, max_grad_norm: float, hidden_size: int) ->
             settings[key] = auto_sizes[key]
 
     settings |= {
-        ZERO + "stage": layout.zero_stage,
+        ZERO_PREFIX + "stage": layout.zero_stage,
         # The loop decides how many packs make a step, so DeepSpeed's batch arithmetic is unused.
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": max_grad_norm,
@@ -51,17 +51,17 @@ def _auto_sizes(hidden_size: int) -> dict[str, int]:
     layer_parameters = 12 * hidden_size**2  # This is the usual estimate for a transformer's layer.
     live_parameters = min(_DEFAULT_LIVE_PARAMETERS, 2 * layer_parameters)
     return {
-        ZERO + "stage3_max_live_parameters": live_parameters,
-        ZERO + "stage3_max_reuse_distance": live_parameters,
+        ZERO_PREFIX + "stage3_max_live_parameters": live_parameters,
+        ZERO_PREFIX + "stage3_max_reuse_distance": live_parameters,
         # These are what transformers' Trainer makes of `auto`.
-        ZERO + "reduce_bucket_size": hidden_size**2,
-        ZERO + "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
-        ZERO + "stage3_param_persistence_threshold": 10 * hidden_size,
+        ZERO_PREFIX + "reduce_bucket_size": hidden_size**2,
+        ZERO_PREFIX + "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+        ZERO_PREFIX + "stage3_param_persistence_threshold": 10 * hidden_size,
     }
 
 
 def _offload_to_cpu(section: str) -> dict[str, Any]:
-    return {f"{ZERO}{section}.device": "cpu", f"{ZERO}{section}.pin_memory": True}
+    return {f"{ZERO_PREFIX}{section}.device": "cpu", f"{ZERO_PREFIX}{section}.pin_memory": True}
 
 
 def _nested(settings: dict[str, Any]) -> dict[str, Any]:

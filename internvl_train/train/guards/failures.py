@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.distributed.ranks import ranks_on_this_node
-from internvl_train.errors import Stopped, exit_immediately, explain
+from internvl_train.errors import Stopped, exit_immediately, user_message
 from internvl_train.io.progress import print_line
 
 _POLL_SECONDS = 0.5
@@ -92,19 +92,19 @@ class FailureReporter:
             raise stopped
 
     def _end_watchers(self, watchers: list[threading.Thread]) -> None:
-        self._distributed.wait_for_all()
+        self._distributed.barrier()
         self._job_done.set()
         self._distributed.say_goodbye()
         for watcher in watchers:
             watcher.join()
         # Rank 0 may hold the store, and a launcher ends all ranks when one leaves.
-        self._distributed.wait_for_all()
+        self._distributed.barrier()
 
     def _fail_with(self, error: Exception) -> NoReturn:
         if _LOST_PEER.search(str(error)):
             time.sleep(_SECONDS_TO_BE_SEEN)  # The rank before the lost one can say which it is.
             self.fail(f"another rank {_IS_GONE}")
-        explanation = explain(error)
+        explanation = user_message(error)
         if explanation:
             self.fail(explanation)
         summary = "".join(traceback.format_exception_only(error)).strip()

@@ -16,7 +16,7 @@ from internvl_train.data.plan.plan import PackSize
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.vocabulary import ROW_MULTIPLE
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.layers import has_our_blocks
 from internvl_train.model.packed import PackedModel
 from internvl_train.model.prepare import prepare_model
@@ -162,7 +162,7 @@ class FastPathCheck:
     def _random_model(self, shallow: InternVLConfig, kernels: Kernels) -> PackedModel:
         vlm = random_model(shallow, self.device, self.layout.dtype)
         model = prepare_model(vlm, Preprocessing(), self.config, kernels)
-        model.load_whole(self.device, self.layout.dtype)
+        model.load_unsharded(self.device, self.layout.dtype)
         for parameter in model.parameters():
             # Biases and adapters start at zero, which would hide a fault in what they multiply.
             parameter.data.add_(torch.randn_like(parameter), alpha=_WEIGHT_NOISE)

@@ -4,13 +4,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from internvl_train.config import steps_in
+from internvl_train.config import parse_step_range
 from internvl_train.data.loader.reader import PackReader
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
-from internvl_train.io.atomic import append_lines
-from internvl_train.train.checkpoints.stored import branch_override, saved_steps
-from internvl_train.train.logs import NON_FINITE, finite_or_none
+from internvl_train.io.atomic import append_json_lines
+from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
+from internvl_train.train.log_files import NON_FINITE, finite_or_none
 from internvl_train.train.step_metrics import StepMetrics
 
 MAX_IN_A_ROW = 5
@@ -36,7 +36,7 @@ class NonFiniteSteps:
         if not self._distributed.is_main:
             return
         lines = [line for rank_lines in lines_by_rank for line in rank_lines]
-        append_lines(self._folder / NON_FINITE, lines)
+        append_json_lines(self._folder / NON_FINITE, lines)
         suspects = [f"row {line['row']} of {line['file']}" for line in lines if line["loss"] is None]
         subject = "its gradient" if math.isfinite(metrics.loss) else f"the loss of {len(suspects):,} of its samples"
         examples = f" ({', '.join(suspects[:_ROWS_TO_NAME])})" if suspects else ""
@@ -95,5 +95,5 @@ class NonFiniteSteps:
 
     def _spans_left_out_after(self, step: int) -> list[str]:
         """Return the part of this run's `branch.skip_steps` that lies after the step."""
-        spans = [steps_in(span) for span in self._reader.config.branch.skip_steps]
+        spans = [parse_step_range(span) for span in self._reader.config.branch.skip_steps]
         return [f"{max(step + 1, span[0])}-{span[-1]}" for span in spans if span[-1] > step]

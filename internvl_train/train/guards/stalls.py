@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from internvl_train.config import seconds_in
+from internvl_train.config import parse_duration
 from internvl_train.io.progress import print_line
 from internvl_train.train.guards.failures import FailureReporter
 
@@ -63,7 +63,7 @@ class StallWatch:
             watcher.join()  # If it freed a tensor while Python shuts down, the process would abort.
 
     def _watch(self) -> None:
-        seconds_per_tick = seconds_in(self._limit) / _TICKS_PER_LIMIT
+        seconds_per_tick = parse_duration(self._limit) / _TICKS_PER_LIMIT
         while not self._done.wait(seconds_per_tick):
             activity = self._activity
             activity.ticks += 1

@@ -12,7 +12,7 @@ from types import FrameType
 
 import psutil
 
-from internvl_train.config import seconds_in
+from internvl_train.config import parse_duration
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import STOP_SIGNALS, Stopped
 
@@ -108,7 +108,7 @@ class StopRequests:
 
     def set_time_limit(self, time_limit: str | None) -> None:
         """Put the time limit in force. The loop does so once a step is done, so that every start gets somewhere."""
-        self._deadline = self._started_at + seconds_in(time_limit) if time_limit else math.inf
+        self._deadline = self._started_at + parse_duration(time_limit) if time_limit else math.inf
 
     def check(self, at_once: bool = False) -> None:
         """Raise `Stopped` on all ranks or on none.
@@ -116,7 +116,7 @@ class StopRequests:
         Each call starts a vote. Unless `at_once`, it is counted at the next call, so that no rank waits for it.
         """
         highest_vote = self._pending_vote() if self._pending_vote else _VOTE_TO_GO_ON
-        self._pending_vote = self._distributed.start_maximum(_REASON_OF_VOTE.index(self._local_reason()))
+        self._pending_vote = self._distributed.start_all_reduce_max(_REASON_OF_VOTE.index(self._local_reason()))
         if highest_vote != _VOTE_TO_GO_ON or at_once or self._distributed.world_size == 1:
             highest_vote = max(highest_vote, self._pending_vote())
             self._pending_vote = None

@@ -126,8 +126,8 @@ def test_copies_are_found_across_sources_and_containers_and_an_exempt_source_win
 def test_a_dropped_sample_takes_no_copy_with_it_and_rewritten_ones_are_compared_as_they_are_now(tmp_path):
     rows = [row("Q?", "A.") | {"do": "drop"}, row("Q?", "A."), row("Tell.", "LONG"), row("Tell.", EDITED)]
     steps = [
-        "tests.curate.own_steps:ByField",
-        {"step": "tests.curate.own_steps:Replace", "old": "LONG", "new": LONG},
+        "tests.curate.user_steps:ByField",
+        {"step": "tests.curate.user_steps:Replace", "old": "LONG", "new": LONG},
         "duplicates",
     ]
     assert rejected(curated(tmp_path, rows, steps)) == {1: "ByField", 4: "duplicates"}

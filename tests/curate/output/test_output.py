@@ -18,7 +18,7 @@ from tests.launching import command
 
 IMAGES = REFERENCE / "images"
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
-REPLACE = {"step": "tests.curate.own_steps:Replace", "old": "e", "new": "3"}
+REPLACE = {"step": "tests.curate.user_steps:Replace", "old": "e", "new": "3"}
 
 
 def trained_on(folder, sources):
@@ -58,7 +58,7 @@ def test_kept_rows_gain_only_their_history_and_every_other_row_is_listed(tmp_pat
     rows = [first, "", row("?", LOOP) | {"id": 7}, "{broken", {"id": 9}, row("?", "x") | {"do": "review"}]
     source = write_source(tmp_path / "rows.jsonl", rows, tmp_path, repeat_time=2, max_dynamic_patch=6, category="c")
     config = write_curation(
-        tmp_path, {"s": source}, ["length", "loops", REPLACE | {"old": "ll"}, "tests.curate.own_steps:ByField"]
+        tmp_path, {"s": source}, ["length", "loops", REPLACE | {"old": "ll"}, "tests.curate.user_steps:ByField"]
     )
     before = snapshot(tmp_path)
     assert "Kept 1 of 5 rows" in command("curate", config)
@@ -133,7 +133,7 @@ def test_paths_still_lead_to_their_files(tmp_path, is_remote, folders):
         roots = [f"{server.url}/{name.replace(' ', '%20')}" if is_remote else tmp_path / name for name in folders]
         whole = {"s": {"annotation": [f"{root}/rows.jsonl" for root in roots]}}
         cut = {"s": {"annotation": [f"{root}/cut.jsonl" for root in roots]}}
-        for steps, expected in (([], whole), (["tests.curate.own_steps:FirstExchange"], cut)):
+        for steps, expected in (([], whole), (["tests.curate.user_steps:FirstExchange"], cut)):
             output = curated(tmp_path, whole, steps)
             assert trained_on(tmp_path, str(output / "meta.json")) == trained_on(tmp_path, expected)
 
@@ -156,7 +156,7 @@ def test_rows_keep_their_shape_where_it_can_say_the_same(tmp_path):
         "roots": {"annotation": files},
         "s": write_source(tmp_path / "s.jsonl", [{"conversations": [], "messages": turns}]),
     }
-    output = curated(tmp_path, sources, ["tests.curate.own_steps:FirstExchange", REPLACE | {"old": "ll"}])
+    output = curated(tmp_path, sources, ["tests.curate.user_steps:FirstExchange", REPLACE | {"old": "ll"}])
     chat_with_whole_path = chat | {"image": str(tmp_path / "sub" / "a.png")}
     assert kept(output, "roots")[1] | {"curation": 0} == chat_with_whole_path | {"curation": 0}
     assert kept(output)[0]["messages"][1]["content"] == "He3o."

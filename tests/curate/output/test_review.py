@@ -71,7 +71,7 @@ def test_what_a_person_marks_is_applied_by_the_next_run(tmp_path, page):
         row("?", "x", image="missing.png") | {"id": 1},
     ]
     source = {MARKUP: write_source(tmp_path / "rows.jsonl", rows, tmp_path)}
-    config = write_curation(tmp_path, source, ["defaults", "tests.curate.own_steps:ByField"])
+    config = write_curation(tmp_path, source, ["defaults", "tests.curate.user_steps:ByField"])
     output = run(config)
     page.goto((output / "review.html").as_uri())
     assert page.locator("h1").inner_text() == "Kept 1 of 8 rows"
@@ -125,7 +125,7 @@ def test_the_page_shows_the_undecided_first_and_no_more_than_asked(tmp_path):
     rows = [row(f"{number}?", "x") | {"do": "drop"} for number in range(30)]
     rows[0]["do"] = "keep"
     rows[7]["do"] = "review"
-    text = (curated(tmp_path, rows, ["tests.curate.own_steps:ByField"], review_samples=3) / "review.html").read_text()
+    text = (curated(tmp_path, rows, ["tests.curate.user_steps:ByField"], review_samples=3) / "review.html").read_text()
     assert "3 of 29 shown" in text
     assert "row 8" in text.split("<article")[1]
 

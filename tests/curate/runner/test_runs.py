@@ -12,7 +12,7 @@ from tests.builders import row, write_source
 from tests.curate.curating import LOOP, kept, photo, prose, rejected, results, run, saved, write_curation
 from tests.launching import ROOT, launch, started
 
-LOGGED = "tests.curate.own_steps:Logged"
+LOGGED = "tests.curate.user_steps:Logged"
 
 
 def take_seen_rows(log):

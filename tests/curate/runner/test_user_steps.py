@@ -8,7 +8,7 @@ from internvl_train.errors import UserError
 from tests.builders import row
 from tests.curate.curating import curated, photo, rejected, saved
 
-USER_STEPS = "tests.curate.own_steps"
+USER_STEPS = "tests.curate.user_steps"
 STEP_THAT_DROPS_ONE_ROW = """
 from internvl_train.curate import Step, drop, keep
 

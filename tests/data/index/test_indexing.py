@@ -11,6 +11,7 @@ from PIL import Image
 from internvl_train.data.index import indexing, measuring
 from internvl_train.data.sources import files
 from internvl_train.data.sources.containers import jsonl
+from internvl_train.data.sources.rows import formats
 from internvl_train.errors import UserError
 from tests.builders import read_metrics, row, run, write_config, write_source
 from tests.data.preparing import prepare
@@ -219,3 +220,16 @@ def test_a_failing_disk_costs_no_row(tmp_path, monkeypatch):
         patch.setattr(Image, "open", fail)
         prepare(tmp_path, source)
     assert prepare(tmp_path, source)[0].counts["skipped"] == 0
+
+
+def test_rows_that_were_skipped_are_read_again_once_their_format_is_known(tmp_path, monkeypatch):
+    source = write_source(tmp_path / "rows.jsonl", [*numbered_rows(3), {"ask": "?", "reply": "x"}])
+    assert len(prepare(tmp_path, source)[0].index.samples) == 3
+    new_format = formats.RowFormat(
+        name="ask and reply",
+        keys=("ask", "reply"),
+        matches=lambda fields: bool(fields.get("ask")),
+        read=lambda fields, attachments, source: formats.read_exchange(fields["ask"], fields["reply"]),
+    )
+    monkeypatch.setattr(formats, "ROW_FORMATS", (new_format, *formats.ROW_FORMATS))
+    assert len(prepare(tmp_path, source, "seed=1", f"output_dir={tmp_path / 'again'}")[0].index.samples) == 4

@@ -48,7 +48,7 @@ def random_chat(rng):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_chats_fit_and_keep_as_many_whole_turns_as_can(tmp_path, media, monkeypatch, seed):
-    monkeypatch.setattr(skipped, "HANDFUL", 1000)
+    monkeypatch.setattr(skipped, "ALWAYS_TOLERATED_ROWS", 1000)
     monkeypatch.setattr(entry_table, "SAMPLES_PER_BLOCK", 7)
     rng = random.Random(seed)
     rows = [random_chat(rng) for _ in range(25)]

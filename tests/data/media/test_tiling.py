@@ -11,19 +11,19 @@ from safetensors.torch import load_file
 from internvl_train.data import tile_grid
 from internvl_train.data.media import images
 from internvl_train.data.media.tile_grids import TileShape
-from internvl_train.data.media.tiles import cut_tiles, recompress
-from internvl_train.data.sources.sample import File
+from internvl_train.data.media.tiles import cut_tiles, jpeg_augment
+from internvl_train.data.sources.sample import MediaFile
 from internvl_train.errors import BadSample
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing
 from tests.builders import REFERENCE, REFERENCES
 
 
 def image_size(path):
-    return images.image_size(File(str(path)))
+    return images.image_size(MediaFile(str(path)))
 
 
 def read_image(path):
-    return images.read_image(File(str(path)))
+    return images.read_image(MediaFile(str(path)))
 
 
 def load_tiles(path, max_tiles, size):
@@ -50,7 +50,7 @@ def test_tiles_are_upstreams_within_resampling_error():
 
 def test_augmentation_is_seeded_jpeg_noise():
     tiles = load_tiles(REFERENCE / "images" / "a.png", 6, 56)
-    first, again, other = (recompress(tiles, np.random.default_rng(seed)) for seed in (0, 0, 1))
+    first, again, other = (jpeg_augment(tiles, np.random.default_rng(seed)) for seed in (0, 0, 1))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert 0 < (first.float() - tiles).abs().mean() < 30

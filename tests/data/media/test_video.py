@@ -12,7 +12,7 @@ from PIL import Image
 from internvl_train.data.media import video_decoding
 from internvl_train.data.media.frames import choose_frames
 from internvl_train.data.media.video import open_video
-from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample
 from tests.builders import row, save_llm, write_source
 from tests.data.preparing import all_packs, contents, prepare, unpack
@@ -21,7 +21,7 @@ from tests.data.writers import number_in, numbered_frame, serving, write_parquet
 
 def read(path, numbers, **settings):
     """Return the clip's frame count, and the number that is drawn in each of the frames asked for."""
-    with open_video(Video(File(str(path)), **settings)) as clip:
+    with open_video(Video(MediaFile(str(path)), **settings)) as clip:
         return clip.count, [number_in(pixels) for pixels in clip.read(numbers)]
 
 
@@ -81,7 +81,7 @@ def test_most_of_a_long_video_is_not_decoded(tmp_path, monkeypatch):
 
 def test_a_varying_frame_rate_is_sampled_by_time(tmp_path):
     times = [*range(50), *range(50, 150, 10)]
-    with open_video(Video(File(write_video(tmp_path / "a.mp4", 60, times=times)))) as clip:
+    with open_video(Video(MediaFile(write_video(tmp_path / "a.mp4", 60, times=times)))) as clip:
         middle = clip.count // 2
         (pixels,) = clip.read([middle])
         on_screen = np.searchsorted(times, clip.seconds(middle) * 10 + 0.6, "right") - 1
@@ -97,7 +97,7 @@ def test_a_gif_and_a_folder_of_frames(tmp_path):
 
 def test_a_transparent_gif_is_on_white(tmp_path):
     Image.new("RGBA", (16, 16), (0, 0, 0, 0)).save(tmp_path / "a.gif")
-    with open_video(Video(File(str(tmp_path / "a.gif")))) as clip:
+    with open_video(Video(MediaFile(str(tmp_path / "a.gif")))) as clip:
         assert next(clip.read([0])).min() == 255
 
 
@@ -112,7 +112,7 @@ def test_a_phone_video_is_upright(tmp_path):
     clockwise = display_matrix([0, 1, 0, -1, 0, 0, 0, 0])
     offset = content.index(identity, content.index(b"tkhd"))
     rotated = content[:offset] + clockwise + content[offset + len(identity) :]
-    with open_video(Video(File("a.mp4", rotated))) as clip:
+    with open_video(Video(MediaFile("a.mp4", rotated))) as clip:
         (pixels,) = clip.read([1])
     # The first stripe was on the left, and a clockwise turn puts it on top.
     assert pixels.shape == (160, 48, 3)
@@ -229,7 +229,7 @@ def test_a_few_frames_of_uneven_length_are_all_given_with_their_times(tmp_path):
     for path in (gif, write_video(tmp_path / "a.mp4", 6, times=[0, 20, 21, 22, 23, 24], codec="mpeg4")):
         assert read(path, list(range(6))) == (6, list(range(6)))
         assert read(path, [0, 1], clip=(2.1, 2.3)) == (2, [2, 3])
-        with open_video(Video(File(path))) as clip:
+        with open_video(Video(MediaFile(path))) as clip:
             assert [clip.seconds(number) for number in (0, 1, 5)] == pytest.approx([0, 2, 2.4])
 
 

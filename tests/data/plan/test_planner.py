@@ -79,7 +79,7 @@ def test_workers_write_the_same_plan(tmp_path, sources, monkeypatch, length):
     for cores in (1, 3):
         monkeypatch.setattr(planner, "available_cores", lambda cores=cores: cores)
         plan = plan_of(tmp_path, sources, f"train.{length}")
-        plans.append([plan.pack_entries(*plan.place_of(pack)).tolist() for pack in range(plan.packs)])
+        plans.append([plan.pack_entries(*plan.step_and_slot_of(pack)).tolist() for pack in range(plan.packs)])
     assert plans[0] == plans[1]
     assert sum(map(len, plans[0])) == sum(plan.totals["samples"])
 

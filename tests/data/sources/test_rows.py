@@ -8,14 +8,14 @@ from internvl_train.data.index.tokenizing import UNSUPERVISED, ChatFormat
 from internvl_train.data.sources.rows import formats
 from internvl_train.data.sources.rows.conversations import read_exchange
 from internvl_train.data.sources.rows.writing import to_row
-from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample
 from internvl_train.model.formats.tokenizer import chat_template, with_image_tokens
 from tests.builders import make_tokenizer, row
 from tests.data.preparing import parse
 
-A = File("/root/a.png")
-B = File("/root/b.png")
+A = MediaFile("/root/a.png")
+B = MediaFile("/root/b.png")
 TOKENIZER = with_image_tokens(make_tokenizer())[0]
 
 
@@ -132,13 +132,13 @@ def test_parts_are_joined_as_the_saved_chat_template_joins_them(seed):
 @pytest.mark.parametrize(
     ("fields", "parts"),
     [
-        (row("Watch <video>!", "x") | {"video": "v.mp4"}, ("Watch ", Video(File("/root/v.mp4")), "!")),
-        (row("<image>\n?", "x") | {"video": "v.mp4"}, (Video(File("/root/v.mp4")), "\n?")),
-        (row("?", "x") | {"video": "v", "clip": [1, 2.5], "fps": 2}, (Video(File("/root/v"), (1, 2.5), 2), "\n?")),
+        (row("Watch <video>!", "x") | {"video": "v.mp4"}, ("Watch ", Video(MediaFile("/root/v.mp4")), "!")),
+        (row("<image>\n?", "x") | {"video": "v.mp4"}, (Video(MediaFile("/root/v.mp4")), "\n?")),
+        (row("?", "x") | {"video": "v", "clip": [1, 2.5], "fps": 2}, (Video(MediaFile("/root/v"), (1, 2.5), 2), "\n?")),
         (messages("<video>?", "x", videos=[["a.png", "b.png"]]), (Video((A, B)), "?")),
         (messages([{"type": "video", "video": ["a.png", "b.png"]}, "?"], "x"), (Video((A, B)), "\n?")),
         (row("<video>", "x") | {"video": ["a.png", "b.png"]}, (Video((A, B)),)),
-        (row("<video><image>", "x", image="a.png") | {"video": "v.gif"}, (Video(File("/root/v.gif")), A)),
+        (row("<video><image>", "x", image="a.png") | {"video": "v.gif"}, (Video(MediaFile("/root/v.gif")), A)),
         (row("What is the <video> tag?", "x"), ("What is the <video> tag?",)),
     ],
 )
@@ -260,7 +260,7 @@ def test_a_fault_in_the_image_is_reported_before_an_unknown_format():
 
 
 def test_a_windows_path_and_bare_base64():
-    assert parse(row("?", "x", image="set\\a.png")).images == [File("/root/set/a.png")]
+    assert parse(row("?", "x", image="set\\a.png")).images == [MediaFile("/root/set/a.png")]
     assert parse(row("?", "x", image="/9j/4AAQ")).images[0].content == b"\xff\xd8\xff\xe0\x00\x10"
 
 

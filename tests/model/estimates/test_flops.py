@@ -17,7 +17,7 @@ from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.estimates.flops import training_cost
-from internvl_train.model.estimates.sizes import Sizes
+from internvl_train.model.estimates.sizes import ModelSizes
 from tests.builders import save_llm
 
 
@@ -53,7 +53,7 @@ def test_it_counts_the_products_that_run(stage):
 
 
 def test_the_8b_costs_what_is_known_of_its_forward_pass():
-    sizes = Sizes.of(model_config("8B"))
+    sizes = ModelSizes.of(model_config("8B"))
     cost = training_cost(sizes, TrainedParts.in_stage(2))
     assert sizes.count() == pytest.approx(8.075e9, rel=1e-3)
     assert [cost.per_tile / 3, cost.per_token / 3] == pytest.approx([7.26e11, 1.4e10], rel=0.04)
@@ -77,4 +77,4 @@ def test_windows_and_experts_are_read_from_the_config(tmp_path, parts):
     assert sizes("llama", sliding_window=5).windows == [math.inf, math.inf]  # Llama ignores that setting.
     experts = sizes("qwen3_moe", num_experts=8, num_experts_per_tok=2, moe_intermediate_size=24)
     router = 8 * 32  # It has a row for each expert.
-    assert experts.llm.multiplied == sizes("qwen3").llm.multiplied + router
+    assert experts.llm.layer_matmul_parameters == sizes("qwen3").llm.layer_matmul_parameters + router

@@ -14,7 +14,7 @@ from internvl_train.config import ModelConfig
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats import safetensors_writer
-from internvl_train.model.formats.loading import load_model, map_model
+from internvl_train.model.formats.loading import load_model, memory_map_model
 from internvl_train.tokens import ADDED_TOKENS
 from tests.builders import EXPECTED, REFERENCE, REFERENCES, copy_model, save_llm, save_whole
 from tests.oracle import assert_upstreams_logits
@@ -194,7 +194,7 @@ def test_mapping_a_model_copies_no_layer_and_rounds_no_weight(tmp_path, parts):
         llm / "model.safetensors",
     )
     for settings in ({"path": str(MODEL)}, parts | {"llm": str(llm)}):
-        model = map_model(read_blueprint(ModelConfig(**settings)), seed=0)
+        model = memory_map_model(read_blueprint(ModelConfig(**settings)), seed=0)
         mapped = mapped_safetensors_addresses()
         for name, parameter in model.named_parameters():
             if ".layer." in name or ".layers." in name:

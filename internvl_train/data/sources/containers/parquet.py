@@ -22,9 +22,9 @@ from internvl_train.data.sources.containers.record import (
     Record,
     Row,
     Span,
+    checksum_substitute,
     oversized_record,
     span_bytes,
-    stand_in,
 )
 from internvl_train.errors import BadSample, DamagedFile
 from internvl_train.io.atomic import atomic_file
@@ -80,7 +80,7 @@ def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
             except BadSample as error:
                 yield Record(batch_number, index, error)
             else:
-                checksum = zlib.crc32(json.dumps(row.fields, default=stand_in).encode())
+                checksum = zlib.crc32(json.dumps(row.fields, default=checksum_substitute).encode())
                 yield Record(batch_number, index, row, checksum)
 
 
@@ -108,7 +108,7 @@ def _read_batches(url: str, span: Span, with_times: bool = False) -> Iterator[pa
         first_group = bisect_right(group_ends, span.start)
         last_group = bisect_left(group_ends, span.stop)
         columns = [field.name for field in file.schema_arrow if with_times or not pa.types.is_temporal(field.type)]
-        rows_that_fit = _BATCH_BYTES * span.most_rows // max(1, span.bytes)
+        rows_that_fit = _BATCH_BYTES * span.max_rows // max(1, span.bytes)
         batch_rows = min(_MAX_BATCH_ROWS, max(1, rows_that_fit))
 
         next_row = group_ends[first_group - 1] if first_group else 0

@@ -28,7 +28,7 @@ class Span(NamedTuple):
     stop: int
     bytes: int
     # This is an upper bound, known without reading the span.
-    most_rows: int
+    max_rows: int
     # Scanning the span takes this much space in the cache.
     spill_bytes: int = 0
 
@@ -84,7 +84,7 @@ def oversized_record(offset: int, limit_bytes: int) -> Record:
     return Record(offset, 0, BadSample(f"the row is over {limit_bytes // MIB:,} MiB"))
 
 
-def stand_in(value: Any) -> int | str:
+def checksum_substitute(value: Any) -> int | str:
     """Return what a row's checksum covers in place of a value that JSON cannot hold.
 
     Stored runs and curation's decisions files both depend on the result.

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import Row
-from internvl_train.data.sources.sample import File, Video
+from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import is_http, is_remote, join, natural_order, parent, redacted
 
@@ -49,16 +49,16 @@ class Attachments:
         self._members = row.members
         self._root = root
 
-    def listed(self) -> list[File | Video]:
+    def listed(self) -> list[MediaFile | Video]:
         """Return the images under `IMAGE_KEYS`, followed by the videos under `VIDEO_KEYS`."""
-        media: list[File | Video] = [self.image(value) for value in self._values_under(IMAGE_KEYS)]
+        media: list[MediaFile | Video] = [self.image(value) for value in self._values_under(IMAGE_KEYS)]
         videos = self._values_under(VIDEO_KEYS)
         if videos and all(_has_suffix(value, FRAME_SUFFIXES) for value in videos):
             videos = [videos]  # They are the frames of one video.
         media.extend(map(self.video, videos))
         return media
 
-    def implied(self) -> list[File | Video]:
+    def implied(self) -> list[MediaFile | Video]:
         """Return what a row means if it lists nothing: the tar members beside it, or else its fallback keys."""
         images = self._members_ending_in(_IMAGE_SUFFIXES)
         videos = self._members_ending_in(VIDEO_SUFFIXES)
@@ -70,7 +70,7 @@ class Attachments:
             self._refuse_media_under_unknown_keys()
         return [*map(self.image, images), *map(self.video, videos)]
 
-    def image(self, value: Any) -> File:
+    def image(self, value: Any) -> MediaFile:
         """Read an image that is given as a path, base64, bytes, or an object with `bytes`, `path` or `url`."""
         return self._file(value, _IMAGE_SUFFIXES)
 
@@ -103,21 +103,21 @@ class Attachments:
                     f"the model would not see what is under `{key}`; rename it to `image`, `images` or `video`"
                 )
 
-    def _file(self, value: Any, suffixes: tuple[str, ...]) -> File:
+    def _file(self, value: Any, suffixes: tuple[str, ...]) -> MediaFile:
         """Return the file that a value holds or names. `suffixes` says which tar members it could mean."""
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path") or value.get("url") or value
         if isinstance(value, bytes):
-            return File("the file in the row", value)
+            return MediaFile("the file in the row", value)
         if not isinstance(value, str) or not value:
             raise BadSample(f"an image or video is given as {value!r:.40}, not a path")
         if value.startswith(_BASE64_STARTS):
-            return File("the data: URL", _decode_base64(value))
+            return MediaFile("the data: URL", _decode_base64(value))
         path = value.replace("\\", "/")  # The row may have been written on Windows.
         member_name = self._find_member(path, suffixes) if self._members else None
         if member_name:
-            return File(member_name, self._members[member_name])
-        return File(self._resolve(path.removeprefix("file://")))
+            return MediaFile(member_name, self._members[member_name])
+        return MediaFile(self._resolve(path.removeprefix("file://")))
 
     def _find_member(self, path: str, suffixes: tuple[str, ...]) -> str | None:
         """Return the tar member that a path means. `set/KEY.0.jpg` may also be called `KEY.0.jpg` or `0.jpg`."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from internvl_train.data.sources.containers.record import parse_json
 from internvl_train.data.sources.rows.attachments import Attachments
-from internvl_train.data.sources.rows.chats import Message, Placeholder, on_separate_lines
-from internvl_train.data.sources.sample import File, Part, Role, Video
+from internvl_train.data.sources.rows.messages import Message, Placeholder, on_separate_lines
+from internvl_train.data.sources.sample import MediaFile, Part, Role, Video
 from internvl_train.errors import BadSample
 
 ROLES: dict[str, Role] = {
@@ -105,5 +105,5 @@ def _read_part(part: Any, turn_number: int, attachments: Attachments) -> Part | 
     is_image = part_type.startswith("image")
     value = part.get(part_type) or part.get("path") or part.get("url")
     if value is None:
-        return Placeholder(File if is_image else Video, part.get("index"))
+        return Placeholder(MediaFile if is_image else Video, part.get("index"))
     return attachments.image(value) if is_image else attachments.video(value)

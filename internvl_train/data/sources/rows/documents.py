@@ -3,9 +3,9 @@
 from typing import Any
 
 from internvl_train.data.sources.rows.attachments import Attachments
-from internvl_train.data.sources.rows.chats import Message, on_separate_lines
 from internvl_train.data.sources.rows.conversations import as_objects
-from internvl_train.data.sources.sample import File, Part
+from internvl_train.data.sources.rows.messages import Message, on_separate_lines
+from internvl_train.data.sources.sample import MediaFile, Part
 from internvl_train.errors import BadSample
 
 
@@ -26,7 +26,7 @@ def read_matched_sentences(sentences: Any, image_info: Any, attachments: Attachm
     """Read MMC4's sentences, and put each image before the sentence that it was matched with."""
     if not isinstance(sentences, list):
         raise BadSample("`text_list` is not a list of sentences")
-    images_before: dict[int, list[File]] = {}
+    images_before: dict[int, list[MediaFile]] = {}
     for image in as_objects(image_info or [], "image_info"):
         index = image.get("matched_text_index")
         if type(index) is not int or not 0 <= index < len(sentences):

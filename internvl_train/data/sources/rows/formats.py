@@ -16,8 +16,7 @@ To add a format, write a reader in this file and add an entry to `ROW_FORMATS`, 
     ),
 
 That is all. `parse_row` attaches the row's images, videos and system prompt, and `shard` and `curate` can write the
-row. A cached index in which such rows were skipped stays in use until you clear `data.cache_dir`; a release raises
-`CACHE_VERSION` instead.
+row. A new entry has the sources indexed again. After a change to a reader, raise `CACHE_VERSION` in `io/cache.py`.
 """
 
 from collections.abc import Callable
@@ -27,9 +26,9 @@ from typing import Any
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments, not_downloaded_error
-from internvl_train.data.sources.rows.chats import Message, has_media, to_turn, to_turns
 from internvl_train.data.sources.rows.conversations import as_objects, read_exchange, read_exchanges, read_messages
 from internvl_train.data.sources.rows.documents import read_matched_sentences, read_parallel_lists
+from internvl_train.data.sources.rows.messages import Message, has_media, to_turn, to_turns
 from internvl_train.data.sources.sample import Sample, Turn
 from internvl_train.errors import BadSample, RowFault
 
@@ -151,6 +150,11 @@ def find_format(fields: Fields) -> RowFormat | None:
         if row_format.matches(fields):
             return row_format
     return None
+
+
+def format_names() -> list[str]:
+    """Return the formats' names, for the key of anything that is cached from parsed rows."""
+    return [row_format.name for row_format in ROW_FORMATS]
 
 
 def parse_row(row: Row | BadSample, source: Source, root: str, needs_answer: bool = True) -> Sample:

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from internvl_train.data.sources.rows.formats import Fields, other_fields
-from internvl_train.data.sources.sample import File, Sample, Turn, Video
+from internvl_train.data.sources.sample import MediaFile, Sample, Turn, Video
 
 
 def to_row(
-    sample: Sample, fields: Fields, name_image: Callable[[File], str], name_video: Callable[[Video], Any]
+    sample: Sample, fields: Fields, name_image: Callable[[MediaFile], str], name_video: Callable[[Video], Any]
 ) -> Fields:
     """Return a chat in the `messages` format, and a document in OBELICS's.
 
@@ -21,7 +21,7 @@ def to_row(
     if sample.is_document:
         *system_turns, document = sample.turns
         row["texts"] = [part if isinstance(part, str) else None for part in document.parts]
-        row["images"] = [name_image(part) if isinstance(part, File) else None for part in document.parts]
+        row["images"] = [name_image(part) if isinstance(part, MediaFile) else None for part in document.parts]
         if system_turns:
             row["system"] = system_turns[0].text
         return row
@@ -37,7 +37,7 @@ def to_row(
 def _to_message(turn: Turn) -> dict[str, Any]:
     message: dict[str, Any] = {"role": turn.role, "content": turn.text}
     # Only in a user's text does a tag place an image.
-    if turn.role != "user" and any(isinstance(part, File) for part in turn.parts):
+    if turn.role != "user" and any(isinstance(part, MediaFile) for part in turn.parts):
         message["content"] = [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in turn.parts
         ]
@@ -48,10 +48,10 @@ def _to_message(turn: Turn) -> dict[str, Any]:
 
 def to_json(row: Any) -> bytes:
     """Return the row as JSON in UTF-8. A lone surrogate, which UTF-8 cannot hold, is written as an escape."""
-    return json.dumps(row, ensure_ascii=False, default=as_text).encode(errors="backslashreplace")
+    return json.dumps(row, ensure_ascii=False, default=to_json_string).encode(errors="backslashreplace")
 
 
-def as_text(value: Any) -> str:
+def to_json_string(value: Any) -> str:
     """Return a text for a value that Parquet can hold and JSON cannot. Bytes become a data: URL."""
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"

@@ -13,7 +13,7 @@ from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint, read_blueprint
 from internvl_train.model.formats import internlm2
-from internvl_train.model.formats.loading import map_model
+from internvl_train.model.formats.loading import memory_map_model
 from internvl_train.model.formats.pretrained import Tensors
 from internvl_train.model.formats.remote_code import find_origin
 from internvl_train.model.lora import RECORD_FILE, SavedAdapter
@@ -48,7 +48,7 @@ class ExportedModel:
             raise UserError(f"--base: {name} is not the `adapter` folder of a run on a whole model. Remove the option.")
         blueprint = _read_base_blueprint(name, adapter, base) if adapter else read_blueprint(ModelConfig(path=name))
 
-        vlm = map_model(blueprint, seed=adapter.seed if adapter else 0)
+        vlm = memory_map_model(blueprint, seed=adapter.seed if adapter else 0)
         state = vlm.state_dict()
         base_tensors = {tensor_name: state[tensor_name] for tensor_name in stored_shapes(vlm)}
         return cls(name=name, blueprint=blueprint, vlm=vlm, base_tensors=base_tensors, adapter=adapter, dtype=dtype)

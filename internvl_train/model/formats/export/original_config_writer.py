@@ -14,7 +14,7 @@ from internvl_train.errors import UserError
 from internvl_train.model.formats import original_layout, original_reader
 from internvl_train.model.formats.export.exported_model import ExportedModel
 from internvl_train.model.formats.export.original_tokenizer_writer import add_new_tokens, write_json, write_tokenizer
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.formats.remote_code import ORIGIN_FILE_PATTERNS, copy_files, find_origin
 
 _VIT_FILE_PATTERNS = ("*intern_vit.py", "flash_attention.py", "preprocessor_config.json")

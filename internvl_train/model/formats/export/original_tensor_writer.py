@@ -7,7 +7,7 @@ from torch import Tensor
 
 from internvl_train.model.formats import internlm2, original_layout
 from internvl_train.model.formats.export.exported_model import ExportedModel, NamedTensors, ReadTensor
-from internvl_train.model.formats.renaming import (
+from internvl_train.model.formats.tensor_names import (
     EMBEDDINGS,
     HEAD,
     PROJECTOR,

@@ -13,12 +13,12 @@ from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.formats.export import original_config_writer, original_tensor_writer
 from internvl_train.model.formats.export.exported_model import ExportedModel, NamedTensors, ReadTensor
-from internvl_train.model.formats.layouts import VIT_PREPROCESSOR_FILE
 from internvl_train.model.formats.loading import commonest_dtype
+from internvl_train.model.formats.preprocessing import VIT_PREPROCESSOR_FILE
 from internvl_train.model.formats.pretrained import PretrainedFiles
-from internvl_train.model.formats.renaming import PROJECTOR, VISION
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_weights
 from internvl_train.model.formats.saving import write_config_files
+from internvl_train.model.formats.tensor_names import PROJECTOR, VISION
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The keys of these two are the values of `--part`.

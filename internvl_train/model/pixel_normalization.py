@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from internvl_train.model.formats.layouts import Preprocessing
+from internvl_train.model.formats.preprocessing import Preprocessing
 
 # A ViT's mean and standard deviation are given for pixels from 0 to 1.
 _UINT8_MAX = 255

@@ -3,7 +3,7 @@
 import math
 
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.plan.plan import PackSize, Plan, sizes_of
+from internvl_train.data.plan.plan import PackSize, Plan, entry_sizes
 from internvl_train.data.tables import Table
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.engines import Engine
@@ -23,7 +23,7 @@ def heaviest_pack(plan: Plan, blueprint: Blueprint, vit_trains: bool) -> int:
     return plan.costliest_pack(per_token, per_tile)
 
 
-def full_pass(memory_plan: MemoryPlan) -> PackSize:
+def full_pass_size(memory_plan: MemoryPlan) -> PackSize:
     """Return the largest pack's size, scaled down to what one pass may keep."""
     pack = memory_plan.largest_pack
     kept_bytes = memory_plan.activations.kept(pack, memory_plan.recomputed)
@@ -38,10 +38,10 @@ def full_pass(memory_plan: MemoryPlan) -> PackSize:
 def trial_passes(entries: Table, memory_plan: MemoryPlan) -> list[list[PackSize]]:
     """Return the sizes of the samples in each pass of the heaviest pack."""
     if memory_plan.splitter is None:
-        return [sizes_of(entries)]
-    passes = [sizes_of(entries[group]) for group in memory_plan.splitter.split(entries)]
+        return [entry_sizes(entries)]
+    passes = [entry_sizes(entries[group]) for group in memory_plan.splitter.split(entries)]
     # A lighter pack, in fewer passes, may fill them further.
-    return [*passes, [full_pass(memory_plan)]]
+    return [*passes, [full_pass_size(memory_plan)]]
 
 
 def try_passes(engine: Engine, passes: list[Pack], blank_pack: Pack | None) -> None:

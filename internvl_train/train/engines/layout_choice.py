@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from internvl_train.config import Config, EngineConfig
-from internvl_train.config.deepspeed import ZERO, read_deepspeed_config
+from internvl_train.config.deepspeed import ZERO_PREFIX, read_deepspeed_config
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.distributed.ranks import ranks_on_this_node
 from internvl_train.errors import UserError
@@ -83,7 +83,7 @@ def _candidates(
     """List the layouts that the settings allow, from the fastest to the smallest."""
     backend = _backend_of_launcher() if engine.implied_backend == "auto" else engine.implied_backend
     if backend == "deepspeed":
-        offload = engine.offload or deepspeed_json.get(ZERO + "offload_optimizer.device") == "cpu"
+        offload = engine.offload or deepspeed_json.get(ZERO_PREFIX + "offload_optimizer.device") == "cpu"
         return [
             EngineLayout("deepspeed", dtype, zero_stage, offload=offload, deepspeed=deepspeed_json)
             for zero_stage in _allowed_zero_stages(engine, deepspeed_json)
@@ -112,7 +112,7 @@ def _allowed_zero_stages(engine: EngineConfig, deepspeed_json: dict[str, Any]) -
     """Return the ZeRO stage that the config, its JSON or the launcher asks for, in that order, or else all stages."""
     variable = os.environ.get("ACCELERATE_DEEPSPEED_ZERO_STAGE", "")
     from_launcher = int(variable) if variable.isdecimal() else None
-    for zero_stage in (engine.zero_stage, deepspeed_json.get(ZERO + "stage"), from_launcher):
+    for zero_stage in (engine.zero_stage, deepspeed_json.get(ZERO_PREFIX + "stage"), from_launcher):
         if zero_stage in _ZERO_STAGES:
             return [zero_stage]
     return list(_ZERO_STAGES)

@@ -18,7 +18,7 @@ from internvl_train.train.guards.failures import FailureReporter
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.guards.stopping import STOP_FILE, StopRequests
 from internvl_train.train.planning import measure_sources, measure_validation
-from internvl_train.train.reporting import OnStep
+from internvl_train.train.recorder import OnStep
 from internvl_train.train.run_folder import is_finished, open_run
 from internvl_train.train.stage import StageTrainer
 from internvl_train.train.trackers import prepare_trackers
@@ -44,7 +44,7 @@ def train(stages: Sequence[Stage], on_step: OnStep | None = None, owns_process: 
 
 def _check_data(stage: Stage, distributed: DistributedContext) -> None:
     """Index the sources of a stage whose starting model does not exist yet."""
-    blueprint = _read_blueprint_main_first(stage.stand_in, distributed)
+    blueprint = _read_blueprint_main_first(stage.planning_model, distributed)
     measure_sources(stage.config, blueprint, distributed)
     measure_validation(stage.config, blueprint, distributed)
 

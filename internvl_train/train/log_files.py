@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from internvl_train.data.sources.skipped import SKIPPED, SkippedRow
-from internvl_train.io.atomic import append_lines
+from internvl_train.data.sources.skipped import SKIPPED_FILE, SkippedRow
+from internvl_train.io.atomic import append_json_lines
 
 METRICS = "metrics.jsonl"
 NON_FINITE = "non_finite.jsonl"
@@ -36,7 +36,7 @@ def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def logged_steps(path: Path) -> Iterator[dict[str, Any]]:
+def read_step_lines(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the lines that belong to a step, without the half line that a killed run may have left."""
     if not path.exists():
         return
@@ -54,12 +54,12 @@ def start_logs(folder: Path, steps_done: int, unusable_rows: Iterable[SkippedRow
             last_kept = _last_line_until(path, steps_done)
             os.truncate(path, last_kept.offset + len(last_kept.content))
 
-    draft = folder / f"{SKIPPED}.new"
+    draft = folder / f"{SKIPPED_FILE}.new"
     draft.unlink(missing_ok=True)
     from_indexing = (asdict(row) for row in unusable_rows)
-    from_steps = (line for line in logged_steps(folder / SKIPPED) if line["step"] <= steps_done)
-    append_lines(draft, chain(from_indexing, from_steps))
-    draft.replace(folder / SKIPPED)
+    from_steps = (line for line in read_step_lines(folder / SKIPPED_FILE) if line["step"] <= steps_done)
+    append_json_lines(draft, chain(from_indexing, from_steps))
+    draft.replace(folder / SKIPPED_FILE)
 
 
 def metrics_of_step(folder: Path, step: int) -> dict[str, Any] | None:

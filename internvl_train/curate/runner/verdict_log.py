@@ -5,7 +5,7 @@ from typing import Self
 
 from internvl_train.curate.runner.decisions import Decisions
 from internvl_train.curate.runner.parts import BLANK_LINE_DIGEST, Part
-from internvl_train.curate.runner.phase import Check, PhaseGroup
+from internvl_train.curate.runner.phase import PhaseGroup, StepPhase
 from internvl_train.curate.runner.row_state import RowState
 from internvl_train.curate.runner.verdict_store import VerdictStore
 from internvl_train.curate.step import READ, REVIEW, Verdict
@@ -13,7 +13,7 @@ from internvl_train.errors import UserError
 
 
 @dataclass(frozen=True)
-class Ledger:
+class VerdictLog:
     """People's decisions, and the phase groups that have run so far.
 
     The verdicts themselves stay on disk, so this is small enough to send to every worker.
@@ -23,7 +23,7 @@ class Ledger:
     groups: tuple[PhaseGroup, ...] = ()
 
     @property
-    def phases(self) -> list[Check]:
+    def phases(self) -> list[StepPhase]:
         """All the phases that have run, in order."""
         return [phase for group in self.groups for phase in group]
 
@@ -45,9 +45,6 @@ class Ledger:
                 for phase, verdict in zip(store.phases, verdicts, strict=False):
                     state.record(phase, verdict)
         return states
-
-    # `duplicates/` calls it by this name.
-    entries = row_states
 
     def _states_before_any_step(self, part: Part) -> list[RowState]:
         """Return states in which only the unreadable rows, and those that a person dropped, are stopped."""

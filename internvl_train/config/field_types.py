@@ -27,7 +27,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-def seconds_in(duration: str) -> float:
+def parse_duration(duration: str) -> float:
     """Return the seconds in a text such as `90m`, `23h30m` or `23:30:00`."""
     match = _DURATION_WITH_UNITS.fullmatch(duration) or _SLURM_DURATION.fullmatch(duration)
     amounts = match.groupdict(default="0") if match else {}
@@ -37,7 +37,7 @@ def seconds_in(duration: str) -> float:
     return seconds
 
 
-def steps_in(span: str) -> range:
+def parse_step_range(span: str) -> range:
     """Return the steps in a text such as `501`, or `501-520`, which includes both ends."""
     match = re.fullmatch(r"(?P<first>\d+)(?: ?- ?(?P<last>\d+))?", span)
     if match:
@@ -113,8 +113,8 @@ NonNegative = Annotated[float, Field(ge=0)]
 FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Folder = Annotated[Path, BeforeValidator(_refuse_empty), AfterValidator(Path.expanduser)]
-Duration = Annotated[str, _text_accepted_by(seconds_in)]
-StepRange = Annotated[str, _text_accepted_by(steps_in)]
+Duration = Annotated[str, _text_accepted_by(parse_duration)]
+StepRange = Annotated[str, _text_accepted_by(parse_step_range)]
 # This is always a list in Python. A list of one is read from, and written as, a plain text.
 OneOrMany = Annotated[
     list[Name], Field(min_length=1), BeforeValidator(as_list_unsplit), PlainSerializer(_unwrap_single)

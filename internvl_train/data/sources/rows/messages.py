@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from internvl_train.data.sources.sample import TAGS, File, Part, Role, Sample, Turn, Video
+from internvl_train.data.sources.sample import MEDIA_TAGS, MediaFile, Part, Role, Sample, Turn, Video
 from internvl_train.errors import BadSample
 
 
@@ -26,19 +26,21 @@ class Message:
     supervised: bool = False
 
 
-def to_turns(messages: list[Message], media: Sequence[File | Video], may_have_video: bool = False) -> tuple[Turn, ...]:
+def to_turns(
+    messages: list[Message], media: Sequence[MediaFile | Video], may_have_video: bool = False
+) -> tuple[Turn, ...]:
     """Put the images and videos into the messages, which are changed, and return them as turns.
 
     In a row without videos, `<video>` is only a word of HTML, unless `may_have_video` is set.
     """
-    images = [part for part in media if isinstance(part, File)]
+    images = [part for part in media if isinstance(part, MediaFile)]
     videos = [part for part in media if isinstance(part, Video)]
 
     if videos or may_have_video:
-        _replace_tags(messages, TAGS[Video], Video)
+        _replace_tags(messages, MEDIA_TAGS[Video], Video)
     # LLaVA's video sets write `<image>` for the video.
     image_tag_means_video = videos and not images and not _positions_of(messages, Video)
-    _replace_tags(messages, TAGS[File], Video if image_tag_means_video else File)
+    _replace_tags(messages, MEDIA_TAGS[MediaFile], Video if image_tag_means_video else MediaFile)
 
     kinds = {_kind_of(part) for message in messages for part in message.parts}
     if videos or Video in kinds:
@@ -46,27 +48,27 @@ def to_turns(messages: list[Message], media: Sequence[File | Video], may_have_vi
         for message, _ in _positions_of(messages, Video):
             if message.role != "user":
                 raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
-    if images or File in kinds:
-        _fill_placeholders(messages, File, images)
+    if images or MediaFile in kinds:
+        _fill_placeholders(messages, MediaFile, images)
     return tuple(map(to_turn, messages))
 
 
 def to_turn(message: Message) -> Turn:
     """Return the turn for a message that has no placeholders left."""
-    return Turn(message.role, merged(message.parts), message.supervised)
+    return Turn(message.role, merge_texts(message.parts), message.supervised)
 
 
-def question(text: str, media: Sequence[File | Video]) -> Sample:
+def question_sample(text: str, media: Sequence[MediaFile | Video]) -> Sample:
     """Return a sample of one user turn, for a model to answer."""
     return Sample(to_turns([Message("user", [text])], media))
 
 
 def has_media(messages: list[Message]) -> bool:
     """Return whether the messages themselves hold an image or a video. A placeholder does not count."""
-    return any(isinstance(part, File | Video) for message in messages for part in message.parts)
+    return any(isinstance(part, MediaFile | Video) for message in messages for part in message.parts)
 
 
-def merged(parts: Iterable[Any]) -> tuple[Part, ...]:
+def merge_texts(parts: Iterable[Any]) -> tuple[Part, ...]:
     """Join neighbouring texts and drop empty ones, so that equal samples compare equal."""
     result: list[Any] = []
     for part in parts:
@@ -121,9 +123,9 @@ def _positions_of(messages: list[Message], kind: type) -> list[tuple[Message, in
     ]
 
 
-def _fill_placeholders(messages: list[Message], kind: type, media: Sequence[File | Video]) -> None:
+def _fill_placeholders(messages: list[Message], kind: type, media: Sequence[MediaFile | Video]) -> None:
     """Replace the placeholders of this kind by `media`, in order. If there are none, it leads the first user turn."""
-    noun = TAGS[kind].strip("<>")
+    noun = MEDIA_TAGS[kind].strip("<>")
     positions = _positions_of(messages, kind)
     if media and not positions:
         first_question = next((message for message in messages if message.role == "user"), None)
@@ -141,7 +143,7 @@ def _fill_placeholders(messages: list[Message], kind: type, media: Sequence[File
         if isinstance(placeholder, Placeholder):
             placeholders.append((message, index, placeholder))
     if len(placeholders) != len(media):
-        raise BadSample(f"{len(placeholders)} {TAGS[kind]} placeholders for {len(media)} {noun}s")
+        raise BadSample(f"{len(placeholders)} {MEDIA_TAGS[kind]} placeholders for {len(media)} {noun}s")
     for number, (message, index, placeholder) in enumerate(placeholders):
         if placeholder.number not in (None, number):
             raise BadSample(f"the {noun} parts' `index` values do not count up from 0")

@@ -39,7 +39,7 @@ _AUTO_OR_BOOLEAN_KEYS = {("engine", name) for name in ("activation_checkpointing
 _SECRET_FIELDS = {"url", "key_variable"}
 
 
-def refusal(
+def to_user_error(
     error: ValidationError, origin: Callable[[Key], str], prefix: Key = (), keys: Sequence[str] = ()
 ) -> UserError:
     """Return a `UserError` with one line for each key that is wrong.
@@ -57,15 +57,15 @@ def refusal(
     return UserError("\n".join(lines.values()))
 
 
-def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+def closest_match(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the choice that is spelled most like the word, unless its similarity, from 0 to 1, is below `cutoff`."""
     matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
-def unknown_among(word: str, keys: Sequence[str]) -> str:
+def unknown_key_message(word: str, keys: Sequence[str]) -> str:
     """Return the message for an unknown key: the known key that it resembles, or else all of them."""
-    return _suggest_or_list(nearest(word, keys), keys)
+    return _suggest_or_list(closest_match(word, keys), keys)
 
 
 def _describe(problem: Mapping[str, Any], key: Key, known_keys: Sequence[str]) -> str:
@@ -76,7 +76,7 @@ def _describe(problem: Mapping[str, Any], key: Key, known_keys: Sequence[str]) -
     if key in _AUTO_OR_BOOLEAN_KEYS:
         return f"must be auto, true or false, not {quoted_value}."
     if kind == "extra_forbidden":
-        return unknown_among(key[-1], known_keys) if known_keys else _unknown_training_key_message(key)
+        return unknown_key_message(key[-1], known_keys) if known_keys else _unknown_training_key_message(key)
     if kind == "missing":
         return "is missing. Add it."
     if kind in ("model_type", "dict_type"):
@@ -86,7 +86,7 @@ def _describe(problem: Mapping[str, Any], key: Key, known_keys: Sequence[str]) -
     if kind == "literal_error":
         # pydantic gives the choices as one text, such as "'none' or 'sqrt'".
         choices = problem["ctx"]["expected"].split("'")[1::2]
-        suggestion = nearest(str(value), choices)
+        suggestion = closest_match(str(value), choices)
         hint = f" Did you mean `{suggestion}`?" if suggestion else ""
         return f"{requirement}, not {quoted_value}.{hint}"
     if isinstance(value, dict) or _SECRET_FIELDS.intersection(key):
@@ -107,7 +107,7 @@ def _unknown_training_key_message(key: Key) -> str:
     siblings = {known[-1]: ".".join(known) for known in known_keys if known[:-1] == key[:-1]}
     # Where two sections have a field of the same name, the key's section wins.
     dotted_by_name = {known[-1]: ".".join(known) for known in known_keys} | _KEY_SYNONYMS | siblings
-    name = nearest(key[-1], dotted_by_name)
+    name = closest_match(key[-1], dotted_by_name)
     return _suggest_or_list(dotted_by_name[name] if name else None, siblings)
 
 

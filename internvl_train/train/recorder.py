@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.io.atomic import append_lines
+from internvl_train.io.atomic import append_json_lines
 from internvl_train.io.progress import ProgressCallback, print_line, progress
-from internvl_train.train.logs import METRICS, extend_last_metrics, finite_or_none
+from internvl_train.train.log_files import METRICS, extend_last_metrics, finite_or_none
 from internvl_train.train.run_folder import Run
 from internvl_train.train.trackers import LogToTrackers, tracking
 
@@ -50,7 +50,7 @@ class Recorder:
         """Record a step, given its line of metrics.jsonl."""
         step = line["step"]
         json_line = _json_safe(line)
-        append_lines(self.folder / METRICS, [json_line])
+        append_json_lines(self.folder / METRICS, [json_line])
         self.log_to_trackers(json_line)
         self._last_line = dict(line)
         self.show_progress(step, _progress_note(line), always=step in (self.first_step, self.last_step))

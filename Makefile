@@ -26,17 +26,20 @@ bench: install
 
 # GPU machines often have no network, so this installs nothing: without .venv it takes $(PYTHON) as it is.
 GPU_PYTHON := PYTHONPATH=kernels:$$PYTHONPATH $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
-GPU_TESTS := tests/kernels $(addprefix tests/train/,engines/test_engines.py guards/test_fast_path.py test_speed.py)
+GPU_PYTEST := timeout 200 env $(GPU_PYTHON) -m pytest -q -m gpu -k "not untied and not offload"
 
-# The tests are not timed, so the table's blocks compile beside them. Block sizes that were tuned on so busy a GPU are
-# then thrown away. The table runs even if a test fails.
+# The tests are not timed, so they run side by side, and the table's blocks compile beside them. Block sizes that were
+# tuned on so busy a GPU are then thrown away. The table runs even if a test fails.
 gpu-check:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA GPU here.")'
 	@started=$$(date +%s); status=0; export TORCHINDUCTOR_CACHE_DIR=$$(mktemp -d); \
-	timeout 150 env $(GPU_PYTHON) -m benchmarks.gpu --compile-only & \
-	timeout 150 env $(GPU_PYTHON) -m pytest -m gpu -k "not offload and not untied" $(GPU_TESTS) || status=1; \
+	timeout 200 env $(GPU_PYTHON) -m benchmarks.gpu --compile-only & \
+	$(GPU_PYTEST) tests/train/guards/test_fast_path.py & fast_path=$$!; \
+	$(GPU_PYTEST) tests/train/engines/test_engines.py & engines=$$!; \
+	$(GPU_PYTEST) tests/kernels tests/train/test_speed.py || status=1; \
+	wait $$fast_path || status=1; wait $$engines || status=1; \
 	wait; find $$TORCHINDUCTOR_CACHE_DIR -name '*.best_config' -delete; \
-	$(GPU_PYTHON) -m benchmarks.gpu --seconds $$((started + 450 - $$(date +%s))) || status=1; \
+	$(GPU_PYTHON) -m benchmarks.gpu --seconds $$((started + 520 - $$(date +%s))) || status=1; \
 	rm -r $$TORCHINDUCTOR_CACHE_DIR; exit $$status
 
 lint: install

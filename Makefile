@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench gpu-check
+.PHONY: install demo test test-quick test-tutorial lint bench gpu-check
 
 install: .venv/installed
 
@@ -15,7 +15,16 @@ demo: install
 	$(BIN)/internvl-train demo
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not tutorial"
+
+# The parts, and whole runs against the golden curves and the stored formats.
+QUICK_TESTS := $(addprefix tests/,config io distributed kernels model data curate infer/test_metrics.py test_docs.py \
+	train/test_golden_curves.py train/test_stored_runs.py)
+test-quick: install
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not (slow or gpu or tutorial)" $(QUICK_TESTS)
+
+test-tutorial: install
+	$(BIN)/pytest -m tutorial tests/test_docs.py
 
 bench: install
 	$(BIN)/python -m benchmarks.balance
@@ -36,7 +45,7 @@ gpu-check:
 	timeout 200 env $(GPU_PYTHON) -m benchmarks.gpu --compile-only & \
 	$(GPU_PYTEST) tests/train/guards/test_fast_path.py & fast_path=$$!; \
 	$(GPU_PYTEST) tests/train/engines/test_engines.py & engines=$$!; \
-	$(GPU_PYTEST) tests/kernels tests/train/test_speed.py || status=1; \
+	$(GPU_PYTEST) tests/kernels tests/train/test_speed.py tests/test_api.py || status=1; \
 	wait $$fast_path || status=1; wait $$engines || status=1; \
 	wait; find $$TORCHINDUCTOR_CACHE_DIR -name '*.best_config' -delete; \
 	$(GPU_PYTHON) -m benchmarks.gpu --seconds $$((started + 520 - $$(date +%s))) || status=1; \

@@ -357,7 +357,6 @@ def test_without_the_extras_images_train_and_the_rest_names_its_extra(tmp_path):
     }
 
 
-@pytest.mark.slow
 def test_one_script_trains_and_then_evaluates_on_two_ranks(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
@@ -369,3 +368,25 @@ def test_one_script_trains_and_then_evaluates_on_two_ranks(tmp_path):
     )
     with started(*program("torchrun")[:-1], script, write_short_config(tmp_path)) as job:
         assert job.result().stdout.count(f"answered {len(REFERENCE_ROWS)}") == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_run_with_workers_validates_stops_resumes_and_answers(tmp_path, capsys, device):
+    """Validation starts its workers while a checkpoint is being written."""
+    data = {"pack_tokens": 260, "workers": 2, "validation": {"held": REFERENCE_SOURCE}}
+    train = {"max_steps": 6, "save_steps": 2, "packs_per_step": 1, "drop_path": 0.1}
+    config = write_config(tmp_path, data=data, train=train, engine={"compile": False})
+
+    def stop_after_step_3(report):
+        if report.step == 3:
+            (tmp_path / "run" / "STOP").touch()
+
+    with pytest.raises(api.Stopped):
+        api.train(config, on_step=stop_after_step_3)
+    result = api.train(config)
+    printed = capsys.readouterr().out
+    assert f"on 1 x {device}" in printed
+    assert "Resuming after step 3" in printed
+    assert result.stages[0].metrics["validation_loss"] > 0
+    answers = api.evaluate(result.model, {"held": REFERENCE_SOURCE}, max_new_tokens=2)
+    assert len(answers.predictions) == len(REFERENCE_ROWS)

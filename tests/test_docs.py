@@ -41,7 +41,7 @@ def test_the_files_that_pages_and_docstrings_name_exist():
             assert is_upstreams or any(path.endswith(f"/{name}") for path in paths), f"{text.name} names {name}"
 
 
-@pytest.mark.slow
+@pytest.mark.tutorial
 def test_the_tutorial_runs_to_a_served_answer(tmp_path, parts):
     # A folder takes the place of a hub model of its name, so the commands run as they are written, on tiny models.
     shutil.copytree(parts["vision"], tmp_path / "facebook" / "dinov2-small")

@@ -142,6 +142,7 @@ def shrunk(folder):
 
 
 @pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"internvl2_5", "fashion_mnist", "fashion_scaling"}))
+@pytest.mark.slow
 def test_a_recipe_trains_by_its_name_when_shrunk(tmp_path, monkeypatch, tiny, name):
     serve(monkeypatch, tiny)
     command("train", name, *shrunk(tmp_path))

@@ -36,6 +36,7 @@ def test_one_rank_needs_no_process_group():
     check_collectives(DistributedContext(torch.device("cpu")))
 
 
+@pytest.mark.slow
 def test_two_ranks_agree():
     from tests.launching import ROOT, free_port, started  # The ranks do without these imports.
 

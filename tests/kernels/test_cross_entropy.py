@@ -57,6 +57,7 @@ def test_the_torch_version(dtype):
     check_against_the_formula(torch_cross_entropy, "cpu", dtype)
 
 
+@pytest.mark.slow
 def test_the_kernel_under_the_interpreter():
     subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True, timeout=300)
 

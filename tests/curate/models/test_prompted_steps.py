@@ -220,6 +220,7 @@ def test_a_failing_server_stops_the_run_and_loses_no_reply(tmp_path):
         curated(tmp_path, rows, [step | {"url": f"http://127.0.0.1:{free_port()}/v1"}])
 
 
+@pytest.mark.slow
 def test_a_new_caption_is_taken_only_if_it_fits(tmp_path, monkeypatch):
     """A picture's width says what the server replies, and a caption's first word how well it fits."""
     monkeypatch.setenv("OPENAI_API_KEY", "Good")

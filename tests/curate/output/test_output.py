@@ -42,6 +42,7 @@ def first_json_member(tar_path):
 
 @pytest.mark.parametrize("store", CONTAINERS)
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_any_source_trains_as_before_or_as_it_was_rewritten(tmp_path, shape, store):
     rows = [*REFERENCE_ROWS[:2], row("?", LOOP, image="a.png"), *REFERENCE_ROWS[2:]]
     source = {"root": str(IMAGES), "annotation": str(tmp_path / store(tmp_path, list(map(shape, rows))))}
@@ -120,6 +121,7 @@ def test_tars_and_tables_keep_their_other_members_and_columns(tmp_path):
 
 @pytest.mark.parametrize("is_remote", [False, True])
 @pytest.mark.parametrize("folders", [["a b"], ["a b", "c"]])
+@pytest.mark.slow
 def test_paths_still_lead_to_their_files(tmp_path, is_remote, folders):
     for number, name in enumerate(folders):
         folder = tmp_path / name

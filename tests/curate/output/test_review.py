@@ -57,6 +57,7 @@ def was_kept_in_review(kept_row):
     return any("kept in review" in event.get("note", "") for event in kept_row["curation"])
 
 
+@pytest.mark.slow
 def test_what_a_person_marks_is_applied_by_the_next_run(tmp_path, page):
     image = saved(tmp_path, "a.png", photo(0))
     smaller = saved(tmp_path, "b.jpg", photo(0).resize((72, 48)))

@@ -8,6 +8,8 @@ import sys
 from itertools import count
 from unittest.mock import patch
 
+import pytest
+
 from tests.builders import row, write_source
 from tests.curate.curating import LOOP, kept, photo, prose, rejected, results, run, saved, write_curation
 from tests.launching import ROOT, launch, started
@@ -124,6 +126,7 @@ def test_a_stop_at_any_rename_loses_nothing(tmp_path):
     assert 12 < stop < 98
 
 
+@pytest.mark.slow
 def test_any_workers_ranks_and_kills_give_the_same_files(tmp_path):
     distinct_answers = 1100
 

@@ -147,6 +147,7 @@ def test_workers_give_the_same_index_and_pass_a_refusal_on(tmp_path, monkeypatch
         prepare(tmp_path / "wrong", source | {"root": "nowhere"})
 
 
+@pytest.mark.slow
 def test_ranks_share_the_indexing(tmp_path):
     for number in range(5):
         write_source(tmp_path / f"{number}.jsonl", numbered_rows(number + 1, "a.png"))

@@ -73,6 +73,7 @@ def test_a_source_repeats_nothing_across_phases_before_it_has_given_all(tmp_path
 
 
 @pytest.mark.parametrize("length", ["epochs=1.5", "max_steps=30"])
+@pytest.mark.slow
 def test_workers_write_the_same_plan(tmp_path, sources, monkeypatch, length):
     monkeypatch.setattr(planner, "SAMPLES_PER_SEGMENT", 150)
     plans = []

@@ -64,6 +64,7 @@ def test_formats_may_change_from_row_to_row_and_containers_from_file_to_file(tmp
 
 @pytest.mark.parametrize("has_ranges", [True, False])
 @pytest.mark.parametrize("container", [in_jsonl, in_json_array, in_gzip, in_parquet, in_tars])
+@pytest.mark.slow
 def test_every_container_over_http(tmp_path, folder, expected, container, has_ranges):
     name = container(folder, list(map(as_internvl, REFERENCE_ROWS))).replace("*", "{2,10}")
     with serving(tmp_path, has_ranges) as server:

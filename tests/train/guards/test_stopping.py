@@ -104,7 +104,7 @@ def test_a_stop_during_validation_loses_no_metrics(tmp_path, steps):
 )
 def test_a_request_that_one_rank_gets_stops_all(tmp_path, alone, engine, action, override, reason):
     runs = [[alone[0], f"output_dir={tmp_path}", *ENGINES[engine], override]]
-    result = launch_runs("torchrun", runs, [fault(action, 3, slot=1)], check=False)
+    result = launch_runs("forked", runs, [fault(action, 3, slot=1)], check=False)
     assert (result.returncode == 0) == (action != "SIGTERM")
     assert "Error on rank" not in result.stderr
     assert_stopped_and_resumes(tmp_path, alone, result.stdout, reason)

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import signal
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import FrozenInstanceError, asdict
 
@@ -14,6 +15,7 @@ from transformers.utils import logging as transformers_logging
 
 from internvl_train import __version__, api
 from internvl_train.distributed.workers import available_cores
+from internvl_train.train import engine_startup
 from tests.builders import (
     REFERENCE,
     REFERENCE_ROWS,
@@ -390,3 +392,27 @@ def test_a_run_with_workers_validates_stops_resumes_and_answers(tmp_path, capsys
     assert result.stages[0].metrics["validation_loss"] > 0
     answers = api.evaluate(result.model, {"held": REFERENCE_SOURCE}, max_new_tokens=2)
     assert len(answers.predictions) == len(REFERENCE_ROWS)
+
+
+@pytest.mark.parametrize("ending", [api.Stopped, api.UserError])
+def test_a_run_that_ends_early_frees_its_model_even_while_the_error_is_kept(tmp_path, monkeypatch, ending):
+    """A notebook keeps its last error. On a GPU, the next call would find the memory taken."""
+    build, tensors = engine_startup.build_engine, []
+
+    def watch(*arguments):
+        engine = build(*arguments)
+        tensors.extend(map(weakref.ref, engine.module.parameters()))
+        tensors.extend(weakref.ref(master.grad) for master in engine.optimizer.param_groups[0]["params"])
+        return engine
+
+    def end_early(report):
+        if ending is api.UserError:
+            raise api.UserError("planted")
+        (tmp_path / "run" / "STOP").touch()
+
+    monkeypatch.setattr(engine_startup, "build_engine", watch)
+    with pytest.raises(ending) as kept_error:
+        api.train(write_short_config(tmp_path), on_step=end_early)
+    assert kept_error.tb is not None
+    assert tensors
+    assert sum(tensor() is not None for tensor in tensors) == 0

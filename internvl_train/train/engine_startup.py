@@ -1,5 +1,8 @@
 """This gets an engine ready for the first step: it loads the weights, tries the heaviest pack, and resumes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
 from internvl_train.config.recipe import Optimization
 from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.random_packs import random_pack
@@ -7,6 +10,7 @@ from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.data.tables import Table
 from internvl_train.distributed.context import DistributedContext
+from internvl_train.errors import Stopped
 from internvl_train.train.checkpoints.reading import Checkpoint, load_checkpoint
 from internvl_train.train.engines import Engine, build_engine
 from internvl_train.train.guards.memory_trial import trial_passes, try_passes
@@ -18,7 +22,8 @@ from internvl_train.train.run_folder import Run
 from internvl_train.wording import counted
 
 
-def start_engine(
+@contextmanager
+def running_engine(
     run: Run,
     objective: Objective,
     memory_plan: MemoryPlan,
@@ -26,8 +31,8 @@ def start_engine(
     checkpoint: Checkpoint | None,
     distributed: DistributedContext,
     stalls: StallWatch,
-) -> Engine:
-    """Return an engine that holds the starting weights, or the checkpoint's state if there is one."""
+) -> Iterator[Engine]:
+    """Yield an engine that holds the starting weights, or the checkpoint's state if there is one. Then close it."""
     config = run.config
     layout = memory_plan.layout
     has_checkpoint = checkpoint is not None
@@ -36,22 +41,36 @@ def start_engine(
     with explaining_out_of_memory("while loading the model", config, layout, has_checkpoint):
         weight_decay = Optimization.of(config.train).weight_decay
         engine = build_engine(layout, objective, distributed, weight_decay, config.train.max_grad_norm)
-    distributed.barrier()  # Some nodes read more slowly than others, which is no stall.
+    with _closing_if_safe(engine, distributed):
+        distributed.barrier()  # Some nodes read more slowly than others, which is no stall.
 
-    # The trial comes before the checkpoint, as it changes nothing only while Adam's moments are zero.
-    step, slot = reader.plan.step_and_slot_of(run.heaviest_pack)
-    entries = reader.plan.pack_entries(step, slot)
-    size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), 'tile')}"
-    distributed.print_on_main(f"  Trying the heaviest pack: {size}.")
-    stalls.begin("trying the heaviest pack.")
-    with explaining_out_of_memory(f"on the heaviest pack, of {size}", config, layout, has_checkpoint):
-        _try_pack(engine, entries, memory_plan, reader, distributed)
+        # The trial comes before the checkpoint, as it changes nothing only while Adam's moments are zero.
+        step, slot = reader.plan.step_and_slot_of(run.heaviest_pack)
+        entries = reader.plan.pack_entries(step, slot)
+        size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), 'tile')}"
+        distributed.print_on_main(f"  Trying the heaviest pack: {size}.")
+        stalls.begin("trying the heaviest pack.")
+        with explaining_out_of_memory(f"on the heaviest pack, of {size}", config, layout, has_checkpoint):
+            _try_pack(engine, entries, memory_plan, reader, distributed)
 
-    stalls.begin("reading the checkpoint.", may_be_slow=True)
-    if checkpoint:
-        load_checkpoint(checkpoint, objective.model.weights.shapes, engine)
-    distributed.barrier()
-    return engine
+        stalls.begin("reading the checkpoint.", may_be_slow=True)
+        if checkpoint:
+            load_checkpoint(checkpoint, objective.model.weights.shapes, engine)
+        distributed.barrier()
+        yield engine
+
+
+@contextmanager
+def _closing_if_safe(engine: Engine, distributed: DistributedContext) -> Iterator[None]:
+    """Close the engine at the end, except after a failure among several ranks: it might wait for the others."""
+    try:
+        yield
+    except BaseException as error:
+        if distributed.world_size == 1 or isinstance(error, Stopped):
+            with suppress(Exception):  # An engine that failed halfway may not close, and the first error is the cause.
+                engine.close()
+        raise
+    engine.close()
 
 
 def _try_pack(

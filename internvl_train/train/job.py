@@ -2,15 +2,16 @@
 
 import gc
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from internvl_train.config import ModelConfig, Stage
 from internvl_train.distributed.context import DistributedContext, join_ranks
 from internvl_train.distributed.devices import resolve_precision
-from internvl_train.errors import UserError
+from internvl_train.errors import Stopped, UserError
 from internvl_train.io.locks import lock_folder
 from internvl_train.model.blueprint import Blueprint, read_blueprint
 from internvl_train.train.guards import Guards
@@ -37,9 +38,25 @@ def train(stages: Sequence[Stage], on_step: OnStep | None = None, owns_process: 
             for stage in stages[1:]:
                 _check_data(stage, distributed)
             for stage in stages:
-                _train_stage(stage, distributed, stop_requests, failures, on_step, is_last_stage=stage is stages[-1])
-                # Engines and hooks form cycles, which would keep this stage's model on the GPU beside the next one's.
-                gc.collect()
+                is_last_stage = stage is stages[-1]
+                with _freeing_the_model():
+                    _train_stage(stage, distributed, stop_requests, failures, on_step, is_last_stage)
+
+
+@contextmanager
+def _freeing_the_model() -> Iterator[None]:
+    """Wrap a stage, so that its model does not stay on the GPU beside that of the next stage or the next call."""
+    try:
+        yield
+    except (Stopped, UserError) as error:
+        # A notebook keeps its last error, and with it the variables of every frame. These two need no debugger.
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
+    finally:
+        gc.collect()  # Engines and hooks form cycles.
 
 
 def _check_data(stage: Stage, distributed: DistributedContext) -> None:

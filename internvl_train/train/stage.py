@@ -26,7 +26,7 @@ from internvl_train.model.prepare import prepare_model
 from internvl_train.model.weight_map import Shapes, WeightMap, stored_shapes
 from internvl_train.train.announcement import describe_stage
 from internvl_train.train.checkpoints.writing import CheckpointWriter
-from internvl_train.train.engine_startup import start_engine
+from internvl_train.train.engine_startup import running_engine
 from internvl_train.train.engines import Engine, EngineLayout
 from internvl_train.train.engines.layout_choice import choose_layout, detect_hardware
 from internvl_train.train.final_model import FinalModel
@@ -85,8 +85,11 @@ class StageTrainer:
             # 4. Rewind the logs, plan the validation, and load the weights and the checkpoint.
             self._start_logs(start)
             validation = self._plan_validation()
-            engine = start_engine(
-                self.run, objective, memory_plan, loader.reader, start.checkpoint, self.distributed, self.guards.stalls
+            stalls = self.guards.stalls
+            engine = cleanup.enter_context(
+                running_engine(
+                    self.run, objective, memory_plan, loader.reader, start.checkpoint, self.distributed, stalls
+                )
             )
 
             # 5. Take the steps.
@@ -101,7 +104,6 @@ class StageTrainer:
 
             # 6. Save the model.
             self._save_model(vlm, shapes_without_adapters, weight_map, engine, layout)
-            engine.close()  # A failure skips this, as it may wait for a device that waits for other ranks.
             self._stop_if_asked(is_last_stage)
 
     @cached_property

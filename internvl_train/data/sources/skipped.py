@@ -22,7 +22,7 @@ _FIXES = {
     RowFault.DAMAGED_FILE: "The files may be from a download that did not finish.",
     RowFault.NOT_DOWNLOADED: "Download the images first, as img2dataset does, and name only its `*.tar` files.",
     RowFault.INVALID_JSON: "Save the file in UTF-8, as one JSON array or with one whole row on each line.",
-    RowFault.UNKNOWN_FORMAT: "Rename the keys to those of a known shape, such as `messages`, or `image` and `caption`.",
+    RowFault.UNKNOWN_FORMAT: "Rename the keys to those of a known format: `messages`, or `image` and `caption`.",
     RowFault.WRAPPED_ROWS: "If the rows are a list under that key, save the list alone.",
     RowFault.CAPTION_WITHOUT_IMAGE: "Give each row an `image`. For plain text, write `texts` with a list of one text.",
     RowFault.UNPAIRED_TAR_MEMBER: (

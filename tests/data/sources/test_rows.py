@@ -235,7 +235,7 @@ def test_no_json_value_in_any_field_gives_anything_but_a_sample_or_a_reason(seed
 def test_a_new_format_needs_only_an_entry_in_the_table(monkeypatch):
     consumed = {"instruction": "What is <image>?", "output": "A cat.", "image": "a.png", "system": "Be brief."}
     notes = {"id": 7, "caption": "Only a note."}
-    with pytest.raises(BadSample, match="no known shape"):
+    with pytest.raises(BadSample, match="no known format"):
         parse(consumed)
 
     instruction_format = formats.RowFormat(

@@ -228,7 +228,7 @@ def _unknown_format_error(row: Row) -> BadSample:
     if row.members:
         return BadSample(f"{next(iter(row.members))} has no caption beside it", RowFault.UNPAIRED_TAR_MEMBER)
     fault = RowFault.WRAPPED_ROWS if len(row.fields) == 1 else RowFault.UNKNOWN_FORMAT
-    return BadSample(f"no known shape: the row has the keys {', '.join(map(str, row.fields)):.200}", fault)
+    return BadSample(f"no known format: the row has the keys {', '.join(map(str, row.fields)):.200}", fault)
 
 
 def _caption_without_image_error(row: Row) -> BadSample:

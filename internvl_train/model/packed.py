@@ -1,7 +1,8 @@
 """The model's forward pass in training turns one pack into the hidden states that predict its targets.
 
 In comes a `Pack` (`data/loader/pack.py`): several samples end to end, without padding, as token ids and uint8 image
-tiles. The ViT and the projector turn the tiles into embeddings, which replace those of the image placeholder tokens.
+tiles. The ViT gives a vector for each patch of a tile. The projector joins each 2 x 2 of those (pixel shuffle), and
+maps them to the LLM's width with an MLP. These replace the embeddings of the `<IMG_CONTEXT>` placeholder tokens.
 The LLM then runs on all samples at once, and attention never crosses from one sample to another.
 
 Out goes one hidden state for each supervised token. No logits are made here, as they would be [tokens, vocabulary].

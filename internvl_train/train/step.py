@@ -10,7 +10,7 @@ sample's n, so every rank knows the whole step's denominator before it loads any
 by that same number, and the gradients are then summed, not averaged, over packs and ranks. The update is therefore the
 same however the samples are spread over packs and ranks.
 
-Read `objectives/supervised.py` next for the loss sum, and then `engines/ddp.py` for the gradient sum and the update.
+Next: `model/packed.py` has the forward pass, `objectives/supervised.py` the loss sum, and `engines/ddp.py` the update.
 """
 
 from typing import NamedTuple
@@ -54,7 +54,8 @@ def train_step(
 
     rescale = 1.0
     if metrics.skipped and metrics.samples:
-        # Samples that failed to load were in the planned denominator, and must leave it.
+        # Samples that failed to load were in the planned denominator, and must leave it. `loaded_weight` is the same
+        # sum of weights over only the samples that did load, on all ranks.
         rescale = denominator / metrics.loaded_weight
     grad_norm = engine.step(rescale)
     return StepResult(metrics, grad_norm)

@@ -29,7 +29,7 @@ from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.containers.record import checksum_substitute
 from internvl_train.data.sources.files import SourceFile, list_files
-from internvl_train.data.sources.rows.formats import format_names
+from internvl_train.data.sources.rows.formats import format_signatures
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.errors import BadSample, RowFault
@@ -102,7 +102,7 @@ def _list_parts(
             source.system_prompt,
             source.category,
             is_test,
-            format_names(),
+            format_signatures(),
         )
         # The same file may be listed twice, and two workers must not share a folder.
         times_listed = Counter[str]()

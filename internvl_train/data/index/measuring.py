@@ -71,7 +71,10 @@ class Measurements(NamedTuple):
 
 
 def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
-    """Tokenize the sample, and read the sizes of its images and videos. Raise `BadSample` if it is unusable."""
+    """Tokenize the sample, and read the sizes of its images and videos. Raise `BadSample` if it is unusable.
+
+    A size comes from the file's header. No pixel is decoded, so an image that is cut short fails only in the loader.
+    """
     media = sample.media
     image_sizes = [image_size(part) for part in media if isinstance(part, MediaFile)]
     frames, is_timed = measure_videos([part for part in media if isinstance(part, Video)])

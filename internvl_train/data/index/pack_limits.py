@@ -4,6 +4,9 @@ In come records of the index (see `measuring.py`). They hold each sample's image
 of tokens, images and videos, taken at the end of each answer of a chat, or around each image of a document.
 Out go *entries* (see `entries.py`): the integers that say how a sample trains. No row or image is read here.
 
+An image's size decides its tiles: the grid of at most `max_tiles` whose shape is nearest to its own, and a thumbnail
+if that grid has several. A sample's tokens are those of its text, plus a fixed number a tile (256 at 448 pixels).
+
 A sample that is over `data.pack_tokens` or `data.pack_tiles` is made to fit like this:
 
 1. It is *shrunk*: it gets fewer tiles and frames, down to its smallest size, with one for each image and each video.

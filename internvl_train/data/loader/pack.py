@@ -49,6 +49,7 @@ def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin:
     # A sample's first token is never supervised, so the position before a target is in the same sample.
     predicting_positions = target_positions - 1
     entries = np.array([sample.entry for sample in samples], ENTRY)
+    # Each of a sample's n targets has the same weight: 1 / sqrt(n) by default, or else 1 or 1 / n.
     weights = token_weights(entries, pack_format.loss_average).repeat(entries["supervised"])
 
     run_positions, shared_prefix_index = find_positions_to_run(lengths, ids, image_positions, predicting_positions)

@@ -5,6 +5,10 @@ sample, its row and the integers that say how much of it trains. Out goes the pa
 several *passes* if it is too large to run at once.
 
 A pack, with every random choice made for it, is a function of its step and slot. So a reader holds no state.
+Of a step's packs, rank r loads the slots r, r + world size, and so on. A slot past the last pack gives a blank one.
+
+A sample that fails to load is left out of its pack, and nothing replaces it. The step corrects its loss for that, and
+the loop lists the row in skipped.jsonl. The run stops if a source loses too many (`sources/skipped.py`).
 
 Next: `rendering.py` turns each sample into token ids and tiles.
 """

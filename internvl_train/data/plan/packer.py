@@ -7,7 +7,7 @@ A step lasts as long as its costliest pack, so the budget is in compute where th
 simply the token limit again. There are two methods: `_best_fit` is the usual one, and `_fill_in_proportion` takes over
 where it does better on the first samples.
 
-Next: `planner.py` stores the packs, and `loader/reader.py` loads them during training.
+Next: `loader/reader.py` loads the stored packs during training.
 """
 
 from bisect import bisect_left, insort

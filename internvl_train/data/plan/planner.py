@@ -3,8 +3,9 @@
 In come the sources' *entries* (from `index/pack_limits.py`): each sample's row, tokens and tiles, as integers.
 Out goes the plan, a folder that holds those entries in training order, with the bounds of packs and steps.
 
-A `Mixture` gives the order of an epoch's samples. That order is cut into *segments*, which are packed independently,
-on all cores, and written one after the other. Each *phase* of a curriculum has a mixture of its own.
+A `Mixture` gives the order of an epoch's samples: each source is shuffled from the seed, and the sources take turns.
+That order is cut into *segments*, which are packed independently, on all cores. The `PlanWriter` appends their packs,
+and ends a step after every `packs_per_step` of them. Each *phase* of a curriculum has a mixture of its own.
 
 Next: `packer.py` groups a segment's samples into packs.
 """

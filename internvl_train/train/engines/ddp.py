@@ -9,7 +9,7 @@ In comes each pass's loss, from `train/step.py`. Out go the updated weights, and
 
 torch's DistributedDataParallel is not used, because it would sum and reduce the gradients of bf16 weights in bf16.
 
-Read `gradient_sums.py` next for the first two, and `train/optimizer.py` for the third.
+A sample's path ends here. The details of the first two are in `gradient_sums.py`, and of the third in `optimizer.py`.
 """
 
 from collections.abc import Callable, Iterator

@@ -12,7 +12,7 @@ The loader has put these weights in `pack.weights` (see `data/plan/loss_weights.
 divides it by the denominator, which is the total weight of all samples of the step, on all ranks. The quotients of all
 packs add up to the step's mean loss, which is why gradients are summed over ranks, and not averaged.
 
-Read `model/packed.py` next for the forward pass, or `train/engines/ddp.py` for what becomes of the gradient.
+Next: `train/engines/ddp.py` shows what becomes of the gradient.
 """
 
 from typing import NamedTuple

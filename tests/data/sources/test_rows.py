@@ -266,3 +266,21 @@ def test_a_windows_path_and_bare_base64():
 
 def test_notes_about_images_leave_a_text_row_alone():
     assert parse(row("?", "x") | {"id": "7.png", "image_count": 0, "video_title": "Cats"}) == parse(row("?", "x"))
+
+
+def test_a_formats_own_keys_mean_nothing_in_rows_of_other_formats(monkeypatch):
+    new_format = formats.RowFormat(
+        name="ask",
+        keys=("ask", "reply"),
+        image_keys=("picture",),
+        matches=lambda fields: bool(fields.get("ask")),
+        read=lambda fields, attachments, source: read_exchange(fields["ask"], fields.get("reply")),
+    )
+    monkeypatch.setattr(formats, "ROW_FORMATS", (new_format, *formats.ROW_FORMATS))
+    fields = {"picture": "a.png", "ask": "What?", "reply": "A cat."}
+    assert parse(fields) == parse(messages("What?", "A cat.", images=["a.png"]))
+    assert formats.other_fields(fields) == {}
+
+    notes = {"picture": "none", "reply": "by mail"}
+    assert parse(messages("What?", "A cat.") | notes).images == []
+    assert formats.other_fields(messages("What?", "A cat.") | notes) == notes

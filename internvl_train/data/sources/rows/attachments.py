@@ -44,14 +44,16 @@ def not_downloaded_error(url: str) -> BadSample:
 class Attachments:
     """Turns a row's paths, bytes, base64 and tar members into the images and videos of a sample."""
 
-    def __init__(self, row: Row, root: str) -> None:
+    def __init__(self, row: Row, root: str, image_keys: tuple[str, ...] = ()) -> None:
+        """`image_keys` are those of the row's own format. They come before the ones that all formats share."""
+        self._image_keys = image_keys + IMAGE_KEYS
         self._fields = row.fields
         self._members = row.members
         self._root = root
 
     def listed(self) -> list[MediaFile | Video]:
-        """Return the images under `IMAGE_KEYS`, followed by the videos under `VIDEO_KEYS`."""
-        media: list[MediaFile | Video] = [self.image(value) for value in self._values_under(IMAGE_KEYS)]
+        """Return the images under the image keys, followed by the videos under `VIDEO_KEYS`."""
+        media: list[MediaFile | Video] = [self.image(value) for value in self._values_under(self._image_keys)]
         videos = self._values_under(VIDEO_KEYS)
         if videos and all(_has_suffix(value, FRAME_SUFFIXES) for value in videos):
             videos = [videos]  # They are the frames of one video.
@@ -128,7 +130,7 @@ class Attachments:
                 return name
         # Converted sets keep the path that a row's only file had before it was packed as `KEY.jpg`.
         candidates = self._members_ending_in(suffixes)
-        if len(candidates) != 1 or len(self._values_under(IMAGE_KEYS + VIDEO_KEYS)) != 1:
+        if len(candidates) != 1 or len(self._values_under(self._image_keys + VIDEO_KEYS)) != 1:
             return None
         base_name = candidates[0].rpartition("/")[2]
         return candidates[0] if base_name.count(".") == 1 else None

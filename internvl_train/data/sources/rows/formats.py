@@ -1,7 +1,7 @@
 """Recognises the format of a row, and parses the row into a `Sample`.
 
 In comes a `Row`, which is one JSON object as a container such as `containers/jsonl.py` has read it. Out goes a
-`Sample`, or a `BadSample` is raised with the reason. The next file is `sources/sample.py`, which defines a sample.
+`Sample`, which is turns of texts and images (`sources/sample.py`), or a `BadSample` is raised with the reason.
 
 To add a format, write a reader in this file and add an entry to `ROW_FORMATS`, above `CAPTION`:
 
@@ -11,12 +11,16 @@ To add a format, write a reader in this file and add an entry to `ROW_FORMATS`, 
     RowFormat(
         name="instruction",
         keys=("instruction", "output"),
+        image_keys=("photo",),  # Only if its images are not under `image` or `images`.
         matches=lambda fields: bool(fields.get("instruction")),
         read=_read_instruction,
     ),
 
-That is all. `parse_row` attaches the row's images, videos and system prompt, and `shard` and `curate` can write the
-row. A new entry has the sources indexed again. After a change to a reader, raise `CACHE_VERSION` in `io/cache.py`.
+`parse_row` attaches the row's images, videos and system prompt, and `shard` and `curate` can write the row. A change
+to a format's name or keys has the sources indexed again. After a change to a reader alone, delete the cache while you
+try it out, and raise `CACHE_VERSION` in `io/cache.py` for a release.
+
+Next: `index/tokenizing.py` turns the sample into token ids.
 """
 
 from collections.abc import Callable
@@ -43,7 +47,7 @@ class RowFormat:
     """A row format is one way to lay out a sample as a JSON object."""
 
     name: str
-    # These keys hold the text. They are left out of every row that is written again, since its sample replaces them.
+    # The reader uses these keys. A row of this format that is written again lacks them, as its sample replaces them.
     keys: tuple[str, ...]
     # This says whether a row has the format. Test values, not keys: in Parquet, every row has every column.
     matches: Callable[[Fields], bool]
@@ -51,8 +55,8 @@ class RowFormat:
     read: Callable[[Fields, Attachments, Source], list[Message]]
     # A document's reader places the images itself. A chat's images and videos are placed for it.
     is_document: bool = False
-    # These keys name images in a way that only this format has. They are consumed like `keys`.
-    media_keys: tuple[str, ...] = ()
+    # A chat of this format may have its images under these keys, beside `image`, `images` and the other usual ones.
+    image_keys: tuple[str, ...] = ()
 
 
 def _read_conversations(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
@@ -121,8 +125,7 @@ ROW_FORMATS: tuple[RowFormat, ...] = (
     ),
     RowFormat(
         name="MMC4 document",
-        keys=("text_list",),
-        media_keys=("image_info",),
+        keys=("text_list", "image_info"),
         matches=lambda fields: bool(fields.get("text_list")),
         read=_read_mmc4,
         is_document=True,
@@ -152,9 +155,9 @@ def find_format(fields: Fields) -> RowFormat | None:
     return None
 
 
-def format_names() -> list[str]:
-    """Return the formats' names, for the key of anything that is cached from parsed rows."""
-    return [row_format.name for row_format in ROW_FORMATS]
+def format_signatures() -> list[tuple[str, ...]]:
+    """Return the formats' names and keys, for the key of anything that is cached from parsed rows."""
+    return [(row_format.name, *row_format.keys, *row_format.image_keys) for row_format in ROW_FORMATS]
 
 
 def parse_row(row: Row | BadSample, source: Source, root: str, needs_answer: bool = True) -> Sample:
@@ -170,8 +173,8 @@ def parse_row(row: Row | BadSample, source: Source, root: str, needs_answer: boo
     if fields.get("audio") or fields.get("audios"):
         raise BadSample("the row has audio, which the model would not hear")
 
-    attachments = Attachments(row, root)
     row_format = find_format(fields)
+    attachments = Attachments(row, root, row_format.image_keys if row_format else ())
     if row_format is None:
         attachments.listed()  # As in a chat, a fault in the row's images or videos is the one to report.
         raise _unknown_format_error(row)
@@ -244,20 +247,23 @@ def known_keys() -> set[str]:
     """Return the keys that some format consumes, and those that all formats share."""
     keys = {*IMAGE_KEYS, *VIDEO_KEYS, "system"}
     for row_format in ROW_FORMATS:
-        keys.update(row_format.keys, row_format.media_keys)
+        keys.update(row_format.keys, row_format.image_keys)
     return keys
 
 
 def other_fields(fields: Fields) -> Fields:
     """Return the fields whose meaning is not in the row's sample, so that a row that is written again can keep them.
 
-    They are those with unknown keys, and the known ones that are only notes in this row, such as a chat's `caption`,
-    or a `file_name` beside an `image`.
+    They are those with unknown keys, and the known ones that are only notes in this row: a chat's `caption`, a
+    `file_name` beside an `image`, or any key of another format. Empty fields with known keys are left out.
     """
-    note_keys = _caption_keys_in(fields)
-    if find_format(fields) is CAPTION:
-        note_keys = note_keys[1:]
+    row_format = find_format(fields)
+    used_keys = {*IMAGE_KEYS, *VIDEO_KEYS, "system"}
+    if row_format is CAPTION:
+        used_keys.add(_caption_keys_in(fields)[0])
+    elif row_format:
+        used_keys.update(row_format.keys, row_format.image_keys)
     if fields.get("image") or fields.get("images"):
-        note_keys.append("file_name")
-    consumed_keys = known_keys() - {key for key in note_keys if fields.get(key)}
-    return {key: value for key, value in fields.items() if key not in consumed_keys}
+        used_keys.remove("file_name")
+    left_out = used_keys | {key for key in known_keys() if not fields.get(key)}
+    return {key: value for key, value in fields.items() if key not in left_out}

@@ -281,6 +281,9 @@ def test_a_formats_own_keys_mean_nothing_in_rows_of_other_formats(monkeypatch):
     assert parse(fields) == parse(messages("What?", "A cat.", images=["a.png"]))
     assert formats.other_fields(fields) == {}
 
-    notes = {"picture": "none", "reply": "by mail"}
+    with pytest.raises(BadSample, match="no known format: the row has the keys reply, id"):
+        parse({"reply": "A cat.", "id": 1})
+
+    notes = {"picture": "none", "reply": 0}
     assert parse(messages("What?", "A cat.") | notes).images == []
     assert formats.other_fields(messages("What?", "A cat.") | notes) == notes

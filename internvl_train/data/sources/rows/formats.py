@@ -6,13 +6,13 @@ In comes a `Row`, which is one JSON object as a container such as `containers/js
 To add a format, write a reader in this file and add an entry to `ROW_FORMATS`, above `CAPTION`:
 
     def _read_instruction(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-        return read_exchange(fields["instruction"], fields.get("output"))
+        return read_exchange(fields["instruction"], fields["output"])
 
     RowFormat(
         name="instruction",
         keys=("instruction", "output"),
         image_keys=("photo",),  # Only if its images are not under `image` or `images`.
-        matches=lambda fields: bool(fields.get("instruction")),
+        matches=lambda fields: bool(fields.get("instruction") and fields.get("output")),
         read=_read_instruction,
     ),
 
@@ -50,6 +50,7 @@ class RowFormat:
     # The reader uses these keys. A row of this format that is written again lacks them, as its sample replaces them.
     keys: tuple[str, ...]
     # This says whether a row has the format. Test values, not keys: in Parquet, every row has every column.
+    # Test all that the reader needs, as a row of a later format may have one of the keys as a note.
     matches: Callable[[Fields], bool]
     # This returns the row's messages, or raises `BadSample`. A document is a single message.
     read: Callable[[Fields, Attachments, Source], list[Message]]
@@ -224,9 +225,15 @@ def _refuse_if_too_long(turns: tuple[Turn, ...]) -> None:
         raise BadSample(f"the row is over {MAX_CHARACTERS:,} characters or {MAX_MEDIA:,} images and videos")
 
 
+def _is_empty(value: Any) -> bool:
+    """Tell a missing value from one that is only false, such as a label of 0."""
+    return value in (None, "", [], {})
+
+
 def _unknown_format_error(row: Row) -> BadSample:
     """Return the likeliest reason why no format matches the row."""
-    if any(key in row.fields for row_format in ROW_FORMATS for key in row_format.keys):
+    values = [row.fields[key] for row_format in ROW_FORMATS for key in row_format.keys if key in row.fields]
+    if values and all(map(_is_empty, values)):
         return BadSample("no answer to learn from: the row's text is empty")
     if row.members:
         return BadSample(f"{next(iter(row.members))} has no caption beside it", RowFault.UNPAIRED_TAR_MEMBER)
@@ -265,5 +272,5 @@ def other_fields(fields: Fields) -> Fields:
         used_keys.update(row_format.keys, row_format.image_keys)
     if fields.get("image") or fields.get("images"):
         used_keys.remove("file_name")
-    left_out = used_keys | {key for key in known_keys() if not fields.get(key)}
+    left_out = used_keys | {key for key in known_keys() if _is_empty(fields.get(key))}
     return {key: value for key, value in fields.items() if key not in left_out}

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from internvl_train.config.error_messages import closest_match
 from internvl_train.errors import UserError
+from internvl_train.io.urls import natural_order
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout has them beside it.
@@ -13,7 +14,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 def shipped_configs() -> dict[str, Path]:
     """Return the shipped configs by name. Shorter names come first, which puts `8b` before `26b`."""
-    paths = sorted(_FOLDER.glob("*.yaml"), key=lambda path: (len(path.stem), path.stem))
+    paths = sorted(_FOLDER.glob("*.yaml"), key=lambda path: natural_order(path.stem))
     return {path.stem: path for path in paths}
 
 

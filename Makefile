@@ -14,8 +14,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/internvl-train demo
 
+# The variable spares each process that compiles a trial build for every kind of vector instruction.
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m "not tutorial"
+	TORCHINDUCTOR_VEC_ISA_OK=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not tutorial"
 
 # The parts, and whole runs against the golden curves and the stored formats.
 QUICK_TESTS := $(addprefix tests/,config io distributed kernels model data curate infer/test_metrics.py test_docs.py \

@@ -1,4 +1,6 @@
 import gc
+import os
+import sys
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -11,9 +13,17 @@ from tests import builders, faulty
 
 use_expandable_gpu_memory()
 torch.set_num_threads(1)
+if sys.platform == "linux":
+    # Several ranks share each core. With this, their threads do not preempt one another at every message.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 if torch.cuda.is_available() and find_spec("deepspeed"):
     # It settles on a device when first imported, which transformers may do in a test that hides the GPU.
     import_module("deepspeed")
+
+
+def pytest_collection_modifyitems(items):
+    """Run the long files first, so that neither worker is left with one at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/train/"))
 
 
 def pytest_collection_finish():

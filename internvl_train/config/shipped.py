@@ -13,7 +13,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def shipped_configs() -> dict[str, Path]:
-    """Return the shipped configs by name. Shorter names come first, which puts `8b` before `26b`."""
+    """Return the shipped configs by name. They are in natural order, with `8b` before `26b`."""
     paths = sorted(_FOLDER.glob("*.yaml"), key=lambda path: natural_order(path.stem))
     return {path.stem: path for path in paths}
 

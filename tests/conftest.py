@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -15,7 +16,8 @@ use_expandable_gpu_memory()
 torch.set_num_threads(1)
 if sys.platform == "linux":
     # Several ranks share each core. With this, their threads do not preempt one another at every message.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with suppress(OSError):  # Some sandboxes have only the default policy.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 if torch.cuda.is_available() and find_spec("deepspeed"):
     # It settles on a device when first imported, which transformers may do in a test that hides the GPU.
     import_module("deepspeed")

@@ -15,18 +15,14 @@ functions.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import NoneType
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
-
+from internvl_train.api_arguments import check_arguments
 from internvl_train.config import ModelConfig, load_stages
 from internvl_train.config.documents import ConfigInput
-from internvl_train.config.error_messages import to_user_error
-from internvl_train.config.field_types import Name, PositiveCount, Section
 from internvl_train.config.meta import load_sources
 from internvl_train.config.overrides import Overrides
 from internvl_train.config.stages import select_stages
@@ -118,7 +114,7 @@ def train(
     `on_step` is called on rank 0 after each step. A signal, the stop file or the time limit saves a checkpoint, and
     raises `Stopped`. With `owns_process`, a stall or another rank's failure ends this process, as in the command line.
     """
-    _check_arguments("train", config=config, overrides=overrides, on_step=on_step)
+    check_arguments("train", config=config, overrides=overrides, on_step=on_step)
     stages = load_stages(config, overrides)
     allow_many_open_files()
     with importing_libraries():
@@ -145,7 +141,7 @@ def plan(
 
     `stage` limits it to the stage of that name.
     """
-    _check_arguments(
+    check_arguments(
         "plan", config=config, overrides=overrides, world_size=world_size, gpu_memory=gpu_memory, stage=stage
     )
     stages = select_stages(load_stages(config, overrides), stage)
@@ -183,7 +179,7 @@ def evaluate(
     """
     if isinstance(metrics, str) or callable(metrics):
         metrics = [metrics]
-    _check_arguments(
+    check_arguments(
         "evaluate",
         model=model,
         sources=sources,
@@ -234,7 +230,7 @@ def evaluate(
 
 def curate(config: ConfigInput, overrides: Overrides | None = None) -> CurationResult:
     """Filter and rewrite data into a meta file that trains as it is. The same call goes on where one stopped."""
-    _check_arguments("curate", config=config, overrides=overrides)
+    check_arguments("curate", config=config, overrides=overrides)
     from internvl_train.curate.run import curate as run_curation
     from internvl_train.curate.settings import load_curation
 
@@ -263,7 +259,7 @@ def export(
     `precision` defaults to the model's own. `base` is where an adapter's model is, if that has moved. `code_from` is a
     released model, whose code for `trust_remote_code` is copied into an export in the original layout.
     """
-    _check_arguments(
+    check_arguments(
         "export",
         model=model,
         output=output,
@@ -286,66 +282,3 @@ def export(
     base_name = os.fspath(base) if base else None
     code_name = os.fspath(code_from) if code_from else None
     return write_export(os.fspath(model), folder.resolve(), layout, part, precision, base_name, code_name)
-
-
-def _must_be(description: str, *classes: type) -> AfterValidator:
-    """Return a type check with one plain message. For a union, pydantic would report on each of its types."""
-
-    def check(value: object) -> object:
-        if not isinstance(value, classes):
-            raise ValueError(f"must be {description}")
-        return value
-
-    return AfterValidator(check)
-
-
-def _check_overrides(overrides: object) -> object:
-    is_list_of_texts = isinstance(overrides, Sequence) and all(isinstance(text, str) for text in overrides)
-    if not (overrides is None or isinstance(overrides, Mapping) or is_list_of_texts):
-        raise ValueError("must be a dict, or a list of KEY=VALUE")
-    return overrides
-
-
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-_OptionalPath = Annotated[Any, _must_be("a path", str, os.PathLike, NoneType)]
-_PathOrDict = Annotated[Any, _must_be("a path or a dict", str, os.PathLike, Mapping)]
-
-
-class _Arguments(Section):
-    """The types and limits of the functions' arguments. The command line's options have the same limits.
-
-    Each function passes only its own arguments, so the defaults here mean nothing.
-    """
-
-    config: _PathOrDict = None
-    sources: _PathOrDict = None
-    overrides: Annotated[Any, AfterValidator(_check_overrides)] = None
-    on_step: Callable[..., object] | None = None
-    metrics: Annotated[Any, _must_be("a list of names and functions", Iterable)] = ()
-    model: Annotated[Name, BeforeValidator(_path_as_text)] = ""
-    output: _OptionalPath = None
-    cache_dir: _OptionalPath = None
-    base: _OptionalPath = None
-    code_from: _OptionalPath = None
-    stage: str | None = None
-    seed: int = 0
-    world_size: PositiveCount = 1
-    gpu_memory: Annotated[float, Field(ge=1e-6, le=1e6)] = 80
-    votes: Annotated[int, Field(ge=1, le=1024)] = 1
-    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1
-    batch_size: PositiveCount = 1
-    max_new_tokens: PositiveCount | None = None
-    layout: Literal["transformers", "original"] = "transformers"
-    part: Literal["all", "vision", "projector"] = "all"
-    precision: Literal["bf16", "fp16", "fp32"] | None = None
-
-
-def _check_arguments(function: str, **arguments: Any) -> None:
-    """Raise a `UserError` with a line for each wrong argument, which starts with the function's name."""
-    try:
-        _Arguments.model_validate(arguments, strict=True)
-    except ValidationError as error:
-        raise to_user_error(error, lambda _: function) from None

@@ -30,6 +30,7 @@ from internvl_train.distributed.ranks import launched_world_size
 from internvl_train.errors import BadSample, Stopped, UserError
 from internvl_train.infer.metrics import Metric, Truth, metrics_by_name
 from internvl_train.infer.predictions_file import check_predictions_path, write_predictions
+from internvl_train.io.atomic import is_occupied
 from internvl_train.process_setup import allow_many_open_files, importing_libraries
 from internvl_train.report.plan_result import PlanResult, StagePlan
 
@@ -272,7 +273,7 @@ def export(
     if output is None:
         raise UserError("export: output: must be a path, not None.")
     folder = Path(output).expanduser()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if is_occupied(folder):
         raise UserError(f"{folder}: exists, and an export replaces nothing. Name a new folder.")
     if code_from and layout != "original":
         raise UserError("--code-from: only the original layout has code. Add --layout original.")

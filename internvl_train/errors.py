@@ -13,6 +13,9 @@ from internvl_train.wording import shortened
 # These signals ask a run to save and stop. Windows lacks the last two.
 STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP") if hasattr(signal, name)]
 
+# Shells give this exit status to a command that Ctrl-C ended.
+INTERRUPTED_STATUS = 130
+
 _MAX_REASON_LENGTH = 600
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

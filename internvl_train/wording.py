@@ -10,3 +10,8 @@ def counted(number: int, noun: str) -> str:
 def shortened(text: str, limit: int) -> str:
     """Cut the middle out of a long text. The end stays, since it holds a path's file name or what is wrong."""
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
+
+
+def first_line(error: Exception) -> str:
+    """Return the first line of a library's message, to quote in one of ours."""
+    return str(error).strip().splitlines()[0]

@@ -6,6 +6,7 @@ import sys
 import time
 
 from internvl_train.cli.commands import app
+from internvl_train.distributed.ranks import launched_local_rank
 from internvl_train.errors import Stopped, UserError, exit_immediately, user_message
 from internvl_train.process_setup import allow_many_open_files
 
@@ -38,6 +39,6 @@ def main() -> None:
         if not message:
             raise
         # All ranks meet the same mistake. A node's first rank reports it, and the launcher ends those that wait here.
-        if os.environ.get("LOCAL_RANK", "0") != "0":
+        if launched_local_rank() != 0:
             time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)
         sys.exit(f"Error: {message}")

@@ -21,14 +21,11 @@ from internvl_train.config import load_stages, read_meta
 from internvl_train.config.shipped import config_summary, shipped_configs
 from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_rank
-from internvl_train.errors import UserError, exit_immediately
+from internvl_train.errors import INTERRUPTED_STATUS, UserError, exit_immediately
 from internvl_train.process_setup import importing_libraries
 from internvl_train.report.plan_result import PlanResult, StepListing
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-# Shells give this exit status to a command that Ctrl-C ended.
-_INTERRUPTED_STATUS = 130
 
 
 def _print_version(is_asked: bool) -> None:
@@ -62,7 +59,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
         api.train(config, overrides, owns_process=True)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from the index and the newest checkpoint.", file=sys.stderr)
-        exit_immediately(_INTERRUPTED_STATUS)  # Python would wait for a checkpoint that is being written.
+        exit_immediately(INTERRUPTED_STATUS)  # Python would wait for a checkpoint that is being written.
 
 
 @app.command()
@@ -141,7 +138,7 @@ def curate(
         result = api.curate(config, overrides)
     except KeyboardInterrupt:
         print("\nStopped. The same command goes on from here.", file=sys.stderr)
-        exit_immediately(_INTERRUPTED_STATUS)
+        exit_immediately(INTERRUPTED_STATUS)
     if launched_rank() == 0:
         print_curation(result)
 

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from internvl_train.config.deepspeed import read_deepspeed_config
 from internvl_train.config.documents import Document
 from internvl_train.config.error_messages import closest_match, to_user_error
-from internvl_train.config.meta import SOURCE_KEY_SYNONYMS, parse_sources, read_meta
+from internvl_train.config.meta import SOURCE_KEY_SYNONYMS, parse_sources, read_meta, refuse_unknown_names
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.config.sections import Config, DataConfig, Source
 from internvl_train.config.settings import SECTIONS, Key, Setting, last_setting
@@ -111,12 +111,7 @@ def _check_curriculum(data: DataConfig, origin: str) -> None:
     starts = [phase.start for phase in data.curriculum]
     if starts != sorted(set(starts)):
         raise UserError(f"{where}: each `start` must be later than the one before it. Reorder the entries.")
-    categories = [source.category for source in data.sources.values() if source.category]
-    known_names = [*data.sources, *categories]
     for phase in data.curriculum:
-        for name in phase.weights:
-            if name not in known_names:
-                suggestion = closest_match(name, known_names, cutoff=0)
-                raise UserError(f"{where}: `{name}` is neither a source nor a category. Did you mean `{suggestion}`?")
+        refuse_unknown_names(phase.weights, data.sources, where)
         if not any(data.weight_of(name, phase) for name in data.sources):
             raise UserError(f"{where}: from {phase.start:g} on, every source has weight 0. Raise one.")

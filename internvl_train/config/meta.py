@@ -1,6 +1,6 @@
 """Reads InternVL meta files into sources by name, with their paths made absolute."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,16 @@ def parse_sources(entries: Any, origin: str, folder: Path) -> dict[str, Source]:
     if not isinstance(entries, dict) or not entries:
         raise UserError(f"{origin}: must be one meta file, or at least one source, like {_EXAMPLE}.")
     return {str(name): _parse_source(str(name), fields, origin, folder) for name, fields in entries.items()}
+
+
+def refuse_unknown_names(names: Iterable[str], sources: Mapping[str, Source], where: str) -> None:
+    """Refuse a name that is neither a source's nor a category's. `where` names the setting that holds it."""
+    categories = [source.category for source in sources.values() if source.category]
+    known_names = [*sources, *categories]
+    for name in names:
+        if name not in known_names:
+            suggestion = closest_match(name, known_names, cutoff=0)
+            raise UserError(f"{where}: `{name}` is neither a source nor a category. Did you mean `{suggestion}`?")
 
 
 def _parse_source(name: str, fields: Any, origin: str, folder: Path) -> Source:

@@ -12,6 +12,7 @@ from internvl_train.config import Source
 from internvl_train.config.documents import Document
 from internvl_train.config.error_messages import closest_match, to_user_error, unknown_key_message
 from internvl_train.config.field_types import as_list
+from internvl_train.config.meta import refuse_unknown_names
 from internvl_train.config.overrides import Override
 from internvl_train.curate.builtin_steps import BUILTIN_STEPS, DEFAULT_STEPS
 from internvl_train.curate.models.judges import Quality
@@ -41,18 +42,11 @@ def build_steps(value: Any, overrides: Sequence[Override], document: Document) -
 
 def check_source_names(step: Step, sources: dict[str, Source], document: Document) -> None:
     """Refuse a setting of the step that names a source or a category which does not exist."""
-    categories = [source.category for source in sources.values() if source.category]
-    known_names = [*sources, *categories]
     names_by_setting: dict[str, Any] = {"exempt": step.exempt, "only": step.only}
     if isinstance(step, Quality):
         names_by_setting["domains"] = step.domains
     for setting, names in names_by_setting.items():
-        for name in names:
-            if name not in known_names:
-                raise UserError(
-                    f"{document}: steps.{step.name}.{setting}: `{name}` is neither a source nor a category. "
-                    f"Did you mean `{closest_match(name, known_names, cutoff=0)}`?"
-                )
+        refuse_unknown_names(names, sources, f"{document}: steps.{step.name}.{setting}")
 
 
 def _listed_configs(value: Any, document: Document) -> list[StepConfig]:

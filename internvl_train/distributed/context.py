@@ -148,7 +148,7 @@ def ensure_process_group(distributed: DistributedContext) -> None:
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
         dist.init_process_group(_backend(distributed.device), store=dist.HashStore(), rank=0, world_size=1)
         # The group must last until exit, because DeepSpeed remembers it and this process may train again.
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_disconnect_ranks)
 
 
 @contextmanager

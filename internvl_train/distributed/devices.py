@@ -1,9 +1,8 @@
 """The device of this process: which it is, and the precision that suits it."""
 
-import os
-
 import torch
 
+from internvl_train.distributed.ranks import launched_local_rank
 from internvl_train.errors import UserError
 
 # Ada is the first generation of GPUs with FP8.
@@ -14,7 +13,7 @@ def local_device() -> torch.device:
     """Return this rank's GPU and make it the current one, or return the CPU if there is no GPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_rank = launched_local_rank()
     if local_rank >= torch.cuda.device_count():
         raise UserError(f"This node has {torch.cuda.device_count()} GPUs, but more ranks. Start one rank for each GPU.")
     torch.cuda.set_device(local_rank)

@@ -55,6 +55,11 @@ def launched_rank() -> int:
     return int(os.environ.get("RANK", 0))
 
 
+def launched_local_rank() -> int:
+    """Return this process's number among the ranks of its machine, or 0 without a launcher."""
+    return int(os.environ.get("LOCAL_RANK", 0))
+
+
 def ranks_on_this_node() -> int:
     """Return how many ranks share this machine. torchrun and deepspeed each set a different variable for it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)

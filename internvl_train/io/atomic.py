@@ -31,6 +31,11 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def is_occupied(path: Path) -> bool:
+    """Return whether a new folder of this name would replace something. An empty folder does not count."""
+    return path.exists() and (not path.is_dir() or any(path.iterdir()))
+
+
 def flush_to_disk(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on disk."""
     if path.is_dir() and os.name != "posix":  # Windows cannot open a folder.

@@ -16,7 +16,7 @@ from internvl_train.report.charts import metric_charts, mix_chart, source_colour
 from internvl_train.report.plan_summary import summarise_stage
 from internvl_train.report.planned_stage import temporary_plan
 from internvl_train.report.sample_views import pack_views, sample_views
-from internvl_train.train.log_files import METRICS, read_step_lines
+from internvl_train.train.log_files import METRICS, last_metrics, read_step_lines
 from internvl_train.train.planning import pack_reader
 
 # This many are shown of the rows that each source's index skipped, and as many of those that failed in the run.
@@ -60,7 +60,7 @@ def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
             "pack_views": pack_views(planned.plan),
             "sample_views": sample_views(reader),
             "skipped_rows": [*skipped_by_index, *skipped_in_run],
-            "steps_done": max((line["step"] for line in read_step_lines(folder / METRICS)), default=0),
+            "steps_done": last_metrics(folder).get("step", 0),
             "metric_charts": metric_charts(read_step_lines(folder / METRICS)),
         }
 

@@ -58,7 +58,7 @@ def comparison_phase(
     work_dir: Path,
     workers: PartWorkers,
 ) -> StepPhase:
-    """Find candidates from the fingerprints in `ledger`, and return the phase that compares samples with theirs."""
+    """Find candidates from the stored fingerprints, and return the phase that compares samples with theirs."""
     uses_a_model = step.text_model or step.image_model
     return replace(
         base_phase,

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from internvl_train.errors import UserError
+from internvl_train.wording import first_line
 
 
 def model_version(name: str) -> Any:
@@ -50,9 +51,8 @@ def _from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
             str(Path(name).expanduser()), trust_remote_code=False, **options
         )
     except (OSError, ValueError, ImportError) as error:
-        first_line = str(error).strip().splitlines()[0]
         raise UserError(
-            f"{name}: {auto_class} cannot load it ({first_line:.300}). "
+            f"{name}: {auto_class} cannot load it ({first_line(error):.300}). "
             "Name a folder or a hub model that suits the step, with safetensors weights and no code of its own."
         ) from None
 

@@ -23,7 +23,7 @@ class StepPhase:
     decide: Callable[[Verdict], Verdict] | None = None
     batch: int = 0
     # An earlier phase may leave a folder with a file PART_KEY.json for each part, of [row index, value] pairs.
-    # Each value becomes that row's `Item.given`. A row without a value is kept unexamined.
+    # Each value becomes that row's `Item.context`. A row without a value is kept unexamined.
     context: Path | None = None
 
     @property

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
+from internvl_train.wording import first_line
 
 Tensors = dict[str, Tensor]
 
@@ -41,11 +42,6 @@ def read_tensors(file: Path) -> Tensors:
         return load_file(file)
     except SafetensorError as error:
         raise UserError(f"{file}: damaged ({error}). Download or copy it again.") from None
-
-
-def first_line(error: Exception) -> str:
-    """Return the first line of a library's message, to quote in one of ours."""
-    return str(error).strip().splitlines()[0]
 
 
 class PretrainedFiles:

@@ -12,8 +12,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.model.formats.internlm2_tokenizer import has_internlm2_tokenizer, load_internlm2_tokenizer
-from internvl_train.model.formats.pretrained import PretrainedFiles, first_line
+from internvl_train.model.formats.pretrained import PretrainedFiles
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
+from internvl_train.wording import first_line
 
 _CHATML_SYSTEM_TURN = re.compile(r"<\|im_start\|>system\n(?P<prompt>.*)<\|im_end\|>\s*<\|im_start\|>user\n", re.DOTALL)
 

@@ -17,14 +17,13 @@ from typing import NoReturn, Self
 import torch.distributed as dist
 
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.distributed.ranks import ranks_on_this_node
-from internvl_train.errors import Stopped, exit_immediately, user_message
+from internvl_train.distributed.ranks import launched_local_rank, ranks_on_this_node
+from internvl_train.errors import INTERRUPTED_STATUS, Stopped, exit_immediately, user_message
 from internvl_train.io.progress import print_line
 
 _POLL_SECONDS = 0.5
 # Within this time, every rank has seen a failure in the store.
 _SECONDS_TO_BE_SEEN = 2 * _POLL_SECONDS
-_STATUS_AFTER_CTRL_C = 130
 _IS_GONE = (
     "is gone without a word. See its launcher's report: signal 9 usually means that its node ran out of memory. "
     "The same command resumes."
@@ -61,7 +60,7 @@ class FailureReporter:
         self._job_done = threading.Event()
         # The first thread to take this lock ends the process. It is never released.
         self._exit_lock = threading.Lock()
-        self._first_rank_on_node = distributed.rank - int(os.environ.get("LOCAL_RANK", 0))
+        self._first_rank_on_node = distributed.rank - launched_local_rank()
         if distributed.world_size > 1 and owns_process:
             # The key is new for each start, as torchrun keeps its store over restarts.
             self._key = distributed.on_main(lambda: f"failure-{uuid.uuid4().hex}")
@@ -85,7 +84,7 @@ class FailureReporter:
             self._end_watchers(watchers)
         except KeyboardInterrupt:
             cause = "interrupted. The same command goes on from the index and the newest checkpoint."
-            self.fail(cause, status=_STATUS_AFTER_CTRL_C)
+            self.fail(cause, status=INTERRUPTED_STATUS)
         except Exception as error:
             self._fail_with(error)
         if stopped:

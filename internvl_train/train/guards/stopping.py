@@ -14,7 +14,7 @@ import psutil
 
 from internvl_train.config import parse_duration
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.errors import STOP_SIGNALS, Stopped
+from internvl_train.errors import INTERRUPTED_STATUS, STOP_SIGNALS, Stopped
 
 STOP_FILE = "STOP"
 
@@ -29,7 +29,7 @@ _EXIT_STATUSES = {
     "SIGUSR1": 0,
     "SIGHUP": 129,
     "SIGTERM": 143,
-    "SIGINT": 130,
+    "SIGINT": INTERRUPTED_STATUS,
 }
 # A rank votes with its reason's index in this list, and the highest vote wins.
 _REASON_OF_VOTE = [None, *_EXIT_STATUSES]

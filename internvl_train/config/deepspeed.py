@@ -1,6 +1,7 @@
 """Reads the user's DeepSpeed JSON. It may tune memory and communication, but not contradict the run's config."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ _TUNING_KEYS = {
 }
 # These are passed on too, if they have one of the listed values.
 _CHOICES = {
-    ZERO_PREFIX + "stage": (1, 2, 3),
+    ZERO_PREFIX + "stage": (0, 1, 2, 3),
     ZERO_PREFIX + "offload_optimizer.device": ("cpu", "none"),
     ZERO_PREFIX + "offload_param.device": ("cpu", "none"),
 }
@@ -45,6 +46,23 @@ _IGNORED_PREFIXES = (
     # This one is only about speed, and reorders the weights without telling the tables that checkpoints rely on.
     ZERO_PREFIX + "round_robin_gradients",
 )
+# DeepSpeed takes these with or without `stage3_` in front.
+_SHORT_NAMES = (
+    "gather_16bit_weights_on_model_save",
+    "max_live_parameters",
+    "max_reuse_distance",
+    "param_persistence_threshold",
+    "prefetch_bucket_size",
+)
+_LONG_NAMES = {ZERO_PREFIX + name: f"{ZERO_PREFIX}stage3_{name}" for name in _SHORT_NAMES}
+# A feature that we do not support may be written out as false or null, or with the number that switches it off.
+_OFF_VALUES = {
+    "gradient_predivide_factor": 1,
+    ZERO_PREFIX + "mics_shard_size": -1,
+    ZERO_PREFIX + "offload_optimizer.ratio": 1,
+    ZERO_PREFIX + "zero_hpz_partition_size": 1,
+}
+_NOTE = re.compile(r"[_#/$]|(comments?|notes?|description)$")
 
 
 class _Constraint(NamedTuple):
@@ -64,10 +82,13 @@ def read_deepspeed_config(config: Config) -> dict[str, Any]:
     if path.suffix.lower() != ".json":
         raise UserError(f"engine.deepspeed_config: {path} is not a .json file. Name DeepSpeed's JSON config.")
     constraints = _constraints_of(config)
-    passed_on = {}
+    passed_on: dict[str, Any] = {}
     problems = []
-    for key, value in _dotted_items(read_mapping(path)):
+    for written_key, value in _dotted_items(read_mapping(path)):
+        key = _LONG_NAMES.get(written_key, written_key)
         problem = _find_problem(key, value, constraints.get(key))
+        if not problem and passed_on.get(key, value) != value:
+            problem = f"{key} is also given without `stage3_`, with another value. Remove one."
         if problem:
             problems.append(f"{path}: {problem}")
         elif key in _TUNING_KEYS or key in _CHOICES:
@@ -79,10 +100,11 @@ def read_deepspeed_config(config: Config) -> dict[str, Any]:
 
 def _find_problem(key: str, value: Any, constraint: _Constraint | None) -> str | None:
     """Return what is wrong with one setting of the file, if anything is."""
-    if key == "scheduler":
+    if key == "scheduler" and value:
         return "scheduler: the run has its own, set by train.warmup_steps. Remove the key."
     is_supported = constraint is not None or key in _TUNING_KEYS or key in _CHOICES
-    if not is_supported and not key.startswith(_IGNORED_PREFIXES):
+    is_off = value is False or value in (None, {}) or value == _OFF_VALUES.get(key)
+    if not is_supported and not is_off and not key.startswith(_IGNORED_PREFIXES):
         return f"{key} is not supported. Remove it."
     if value == "auto":
         return None
@@ -120,14 +142,24 @@ def _constraints_of(config: Config) -> dict[str, _Constraint]:
         constraints[ZERO_PREFIX + "stage"] = _Constraint(
             [engine.zero_stage], f"engine.zero_stage is {engine.zero_stage}"
         )
+    elif engine.offload:
+        constraints[ZERO_PREFIX + "stage"] = _Constraint([1, 2, 3], "engine.offload needs sharding")
     if engine.offload:
         constraints[ZERO_PREFIX + "offload_optimizer.device"] = _Constraint(["cpu"], "engine.offload is on")
     return constraints
 
 
 def _dotted_items(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each value under its dotted key. `scheduler` stays whole, so that it is refused in one line."""
+    """Yield each value under its dotted key. Notes are left out, and so are the options of a feature that is off.
+
+    `scheduler` stays whole, so that it is refused in one line.
+    """
+    for switch, off in (("enabled", False), ("device", "none")):
+        if prefix and mapping.get(switch) == off:
+            mapping = {switch: off}
     for key, value in mapping.items():
+        if _NOTE.match(key):
+            continue
         if isinstance(value, dict) and key != "scheduler":
             yield from _dotted_items(value, f"{prefix}{key}.")
         else:

@@ -70,6 +70,34 @@ def test_a_deepspeed_json_may_not_contradict_the_run(tmp_path, deepspeed, messag
         load_config(tmp_path, "engine.zero_stage=2", deepspeed=deepspeed)
 
 
+def layout_of(tmp_path, deepspeed):
+    return choose_layout(load_config(tmp_path, deepspeed=deepspeed), torch.bfloat16, 10, 10, Hardware(8, 8, 10**9))
+
+
+def test_short_names_notes_and_features_that_are_off_change_nothing(tmp_path):
+    plain = {"stage": 3, "stage3_prefetch_bucket_size": 5, "offload_param": {"device": "none"}}
+    zero = {"stage": 3, "prefetch_bucket_size": 5, "offload_param": {"device": "none", "nvme_path": "/fast"}}
+    zero |= {"zero_hpz_partition_size": 1, "zero_quantized_gradients": False, "_why": "Tuned."}
+    others = {"comment": "Ours.", "flops_profiler": {"enabled": False, "profile_step": 1}, "scheduler": None}
+    assert layout_of(tmp_path, {"zero_optimization": zero} | others) == layout_of(
+        tmp_path, {"zero_optimization": plain}
+    )
+
+
+@pytest.mark.parametrize(
+    "zero", [{"zero_hpz_partition_size": 8}, {"max_live_parameters": 1, "stage3_max_live_parameters": 2}]
+)
+def test_a_feature_that_is_on_or_a_key_with_two_values_is_refused(tmp_path, zero):
+    with pytest.raises(UserError, match="Remove"):
+        layout_of(tmp_path, {"zero_optimization": zero})
+
+
+def test_zero_stage_0_trains_unsharded(tmp_path):
+    assert layout_of(tmp_path, {"zero_optimization": {"stage": 0}}).backend == "ddp"
+    with pytest.raises(UserError, match="offload needs sharding"):
+        load_config(tmp_path, "engine.offload=true", deepspeed={"zero_optimization": {"stage": 0}})
+
+
 def test_what_deepspeed_gets_of_a_json(tmp_path):
     zero = {"stage": 3, "overlap_comm": True, "reduce_bucket_size": "auto", "sub_group_size": "auto"}
     zero |= {"stage3_max_live_parameters": 1e8, "offload_optimizer": {"device": "cpu"}}

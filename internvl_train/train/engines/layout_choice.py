@@ -82,6 +82,8 @@ def _candidates(
 ) -> list[EngineLayout]:
     """List the layouts that the settings allow, from the fastest to the smallest."""
     backend = _backend_of_launcher() if engine.implied_backend == "auto" else engine.implied_backend
+    if deepspeed_json.get(ZERO_PREFIX + "stage") == 0:  # It shards and offloads nothing, which is what DDP does.
+        return [EngineLayout("ddp", dtype)]
     if backend == "deepspeed":
         offload = engine.offload or deepspeed_json.get(ZERO_PREFIX + "offload_optimizer.device") == "cpu"
         return [

@@ -85,6 +85,9 @@ class TrainingLoop:
             if metrics.skipped:
                 planned = self._plan.step_entries(step)
                 self.distributed.on_main(partial(self.skip_log.add, metrics.skipped, step, planned))
+            if not metrics.samples and self._is_last(step):
+                self.checkpoints.finish()
+                self.distributed.on_main(self.skip_log.refuse_if_nothing_trained)
             if math.isfinite(grad_norm):
                 self.last_updated_step = step
                 self.num_updates += 1

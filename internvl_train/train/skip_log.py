@@ -10,13 +10,14 @@ from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.skipped import (
     SKIPPED_FILE,
     SkippedRow,
+    refusal,
     refuse_if_most_of_step_failed,
     refuse_if_too_many,
 )
 from internvl_train.data.tables import Table
 from internvl_train.io.atomic import append_json_lines
 from internvl_train.io.progress import print_line
-from internvl_train.train.log_files import read_step_lines
+from internvl_train.train.log_files import METRICS, read_step_lines
 
 # This holds one source's skipped rows, by their file and their number in it.
 _SkipsByRow = dict[tuple[str, int], SkippedRow]
@@ -53,6 +54,12 @@ class SkipLog:
                 print_line(str(skip))
         for source_name, failed_in_step in by_source.items():
             self._refuse_if_too_many_failed(source_name, failed_in_step, step, planned)
+
+    def refuse_if_nothing_trained(self) -> None:
+        """Stop a run in which no step so far had a sample. A few rows can all fail without passing any other limit."""
+        if not any(line["samples"] for line in read_step_lines(self._path.with_name(METRICS))):
+            failed = [skip for listed in self._listed.values() for skip in listed.values()]
+            raise refusal(failed, "no sample of the run could be loaded, so nothing was trained")
 
     def _refuse_if_too_many_failed(
         self, source_name: str, failed_in_step: list[SkippedRow], step: int, planned: Table

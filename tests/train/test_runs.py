@@ -112,6 +112,16 @@ def test_too_many_failures_while_loading_stop_the_run(tmp_path):
     assert not (tmp_path / "run" / "model").exists()
 
 
+def test_a_run_that_trains_on_nothing_fails_each_time(tmp_path):
+    rows = [row("?", "x", image=write_truncated_image(tmp_path / "cut.png"))] * 3
+    source = write_source(tmp_path / "rows.jsonl", rows)
+    config = write_config(tmp_path, {"s": source}, train={"max_steps": 3, "save_steps": 1})
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"(?s)nothing was trained.*truncated"):
+            run(config)
+    assert not (tmp_path / "run" / "model").exists()
+
+
 def test_a_refusal_on_rank_0_ends_every_rank_with_its_message(tmp_path):
     result = launch(
         "torchrun", "train", write_config(tmp_path, {"s": REFERENCE_SOURCE | {"root": "nowhere"}}), check=False

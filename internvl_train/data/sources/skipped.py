@@ -67,7 +67,7 @@ def refuse_if_too_many(count: int, rows: int, skipped: Iterable[SkippedRow]) -> 
     `skipped` is read only to write the message.
     """
     if count > max(ALWAYS_TOLERATED_ROWS, MAX_SKIPPED_SHARE * rows):
-        raise _refusal(skipped, f"over 1% of its rows are unusable ({count:,} so far)")
+        raise refusal(skipped, f"over 1% of its rows are unusable ({count:,} so far)")
 
 
 def refuse_if_most_of_step_failed(skipped: Sequence[SkippedRow], tried: int, step: int) -> None:
@@ -76,7 +76,7 @@ def refuse_if_most_of_step_failed(skipped: Sequence[SkippedRow], tried: int, ste
     A source whose disk has gone should not have to lose 1% of a billion rows first.
     """
     if len(skipped) > max(ALWAYS_TOLERATED_ROWS, tried // 2):
-        raise _refusal(skipped, f"{len(skipped):,} of its {tried:,} samples in step {step:,} are unusable")
+        raise refusal(skipped, f"{len(skipped):,} of its {tried:,} samples in step {step:,} are unusable")
 
 
 def refuse_if_nothing_left(source: str, samples: int, media: int, skipped: Iterable[SkippedRow]) -> None:
@@ -88,14 +88,14 @@ def refuse_if_nothing_left(source: str, samples: int, media: int, skipped: Itera
         bad_rows = list(skipped)
         if not bad_rows:
             raise UserError(f"source `{source}`: its `annotation` has no rows. Fill it, or remove the source.")
-        raise _refusal(bad_rows, "none of its rows is usable")
+        raise refusal(bad_rows, "none of its rows is usable")
     if media == 0:
         missing = [row for row in skipped if row.kind == RowFault.MISSING_FILE]
         if missing:
-            raise _refusal(missing, "none of its images was found")
+            raise refusal(missing, "none of its images was found")
 
 
-def _refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
+def refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
     """Return an error with the problem, a few examples of the commonest kind of fault, and the fix for that kind."""
     counts: Counter[RowFault] = Counter()
     examples_by_kind: dict[RowFault, list[SkippedRow]] = {}

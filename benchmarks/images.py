@@ -18,10 +18,10 @@ from torchvision.transforms.functional import normalize, to_tensor
 
 from benchmarks.made_up import jpeg
 from benchmarks.timing import median_seconds
+from internvl_train.data.media.files import MediaFile
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.tile_grids import tile_grid
 from internvl_train.data.media.tiles import JPEG_QUALITIES, cut_tiles, jpeg_augment
-from internvl_train.data.sources.sample import MediaFile
 from internvl_train.model.formats.preprocessing import Preprocessing
 
 SIZES = [(640, 480), (1700, 2200), (4032, 3024)]

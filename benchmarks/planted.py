@@ -18,8 +18,8 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from benchmarks.curations import Row, curated, rows_of
+from internvl_train.data.media.files import MediaFile
 from internvl_train.data.media.images import read_image
-from internvl_train.data.sources.sample import MediaFile
 
 OF_EACH_KIND = 60
 

@@ -87,7 +87,7 @@ def chat(
     if not model:
         raise UserError("MODEL is empty. Name a model's folder or its hub name.")
     with importing_libraries():
-        from internvl_train.data.sources.sample import MediaFile, Video
+        from internvl_train.data.media.files import MediaFile, Video
         from internvl_train.infer.conversation import Conversation
         from internvl_train.infer.generation import AnswerGenerator
         from internvl_train.model.blueprint import read_blueprint

@@ -10,12 +10,13 @@ from PIL import Image
 
 from internvl_train.curate.image_statistics import PictureStatistics, measure_picture
 from internvl_train.curate.runner.parts import Part
+from internvl_train.data.media.files import MediaFile
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.video import open_video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.messages import merge_texts
-from internvl_train.data.sources.sample import MEDIA_TAGS, MediaFile, Sample, Turn
+from internvl_train.data.sources.sample import MEDIA_TAGS, Sample, Turn
 from internvl_train.errors import BadSample
 
 FRAMES_PER_VIDEO = 8

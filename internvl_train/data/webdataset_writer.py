@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 from internvl_train.config import Source
 from internvl_train.config.meta import PATHS_FROM_META
+from internvl_train.data.media.files import VIDEO_OR_GIF_SUFFIXES, MediaFile, Video
 from internvl_train.data.media.images import image_suffix
 from internvl_train.data.media.video import measure_videos, still_frames
 from internvl_train.data.sources.containers.record import MAX_ROW_BYTES, MIB
 from internvl_train.data.sources.reading import read_source
-from internvl_train.data.sources.rows.attachments import VIDEO_OR_GIF_SUFFIXES
 from internvl_train.data.sources.rows.writing import to_json, to_row
-from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.data.sources.scanning import ParsedRow
 from internvl_train.data.sources.skipped import SKIPPED_FILE, SkippedRow
 from internvl_train.errors import BadSample, UserError

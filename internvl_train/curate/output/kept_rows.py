@@ -16,11 +16,12 @@ from internvl_train.curate.item import Item
 from internvl_train.curate.output.layout import KeptFormat
 from internvl_train.curate.runner.row_state import RowState
 from internvl_train.curate.step import READ
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
 from internvl_train.data.sources.rows.writing import to_json, to_json_string, to_row
-from internvl_train.data.sources.sample import MediaFile, Sample, Video
+from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.scanning import ParsedRow
 from internvl_train.data.webdataset_writer import add_members, tar_members_of
 from internvl_train.errors import BadSample

@@ -18,7 +18,8 @@ from internvl_train.curate.models.siglip import SIGLIP, with_default_threshold
 from internvl_train.curate.rules.loops import check_for_loop
 from internvl_train.curate.rules.refusals import is_refusal
 from internvl_train.curate.step import Verdict, keep, review, rewrite
-from internvl_train.data.sources.sample import MEDIA_TAGS, MediaFile
+from internvl_train.data.media.files import MediaFile
+from internvl_train.data.sources.sample import MEDIA_TAGS
 from internvl_train.distributed.workers import map_in_threads
 
 PROMPTS = [

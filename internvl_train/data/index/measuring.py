@@ -21,10 +21,11 @@ import numpy as np
 
 from internvl_train.data.index.span_tasks import SpanSummary, SpanTask, UnusableRow
 from internvl_train.data.index.tokenizing import IMAGE_TAG_TOKENS, ChatFormat
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
-from internvl_train.data.sources.sample import MediaFile, Sample, Video
+from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.errors import BadSample
 from internvl_train.io.atomic import atomic_file

@@ -14,12 +14,13 @@ import numpy as np
 from torch import Tensor
 
 from internvl_train.data.index.tokenizing import ChatFormat, TokenizedText
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import choose_frames, frame_label
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.tile_grids import TileShape, tile_grid
 from internvl_train.data.media.tiles import cut_tiles, jpeg_augment
 from internvl_train.data.media.video import open_video
-from internvl_train.data.sources.sample import MediaFile, Sample, Video
+from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample, RowFault
 
 

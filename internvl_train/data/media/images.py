@@ -4,21 +4,24 @@ import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from io import BytesIO
+from io import SEEK_END, BytesIO
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
-from internvl_train.data.sources.containers.record import MAX_ROW_BYTES
-from internvl_train.data.sources.sample import MediaFile
+from internvl_train.data.media.files import MediaFile
+from internvl_train.data.media.image_quirks import PNG_TAIL_BYTES, decode_unended_jpeg, grey_to_8_bits, late_png_exif
 from internvl_train.errors import BadSample, RowFault
-from internvl_train.io.storage import read_range, refuse_if_disk_fault
+from internvl_train.io.storage import read_range, refuse_if_disk_fault, size_of
 from internvl_train.io.urls import is_remote, redacted
 
 # The formats are listed, because Pillow would also open PostScript, by running it.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 MAX_PIXELS = 175_000_000
+_MAX_FILE_BYTES = 2**30
 _HEADER_BYTES = 2**16
 # Every other format's suffix is its name in lower case.
 _SUFFIX_OF_FORMAT = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
@@ -40,6 +43,8 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 # `MAX_PIXELS` is the limit, so Pillow's warning about its own would be a second message for one fault.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+# Editors store their history in one text chunk, often of several MiB. Pillow's limit on all of a file's text stays.
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 
 def refuse_if_huge(name: str, width: int, height: int) -> None:
@@ -53,17 +58,13 @@ def fault_of_unreadable(error: Exception) -> RowFault:
 
 
 @contextmanager
-def _open_image(file: MediaFile) -> Iterator[tuple[Image.Image, int]]:
-    """Yield the image, not yet decoded, and its EXIF orientation. A fault in the file becomes a `BadSample`."""
+def _open_image(file: MediaFile) -> Iterator[Image.Image]:
+    """Yield the image, not yet decoded. A fault in the file, also one that shows later, becomes a `BadSample`."""
     try:
-        content = file.content
-        if content is None and is_remote(file.name):
-            content = read_range(file.name, 0, MAX_ROW_BYTES)
-        with Image.open(file.name if content is None else BytesIO(content), formats=FORMATS) as image:
+        is_in_place = file.content is None and not is_remote(file.name)
+        with Image.open(file.name if is_in_place else BytesIO(_content_of(file)), formats=FORMATS) as image:
             refuse_if_huge(file.name, image.width, image.height)
-            # Pillow rotates a TIFF itself. The base class's `getexif` is called, since PNG's would decode the file.
-            exif = {} if image.format == "TIFF" else Image.Image.getexif(image)
-            yield image, exif.get(ExifTags.Base.Orientation, _UPRIGHT)
+            yield image
     except (FileNotFoundError, NotADirectoryError):
         raise BadSample(f"no image at {redacted(file.name)}", RowFault.MISSING_FILE) from None
     except UnidentifiedImageError:
@@ -77,18 +78,69 @@ def _open_image(file: MediaFile) -> Iterator[tuple[Image.Image, int]]:
         raise BadSample(f"{redacted(file.name)} cannot be read: {error}", fault_of_unreadable(error)) from None
 
 
-def image_size(file: MediaFile) -> tuple[int, int]:
-    """Return the upright `(width, height)`, from the header alone."""
+def _content_of(file: MediaFile) -> bytes:
+    if file.content is not None:
+        return file.content
+    return read_range(file.name, 0, _MAX_FILE_BYTES) if is_remote(file.name) else Path(file.name).read_bytes()
+
+
+def _orientation_of(image: Image.Image, file: MediaFile, holds_only_header: bool = False) -> int:
+    """Return the EXIF orientation of an image that is open and not yet decoded."""
+    if image.format == "TIFF":  # Pillow rotates it itself.
+        return _UPRIGHT
+    if isinstance(image, PngImagePlugin.PngImageFile) and "exif" not in image.info:
+        if holds_only_header:
+            size = size_of(file.name)
+            tail = read_range(file.name, max(0, size - PNG_TAIL_BYTES), size)
+        else:
+            assert image.fp
+            image.fp.seek(max(0, image.fp.seek(0, SEEK_END) - PNG_TAIL_BYTES))
+            tail = image.fp.read()
+        if exif := late_png_exif(tail):
+            image.info["exif"] = exif
+    # The base class's `getexif` is called, since PNG's would decode the file.
+    orientation: int = Image.Image.getexif(image).get(ExifTags.Base.Orientation, _UPRIGHT)
+    return orientation
+
+
+class ImageHeader(NamedTuple):
+    """A header gives an image's size once it is upright, and the EXIF orientation that makes it so."""
+
+    width: int
+    height: int
+    orientation: int
+
+    @property
+    def is_stored_sideways(self) -> bool:
+        return self.orientation in _SIDEWAYS
+
+
+def read_header(file: MediaFile) -> ImageHeader:
+    """Read an image's header. No pixel is decoded."""
     if file.content is None and is_remote(file.name):
         with suppress(BadSample, FileNotFoundError):  # Nearly every header is in the first bytes.
-            return image_size(MediaFile(file.name, read_range(file.name, 0, _HEADER_BYTES)))
-    with _open_image(file) as (image, orientation):
-        return (image.height, image.width) if orientation in _SIDEWAYS else image.size
+            start = read_range(file.name, 0, _HEADER_BYTES)
+            return _read_header(MediaFile(file.name, start), holds_only_header=len(start) == _HEADER_BYTES)
+    return _read_header(file, holds_only_header=False)
+
+
+def _read_header(file: MediaFile, holds_only_header: bool) -> ImageHeader:
+    with _open_image(file) as image:
+        orientation = _orientation_of(image, file, holds_only_header)
+        if orientation in _SIDEWAYS:
+            return ImageHeader(image.height, image.width, orientation)
+        return ImageHeader(image.width, image.height, orientation)
+
+
+def image_size(file: MediaFile) -> tuple[int, int]:
+    """Return the upright `(width, height)`, from the header alone."""
+    header = read_header(file)
+    return header.width, header.height
 
 
 def image_suffix(file: MediaFile) -> str:
     """Return the suffix, without a dot, that suits the file's content. A `.jpg` file may hold any format."""
-    with _open_image(file) as (image, _):
+    with _open_image(file) as image:
         image_format = str(image.format)
     return _SUFFIX_OF_FORMAT.get(image_format, image_format.lower())
 
@@ -100,17 +152,24 @@ def on_white(image: Image.Image) -> Image.Image:
 
 def read_image(file: MediaFile) -> Pixels:
     """Decode the image to upright RGB pixels, or raise `BadSample`."""
-    with _open_image(file) as (image, orientation):
-        if image.mode == "F":
-            raise BadSample(
-                f"{redacted(file.name)} holds floating-point pixels of unknown range; save it with 8 or 16 bits"
-            )
-        if image.mode.startswith("I"):
-            # `convert` would clip 16-bit grey to white, so the high byte is taken.
-            grey = np.asarray(image).clip(0, np.iinfo(np.uint16).max)
-            image = Image.fromarray((grey >> 8).astype(np.uint8))
+    with _open_image(file) as image:
+        orientation = _orientation_of(image, file)
+        image = _decode(image, file)
+        if image.mode.startswith(("I", "F")):
+            image = grey_to_8_bits(image, redacted(file.name))
         if image.has_transparency_data:
             image = on_white(image)
         if orientation in _TO_UPRIGHT:
             image = image.transpose(_TO_UPRIGHT[orientation])
         return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _decode(image: Image.Image, file: MediaFile) -> Image.Image:
+    try:
+        image.load()
+    except OSError:
+        whole = decode_unended_jpeg(_content_of(file)) if image.format == "JPEG" else None
+        if whole is None:
+            raise
+        return whole
+    return image

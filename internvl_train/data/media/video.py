@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from internvl_train.data.media.files import FRAME_SUFFIXES, MediaFile, Video
 from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, fault_of_unreadable, read_image
-from internvl_train.data.sources.rows.attachments import FRAME_SUFFIXES
-from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.extras import require_extra
 from internvl_train.io.storage import list_folder, refuse_if_disk_fault

@@ -14,9 +14,9 @@ import numpy as np
 from av.container import InputContainer
 from PIL import Image
 
+from internvl_train.data.media.files import MediaFile
 from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, on_white, refuse_if_huge
-from internvl_train.data.sources.sample import MediaFile
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import open_file
 from internvl_train.io.urls import redacted
@@ -43,6 +43,15 @@ class _TimedFrame(NamedTuple):
     end: int
 
 
+class _DisplayMatrix(NamedTuple):
+    """A player shows the stored pixel (x, y) at (a x + c y, b x + d y). Phones store video as the sensor saw it."""
+
+    a: int = 1
+    b: int = 0
+    c: int = 0
+    d: int = 1
+
+
 class VideoFileReader:
     """Reads frames of a video file by their numbers.
 
@@ -53,6 +62,8 @@ class VideoFileReader:
         self._reopen = reopen
         self._name = name
         self._container = reopen()
+        # It is read from one frame only, as PyAV frees a frame late once its side data was looked at.
+        self._display_matrix: _DisplayMatrix | None = None
         if not self._container.streams.video or self._stream.codec_context is None:
             raise BadSample(f"{name} holds no video that can be decoded")
         stream = self._stream
@@ -160,7 +171,9 @@ class VideoFileReader:
                     f"{self._name} is cut short: it ends at {self._seconds_at(current.end):.1f} s",
                     RowFault.DAMAGED_FILE,
                 )
-            yield _upright_pixels(current.frame)
+            if self._display_matrix is None:
+                self._display_matrix = _display_matrix_of(current.frame)
+            yield _as_displayed(_rgb_pixels(current.frame), self._display_matrix)
 
     def _decode_from_before(self, target: int) -> tuple[_TimedFrame, Iterator[_TimedFrame]]:
         """Return a keyframe at or before the target, or else the video's first frame, and the frames after it.
@@ -201,15 +214,35 @@ class VideoFileReader:
                 yield _TimedFrame(frame, frame.pts, frame.pts + frame.duration)
 
 
-def _upright_pixels(frame: av.VideoFrame) -> Pixels:
+def _rgb_pixels(frame: av.VideoFrame) -> Pixels:
     if any(component.is_alpha for component in frame.format.components):
         image = Image.fromarray(frame.to_ndarray(format="rgba"))
-        pixels = np.asarray(on_white(image).convert("RGB"))
-    else:
-        pixels = frame.to_ndarray(format="rgb24")
-    # Phones store a video as the sensor saw it, with the rotation that makes it upright.
-    quarter_turns = round(frame.rotation / 90)
-    return np.rot90(pixels, quarter_turns).astype(np.uint8, order="C")
+        return np.asarray(on_white(image).convert("RGB"))
+    return np.asarray(frame.to_ndarray(format="rgb24"), np.uint8)
+
+
+def _display_matrix_of(frame: av.VideoFrame) -> _DisplayMatrix:
+    """Read the whole matrix, because PyAV's `rotation` takes a mirroring for a turn."""
+    stored = frame.side_data.get("DISPLAYMATRIX")
+    if stored is None:
+        return _DisplayMatrix()
+    a, b, _, c, d, *_ = np.frombuffer(bytes(stored), np.int32).tolist()
+    return _DisplayMatrix(a, b, c, d)
+
+
+def _as_displayed(pixels: Pixels, matrix: _DisplayMatrix) -> Pixels:
+    """Turn and mirror the pixels to the nearest of the eight orientations."""
+    x_direction = matrix.a
+    y_direction = matrix.d
+    if abs(matrix.b) > abs(matrix.a):
+        pixels = pixels.swapaxes(0, 1)
+        x_direction = matrix.c
+        y_direction = matrix.b
+    if x_direction < 0:
+        pixels = pixels[:, ::-1]
+    if y_direction < 0:
+        pixels = pixels[::-1]
+    return pixels.copy()
 
 
 @contextmanager

@@ -10,40 +10,13 @@ A sample holds no token ids and no decoded pixels. Next, `data/index/tokenizing.
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.errors import BadSample
 
 Role = Literal["system", "user", "assistant"]
-
-
-@dataclass(frozen=True)
-class MediaFile:
-    """A file holds an image or a video. As a part of a turn, it is always an image."""
-
-    # This is a path or a URL. If the file has `content`, it is only a name.
-    name: str
-    # These are the file's bytes, if they are stored in the row.
-    content: bytes | None = field(default=None, repr=False)
-
-
-@dataclass(frozen=True)
-class Video:
-    """A video says where its frames are. Which of them the model sees is chosen when it is loaded."""
-
-    # This is a video file, a GIF or a folder of frames, or else a tuple of the frames themselves.
-    source: MediaFile | tuple[MediaFile, ...]
-    # Only the part between these two times, in seconds, is used.
-    clip: tuple[float, float] | None = None
-    # The frame rate gives still frames their times. A video file has its own.
-    fps: float | None = None
-
-    @property
-    def files(self) -> tuple[MediaFile, ...]:
-        return self.source if isinstance(self.source, tuple) else (self.source,)
-
-
 Part = str | MediaFile | Video
 
 # These tags stand for an image and for a video in a row's text.

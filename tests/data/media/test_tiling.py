@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from internvl_train.data import tile_grid
 from internvl_train.data.media import images
+from internvl_train.data.media.files import MediaFile
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.media.tiles import cut_tiles, jpeg_augment
-from internvl_train.data.sources.sample import MediaFile
 from internvl_train.errors import BadSample
 from internvl_train.model.formats.preprocessing import Preprocessing
 from tests.builders import REFERENCE, REFERENCES

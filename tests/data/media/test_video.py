@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from internvl_train.data.media import video_decoding
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import choose_frames
 from internvl_train.data.media.video import open_video
-from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample
 from tests.builders import row, save_llm, write_source
 from tests.data.preparing import all_packs, contents, prepare, unpack
@@ -106,17 +106,26 @@ def display_matrix(first_eight):
     return struct.pack(">9i", *(value << 16 for value in first_eight), 1 << 30)
 
 
-def test_a_phone_video_is_upright(tmp_path):
+@pytest.mark.parametrize(
+    ("a", "b", "c", "d"),
+    [(a, 0, 0, d) for a in (1, -1) for d in (1, -1)] + [(0, b, c, 0) for b in (1, -1) for c in (1, -1)],
+)
+def test_all_eight_orientations_come_out_as_the_matrix_says(tmp_path, monkeypatch, a, b, c, d):
+    noise = np.random.default_rng(0).integers(0, 256, (48, 160, 3), np.uint8)
+    monkeypatch.setattr("tests.data.writers.numbered_frame", lambda number: noise)
     content = Path(write_video(tmp_path / "a.mp4", 3)).read_bytes()
     identity = display_matrix([1, 0, 0, 0, 1, 0, 0, 0])
-    clockwise = display_matrix([0, 1, 0, -1, 0, 0, 0, 0])
     offset = content.index(identity, content.index(b"tkhd"))
-    rotated = content[:offset] + clockwise + content[offset + len(identity) :]
-    with open_video(Video(MediaFile("a.mp4", rotated))) as clip:
-        (pixels,) = clip.read([1])
-    # The first stripe was on the left, and a clockwise turn puts it on top.
-    assert pixels.shape == (160, 48, 3)
-    assert pixels[:12].min() > 200 > pixels[20:].max()
+    turned = content[:offset] + display_matrix([a, b, 0, c, d, 0, 0, 0]) + content[offset + len(identity) :]
+    frames = []
+    for file in (content, turned):
+        with open_video(Video(MediaFile("a.mp4", file))) as clip:
+            frames += clip.read([1])
+    stored, shown = frames
+    y, x = np.indices(stored.shape[:2])
+    new_x = a * x + c * y
+    new_y = b * x + d * y
+    assert np.array_equal(shown[new_y - new_y.min(), new_x - new_x.min()], stored)
 
 
 @pytest.mark.parametrize(("clip", "count", "first"), [((2, 5), 30, 20), ((4.55, 99), 14, 46), ((1.01, 1.02), 1, 10)])

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from internvl_train.data.index.tokenizing import UNSUPERVISED, ChatFormat
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows import formats
 from internvl_train.data.sources.rows.conversations import read_exchange
 from internvl_train.data.sources.rows.writing import to_row
-from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample
 from internvl_train.model.formats.tokenizer import chat_template, with_image_tokens
 from tests.builders import make_tokenizer, row

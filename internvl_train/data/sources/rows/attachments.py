@@ -8,8 +8,15 @@ from typing import Any
 from urllib.parse import unquote
 
 from internvl_train.config import Source
+from internvl_train.data.media.files import (
+    FRAME_SUFFIXES,
+    IMAGE_SUFFIXES,
+    VIDEO_OR_GIF_SUFFIXES,
+    VIDEO_SUFFIXES,
+    MediaFile,
+    Video,
+)
 from internvl_train.data.sources.containers import Row
-from internvl_train.data.sources.sample import MediaFile, Video
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import is_http, is_remote, join, natural_order, parent, redacted
 
@@ -19,12 +26,6 @@ VIDEO_KEYS = ("video", "videos")
 _FALLBACK_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "img", "img_path", "image_url", "image_urls")
 _FALLBACK_VIDEO_KEYS = ("video_path", "video_file", "video_url")
 _MEDIA_WORD = re.compile("image|img|picture|photo|video|frame", re.IGNORECASE)
-
-FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".jp2")
-_IMAGE_SUFFIXES = (*FRAME_SUFFIXES, ".gif")
-VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".flv", ".wmv", ".mpg", ".mpeg", ".ts", ".ogv")
-# A GIF is an image, unless the row calls it a video.
-VIDEO_OR_GIF_SUFFIXES = (*VIDEO_SUFFIXES, ".gif")
 
 # A text that holds a file starts as a data: URL does, or as a JPEG or a PNG file does in base64.
 _BASE64_STARTS = ("data:", "/9j/", "iVBORw0KGgo")
@@ -62,7 +63,7 @@ class Attachments:
 
     def implied(self) -> list[MediaFile | Video]:
         """Return what a row means if it lists nothing: the tar members beside it, or else its fallback keys."""
-        images = self._members_ending_in(_IMAGE_SUFFIXES)
+        images = self._members_ending_in(IMAGE_SUFFIXES)
         videos = self._members_ending_in(VIDEO_SUFFIXES)
         if not images and not videos:
             videos = self._values_under(_FALLBACK_VIDEO_KEYS)
@@ -74,7 +75,7 @@ class Attachments:
 
     def image(self, value: Any) -> MediaFile:
         """Read an image that is given as a path, base64, bytes, or an object with `bytes`, `path` or `url`."""
-        return self._file(value, _IMAGE_SUFFIXES)
+        return self._file(value, IMAGE_SUFFIXES)
 
     def video(self, value: Any) -> Video:
         """Read a video that is given as an image is, or as a list of frames. It gets the row's `clip` and `fps`."""
@@ -177,4 +178,4 @@ def _has_suffix(value: Any, suffixes: tuple[str, ...]) -> bool:
 def _looks_like_a_file(value: Any) -> bool:
     if isinstance(value, dict):
         return any(_looks_like_a_file(value.get(key)) for key in ("bytes", "path", "url"))
-    return isinstance(value, bytes) or _has_suffix(value, _IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+    return isinstance(value, bytes) or _has_suffix(value, IMAGE_SUFFIXES + VIDEO_SUFFIXES)

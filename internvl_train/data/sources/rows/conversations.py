@@ -3,10 +3,11 @@
 import math
 from typing import Any
 
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers.record import parse_json
 from internvl_train.data.sources.rows.attachments import Attachments
 from internvl_train.data.sources.rows.messages import Message, Placeholder, on_separate_lines
-from internvl_train.data.sources.sample import MediaFile, Part, Role, Video
+from internvl_train.data.sources.sample import Part, Role
 from internvl_train.errors import BadSample
 
 ROLES: dict[str, Role] = {

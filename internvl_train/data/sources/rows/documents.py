@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from internvl_train.data.media.files import MediaFile
 from internvl_train.data.sources.rows.attachments import Attachments
 from internvl_train.data.sources.rows.conversations import as_objects
 from internvl_train.data.sources.rows.messages import Message, on_separate_lines
-from internvl_train.data.sources.sample import MediaFile, Part
+from internvl_train.data.sources.sample import Part
 from internvl_train.errors import BadSample
 
 

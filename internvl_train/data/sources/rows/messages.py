@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from internvl_train.data.sources.sample import MEDIA_TAGS, MediaFile, Part, Role, Sample, Turn, Video
+from internvl_train.data.media.files import MediaFile, Video
+from internvl_train.data.sources.sample import MEDIA_TAGS, Part, Role, Sample, Turn
 from internvl_train.errors import BadSample
 
 

@@ -5,8 +5,9 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows.formats import Fields, other_fields
-from internvl_train.data.sources.sample import MediaFile, Sample, Turn, Video
+from internvl_train.data.sources.sample import Sample, Turn
 
 
 def to_row(

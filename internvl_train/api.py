@@ -169,7 +169,7 @@ def evaluate(
 ) -> EvaluationResult:
     """Generate each sample's last answer, and score it by exact match and by `metrics`.
 
-    `sources` is a meta file, or a dict like its content. The predictions are also written to `output`, if it is given.
+    `sources` is a data file or folder, a meta file, or a dict like its content. `output` also gets the predictions.
     Under a launcher the ranks share the rows, and each returns the whole result.
 
     A metric is the name of one of ours, or a function `(answer: str, truth: Truth) -> float`. A function is first
@@ -194,7 +194,7 @@ def evaluate(
         cache_dir=cache_dir,
     )
     named_metrics = metrics_by_name(metrics)
-    named_sources = load_sources(sources)
+    named_sources = {name: source.for_held_out_data() for name, source in load_sources(sources).items()}
     output_path = Path(output).expanduser() if output else None
     if output_path:
         check_predictions_path(output_path)

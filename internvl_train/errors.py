@@ -34,6 +34,13 @@ class RowFault(StrEnum):
     NOT_DOWNLOADED = auto()
     INVALID_JSON = auto()
     UNKNOWN_FORMAT = auto()
+    NO_QUESTION = auto()
+    # A field that may change what is learned is not read. One such row stops its source.
+    UNREAD_FIELD = auto()
+    # img2dataset says that it could not fetch the image. Any number of such rows is tolerated.
+    FAILED_DOWNLOAD = auto()
+    # A row of a table, or a file of a folder, has no counterpart for something: a cell no column, an image no caption.
+    MISMATCHED = auto()
     # The whole file seems to be one object, with the rows in a list under its only key.
     WRAPPED_ROWS = auto()
     CAPTION_WITHOUT_IMAGE = auto()
@@ -42,6 +49,10 @@ class RowFault(StrEnum):
     # The row or its media has changed since it was indexed.
     CHANGED = auto()
     OTHER = auto()
+
+
+# These are about a file that a row names, and may pass while the row stays as it is.
+FILE_FAULTS = (RowFault.MISSING_FILE, RowFault.FORBIDDEN_FILE, RowFault.DAMAGED_FILE)
 
 
 class BadSample(Exception):

@@ -11,3 +11,11 @@ VIDEO = "<video>"
 
 # The order fixes their ids.
 ADDED_TOKENS = (IMAGE_START, IMAGE_END, IMAGE_CONTEXT, "<quad>", "</quad>", "<ref>", "</ref>", "<box>", "</box>")
+# The numbers between `<box>` and `</box>` run from 0 to this, across the picture and down it.
+BOX_SCALE = 1000
+
+# A sample's tools are listed between these two texts at the end of its system prompt, as one line of JSON each.
+BEFORE_TOOLS = "# Tools\n\nThese functions can be called:\n<tools>\n"
+AFTER_TOOLS = (
+    "\n</tools>\n\nTo call one, write its name and its arguments as JSON between <tool_call> and </tool_call>."
+)

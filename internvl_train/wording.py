@@ -15,3 +15,9 @@ def shortened(text: str, limit: int) -> str:
 def first_line(error: Exception) -> str:
     """Return the first line of a library's message, to quote in one of ours."""
     return str(error).strip().splitlines()[0]
+
+
+def some_of(names: list[str], limit: int = 5) -> str:
+    """Return the first few names, such as `a, b and 7 more`."""
+    shown = ", ".join(names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"

@@ -116,7 +116,7 @@ def report(
 
 @app.command()
 def shard(
-    meta: Annotated[Path, Argument(metavar="META", help="A meta file of the sources to write.")],
+    meta: Annotated[str, Argument(metavar="META", help="A data file or folder, or a meta file.")],
     output: Annotated[Path, Argument(metavar="OUTPUT", help="A new folder.")],
     samples_per_shard: Annotated[int, Option(min=1, help="A shard also ends at about 1 GB.")] = 10_000,
     cache_dir: CacheDir = None,

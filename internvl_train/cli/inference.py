@@ -27,7 +27,7 @@ MetricName = StrEnum("MetricName", list(METRICS))  # type: ignore[misc]
 
 def evaluate(
     model: Model,
-    meta: Annotated[Path, Argument(metavar="META", help="A meta file of the samples to answer.")],
+    meta: Annotated[str, Argument(metavar="META", help="A data file or folder, or a meta file.")],
     metric: Annotated[list[MetricName] | None, Option(help="Beside exact match. May be repeated.")] = None,
     cot: Annotated[bool, Option("--cot", help="Ask for a chain of thought, and score its final answer.")] = False,
     votes: Annotated[int, Option(min=1, max=1024, help="Sample this many answers, and score the commonest.")] = 1,

@@ -92,7 +92,7 @@ def read_mapping(path: Path, is_typed: bool = False) -> dict[str, Any]:
     else:
         mapping = parse_yaml(content, str(path), is_typed)
     if not isinstance(mapping, dict):
-        raise UserError(f"{path}: must hold a mapping of keys to values. If it holds rows, name it in a meta file.")
+        raise UserError(f"{path}: must hold a mapping of keys to values. If it holds rows, name it as `data.sources`.")
     return mapping
 
 

@@ -40,9 +40,9 @@ def effect_of(section: type[BaseModel], name: str) -> Effect:
 
 
 def deciding_values(section: BaseModel) -> dict[str, Any]:
-    """Return the settings that are compared as they are, in the form that a run stores. An empty list is None."""
+    """Return the settings that are compared as they are, in the form that a run stores. An empty collection is None."""
     section_type = type(section)
     deciding_effects = (Effect.RESULT, Effect.WEIGHTS)
     names = {name for name in section_type.model_fields if effect_of(section_type, name) in deciding_effects}
     values = section.model_dump(mode="json", include=names)
-    return {name: None if value == [] else value for name, value in values.items()}
+    return {name: None if value in ([], {}) else value for name, value in values.items()}

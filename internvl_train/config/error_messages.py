@@ -53,6 +53,8 @@ def to_user_error(
         if key[:2] in _AUTO_OR_BOOLEAN_KEYS:
             # pydantic reports each side of a union under a longer key.
             key = key[:2]
+        if key[-1:] == ("[key]",):  # This is how pydantic points to a mapping's key.
+            key = key[:-1]
         lines[key] = f"{origin(key)}: {'.'.join(key)}: {_describe(problem, key, keys)}"
     return UserError("\n".join(lines.values()))
 

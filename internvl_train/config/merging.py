@@ -65,7 +65,7 @@ def _nest_without_sources(settings: list[Setting]) -> dict[str, Any]:
 
 
 def _merge_sources(key: Key, all_settings: list[Setting], document: Document) -> dict[str, Source] | None:
-    """Return the last whole value of `data.sources` or `data.validation`, with overrides of single fields applied."""
+    """Return the last whole value of `data.sources` or `data.validation`, with overrides within it applied."""
     settings = [setting for setting in all_settings if setting.is_under(key)]
     folder = document.folder
     sources: dict[str, Source] = {}
@@ -75,35 +75,51 @@ def _merge_sources(key: Key, all_settings: list[Setting], document: Document) ->
         sources = _read_sources(whole_value, folder)
 
     fields_by_source = {name: dict(source) for name, source in sources.items()}
-    for setting in settings:
-        if setting.key != key:
-            _override_source_field(fields_by_source, setting)
+    overrides = [setting for setting in settings if setting.key != key]
+    # An override adds a source by giving its `annotation`, before or after its other keys.
+    for setting in overrides:
+        name, _, field = setting.key[-1].rpartition(".")
+        if name and field == "annotation":
+            fields_by_source.setdefault(name, {})
+    for setting in overrides:
+        _override_source(fields_by_source, setting)
     if not fields_by_source:
         return None
     return parse_sources(fields_by_source, f"{settings[-1].origin}: {'.'.join(key)}", folder)
 
 
 def _read_sources(setting: Setting, folder: Path) -> dict[str, Source]:
-    """Return the sources of a setting that names a meta file, or that holds them inline."""
+    """Return the sources of a setting that names a meta file or data, or that holds them inline."""
     if isinstance(setting.value, str):
-        return read_meta(Path(setting.value).expanduser())
+        return read_meta(setting.value, folder)
     if setting.value is None and setting.key == _VALIDATION:
         return {}
     return parse_sources(setting.value, f"{setting.origin}: {setting.dotted_key}", folder)
 
 
-def _override_source_field(fields_by_source: dict[str, dict[str, Any]], setting: Setting) -> None:
-    """Apply a setting such as `data.sources.NAME.repeat_time`."""
-    section, sources_key, name_and_field = setting.key
-    name, _, field = name_and_field.rpartition(".")
-    if name not in fields_by_source or field not in Source.model_fields:
+def _override_source(fields_by_source: dict[str, dict[str, Any]], setting: Setting) -> None:
+    """Apply a setting such as `data.sources.NAME`, `data.sources.NAME.root` or `data.sources.NAME.columns.image`."""
+    section, sources_key, path = setting.key
+    name, _, field = path.rpartition(".")
+    name_before_columns = name.removesuffix(".columns")
+    if name in fields_by_source and field in Source.model_fields:
+        fields_by_source[name][field] = setting.value
+    elif name != name_before_columns and name_before_columns in fields_by_source:
+        fields = fields_by_source[name_before_columns]
+        columns = fields.get("columns")
+        fields["columns"] = (columns if isinstance(columns, dict) else {}) | {field: setting.value}
+    elif not name and isinstance(setting.value, str | dict) and field not in Source.model_fields:
+        value = setting.value
+        fields_by_source[path] = {"annotation": value} if isinstance(value, str) else dict(value)
+    else:
         known_keys = [f"{source}.{known_field}" for source in fields_by_source for known_field in Source.model_fields]
         intended_key = f"{name}.{SOURCE_KEY_SYNONYMS.get(field, field)}"
         suggestion = closest_match(intended_key, known_keys, cutoff=0) or "NAME.repeat_time"
+        prefix = f"{section}.{sources_key}"
         raise UserError(
-            f"{setting.origin}: {setting.dotted_key}: unknown key. Did you mean `{section}.{sources_key}.{suggestion}`?"
+            f"{setting.origin}: {setting.dotted_key}: unknown key. Did you mean `{prefix}.{suggestion}`? "
+            f"To add a source, write `{prefix}.NAME=PATH`."
         )
-    fields_by_source[name][field] = setting.value
 
 
 def _check_curriculum(data: DataConfig, origin: str) -> None:

@@ -1,5 +1,6 @@
 """Overrides of single settings: `KEY=VALUE` on the command line, or a mapping of dotted keys in Python."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,14 @@ def parse_overrides(overrides: Overrides | None, example: str) -> list[Override]
     if isinstance(overrides, str) or not isinstance(overrides, Iterable):
         return [_parse_argument(overrides, example)]
     return [_parse_argument(argument, example) for argument in overrides]
+
+
+def as_arguments(overrides: Overrides | None) -> tuple[str, ...]:
+    """Return valid overrides as they would be written on a command line."""
+    return tuple(
+        f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for key, value, *_ in parse_overrides(overrides, example="")
+    )
 
 
 def _parse_argument(argument: object, example: str) -> Override:

@@ -33,6 +33,8 @@ class Stage:
     config_file: Path | None
     # The top-level `output_dir`, which holds all of the run's stages.
     run_dir: Path
+    # These were given with the config file, as a command line writes them.
+    overrides: tuple[str, ...] = ()
 
 
 def single_stage(document: Document, settings: list[Setting]) -> Stage:

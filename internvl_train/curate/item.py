@@ -15,7 +15,7 @@ from internvl_train.data.media.images import read_image
 from internvl_train.data.media.video import open_video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
-from internvl_train.data.sources.rows.messages import merge_texts
+from internvl_train.data.sources.rows.messages import MaskedText, build_turn
 from internvl_train.data.sources.sample import MEDIA_TAGS, Sample, Turn
 from internvl_train.errors import BadSample
 
@@ -55,7 +55,7 @@ class Item:
 
     @cached_property
     def sample(self) -> Sample:
-        sample = parse_row(self.stored_row, self.part.source, self.part.root, needs_answer=not self.part.is_test)
+        sample = parse_row(self.stored_row, self.part.source, self.part.root, self.part.answers)
         return sample if self.new_texts is None else _with_texts(sample, self.new_texts)
 
     @property
@@ -120,11 +120,24 @@ def _with_text(turn: Turn, text: str) -> Turn:
     media = [part for part in turn.parts if not isinstance(part, str)]
     # Only in a user's turn does a tag ask for an image. In any other it is plain text.
     asks_for_image = turn.role == "user" and MEDIA_TAGS[MediaFile] in text
-    if not media and not asks_for_image:
-        return replace(turn, parts=merge_texts([text]))
-    pieces: list[Any] = _MEDIA_TAG.split(text)
-    tags = pieces[1::2]
-    if tags != [MEDIA_TAGS[type(part)] for part in media]:
-        raise BadSample(f"a rewritten turn must keep its <image> and <video> tags, and {text!r:.80} does not")
-    pieces[1::2] = media
-    return replace(turn, parts=merge_texts(pieces))
+    pieces: list[Any] = [text]
+    if media or asks_for_image:
+        pieces = _MEDIA_TAG.split(text)
+        if pieces[1::2] != [MEDIA_TAGS[type(part)] for part in media]:
+            raise BadSample(f"a rewritten turn must keep its <image> and <video> tags, and {text!r:.80} does not")
+        pieces[1::2] = media
+    return build_turn(turn.role, _with_masks(pieces, turn), turn.supervised)
+
+
+def _with_masks(pieces: list[Any], original: Turn) -> list[Any]:
+    """Mark again, in a rewritten answer, the texts that were not to be learned. They must be there as they were."""
+    unmarked = [str(original.parts[position]) for position in original.masked_parts]
+    marked = []
+    for piece in pieces:
+        while unmarked and isinstance(piece, str) and unmarked[0] in piece:
+            before, masked_text, piece = piece.partition(unmarked.pop(0))
+            marked += [before, MaskedText(masked_text)]
+        marked.append(piece)
+    if unmarked:
+        raise BadSample(f"a rewritten answer must keep the part that is not learned: {unmarked[0]!r:.80}")
+    return marked

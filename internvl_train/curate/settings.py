@@ -16,6 +16,7 @@ from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.runner.decisions import DECISIONS_FILE, Decisions, read_decisions
 from internvl_train.curate.step import Step
 from internvl_train.curate.step_config import build_steps, check_source_names
+from internvl_train.io.urls import is_remote
 
 
 class Settings(Section):
@@ -66,18 +67,23 @@ def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Cu
     input_files = [document.file] if document.file else []
 
     def read_sources(value: Any, key: str) -> dict[str, Source]:
-        """Read sources that are given inline or as a meta file, which joins `input_files`."""
+        """Read sources that are given inline or by a path, which joins `input_files`."""
         if not isinstance(value, str | Path):
             return parse_sources(value, f"{document}: {key}", document.folder)
+        if is_remote(str(value)):
+            return read_meta(value)
         meta_file = _find_meta_file(value, document)
         input_files.append(meta_file)
-        return read_meta(meta_file)
+        return read_meta(meta_file, document.folder)
 
     sources = read_sources(settings.sources, "sources")
     for step in steps:
         check_source_names(step, sources, document)
     test_sets = {
-        str(step.name): read_sources(step.test_sets, f"steps.{step.name}.test_sets")
+        str(step.name): {
+            name: source.for_held_out_data()
+            for name, source in read_sources(step.test_sets, f"steps.{step.name}.test_sets").items()
+        }
         for step in steps
         if isinstance(step, Duplicates) and step.test_sets is not None
     }

@@ -18,7 +18,7 @@ from internvl_train.data.media.video import measure_videos, still_frames
 from internvl_train.data.sources.containers.record import MAX_ROW_BYTES, MIB
 from internvl_train.data.sources.reading import read_source
 from internvl_train.data.sources.rows.writing import to_json, to_row
-from internvl_train.data.sources.scanning import ParsedRow
+from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.skipped import SKIPPED_FILE, SkippedRow
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.atomic import append_json_lines, atomic_folder, is_occupied, remove_drafts
@@ -51,11 +51,12 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
         for name, source in sources.items():
             folder = _new_folder_for(name, draft)
             samples = read_source(
-                "Sharding", name, source, cache_folder(cache_dir), lambda _, row: tar_members_of(row), skipped
+                "Sharding", name, source, cache_folder(cache_dir), lambda _, row: tar_members_of(row.sample), skipped
             )
             written = _write_source(samples, folder, samples_per_shard)
-            # The shards hold the files, and each caption's prompt is written into its row.
-            settings = source.model_dump(exclude={"annotation", "root", "caption_prompt"}, exclude_defaults=True)
+            # The shards hold the files, and their rows have been through the settings that say how rows are read.
+            applied = {*Source.FILE_SETTINGS, *Source.ROW_SETTINGS, "prompt", "caption_prompt", "max_samples"}
+            settings = source.model_dump(exclude=applied, exclude_defaults=True)
             meta[name] = {
                 "annotation": f"{folder.name}/{shard_pattern(written.shards)}",
                 PATHS_FROM_META: True,
@@ -122,12 +123,11 @@ def _write_source(samples: Iterator[dict[str, bytes]], folder: Path, samples_per
     return _Written(written, shards)
 
 
-def tar_members_of(row: ParsedRow) -> dict[str, bytes]:
+def tar_members_of(sample: Sample) -> dict[str, bytes]:
     """Return the files that store a sample in a tar, by their extensions.
 
     The row is `json`. A single image or video is `jpg` or the like, and several are `0.jpg`, `1.png` and so on.
     """
-    sample = row.sample
     # This refuses what is not a video, so that a row cannot have just any file copied.
     measure_videos(sample.videos)
     stills = {video: still_frames(video) for video in sample.videos}
@@ -159,7 +159,7 @@ def tar_members_of(row: ParsedRow) -> dict[str, bytes]:
             return [add_image(frame) for frame in stills[video]]
         return add_file(video.files[0], _video_suffix(video.files[0]))
 
-    fields = to_row(sample, row.fields, add_image, add_video)
+    fields = to_row(sample, add_image, add_video)
     members["json"] = to_json(fields)
     return members
 

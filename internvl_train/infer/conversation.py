@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.video import measure_videos
-from internvl_train.data.sources.rows.messages import question_sample
+from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.data.sources.sample import Sample, Turn
 from internvl_train.infer.generation import AnswerGenerator
 

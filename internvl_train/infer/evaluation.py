@@ -11,6 +11,8 @@ from statistics import fmean
 from internvl_train.config import DataConfig, Source
 from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.reading import read_source
+from internvl_train.data.sources.rows.fields import Fields
+from internvl_train.data.sources.rows.flat import listed_answers
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.scanning import ParsedRow
 from internvl_train.errors import BadSample
@@ -115,7 +117,8 @@ def _prepare_question(
     if row.sample.is_document or not prompt_turns or answer_has_media:
         raise BadSample("it is not a question with an answer in text")
 
-    expected = _listed_answers(row.fields.get("answers")) or [answer_turn.text]
+    notes = Fields(row.sample.notes)
+    expected = listed_answers(notes.take("answers") or []) or [answer_turn.text]
     truth = Truth(prompt_turns[-1].text, expected)
     for metric in settings.metrics.values():
         metric("", truth)  # A metric refuses a row that it cannot score here, before the work of answering it.
@@ -135,24 +138,12 @@ def _prepare_question(
         source=source_name,
         file=file,
         row=row.number,
-        id=row.fields.get("id"),
+        id=notes.take("id"),
         truth=truth,
         prompt=prompt,
         token_limit=settings.token_limit(expected_tokens),
         seed=zlib.crc32(ascii((settings.seed, source_name, row.number, truth.question)).encode()),
     )
-
-
-def _listed_answers(answers: object) -> list[str]:
-    """Return the texts in a row's `answers`, or none if it has no such field."""
-    if answers is None:
-        return []
-    if isinstance(answers, list):
-        # VQAv2 lists each annotator's answer as a mapping.
-        values = [answer.get("answer") if isinstance(answer, dict) else answer for answer in answers]
-        if all(isinstance(value, str | int | float) for value in values):
-            return [str(value) for value in values]
-    raise BadSample(f"`answers` is {answers!r:.40}, not a list of texts")
 
 
 def _with_instruction(sample: Sample) -> Sample:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Self
 
-from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
+from internvl_train.data.sources.skipped import SkippedRow, count_faults, refuse_if_nothing_left, refuse_if_too_many
 from internvl_train.errors import UserError
 
 
@@ -64,6 +64,8 @@ class EvaluationResult:
         for name in source_names:
             source_skipped = [row for row in skipped if row.source == name]
             answered = sum(1 for prediction in predictions if prediction.source == name)
-            refuse_if_too_many(len(source_skipped), len(source_skipped) + answered, source_skipped)
+            refuse_if_too_many(
+                count_faults(row.kind for row in source_skipped), len(source_skipped) + answered, source_skipped
+            )
             refuse_if_nothing_left(name, answered, answered, source_skipped)
         return cls(predictions, skipped)

@@ -11,7 +11,7 @@ from platformdirs import user_cache_path
 from internvl_train.errors import UserError
 
 # This is part of every cache key. Raise it when the cached tables, a container, a row format or the chat format change.
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 _KEY_LENGTH = 32
 
 

@@ -153,6 +153,12 @@ def _compression_of(url: str) -> str | None:
     return _COMPRESSION_BY_SUFFIX.get(Path(first_link).suffix.lower())
 
 
+def unpacked_name(url: str) -> str:
+    """Return a file's name in lower case, without its folder and without a suffix such as `.gz`."""
+    name = Path(redacted(url).partition("::")[0].lower())
+    return name.stem if _compression_of(url) else name.name
+
+
 def copy_unpacked(url: str, target: BinaryIO) -> None:
     """Copy a whole file into `target`, and decompress it if its suffix says that it is compressed."""
     open_unpacked = openers_by_compression[_compression_of(url)]

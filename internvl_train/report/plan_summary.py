@@ -75,7 +75,7 @@ def summarise_stage(planned: PlannedStage, world_size: int) -> StageSummary:
         categories=_category_totals(sources),
         validation_samples=sum(source.counts["entries"] for source in planned.validation_sources),
         train=resolve_config(config, planned.blueprint, plan).train.model_dump(),
-        remarks=remarks(config, planned.blueprint, plan, world_size),
+        remarks=remarks(config, planned.blueprint, plan, planned.sources + planned.validation_sources, world_size),
         skipped_examples=[
             str(row) for source in planned.sources for row in islice(source.skipped(), MAX_SKIPPED_EXAMPLES)
         ],

@@ -16,6 +16,7 @@ from internvl_train.data.loader.rendering import Picture, RenderedSample
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample
+from internvl_train.report.box_views import BoxView, boxes_in
 from internvl_train.report.charts import data_url
 
 _PACKS_SHOWN = 12
@@ -48,6 +49,7 @@ class ImageView(NamedTuple):
     columns: int
     rows: int
     thumbnail: str | None
+    boxes: list[BoxView]
 
 
 class TextSpan(NamedTuple):
@@ -115,7 +117,8 @@ def _sample_view(reader: PackReader, entry: np.void) -> SampleView:
         rendered = reader.load(entry, np.random.default_rng(0))
     except BadSample as error:
         return SampleView(file, row, entry, problem=str(error))
-    images = [_image_view(picture) for picture in rendered.pictures[:_MAX_IMAGES]]
+    boxes = boxes_in(reader.chat.decode(rendered.text.ids))
+    images = [_image_view(picture, boxes) for picture in rendered.pictures[:_MAX_IMAGES]]
     spans = list(islice(_text_spans(reader, rendered), _MAX_SPANS + 1))
     if len(spans) > _MAX_SPANS:
         spans[-1] = TextSpan("note", "the rest is not shown")
@@ -123,14 +126,14 @@ def _sample_view(reader: PackReader, entry: np.void) -> SampleView:
     return SampleView(file, row, entry, images=images, images_not_shown=images_not_shown, spans=spans)
 
 
-def _image_view(picture: Picture) -> ImageView:
+def _image_view(picture: Picture, boxes: list[BoxView]) -> ImageView:
     grid_tiles = picture.tiles
     thumbnail = None
     if len(picture.tiles) > 1:  # A grid of several tiles is followed by a thumbnail of the whole image.
         grid_tiles = picture.tiles[:-1]
         thumbnail = _jpeg_url(picture.tiles[-1:], rows=1)
     rows = len(grid_tiles) // picture.columns
-    return ImageView(_jpeg_url(grid_tiles, rows), picture.columns, rows, thumbnail)
+    return ImageView(_jpeg_url(grid_tiles, rows), picture.columns, rows, thumbnail, boxes)
 
 
 def _jpeg_url(tiles: Tensor, rows: int) -> str:

@@ -50,5 +50,5 @@ def describe_stage(
     unusable_rows = sum(source.counts["skipped"] for source in sources)
     if unusable_rows:
         lines.append(f"Unusable rows: {unusable_rows:,}, listed in {stage.config.output_dir / SKIPPED_FILE}")
-    lines += remarks(stage.config, blueprint, plan, distributed.world_size)
+    lines += remarks(stage.config, blueprint, plan, sources, distributed.world_size)
     return "\n  ".join(lines)

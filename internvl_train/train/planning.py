@@ -16,6 +16,7 @@ from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
+from internvl_train.data.sources.skipped import VALIDATION_PREFIX
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder, remove_folder
@@ -23,8 +24,6 @@ from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
 
-# This keeps validation sources apart from training sources in skipped.jsonl and in messages.
-VALIDATION_PREFIX = "validation/"
 _MORE_PACKS_THAN_ANY_DATA_HAS = 2**40
 
 
@@ -49,7 +48,9 @@ def measure_sources(config: Config, blueprint: Blueprint, distributed: RankGroup
 def validation_config(config: Config) -> Config:
     """Return the config of one step over every validation sample, unaugmented, and the same whatever the seed."""
     sources = {
-        VALIDATION_PREFIX + name: source.model_copy(update={"repeat_time": 1.0, "data_augment": False})
+        VALIDATION_PREFIX + name: source.for_held_out_data().model_copy(
+            update={"repeat_time": 1.0, "data_augment": False}
+        )
         for name, source in (config.data.validation or {}).items()
     }
     data = config.data.model_copy(update={"sources": sources, "balance": "none", "curriculum": []})
@@ -108,10 +109,10 @@ def refuse_overlong(plan: Plan, config: Config, blueprint: Blueprint) -> None:
         )
 
 
-def remarks(config: Config, blueprint: Blueprint, plan: Plan, world_size: int) -> list[str]:
+def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[EntryTable], world_size: int) -> list[str]:
     """Return a line for each thing that would surprise the author of `config` if nobody said it."""
     train = config.train
-    lines = []
+    lines = [note for source in sources for note in source.index.notes]
     recipe_packs = recipe_packs_per_step(train.stage)
     if train.packs_per_step is None and plan.packs_per_step != recipe_packs:
         lines.append(

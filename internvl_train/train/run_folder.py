@@ -17,6 +17,7 @@ from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.skipped import SKIPPED_FILE
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_file, remove_drafts
+from internvl_train.io.cache import CACHE_VERSION
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.branching import origin_fingerprint
 from internvl_train.train.checkpoints.disk_format import CHECKPOINTS, saved_steps
@@ -24,6 +25,7 @@ from internvl_train.train.guards.memory_trial import heaviest_pack
 from internvl_train.train.identity import PRECISION_KEY, Identity, identity_of, refuse_change, refuse_changed_media
 from internvl_train.train.log_files import METRICS, NON_FINITE
 from internvl_train.train.planning import chat_format, flop_cost_of, refuse_overlong, replace_plan, resolve_config
+from internvl_train.train.reread_rows import refuse_if_rows_read_differently
 
 # This version covers run.json and plan/.
 RUN_FORMAT = 2
@@ -90,11 +92,15 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[EntryTable], prec
         refuse_changed_media(folder, record["pictures"], sources)
         if finished:
             return None
+        if record.get("cache_version") != CACHE_VERSION:
+            refuse_if_rows_read_differently(stage, plan, sources)
     else:
         record = {
             "id": uuid.uuid4().hex,
             "heaviest_pack": heaviest_pack(plan, blueprint, TrainedParts.of(config).touches("vision")),
             "identity": identity,
+            # A release that reads rows differently has another one.
+            "cache_version": CACHE_VERSION,
             "pictures": {source.name: media_checksums(source.index) for source in sources},
         }
         _write_run_json(folder, record)

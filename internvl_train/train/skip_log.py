@@ -68,7 +68,7 @@ class SkipLog:
         source = self._sources[source_name]
         source_number = self._plan.sources.index(source_name)
         failed = self._listed[source_name].values()
-        refuse_if_too_many(source.counts["skipped"] + len(failed), source.index.rows, failed)
+        refuse_if_too_many(source.faults + len(failed), source.index.rows, failed)
         # A run may use only a small part of a source.
         refuse_if_too_many(len(failed), self._plan.totals["samples"][source_number], failed)
         planned_in_step = int((planned["source"] == source_number).sum())

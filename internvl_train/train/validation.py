@@ -9,13 +9,14 @@ from torch import nn
 from internvl_train.config import Config
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
+from internvl_train.data.sources.skipped import VALIDATION_PREFIX
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.train.objectives import Objective
 from internvl_train.train.pack_loader import PackLoader
-from internvl_train.train.planning import VALIDATION_PREFIX, flop_cost_of, pack_reader, replace_plan, validation_config
+from internvl_train.train.planning import flop_cost_of, pack_reader, replace_plan, validation_config
 from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.step_metrics import MetricSums
 

@@ -13,7 +13,7 @@ from transformers import AutoProcessor
 
 from internvl_train.config import ModelConfig
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.sources.rows.messages import question_sample
+from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.errors import UserError
 from internvl_train.infer.chain_of_thought import INSTRUCTION
 from internvl_train.infer.generation import AnswerGenerator

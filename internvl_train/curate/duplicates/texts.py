@@ -33,7 +33,7 @@ class NormalizedText:
 
     @classmethod
     def of(cls, item: Item) -> Self:
-        prompts = [item.sample.system_prompt or ""]
+        prompts = [item.sample.system_prompt or "", *item.sample.tools]
         structure = []
         for turn in item.sample.turns:
             texts = [piece for piece in turn.parts if isinstance(piece, str)]

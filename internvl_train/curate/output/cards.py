@@ -14,6 +14,7 @@ from internvl_train.curate.runner.decisions import Decision
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.row_state import RowState
 from internvl_train.curate.step import REVIEW
+from internvl_train.data.sources.rows.fields import Fields, name_of
 from internvl_train.data.sources.rows.writing import to_json
 from internvl_train.errors import BadSample
 from internvl_train.wording import shortened
@@ -94,7 +95,8 @@ def row_id(item: Item | None) -> Any:
     """Return the row's `id` field, or None. A row that was dropped as unreadable may be any JSON, or none."""
     if item is None or not isinstance(item.fields, dict):
         return None
-    return item.fields.get("id")
+    id_keys = item.part.source.columns.get("id", ["id"])
+    return Fields(item.fields).take(*map(name_of, id_keys))
 
 
 def _escape_surrogates(text: str) -> str:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from internvl_train.config import Source
 from internvl_train.curate.item import Item
 from internvl_train.curate.output.layout import KeptFormat
 from internvl_train.curate.runner.row_state import RowState
@@ -20,9 +21,9 @@ from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
+from internvl_train.data.sources.rows.fields import FieldTally, RowFields
 from internvl_train.data.sources.rows.writing import to_json, to_json_string, to_row
 from internvl_train.data.sources.sample import Sample
-from internvl_train.data.sources.scanning import ParsedRow
 from internvl_train.data.webdataset_writer import add_members, tar_members_of
 from internvl_train.errors import BadSample
 from internvl_train.io.urls import relative
@@ -36,7 +37,8 @@ def jsonl_line(item: Item, state: RowState, kept_format: KeptFormat) -> bytes:
     """Return a kept sample as one line of a JSONL file."""
     keeps_root = kept_format is KeptFormat.JSONL
     needs_new_paths = not keeps_root and item.has_media
-    fields = _rebuild_for_jsonl(item, keeps_root) if state.texts or needs_new_paths else item.fields
+    is_unchanged = not state.texts and not needs_new_paths and not _needs_row_settings(item)
+    fields = item.fields if is_unchanged else _rebuild_for_jsonl(item, keeps_root)
     return _json_with_history(fields, item, state) + b"\n"
 
 
@@ -50,12 +52,18 @@ def add_to_tar(archive: tarfile.TarFile, item: Item, state: RowState) -> None:
         json_member = members.pop(name_by_suffix["json"])
         fields = json.loads(json_member.removeprefix(codecs.BOM_UTF8))
     is_from_tar = bool(item.stored_row.members)
-    if state.texts or not is_from_tar or any(file.name not in members for file in item.sample.files):
+    holds_its_files = is_from_tar and all(file.name in members for file in item.sample.files)
+    if state.texts or not holds_its_files or _needs_row_settings(item):
         rebuilt = _rebuild_for_tar(item, sample_key, members, caption_member=name_by_suffix.get("txt"))
         fields = rebuilt.fields
         members = dict(rebuilt.members)
     # The JSON comes first, so that its repeated name separates two neighbouring samples that have the same key.
     add_members(archive, {f"{sample_key}.json": _json_with_history(fields, item, state), **members})
+
+
+def _needs_row_settings(item: Item) -> bool:
+    """Return whether the row reads right only under settings, such as `columns`, that the new meta file leaves out."""
+    return any(getattr(item.part.source, setting) for setting in Source.ROW_SETTINGS)
 
 
 def _rebuild_for_jsonl(item: Item, keeps_root: bool) -> Any:
@@ -71,7 +79,7 @@ def _rebuild_for_jsonl(item: Item, keeps_root: bool) -> Any:
             return [name_file(frame) for frame in video.source]
         return name_file(video.source)
 
-    standard_row = Row(to_row(item.sample, item.fields, name_file, name_video))
+    standard_row = Row(to_row(item.sample, name_file, name_video))
     if keeps_root:
         return _fields_in_best_shape(item, standard_row, new_names={}, root=item.part.root)
     whole_paths = {file: file.name for file in item.sample.files if file.content is None}
@@ -83,7 +91,7 @@ def _rebuild_for_tar(item: Item, sample_key: str, members: Mapping[str, bytes], 
 
     `members` are those that the row had in its source, except for its JSON.
     """
-    content_by_suffix = tar_members_of(ParsedRow(item.row, item.fields, item.sample))
+    content_by_suffix = tar_members_of(item.sample)
     standard_fields = json.loads(content_by_suffix.pop("json"))
     media_members = {f"{sample_key}.{suffix}": content for suffix, content in content_by_suffix.items()}
     # What the original sample was read from must go, since a picture that is left beside a row may become its image.
@@ -115,6 +123,8 @@ def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[Medi
 
     If those would not read back as the same sample as `standard_row` does, return its fields instead.
     """
+    if _needs_row_settings(item):
+        return standard_row.fields
     with suppress(BadSample):
         fields = _with_renamed_files(item, new_names)
         if item.new_texts:
@@ -127,7 +137,9 @@ def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[Medi
 
 def _with_renamed_files(item: Item, new_names: Mapping[MediaFile, str]) -> dict[str, Any]:
     """Return a copy of the row's fields, in which its images and videos have their new names."""
-    attachments = Attachments(item.stored_row, item.part.root)
+    attachments = Attachments(
+        RowFields(item.fields, item.part.source, FieldTally()), item.stored_row.members, item.part.root
+    )
 
     def renamed(value: Any) -> Any:
         if not value:
@@ -163,7 +175,9 @@ def _replace_texts(fields: dict[str, Any], texts: Sequence[str]) -> None:
 def _read_back(item: Item, row: Row, root: str) -> Sample:
     """Return the sample that training would read from the row, once that has been through JSON."""
     written_fields = json.loads(to_json(row.fields))
-    return parse_row(row._replace(fields=written_fields), item.part.source, root)
+    source = item.part.source
+    written_source = source.model_copy(update={name: Source.model_fields[name].default for name in Source.ROW_SETTINGS})
+    return parse_row(row._replace(fields=written_fields), written_source, root, item.part.answers)
 
 
 def _before_rewrites(item: Item) -> Item:

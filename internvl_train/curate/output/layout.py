@@ -83,7 +83,7 @@ def _unique_file_stems(source_names: Sequence[str]) -> dict[str, str]:
 
 def _choose_format(source_parts: Sequence[Part]) -> KeptFormat:
     for part in source_parts:
-        if part.container_kind == "tar" or (part.container_kind == "parquet" and part.holds_media):
+        if part.container_kind == "tar" or (part.container_kind in ("parquet", "arrow") and part.holds_media):
             return KeptFormat.TARS
     roots = {part.root for part in source_parts if part.names_files}
     if len(roots) <= 1:
@@ -102,7 +102,7 @@ def _jsonl_root(source_parts: Sequence[Part], kept_format: KeptFormat) -> str:
 
 
 def _source_settings(source: Source, kept_rows: int) -> dict[str, Any]:
-    """Return the settings that the source had, other than where its files are."""
+    """Return the settings that the source had, other than where its files are and how its fields were read."""
     # InternVL's own trainer wants these three in any case.
     required = {"length": kept_rows, "data_augment": False, "repeat_time": 1}
-    return required | source.model_dump(exclude={"annotation", "root"}, exclude_defaults=True)
+    return required | source.model_dump(exclude={*Source.FILE_SETTINGS, *Source.ROW_SETTINGS}, exclude_defaults=True)

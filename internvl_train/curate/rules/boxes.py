@@ -4,7 +4,8 @@ import json
 import re
 from typing import Any
 
-_MAX_COORDINATE = 1000
+from internvl_train.tokens import BOX_SCALE
+
 # A list of boxes loops if it has each box this often, on average.
 _LOOPING_REPEATS = 3
 
@@ -15,7 +16,7 @@ _ASKS_FOR_A_BOX = re.compile(r"bounding box|bbox|th(?:e|is) region|locate|detect
 _ASKS_FOR_FRACTIONS = re.compile(r"normali[sz]|0 (?:and|to) 1\b|\[0, ?1\]|\b0-1\b|归一化", re.IGNORECASE)
 
 _IS_MALFORMED = "is not [[x1, y1, x2, y2]]"
-_HAS_FRACTIONS = f"has coordinates from 0 to 1, not whole numbers from 0 to {_MAX_COORDINATE}"
+_HAS_FRACTIONS = f"has coordinates from 0 to 1, not whole numbers from 0 to {BOX_SCALE}"
 
 
 def tag_problem(answers: list[str]) -> str | None:
@@ -81,8 +82,8 @@ def _coordinate_problem(box: Any) -> str | None:
         return _IS_MALFORMED
     if all(0 <= value <= 1 for value in box):
         return _HAS_FRACTIONS
-    if not all(0 <= value <= _MAX_COORDINATE and value == int(value) for value in box):
-        return f"has coordinates that are not whole numbers from 0 to {_MAX_COORDINATE}"
+    if not all(0 <= value <= BOX_SCALE and value == int(value) for value in box):
+        return f"has coordinates that are not whole numbers from 0 to {BOX_SCALE}"
     left, top, right, bottom = box
     if left > right or top > bottom:
         return "ends before it starts"

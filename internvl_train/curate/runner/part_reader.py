@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -29,9 +30,17 @@ from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.containers.record import checksum_substitute
 from internvl_train.data.sources.files import SourceFile, list_files
-from internvl_train.data.sources.rows.formats import format_signatures
+from internvl_train.data.sources.notes import file_notes, for_source, refuse_missing_columns
+from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.formats import reading_key
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
-from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
+from internvl_train.data.sources.skipped import (
+    SkippedRow,
+    count_faults,
+    refuse_if_nothing_left,
+    refuse_if_too_many,
+    refuse_unread_fields,
+)
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.atomic import atomic_folder, remove_drafts, remove_folder
 from internvl_train.io.cache import cache_key
@@ -56,6 +65,8 @@ class _PartSummary(NamedTuple):
     names_files: bool
     # This changes when one of the local images and videos that the rows name does.
     media_stamp: str
+    # This is a stored `FieldTally`.
+    tally: list[list[str]]
 
 
 class _ReadPart(NamedTuple):
@@ -81,7 +92,8 @@ def read_parts(
     parts = []
     for name, source_parts in read_by_source.items():
         completed = _complete_parts(source_parts)
-        distributed.on_main(partial(_refuse_if_unusable, name, completed, is_test))
+        distributed.on_main(partial(_refuse_if_unusable, name, sources[name], completed, is_test))
+        distributed.on_main(partial(_print_file_notes, name, files_by_source[name]))
         parts += [read.part for read in completed]
     return parts
 
@@ -96,14 +108,7 @@ def _list_parts(
     """Return one part, not yet read, for each span of each file."""
     parts = []
     for name, source in sources.items():
-        parse_settings = (
-            source.root,
-            source.caption_prompt,
-            source.system_prompt,
-            source.category,
-            is_test,
-            format_signatures(),
-        )
+        parse_settings = (source.root, source.category, is_test, reading_key(source))
         # The same file may be listed twice, and two workers must not share a folder.
         times_listed = Counter[str]()
         for file in files_by_source[name]:
@@ -144,17 +149,30 @@ def _complete_parts(source_parts: Sequence[_ReadPart]) -> list[_ReadPart]:
     return completed
 
 
-def _refuse_if_unusable(source_name: str, source_parts: Sequence[_ReadPart], is_test: bool) -> None:
-    """Refuse a source that has no usable row, or none of its images.
+def _print_file_notes(source_name: str, files: Sequence[SourceFile]) -> None:
+    """Say what is left out of the source's files. Unknown fields need no note, as kept rows have them too."""
+    for note in for_source(source_name, file_notes(files)):
+        print(note, flush=True)
+
+
+def _refuse_if_unusable(source_name: str, source: Source, source_parts: Sequence[_ReadPart], is_test: bool) -> None:
+    """Refuse a source that has no usable row, none of its images, or a field that would stop training.
 
     Unlike training, curation takes any share of bad rows, except in a test set, where each could hide a leak.
     """
+    tally = FieldTally()
+    for read in source_parts:
+        tally.merge(read.summary.tally)
+    if source_parts:
+        refuse_missing_columns(source_name, source, tally)
+    refuse_unread_fields(_skipped_rows(source_parts))
     samples = sum(read.summary.samples for read in source_parts)
     media_files = sum(read.summary.media_files for read in source_parts)
     refuse_if_nothing_left(source_name, samples, media_files, _skipped_rows(source_parts))
     if is_test:
         bad_rows = sum(read.summary.bad_rows for read in source_parts)
-        refuse_if_too_many(bad_rows, samples + bad_rows, _skipped_rows(source_parts))
+        faults = count_faults(row.kind for row in _skipped_rows(source_parts))
+        refuse_if_too_many(faults, samples + bad_rows, _skipped_rows(source_parts))
         for skipped_row in _skipped_rows(source_parts):
             print(f"{skipped_row}. Its leaks cannot be found.", flush=True)
 
@@ -190,6 +208,8 @@ def _scan_part(part: Part) -> _PartSummary:
     media_files = 0
     holds_media = False
     names_files = False
+    lacks_unlisted_file = False
+    tally = FieldTally()
     rows = scan_rows(
         part.source,
         part.file,
@@ -197,8 +217,9 @@ def _scan_part(part: Part) -> _PartSummary:
         part.span,
         _check_media_headers,
         first_number=0,
-        needs_answer=not part.is_test,
+        answers=part.answers,
         may_use_threads=True,
+        tally=tally,
     )
     for row in rows:
         if row is None:
@@ -212,6 +233,7 @@ def _scan_part(part: Part) -> _PartSummary:
         for file in files:
             if file.content is None and not is_remote(file.name):
                 media_paths[file.name] = None
+        lacks_unlisted_file = lacks_unlisted_file or row.lacks_file_for_parsing
         if isinstance(row.result, BadSample):
             bad_rows.append((row.number, row.result.reason, row.result.kind))
             continue
@@ -227,7 +249,9 @@ def _scan_part(part: Part) -> _PartSummary:
         media_files=media_files,
         holds_media=holds_media,
         names_files=names_files,
-        media_stamp=_media_stamp(media_paths),
+        # No stamp can tell when a file turns up whose path is not known, so such a part is read each time.
+        media_stamp=uuid.uuid4().hex if lacks_unlisted_file else _media_stamp(media_paths),
+        tally=tally.stored(),
     )
     remove_drafts(part.folder.parent, part.folder.name)
     with atomic_folder(part.folder) as draft:
@@ -264,6 +288,6 @@ def _row_digest(row: Row) -> int:
 
     Decisions files store these, so a change to what they cover is a new decisions format.
     """
-    text = json.dumps([row.fields, list(row.members.values())], default=checksum_substitute, sort_keys=True)
+    text = json.dumps([row.stored_fields, list(row.members.values())], default=checksum_substitute, sort_keys=True)
     digest = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
     return _UNPARSED_DIGEST if digest == BLANK_LINE_DIGEST else digest

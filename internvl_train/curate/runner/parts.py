@@ -13,12 +13,13 @@ from numpy.typing import NDArray
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import Record, Row, Span, container
 from internvl_train.data.sources.files import SourceFile
-from internvl_train.data.sources.rows import root_of
+from internvl_train.data.sources.roots import root_of
+from internvl_train.data.sources.rows import Answers
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import redacted
 
 # This is in the key of all stored work. Raise it when rows are read, numbered or written out differently.
-WORK_VERSION = 1
+WORK_VERSION = 2
 
 # For each row of a part, this table holds a digest of its content, and where the container finds it again.
 ROW_TABLE_FILE = "places.npy"
@@ -60,9 +61,13 @@ class Part:
         return root_of(self.source, self.file.url)
 
     @property
+    def answers(self) -> Answers:
+        return Answers.OPTIONAL if self.is_test else Answers.TO_EXAMINE
+
+    @property
     def file_name(self) -> str:
         """The file's name as users are shown it, without its folder or any credentials."""
-        return redacted(self.file.url).rpartition("/")[2]
+        return redacted(self.file.url).rstrip("/").rpartition("/")[2]
 
     def row_number(self, row_index: int) -> int:
         """Return the row's number in its file, from 1."""
@@ -98,4 +103,4 @@ class Part:
         location = self.row_table()[row_index]
         offset = int(location["offset"])
         size = int(location["size"])
-        return container(self.container_kind).fetch(self.file.readable, offset, size, spill)
+        return container(self.container_kind).fetch(self.file.rows_path(self.container_kind), offset, size, spill)

@@ -17,15 +17,18 @@ from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.index.video_tokens import video_token_table
 from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.sources.notes import refuse_missing_columns
 from internvl_train.data.sources.skipped import (
     SkippedRow,
     read_cached_skipped_rows,
     refuse_if_nothing_left,
     refuse_if_too_many,
+    refuse_unread_fields,
 )
 from internvl_train.data.tables import IntArray, Table, open_table
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
 from internvl_train.distributed.workers import available_cores, map_in_processes
+from internvl_train.errors import RowFault
 from internvl_train.io.atomic import build_once
 from internvl_train.io.cache import cache_folder, cache_key
 from internvl_train.io.progress import progress
@@ -55,6 +58,11 @@ class EntryTable:
         counts: dict[str, int] = json.loads((self.folder / "counts.json").read_bytes())
         return counts
 
+    @property
+    def faults(self) -> int:
+        """Count the skipped rows that a source may have only few of."""
+        return self.counts["skipped"] - self.index.fault_counts[RowFault.FAILED_DOWNLOAD]
+
     def skipped(self) -> Iterator[SkippedRow]:
         """Yield the rows that the index could not use, and then those that are too large for a pack."""
         return chain(self.index.skipped(), read_cached_skipped_rows(self.folder / "skipped.jsonl", self.name))
@@ -77,6 +85,10 @@ def build_entry_tables(
 
 def build_entry_table(index: SourceIndex, data: DataConfig, chat: ChatFormat, tile: TileShape) -> EntryTable:
     """Return the source's entry table, from the cache if it is there. Refuse a source that loses too many rows."""
+    if index.rows:
+        refuse_missing_columns(index.name, index.source, index.tally)
+    if index.fault_counts[RowFault.UNREAD_FIELD]:
+        refuse_unread_fields(index.skipped())
     frame_limits = data.frame_limits_of(index.name)
     fitter = SampleFitter(
         index=index,
@@ -87,19 +99,20 @@ def build_entry_table(index: SourceIndex, data: DataConfig, chat: ChatFormat, ti
         frame_limits=frame_limits,
         video_tokens=video_token_table(chat, frame_limits.most, tile.tokens),
     )
-    limits = (fitter.max_tiles, fitter.pack_tokens, fitter.pack_tiles)
+    limits = (fitter.max_tiles, fitter.pack_tokens, fitter.pack_tiles, index.source.max_samples)
     folder = index.folder / cache_key(tile.size, tile.tokens, limits, frame_limits.most, frame_limits.timestamps)
     build_once(folder, partial(_write_entry_table, fitter))
 
     table = EntryTable(index, folder, frame_limits, fitter.video_tokens)
-    refuse_if_too_many(table.counts["skipped"], index.rows, table.skipped())
+    refuse_if_too_many(table.faults, index.rows, table.skipped())
     refuse_if_nothing_left(index.name, table.counts["entries"], index.media_count, table.skipped())
     return table
 
 
 def _write_entry_table(fitter: SampleFitter, folder: Path) -> None:
     index = fitter.index
-    blocks = [slice(start, start + SAMPLES_PER_BLOCK) for start in range(0, len(index.samples), SAMPLES_PER_BLOCK)]
+    samples = len(index.samples[: index.source.max_samples])
+    blocks = [slice(start, min(samples, start + SAMPLES_PER_BLOCK)) for start in range(0, samples, SAMPLES_PER_BLOCK)]
     workers = available_cores() if len(blocks) >= _PARALLEL_FROM_BLOCKS else 1
     counts = {"entries": 0, "skipped": len(index.skipped_locations), "shrunk": 0, "cut": 0}
     with (

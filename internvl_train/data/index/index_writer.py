@@ -12,8 +12,10 @@ import numpy as np
 
 from internvl_train.data.index.measuring import ROW_LOCATION
 from internvl_train.data.index.span_tasks import SpanSummary, SpanTask, read_summary
+from internvl_train.data.sources.rows.fields import FieldTally
 from internvl_train.data.sources.skipped import SkippedRow
 from internvl_train.data.tables import Table
+from internvl_train.errors import RowFault
 from internvl_train.io.urls import redacted
 
 _MEASURED_TABLES = ("samples", "totals", "images")
@@ -35,9 +37,11 @@ class _SpanRecord(NamedTuple):
     start: int
 
 
-def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
+def write_index(folder: Path, name: str, tasks: Iterable[SpanTask], file_notes: list[str]) -> None:
     """Write a source's index from its finished tasks, in their order. Only one span is in memory at a time."""
     spans = []
+    tally = FieldTally()
+    fault_counts: Counter[RowFault] = Counter()
     records_written: Counter[str] = Counter()
     rows_before = rows_before_file = rows_with_outside_files = videos = checksum = 0
     with ExitStack() as stack:
@@ -57,6 +61,8 @@ def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
                 row_in_file = rows_before - rows_before_file + skip.row
                 skipped_row = SkippedRow(name, redacted(task.file.url), row_in_file, skip.reason, skip.kind)
                 skipped_file.write(skipped_row.stored())
+                fault_counts[skip.kind] += 1
+            tally.merge(summary.tally)
 
             # This adds each row's checksum times the row's number in the whole source.
             checksum += summary.weighted_checksum + rows_before * summary.checksum
@@ -69,6 +75,9 @@ def write_index(folder: Path, name: str, tasks: Iterable[SpanTask]) -> None:
         "fingerprint": f"{checksum % 2**64:016x}",
         "has_outside_files": rows_with_outside_files > 0,
         "media": records_written["images"] + videos,
+        "fault_counts": fault_counts,
+        "tally": tally.stored(),
+        "file_notes": file_notes,
     }
     (folder / "index.json").write_text(json.dumps(header))
 

@@ -24,7 +24,8 @@ from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.span_tasks import SpanTask, read_summary, settings_key, span_tasks
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.sources.files import SourceFile, announce_copies, list_files
-from internvl_train.data.sources.skipped import SkippedRow, refuse_if_too_many
+from internvl_train.data.sources.notes import file_notes
+from internvl_train.data.sources.skipped import SkippedRow, count_faults, refuse_if_too_many, refuse_unread_fields
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup, ranks_on_this_node, require_shared
 from internvl_train.distributed.workers import available_cores, map_in_processes
 from internvl_train.io.atomic import build_once
@@ -79,7 +80,9 @@ class _IndexJob:
 
 def _index_job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _IndexJob:
     files = list_files(name, source, cache)
-    key = cache_key([(file.url, file.folder.name, settings_key(source, file, chat)) for file in files])
+    key = cache_key(
+        [(file.url, file.folder.name, file.folder_notes, settings_key(source, file, chat)) for file in files]
+    )
     return _IndexJob(name, source, files, cache / "index" / key)
 
 
@@ -190,13 +193,14 @@ def _measure_share(work: _RemainingWork, chat: ChatFormat, rank: int, world_size
             name = task.source_name
             new_rows += summary.rows
             report(done, f"{name}  {new_rows:,} new rows")
-            skipped_counts[name] += len(summary.skipped)
+            skipped_counts[name] += count_faults(skip.kind for skip in summary.skipped)
             # A refusal shows row numbers, and only those in a file's first span are known yet.
             if task.is_first_in_file and summary.skipped and name not in skipped_examples:
                 url = redacted(task.file.url)
                 skipped_examples[name] = [
                     SkippedRow(name, url, skip.row, skip.reason, skip.kind) for skip in summary.skipped
                 ]
+                refuse_unread_fields(skipped_examples[name])
             if name in skipped_examples:
                 refuse_if_too_many(skipped_counts[name], work.max_rows[name], skipped_examples[name])
 
@@ -211,4 +215,8 @@ def _join_spans(jobs: Sequence[_IndexJob], chat: ChatFormat) -> None:
             yield task
 
     for job in jobs:
-        build_once(job.folder, partial(write_index, name=job.name, tasks=measured_tasks(job)))
+        if not job.is_done:
+            build_once(
+                job.folder,
+                partial(write_index, name=job.name, tasks=measured_tasks(job), file_notes=file_notes(job.files)),
+            )

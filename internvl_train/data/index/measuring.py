@@ -25,6 +25,7 @@ from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
+from internvl_train.data.sources.rows.fields import FieldTally
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.errors import BadSample
@@ -125,8 +126,16 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
     def measure_row(parsed: ParsedRow) -> Measurements:
         return measure_sample(parsed.sample, chat)
 
+    tally = FieldTally()
     scanned_rows = scan_rows(
-        task.source, task.file, task.container_kind, task.span, measure_row, may_spill=True, may_use_threads=True
+        task.source,
+        task.file,
+        task.container_kind,
+        task.span,
+        measure_row,
+        may_spill=True,
+        may_use_threads=True,
+        tally=tally,
     )
     tables = _SpanTables()
     skipped = []
@@ -138,14 +147,14 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
         record = scanned.record
         checksum += record.checksum
         weighted_checksum += record.checksum * row
-        if scanned.sample and any(file.content is None for file in scanned.sample.files):
+        if scanned.names_outside_files:
             rows_with_outside_files += 1
         if isinstance(scanned.result, BadSample):
             skipped.append(UnusableRow(row, record.offset, record.size, scanned.result.reason, scanned.result.kind))
         else:
             tables.add(row, record.offset, record.size, scanned.result)
 
-    summary = SpanSummary(row, rows_with_outside_files, checksum, weighted_checksum, skipped)
+    summary = SpanSummary(row, rows_with_outside_files, checksum, weighted_checksum, skipped, tally.stored())
     with atomic_file(task.result_path) as file:
         np.savez(
             file,

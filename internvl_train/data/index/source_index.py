@@ -7,6 +7,7 @@ Rows are numbered from 1 through all of the source's files. `measuring.py` expla
 import json
 import os
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,10 @@ from internvl_train.config import Source
 from internvl_train.data.index.measuring import IMAGE, ROW_LOCATION, SAMPLE, TOTAL
 from internvl_train.data.sources.containers import container
 from internvl_train.data.sources.files import SourceFile
-from internvl_train.data.sources.rows import parse_row, root_of
+from internvl_train.data.sources.notes import field_notes, for_source
+from internvl_train.data.sources.roots import root_of
+from internvl_train.data.sources.rows import parse_row
+from internvl_train.data.sources.rows.fields import FieldTally
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.skipped import SkippedRow, read_cached_skipped_rows
 from internvl_train.data.tables import Table, open_table
@@ -44,6 +48,12 @@ class SourceIndex:
         self.has_outside_files: bool = header["has_outside_files"]
         # It is zero only if no sample has an image or a video. A video counts once for each total that includes it.
         self.media_count: int = header["media"]
+        # This counts the unusable rows by their `RowFault`.
+        self.fault_counts: Counter[str] = Counter(header["fault_counts"])
+        self.tally = FieldTally()
+        self.tally.merge(header["tally"])
+        # These sentences say what is not used of the source.
+        self.notes = for_source(name, header["file_notes"] + field_notes(source, self.tally))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Another process maps the files itself instead of getting a copy.
@@ -74,8 +84,9 @@ class SourceIndex:
             folder=cache / "files" / span["folder"].decode(),
             needs_copy=bool(span["needs_copy"]),
         )
-        fetch = container(span["kind"].decode()).fetch
-        row = fetch(file.readable, int(location["offset"]), int(location["size"]), file.spill(span["start"]))
+        kind = span["kind"].decode()
+        fetch = container(kind).fetch
+        row = fetch(file.rows_path(kind), int(location["offset"]), int(location["size"]), file.spill(span["start"]))
         return parse_row(row, self.source, root_of(self.source, file.url))
 
     def totals_of(self, sample: np.void) -> Table:

@@ -15,8 +15,8 @@ from internvl_train.config import Source
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.sources.containers import Span
 from internvl_train.data.sources.files import SourceFile
-from internvl_train.data.sources.rows import root_of
-from internvl_train.data.sources.rows.formats import format_signatures
+from internvl_train.data.sources.roots import root_of
+from internvl_train.data.sources.rows.formats import reading_key
 from internvl_train.errors import RowFault
 from internvl_train.io.cache import cache_key
 
@@ -61,6 +61,8 @@ class SpanSummary(NamedTuple):
     checksum: int
     weighted_checksum: int
     skipped: list[UnusableRow]
+    # This is a stored `FieldTally`.
+    tally: list[list[str]]
 
 
 def span_tasks(name: str, source: Source, files: Sequence[SourceFile], chat: ChatFormat) -> Iterator[SpanTask]:
@@ -75,9 +77,7 @@ def span_tasks(name: str, source: Source, files: Sequence[SourceFile], chat: Cha
 
 def settings_key(source: Source, file: SourceFile, chat: ChatFormat) -> str:
     """Return a key for all that a file's measurements depend on, beside the file itself."""
-    return cache_key(
-        root_of(source, file.url), source.system_prompt, source.caption_prompt, chat.fingerprint, format_signatures()
-    )
+    return cache_key(root_of(source, file.url), reading_key(source), chat.fingerprint)
 
 
 def read_summary(task: SpanTask) -> SpanSummary:

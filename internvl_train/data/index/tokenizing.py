@@ -18,7 +18,16 @@ from tokenizers import AddedToken, Tokenizer
 
 from internvl_train.data.sources.sample import Role, Sample, Turn
 from internvl_train.errors import BadSample
-from internvl_train.tokens import IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
+from internvl_train.tokens import (
+    AFTER_TOOLS,
+    BEFORE_TOOLS,
+    IMAGE_CONTEXT,
+    IMAGE_END,
+    IMAGE_START,
+    TURN_END,
+    TURN_START,
+    VIDEO,
+)
 
 # We tokenize in processes, and a thread pool would not survive the fork into a loader worker.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -83,15 +92,48 @@ class ChatFormat:
 
     def outline_turns(self, sample: Sample) -> Iterator[tuple[Turn, TokenizedText]]:
         """Yield each turn with its part of the outline. A sample without a system turn gets the system prompt first."""
-        system_prompt = self._system_prompt if sample.system_prompt is None else sample.system_prompt
-        turns = sample.turns
-        if system_prompt and turns[0].role != "system":
-            turns = (Turn("system", (system_prompt,)), *turns)
-        for number, turn in enumerate(turns):
-            body = "".join([_refuse_mark(part) if isinstance(part, str) else _EMPTY_IMAGE for part in turn.parts])
+        for number, turn in enumerate(self._with_system_turn(sample)):
+            pieces = [_refuse_mark(part) if isinstance(part, str) else _EMPTY_IMAGE for part in turn.parts]
+            body = "".join(pieces)
             may_repeat = not turn.supervised and len(body) < _CACHED_TURN_CHARACTERS
             encode = self._encode_turn_cached if may_repeat else self._encode_turn
-            yield turn, encode(turn.role, body, turn.supervised, number == 0)
+            text = encode(turn.role, body, turn.supervised, number == 0)
+            yield turn, self._mask(text, pieces, turn.masked_parts) if turn.masked_parts else text
+
+    def _with_system_turn(self, sample: Sample) -> tuple[Turn, ...]:
+        """Return the turns, after the default system prompt if they have none, and with the sample's tools in that."""
+        turns = sample.turns
+        if turns[0].role == "system":
+            system_parts = turns[0].parts
+            turns = turns[1:]
+        else:
+            system_prompt = self._system_prompt if sample.system_prompt is None else sample.system_prompt
+            if not system_prompt and not sample.tools:
+                return turns
+            system_parts = (system_prompt,) if system_prompt else ()
+        if sample.tools:
+            tools = BEFORE_TOOLS + "\n".join(sample.tools) + AFTER_TOOLS
+            system_parts = (*system_parts, "\n\n", tools) if system_parts else (tools,)
+        return (Turn("system", system_parts), *turns)
+
+    def _mask(self, answer: TokenizedText, pieces: list[str], masked_pieces: Sequence[int]) -> TokenizedText:
+        """Return an answer in which the tokens of some pieces of its text are unsupervised. No token changes."""
+        lead = f"{_MARK}{TURN_START}"
+        text = f"{lead}{''.join(pieces)}{_MARK}{TURN_END}\n"
+        is_masked = [False] * len(lead)  # This is by character.
+        for number, piece in enumerate(pieces):
+            is_masked += [number in masked_pieces] * len(piece)
+        is_masked += [False] * (len(text) - len(is_masked))
+
+        labels = answer.labels.copy()
+        # The answer's header is not in `text`, so the tokens are matched from the end.
+        offsets = self._tokenizer.offsets(text)[1:]
+        for position, (start, stop) in enumerate(offsets, len(labels) - len(offsets)):
+            # A token that lies across two pieces, such as a word with the space before it, goes with its visible part.
+            visible = [index for index in range(start, stop) if not text[index].isspace()]
+            if any(is_masked[index] for index in visible or range(start, max(stop, start + 1))):
+                labels[position] = UNSUPERVISED
+        return TokenizedText(answer.ids, labels)
 
     def _encode_turn(self, role: Role, body: str, is_supervised: bool, is_first: bool) -> TokenizedText:
         """Tokenize one turn. Of a supervised one, the text and the `<|im_end|>` are trained on."""
@@ -199,6 +241,11 @@ class _MarkupTokenizer:
             raise BadSample("the text holds a control token that this tokenizer cannot spell as text")
         # This is `get(id, default=id)` for each id, without a loop in Python.
         return list(map(self._model_id_by_marked_id.get, ids, ids))
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """Return where each token starts and stops in the text, in characters."""
+        offsets: list[tuple[int, int]] = self._backend.encode(text, add_special_tokens=False).offsets
+        return offsets
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)

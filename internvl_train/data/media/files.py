@@ -1,5 +1,6 @@
 """Says where an image or a video is, without opening it, and which suffixes such files have."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 FRAME_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".jp2")
@@ -36,3 +37,8 @@ class Video:
     @property
     def files(self) -> tuple[MediaFile, ...]:
         return self.source if isinstance(self.source, tuple) else (self.source,)
+
+
+def files_of(media: Iterable[MediaFile | Video]) -> list[MediaFile]:
+    """Return the images and the files of the videos, in order."""
+    return [file for part in media for file in (part.files if isinstance(part, Video) else (part,))]

@@ -7,9 +7,17 @@ from typing import TypeVar
 
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import Span
-from internvl_train.data.sources.files import announce_copies, list_files
-from internvl_train.data.sources.scanning import ParsedRow, scan_rows
-from internvl_train.data.sources.skipped import SkippedRow, refuse_if_nothing_left, refuse_if_too_many
+from internvl_train.data.sources.files import SourceFile, announce_copies, list_files
+from internvl_train.data.sources.notes import field_notes, file_notes, for_source, refuse_missing_columns
+from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.scanning import ParsedRow, ScannedRow, scan_rows
+from internvl_train.data.sources.skipped import (
+    SkippedRow,
+    count_faults,
+    refuse_if_nothing_left,
+    refuse_if_too_many,
+    refuse_unread_fields,
+)
 from internvl_train.errors import BadSample
 from internvl_train.io.progress import progress
 from internvl_train.io.urls import redacted
@@ -29,45 +37,61 @@ def read_source(
     """Yield `convert(file name, row)` for each of the source's rows, under a progress bar with that title.
 
     A row that is bad, or that `convert` finds bad, is added to `skipped`. Too many raise an error, as in training.
+    What else is not used is printed.
     """
     files = list_files(name, source, cache)
     announce_copies(files, cache)
-    layouts = [file.layout() for file in files]
-    spans = [span for layout in layouts for span in layout.spans]
-    max_rows = sum(span.max_rows for span in spans)
-    total_bytes = sum(span.bytes for span in spans)
-
+    max_rows = sum(span.max_rows for file in files for span in file.layout().spans)
+    tally = FieldTally()
     bad_rows: list[SkippedRow] = []
+    faults = 0
     samples = 0
     media = 0
-    bytes_done = 0
     with progress(f"{title} {name}", 100) as report:
-        for file, layout in zip(files, layouts, strict=True):
-            file_name = redacted(file.url)
-            convert_row = partial(convert, file_name)
-            rows_done = 0
-            for span in layout.spans:
-                rows = scan_rows(source, file, layout.kind, span, convert_row, first_number=rows_done + 1)
-                for rows_in_span, row in enumerate(rows, 1):
-                    rows_done += 1
-                    if row is None:
-                        continue
-                    if isinstance(row.result, BadSample):
-                        bad_rows.append(SkippedRow(name, file_name, row.number, row.result.reason, row.result.kind))
-                        refuse_if_too_many(len(bad_rows), max_rows, bad_rows)
-                        continue
-                    assert row.sample
-                    samples += 1
-                    media += len(row.sample.media)
-                    yield row.result
-                    bytes_in_span = _share_read(span, rows_in_span, row.record.offset) * span.bytes
-                    report(int(100 * (bytes_done + bytes_in_span) / total_bytes), counted(samples, "sample"))
-                bytes_done += span.bytes
+        for file_name, row, share_done in _scan_files(source, files, convert, tally):
+            if isinstance(row.result, BadSample):
+                bad_rows.append(SkippedRow(name, file_name, row.number, row.result.reason, row.result.kind))
+                faults += count_faults([row.result.kind])
+                refuse_unread_fields(bad_rows[-1:])
+                refuse_if_too_many(faults, max_rows, bad_rows)
+                continue
+            assert row.sample
+            samples += 1
+            media += len(row.sample.media)
+            yield row.result
+            report(int(100 * share_done), counted(samples, "sample"))
+            if samples == source.max_samples:
+                break
         report(100, counted(samples, "sample"))
 
-    refuse_if_too_many(len(bad_rows), len(bad_rows) + samples, bad_rows)
+    if samples != source.max_samples:
+        refuse_missing_columns(name, source, tally)
+    refuse_if_too_many(faults, len(bad_rows) + samples, bad_rows)
     refuse_if_nothing_left(name, samples, media, bad_rows)
     skipped.extend(bad_rows)
+    for note in for_source(name, file_notes(files) + field_notes(source, tally)):
+        print(note, flush=True)
+
+
+def _scan_files(
+    source: Source, files: list[SourceFile], convert: Callable[[str, ParsedRow], T], tally: FieldTally
+) -> Iterator[tuple[str, ScannedRow[T], float]]:
+    """Yield each row that is not blank, with its file's name and the share of the source that has been read."""
+    layouts = [file.layout() for file in files]
+    total_bytes = sum(span.bytes for layout in layouts for span in layout.spans)
+    bytes_done = 0
+    for file, layout in zip(files, layouts, strict=True):
+        file_name = redacted(file.url)
+        convert_row = partial(convert, file_name)
+        rows_done = 0
+        for span in layout.spans:
+            rows = scan_rows(source, file, layout.kind, span, convert_row, first_number=rows_done + 1, tally=tally)
+            for rows_in_span, row in enumerate(rows, 1):
+                rows_done += 1
+                if row is not None:
+                    bytes_in_span = _share_read(span, rows_in_span, row.record.offset) * span.bytes
+                    yield file_name, row, (bytes_done + bytes_in_span) / total_bytes
+            bytes_done += span.bytes
 
 
 def _share_read(span: Span, rows_read: int, offset: int) -> float:

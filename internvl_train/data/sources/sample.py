@@ -9,11 +9,11 @@ texts, images and videos, in the order in which the model sees them. For example
 A sample holds no token ids and no decoded pixels. Next, `data/index/tokenizing.py` makes token ids and labels of it.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from internvl_train.data.media.files import MediaFile, Video
+from internvl_train.data.media.files import MediaFile, Video, files_of
 from internvl_train.errors import BadSample
 
 Role = Literal["system", "user", "assistant"]
@@ -31,6 +31,8 @@ class Turn:
     parts: tuple[Part, ...]
     # The loss is taken on supervised turns. Only an assistant's turn can be one.
     supervised: bool = False
+    # These are the positions in `parts` of the texts of a supervised turn that are not learned.
+    masked_parts: tuple[int, ...] = ()
 
     @property
     def text(self) -> str:
@@ -47,6 +49,10 @@ class Sample:
     is_document: bool = False
     # This is used if the sample has no system turn. None leaves the choice to the model.
     system_prompt: str | None = None
+    # This is the JSON of each tool that the model may call. They are listed after the system prompt.
+    tools: tuple[str, ...] = ()
+    # These are the row's fields that the sample does not stand for, such as its `id`.
+    notes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def media(self) -> list[MediaFile | Video]:
@@ -64,7 +70,7 @@ class Sample:
     @property
     def files(self) -> list[MediaFile]:
         """Return the images, followed by the files of the videos."""
-        return self.images + [file for video in self.videos for file in video.files]
+        return self.images + files_of(self.videos)
 
     def first_turns(self, count: int) -> "Sample":
         if count == len(self.turns):
@@ -75,7 +81,7 @@ class Sample:
         """Return the sample up to and including its `count`th supervised turn, or by default its last one."""
         answer_ends = [number for number, turn in enumerate(self.turns, 1) if turn.supervised]
         if not answer_ends:
-            raise BadSample("no answer to learn from: no turn is the assistant's and supervised")
+            raise BadSample("no answer to learn from: the assistant's turns are missing, empty or not supervised")
         kept_ends = answer_ends[:count]
         return self.first_turns(kept_ends[-1])
 

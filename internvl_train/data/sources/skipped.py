@@ -9,6 +9,8 @@ from pathlib import Path
 from internvl_train.errors import RowFault, UserError
 
 SKIPPED_FILE = "skipped.jsonl"
+# This keeps validation sources apart from training sources in that file and in messages.
+VALIDATION_PREFIX = "validation/"
 # So many bad rows are tolerated in any source, however small it is.
 ALWAYS_TOLERATED_ROWS = 10
 MAX_SKIPPED_SHARE = 0.01
@@ -17,12 +19,16 @@ MAX_SKIPPED_EXAMPLES = 3
 
 # The user gets the advice for the commonest kind of fault in a source.
 _FIXES = {
-    RowFault.MISSING_FILE: "Check the source's `root`, which relative paths start at.",
+    RowFault.MISSING_FILE: "Check the source's `root`, which relative paths start at: {setting}root=FOLDER.",
     RowFault.FORBIDDEN_FILE: "Make the files readable.",
     RowFault.DAMAGED_FILE: "The files may be from a download that did not finish.",
     RowFault.NOT_DOWNLOADED: "Download the images first, as img2dataset does, and name only its `*.tar` files.",
     RowFault.INVALID_JSON: "Save the file in UTF-8, as one JSON array or with one whole row on each line.",
-    RowFault.UNKNOWN_FORMAT: "Rename the keys to those of a known format: `messages`, or `image` and `caption`.",
+    RowFault.UNKNOWN_FORMAT: "Say which key holds what: {setting}columns='{{image: KEY, question: KEY, answer: KEY}}'.",
+    RowFault.NO_QUESTION: "Give one question for all with {setting}prompt=TEXT, or name its key in `columns.question`.",
+    RowFault.UNREAD_FIELD: "These are settings of the source, in its meta file or as in {setting}ignore_fields=KEY.",
+    RowFault.FAILED_DOWNLOAD: "Download the images again.",
+    RowFault.MISMATCHED: "Complete or remove these rows or files.",
     RowFault.WRAPPED_ROWS: "If the rows are a list under that key, save the list alone.",
     RowFault.CAPTION_WITHOUT_IMAGE: "Give each row an `image`. For plain text, write `texts` with a list of one text.",
     RowFault.UNPAIRED_TAR_MEMBER: (
@@ -59,6 +65,18 @@ def read_cached_skipped_rows(path: Path, source: str) -> Iterator[SkippedRow]:
         for line in lines:
             file, row, reason, kind = json.loads(line)
             yield SkippedRow(source, file, row, reason, kind)
+
+
+def count_faults(kinds: Iterable[RowFault]) -> int:
+    """Count the skipped rows that a source may have only few of. A failed download is no fault of the data."""
+    return sum(1 for kind in kinds if kind != RowFault.FAILED_DOWNLOAD)
+
+
+def refuse_unread_fields(skipped: Iterable[SkippedRow]) -> None:
+    """Raise at the first row with a field that may change what is learned. The rows beside it are in doubt too."""
+    for row in skipped:
+        if row.kind == RowFault.UNREAD_FIELD:
+            raise refusal([row], "a field that may change what is learned is not read")
 
 
 def refuse_if_too_many(count: int, rows: int, skipped: Iterable[SkippedRow]) -> None:
@@ -103,7 +121,12 @@ def refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
         counts[row.kind] += 1
         if counts[row.kind] <= MAX_SKIPPED_EXAMPLES:
             examples_by_kind.setdefault(row.kind, []).append(row)
+    if len(counts) > 1:
+        del counts[RowFault.FAILED_DOWNLOAD]
     commonest_kind, _ = counts.most_common(1)[0]
     examples = examples_by_kind[commonest_kind]
     lines = "".join(f"\n  {row.file}, row {row.row}: {row.reason}" for row in examples)
-    return UserError(f"source `{examples[0].source}`: {problem}:{lines}\n{_FIXES[commonest_kind]}")
+    source = examples[0].source
+    section = "validation" if source.startswith(VALIDATION_PREFIX) else "sources"
+    fix = _FIXES[commonest_kind].format(setting=f"data.{section}.{source.removeprefix(VALIDATION_PREFIX)}.")
+    return UserError(f"source `{source}`: {problem}:{lines}\n{fix}")

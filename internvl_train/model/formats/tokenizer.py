@@ -13,29 +13,70 @@ from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.model.formats.internlm2_tokenizer import has_internlm2_tokenizer, load_internlm2_tokenizer
 from internvl_train.model.formats.pretrained import PretrainedFiles
-from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
+from internvl_train.tokens import (
+    ADDED_TOKENS,
+    AFTER_TOOLS,
+    BEFORE_TOOLS,
+    IMAGE_CONTEXT,
+    IMAGE_END,
+    IMAGE_START,
+    TURN_END,
+    TURN_START,
+    VIDEO,
+)
 from internvl_train.wording import first_line
 
 _CHATML_SYSTEM_TURN = re.compile(r"<\|im_start\|>system\n(?P<prompt>.*)<\|im_end\|>\s*<\|im_start\|>user\n", re.DOTALL)
 
-# This is ChatML. A line break goes between two parts of a message, unless white space is there already.
-_CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -%}
-    {{- '<|im_start|>system\n' + default_system + '<|im_end|>\n' -}}
-{%- endif -%}
-{%- for message in messages -%}
-    {{- '<|im_start|>' + message['role'] + '\n' -}}
-    {%- if message['content'] is string -%}
-        {{- message['content'] -}}
+# This is ChatML, with reasoning, tools and their calls as `data/sources/rows` writes them. A line break goes between
+# two parts of a message, unless white space is there already.
+_CHAT_TEMPLATE = r"""{%- macro text_of(content) -%}
+    {%- if content is string -%}
+        {{- content -}}
     {%- else -%}
         {%- set line = namespace(open=false) -%}
-        {%- for part in message['content'] if part['type'] != 'text' or part['text'] -%}
+        {%- for part in content or [] if part['type'] != 'text' or part['text'] -%}
             {%- set media = '<video>' if part['type'].startswith('video') else '<IMG_CONTEXT>' -%}
             {%- set text = part['text'] if part['type'] == 'text' else media -%}
             {{- ('\n' if line.open and not text[0].isspace() else '') + text -}}
             {%- set line.open = not text[-1].isspace() -%}
         {%- endfor -%}
     {%- endif -%}
+{%- endmacro -%}
+{%- set has_system = messages[0]['role'] == 'system' -%}
+{%- set system = text_of(messages[0]['content']) if has_system else default_system -%}
+{%- if has_system or system or tools -%}
+    {{- '<|im_start|>system\n' + system -}}
+    {%- if tools -%}
+        {{- ('\n\n' if system else '') + before_tools -}}
+        {%- for tool in tools -%}
+            {{- tool | tojson -}}{{- '' if loop.last else '\n' -}}
+        {%- endfor -%}
+        {{- after_tools -}}
+    {%- endif -%}
     {{- '<|im_end|>\n' -}}
+{%- endif -%}
+{%- for message in (messages[1:] if has_system else messages) -%}
+    {%- set text = text_of(message['content']) -%}
+    {%- if message['role'] == 'tool' -%}
+        {{- '<|im_start|>user\n' if loop.first or loop.previtem['role'] != 'tool' else '\n' -}}
+        {{- '<tool_response>\n' + text + '\n</tool_response>' -}}
+        {{- '<|im_end|>\n' if loop.last or loop.nextitem['role'] != 'tool' else '' -}}
+    {%- else -%}
+        {{- '<|im_start|>' + message['role'] + '\n' -}}
+        {%- if message['reasoning_content'] and '</think>' not in text -%}
+            {{- '<think>\n' + message['reasoning_content'].strip() + '\n</think>\n\n' -}}
+        {%- endif -%}
+        {{- text -}}
+        {%- for call in message['tool_calls'] or [] -%}
+            {%- set function = call['function'] or call -%}
+            {%- set arguments = function['arguments'] or {} -%}
+            {{- '\n' if not loop.first or (text and not text[-1].isspace()) else '' -}}
+            {{- '<tool_call>\n{"name": ' -}}{{- function['name'] | tojson -}}{{- ', "arguments": ' -}}
+            {{- arguments if arguments is string else arguments | tojson -}}{{- '}\n</tool_call>' -}}
+        {%- endfor -%}
+        {{- '<|im_end|>\n' -}}
+    {%- endif -%}
 {%- endfor -%}
 {%- if add_generation_prompt -%}
     {{- '<|im_start|>assistant\n' -}}
@@ -45,9 +86,10 @@ _CHAT_TEMPLATE = r"""{%- if default_system and messages[0]['role'] != 'system' -
 
 def chat_template(system_prompt: str) -> str:
     """Return the chat template for a saved model, which formats a conversation as training did."""
-    # A JSON string is also a Jinja string, so the prompt stays text.
-    quoted_prompt = json.dumps(system_prompt, ensure_ascii=False)
-    return f"{{%- set default_system = {quoted_prompt} -%}}\n{_CHAT_TEMPLATE}"
+    texts = {"default_system": system_prompt, "before_tools": BEFORE_TOOLS, "after_tools": AFTER_TOOLS}
+    # A JSON string is also a Jinja string, so each text stays text.
+    assignments = [f"{{%- set {name} = {json.dumps(text, ensure_ascii=False)} -%}}\n" for name, text in texts.items()]
+    return "".join(assignments) + _CHAT_TEMPLATE
 
 
 def load_tokenizer(files: PretrainedFiles) -> Any:

@@ -229,8 +229,8 @@ def test_rows_that_were_skipped_are_read_again_once_their_format_is_known(tmp_pa
     new_format = formats.RowFormat(
         name="ask and reply",
         keys=("ask", "reply"),
-        matches=lambda fields: bool(fields.get("ask")),
-        read=lambda fields, attachments, source: formats.read_exchange(fields["ask"], fields["reply"]),
+        matches=lambda row: "ask" in row.values,
+        read=lambda row, reader: reader.read_exchange(row.take("ask"), row.take("reply")),
     )
     monkeypatch.setattr(formats, "ROW_FORMATS", (new_format, *formats.ROW_FORMATS))
     assert len(prepare(tmp_path, source, "seed=1", f"output_dir={tmp_path / 'again'}")[0].index.samples) == 4

@@ -39,7 +39,7 @@ def test_supervised_tokens_are_exactly_the_answers(tokenizer, seed):
     texts = ["".join(rng.choices(WORDS + CONTROL, k=rng.randint(0, 12))) for _ in range(2 * rng.randint(1, 8))]
     texts[-1] += "<image>"
     ids, labels = encode(tokenizer, row(*texts))
-    assert supervised_texts(tokenizer, labels) == [answer + "<|im_end|>" for answer in texts[1::2]]
+    assert supervised_texts(tokenizer, labels) == [answer + "<|im_end|>" for answer in texts[1::2] if answer.strip()]
     assert all(label in (token, UNSUPERVISED) for token, label in zip(ids, labels, strict=True))
     # Only our markup gives control tokens, and these rows have no images.
     control_counts = {token: ids.count(tokenizer.convert_tokens_to_ids(token)) for token in CONTROL}
@@ -52,6 +52,8 @@ def test_ids_are_those_of_the_whole_text(tokenizer, seed):
     rng = random.Random(seed)
     before, after, answer = ("".join(rng.choices(WORDS, k=6)) for _ in range(3))
     ids, _ = encode(tokenizer, row(f"{before}<image>{after}", f"It{answer}", image="a.png"), [3], "Be brief.")
+    if not after[0].isspace():
+        after = "\n" + after
     text = (
         f"<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n{before}<img>{'<IMG_CONTEXT>' * 3}</img>{after}"
         f"<|im_end|>\n<|im_start|>assistant\nIt{answer}<|im_end|>\n"

@@ -75,7 +75,7 @@ def test_bad_rows_are_listed_with_their_line_numbers(tmp_path):
         ([row("?", "x")] * 500 + ["{"] * 11, "over 1%"),
         ([row("?")], "none of its rows is usable"),
         ([], "has no rows"),
-        ([{"question": "?", "answer": "x"}], "(?s)has the keys question, answer.*Rename the keys"),
+        ([{"ask": "?", "reply": "x"}], "(?s)has the keys ask, reply.*data.sources.s.columns="),
         ([{"url": "https://example.com/a.jpg", "caption": "x"}], "Download the images first"),
     ],
 )

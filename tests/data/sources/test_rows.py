@@ -7,7 +7,6 @@ import pytest
 from internvl_train.data.index.tokenizing import UNSUPERVISED, ChatFormat
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows import formats
-from internvl_train.data.sources.rows.conversations import read_exchange
 from internvl_train.data.sources.rows.writing import to_row
 from internvl_train.errors import BadSample
 from internvl_train.model.formats.tokenizer import chat_template, with_image_tokens
@@ -132,13 +131,13 @@ def test_parts_are_joined_as_the_saved_chat_template_joins_them(seed):
 @pytest.mark.parametrize(
     ("fields", "parts"),
     [
-        (row("Watch <video>!", "x") | {"video": "v.mp4"}, ("Watch ", Video(MediaFile("/root/v.mp4")), "!")),
+        (row("Watch <video>!", "x") | {"video": "v.mp4"}, ("Watch ", Video(MediaFile("/root/v.mp4")), "\n!")),
         (row("<image>\n?", "x") | {"video": "v.mp4"}, (Video(MediaFile("/root/v.mp4")), "\n?")),
         (row("?", "x") | {"video": "v", "clip": [1, 2.5], "fps": 2}, (Video(MediaFile("/root/v"), (1, 2.5), 2), "\n?")),
-        (messages("<video>?", "x", videos=[["a.png", "b.png"]]), (Video((A, B)), "?")),
+        (messages("<video>?", "x", videos=[["a.png", "b.png"]]), (Video((A, B)), "\n?")),
         (messages([{"type": "video", "video": ["a.png", "b.png"]}, "?"], "x"), (Video((A, B)), "\n?")),
         (row("<video>", "x") | {"video": ["a.png", "b.png"]}, (Video((A, B)),)),
-        (row("<video><image>", "x", image="a.png") | {"video": "v.gif"}, (Video(MediaFile("/root/v.gif")), A)),
+        (row("<video><image>", "x", image="a.png") | {"video": "v.gif"}, (Video(MediaFile("/root/v.gif")), "\n", A)),
         (row("What is the <video> tag?", "x"), ("What is the <video> tag?",)),
     ],
 )
@@ -153,8 +152,8 @@ def test_where_a_video_goes(fields, parts):
         ({"image": "a.png", "caption": " \n"}, "caption is empty"),
         ({"image": "a.png", "caption": ["one", "two"]}, "not one text"),
         ({"text": "A cat."}, "no image in its row"),
-        (row("?", "x") | {"Picture": "a.png"}, "would not see what is under `Picture`"),
-        (row("?", "x") | {"image_1": {"bytes": b"pixels", "path": None}}, "under `image_1`"),
+        (row("?", "x") | {"Scan": "a.png"}, "`Scan` may be an image"),
+        (row("?", "x") | {"image_1": {"bytes": b"pixels", "path": None}}, "`image_1` may be an image"),
         (row("?", "x") | {"image_url": "https://example.com/a.png"}, "download it"),
         (row("?", float("nan")), "is nan"),
         ({"texts": [None, "x"], "images": ["https://example.com/a.png", None]}, "download it"),
@@ -174,8 +173,8 @@ def test_where_a_video_goes(fields, parts):
         (messages("<video>", "x", video=None), "1 <video> placeholders for 0 videos"),
         (messages("?", "x", video="v.mp4", clip=[3, 1]), "not \\[start, end\\]"),
         ({"messages": [{"role": "assistant", "content": "x", "weight": 0}]}, "no answer"),
-        ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "0.5"),
-        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "tool_calls"),
+        ({"messages": [{"role": "assistant", "content": "x", "weight": 0.5}]}, "`weight` of the assistant's turn"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}]}, "needs a `name`"),
         (row("?", "x" * (formats.MAX_CHARACTERS + 1)), "over 4,000,000 characters"),
         (row("?", "x", image=["a.png"] * 5000), "4,096 images"),
     ],
@@ -212,15 +211,17 @@ def test_no_json_value_in_any_field_gives_anything_but_a_sample_or_a_reason(seed
         "url",
         "user",
     ]
+    keys += ["objects", "ref", "bbox", "bbox_type", "image_id", "tools", "tool_calls", "function", "name", "arguments"]
+    keys += ["video_start", "video_end", "reasoning_content", "train", "text", "status", "width", "height"]
     keys += ["assistant", "weight", "index", "image_name", "matched_text_index", "bytes", "image_url"]
+    leaves = [None, 0, 1, -2.5, True, "", "user", "assistant", "image", "video", "<image>", "a.png", "[]"]
+    leaves += ["tool", "pretrain", "text", "<bbox>", "<ref-object>", "<image1>", "v.mp4", "{1: 2}", [0, 0, 1, 1], b"x"]
 
     def value(depth):
         if depth and draws.random() < 0.6:
             items = [value(depth - 1) for _ in range(draws.randint(0, 3))]
             return items if draws.random() < 0.5 else dict(zip(draws.choices(keys, k=3), items, strict=False))
-        return draws.choice(
-            [None, 0, 1, -2.5, True, "", "user", "assistant", "image", "video", "<image>", "a.png", "[]"]
-        )
+        return draws.choice(leaves)
 
     outcomes = set()
     for _ in range(1500):
@@ -233,30 +234,30 @@ def test_no_json_value_in_any_field_gives_anything_but_a_sample_or_a_reason(seed
 
 
 def test_a_new_format_needs_only_an_entry_in_the_table(monkeypatch):
-    consumed = {"instruction": "What is <image>?", "output": "A cat.", "image": "a.png", "system": "Be brief."}
-    notes = {"id": 7, "caption": "Only a note."}
+    consumed = {"riddle": "What is <image>?", "solution": "A cat.", "image": "a.png", "system": "Be brief."}
+    notes = {"id": 7, "mood": "Only a note."}
     with pytest.raises(BadSample, match="no known format"):
         parse(consumed)
 
-    instruction_format = formats.RowFormat(
-        name="instruction",
-        keys=("instruction", "output"),
-        matches=lambda fields: bool(fields.get("instruction")),
-        read=lambda fields, attachments, source: read_exchange(fields["instruction"], fields.get("output")),
+    riddle_format = formats.RowFormat(
+        name="riddle",
+        keys=("riddle", "solution"),
+        matches=lambda row: "riddle" in row.values,
+        read=lambda row, reader: reader.read_exchange(row.take("riddle"), row.take("solution")),
     )
-    monkeypatch.setattr(formats, "ROW_FORMATS", (instruction_format, *formats.ROW_FORMATS))
+    monkeypatch.setattr(formats, "ROW_FORMATS", (riddle_format, *formats.ROW_FORMATS))
     sample = parse(consumed | notes)
     assert sample == parse(messages("What is <image>?", "A cat.", images=["a.png"], system="Be brief."))
     assert sample.images == [A]
 
-    written = to_row(sample, consumed | notes, name_image=lambda file: file.name, name_video=str)
+    written = to_row(sample, name_image=lambda file: file.name, name_video=str)
     assert written == notes | {"messages": written["messages"], "images": [A.name]}
     assert parse(written) == sample
 
 
 def test_a_fault_in_the_image_is_reported_before_an_unknown_format():
     with pytest.raises(BadSample, match="download it"):
-        parse({"image": "https://example.com/a.png", "label": "cat"})
+        parse({"image": "https://example.com/a.png", "kind": "cat"})
 
 
 def test_a_windows_path_and_bare_base64():
@@ -266,24 +267,3 @@ def test_a_windows_path_and_bare_base64():
 
 def test_notes_about_images_leave_a_text_row_alone():
     assert parse(row("?", "x") | {"id": "7.png", "image_count": 0, "video_title": "Cats"}) == parse(row("?", "x"))
-
-
-def test_a_formats_own_keys_mean_nothing_in_rows_of_other_formats(monkeypatch):
-    new_format = formats.RowFormat(
-        name="ask",
-        keys=("ask", "reply"),
-        image_keys=("picture",),
-        matches=lambda fields: bool(fields.get("ask")),
-        read=lambda fields, attachments, source: read_exchange(fields["ask"], fields.get("reply")),
-    )
-    monkeypatch.setattr(formats, "ROW_FORMATS", (new_format, *formats.ROW_FORMATS))
-    fields = {"picture": "a.png", "ask": "What?", "reply": "A cat."}
-    assert parse(fields) == parse(messages("What?", "A cat.", images=["a.png"]))
-    assert formats.other_fields(fields) == {}
-
-    with pytest.raises(BadSample, match="no known format: the row has the keys reply, id"):
-        parse({"reply": "A cat.", "id": 1})
-
-    notes = {"picture": "none", "reply": 0}
-    assert parse(messages("What?", "A cat.") | notes).images == []
-    assert formats.other_fields(messages("What?", "A cat.") | notes) == notes

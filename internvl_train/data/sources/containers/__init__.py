@@ -9,11 +9,25 @@ from typing import Protocol, cast
 from internvl_train.data.sources.containers.record import Record, Row, Span
 from internvl_train.errors import DamagedFile
 
-__all__ = ["HEAD_BYTES", "Record", "Row", "Span", "container", "detect_container_kind"]
+__all__ = [
+    "CONVERTED",
+    "DELIMITED",
+    "HEAD_BYTES",
+    "WORKBOOK",
+    "Record",
+    "Row",
+    "Span",
+    "container",
+    "detect_container_kind",
+]
 
 # So many bytes from the start of a file are enough to tell its kind.
 HEAD_BYTES = 4096
 _TAR_MAGIC_POSITION = slice(257, 263)
+# Tables are converted, and are then read by the container that is called `CONVERTED`.
+DELIMITED = "delimited"
+WORKBOOK = "workbook"
+CONVERTED = "converted"
 
 
 class Container(Protocol):
@@ -39,17 +53,25 @@ def container(kind: str) -> Container:
 
 
 def detect_container_kind(name: str, head: bytes) -> str:
-    """Return the name of the module that reads a file which starts with `head`.
+    """Return the name of the module that reads a file which starts with `head`, or else the kind of table it is.
 
-    The content decides, since `.json` files hold JSONL about as often as an array.
+    `name` is in lower case. The content decides where it can, since `.json` files hold JSONL as often as an array.
     """
     if head.startswith(b"PAR1"):
         return "parquet"
+    if head.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+        return "arrow"
     if head.startswith(b"version https://git-lfs"):
         raise DamagedFile("it is only a Git LFS pointer. Run `git lfs pull`")
-    if head[_TAR_MAGIC_POSITION] in (b"ustar\0", b"ustar ") or name.lower().endswith(".tar"):
+    if head[_TAR_MAGIC_POSITION] in (b"ustar\0", b"ustar ") or name.endswith(".tar"):
         return "tar"
-    if b"\0" in head or name.lower().endswith((".parquet", ".csv", ".tsv")):
-        raise DamagedFile("it is not JSONL or a JSON array in UTF-8, Parquet or a tar. Save it as one of these")
+    if name.endswith((".xlsx", ".xlsm")):
+        return WORKBOOK
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
+    if name.endswith((".csv", ".tsv")) or (name.endswith(".txt") and not text.startswith((b"{", b"["))):
+        return DELIMITED
+    if b"\0" in head or name.endswith((".parquet", ".arrow")):
+        raise DamagedFile(
+            "it is not JSONL or a JSON array in UTF-8, CSV, xlsx, Parquet, Arrow or a tar. Save it as one of these"
+        )
     return "json_array" if text.startswith(b"[") else "jsonl"

@@ -4,9 +4,7 @@ One row cannot be read without unpacking its group. So a span is spilled to the 
 memory-mapped. A record's `offset` is the number of its batch in that file, and its `size` is its index in the batch.
 """
 
-import json
 import math
-import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,17 +14,15 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from internvl_train.data.sources.containers.arrow_rows import BatchReader, plain_batch
 from internvl_train.data.sources.containers.record import (
-    MAX_ROW_BYTES,
     MIB,
     Record,
     Row,
     Span,
-    checksum_substitute,
-    oversized_record,
     span_bytes,
 )
-from internvl_train.errors import BadSample, DamagedFile
+from internvl_train.errors import DamagedFile
 from internvl_train.io.atomic import atomic_file
 from internvl_train.io.storage import open_file
 
@@ -67,27 +63,15 @@ def split(url: str, size: int) -> list[Span]:
 
 
 def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
-    # Training needs no dates or times. A caller that does not spill may copy the rows, and so gets them too.
-    batches = _spilled_batches(url, span, spill) if spill else _read_batches(url, span, with_times=True)
+    batches = _spilled_batches(url, span, spill) if spill else _read_batches(url, span)
     for batch_number, batch in enumerate(batches):
-        may_have_oversized_row = batch.nbytes > MAX_ROW_BYTES
-        for index in range(len(batch)):
-            if may_have_oversized_row and batch.slice(index, 1).nbytes > MAX_ROW_BYTES:
-                yield oversized_record(batch_number, MAX_ROW_BYTES)
-                continue
-            try:
-                row = _read_row(batch, index)
-            except BadSample as error:
-                yield Record(batch_number, index, error)
-            else:
-                checksum = zlib.crc32(json.dumps(row.fields, default=checksum_substitute).encode())
-                yield Record(batch_number, index, row, checksum)
+        yield from BatchReader(batch).records(batch_number)
 
 
 def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
     with pa.memory_map(str(spill)) as file:
         batch = pa.ipc.open_file(file).get_batch(offset)
-        return _read_row(batch, index=size)
+        return BatchReader(batch).row(index=size)
 
 
 @contextmanager
@@ -101,35 +85,23 @@ def _open_parquet(url: str) -> Iterator[pq.ParquetFile]:
             raise DamagedFile(f"it is cut short or damaged ({str(error).strip()}). Fetch it again") from None
 
 
-def _read_batches(url: str, span: Span, with_times: bool = False) -> Iterator[pa.RecordBatch]:
-    """Yield the span's rows in batches. Columns of dates and times are left out, unless `with_times` is set."""
+def _read_batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:
+    """Yield the span's rows in batches."""
     with _open_parquet(url) as file:
         group_ends = list(accumulate(file.metadata.row_group(number).num_rows for number in range(file.num_row_groups)))
         first_group = bisect_right(group_ends, span.start)
         last_group = bisect_left(group_ends, span.stop)
-        columns = [field.name for field in file.schema_arrow if with_times or not pa.types.is_temporal(field.type)]
         rows_that_fit = _BATCH_BYTES * span.max_rows // max(1, span.bytes)
         batch_rows = min(_MAX_BATCH_ROWS, max(1, rows_that_fit))
 
         next_row = group_ends[first_group - 1] if first_group else 0
-        for batch in file.iter_batches(batch_rows, range(first_group, last_group + 1), columns, use_threads=False):
+        for batch in file.iter_batches(batch_rows, range(first_group, last_group + 1), use_threads=False):
             in_span = batch[max(0, span.start - next_row) : span.stop - next_row]
             next_row += len(batch)
             if len(in_span):
-                yield pa.record_batch([_plain_column(column) for column in in_span], in_span.schema.names)
+                yield plain_batch(in_span)
             if next_row >= span.stop:
                 return
-
-
-def _plain_column(column: pa.Array) -> pa.Array:
-    """Return the column without dictionary encoding, and with dates and times as text."""
-    # An Arrow file holds one dictionary for a column, and each row group has its own.
-    if isinstance(column, pa.DictionaryArray):
-        column = column.dictionary_decode()
-    # Not every time converts to Python's.
-    if pa.types.is_temporal(column.type):
-        column = column.cast(pa.string())
-    return column
 
 
 def _spilled_batches(url: str, span: Span, spill: Path) -> Iterator[pa.RecordBatch]:
@@ -145,10 +117,3 @@ def _spilled_batches(url: str, span: Span, spill: Path) -> Iterator[pa.RecordBat
         reader = pa.ipc.open_file(file)
         for number in range(reader.num_record_batches):
             yield reader.get_batch(number)
-
-
-def _read_row(batch: pa.RecordBatch, index: int) -> Row:
-    try:
-        return Row(batch.slice(index, 1).to_pylist()[0])
-    except (ValueError, OverflowError) as error:
-        raise BadSample(f"a value cannot be read: {error}") from None

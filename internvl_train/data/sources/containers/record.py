@@ -40,6 +40,13 @@ class Row(NamedTuple):
     fields: Any
     # In a tar, these are the contents of the row's files, by name.
     members: Mapping[str, bytes] = {}
+    # A container that decodes some values keeps here what the file holds.
+    undecoded_fields: Any = None
+
+    @property
+    def stored_fields(self) -> Any:
+        """Return the fields by which runs and review decisions know the row."""
+        return self.undecoded_fields or self.fields
 
 
 class Record(NamedTuple):

@@ -3,37 +3,41 @@
 import base64
 import math
 import re
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from internvl_train.config import Source
 from internvl_train.data.media.files import (
     FRAME_SUFFIXES,
     IMAGE_SUFFIXES,
+    MEDIA_SUFFIXES,
     VIDEO_OR_GIF_SUFFIXES,
     VIDEO_SUFFIXES,
     MediaFile,
     Video,
+    files_of,
 )
-from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.rows.fields import Fields, RowFields, as_number, structured
 from internvl_train.errors import BadSample, RowFault
-from internvl_train.io.urls import is_http, is_remote, join, natural_order, parent, redacted
+from internvl_train.io.urls import is_http, is_remote, join, natural_order, redacted
 
-IMAGE_KEYS = ("image", "images", "file_name", "jpg", "png", "webp")
+IMAGE_KEYS = ("image", "images", "file_name", "file_names", "jpg", "png", "webp")
 VIDEO_KEYS = ("video", "videos")
-# These may be only notes, so they count only in a row that has no other image or video.
+# These may be only notes, so they count only where there is no other image or video.
 _FALLBACK_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "img", "img_path", "image_url", "image_urls")
 _FALLBACK_VIDEO_KEYS = ("video_path", "video_file", "video_url")
-_MEDIA_WORD = re.compile("image|img|picture|photo|video|frame", re.IGNORECASE)
+# These count last, and only if their value looks like an image or a video.
+_POSSIBLE_FILE_KEYS = ("filename", "file", "file_path", "filepath", "path", "image_name", "picture", "photo", "jpeg")
 
 # A text that holds a file starts as a data: URL does, or as a JPEG or a PNG file does in base64.
 _BASE64_STARTS = ("data:", "/9j/", "iVBORw0KGgo")
-
-
-def root_of(source: Source, file: str) -> str:
-    """Return where the relative paths in the rows of this file start."""
-    return parent(file) if source.root is None else source.root
+_BASE64_MEDIA_STARTS = ("data:image/", "data:video/", *_BASE64_STARTS[1:])
+_MEDIA_FILE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....(WEBP|AVI )|....ftyp|\x1aE\xdf", re.DOTALL
+)
+_MAX_PATH_LENGTH = 1024
+_BETWEEN_PATHS = re.compile(r"[;,|\n]")
 
 
 def not_downloaded_error(url: str) -> BadSample:
@@ -42,81 +46,103 @@ def not_downloaded_error(url: str) -> BadSample:
     )
 
 
+def looks_like_media(value: Any) -> bool:
+    """Return whether the value is the name or the content of an image or a video, to judge by its ends."""
+    if isinstance(value, str):
+        if value.startswith(_BASE64_MEDIA_STARTS):
+            return True
+        return len(value) <= _MAX_PATH_LENGTH and _has_suffix(value.partition("?")[0], MEDIA_SUFFIXES)
+    if isinstance(value, dict):
+        return looks_like_media(_location_in(value))
+    return isinstance(value, bytes) and bool(_MEDIA_FILE_START.match(value))
+
+
+def _location_in(value: dict[str, Any]) -> Any:
+    return value.get("bytes") or value.get("path") or value.get("url")
+
+
 class Attachments:
     """Turns a row's paths, bytes, base64 and tar members into the images and videos of a sample."""
 
-    def __init__(self, row: Row, root: str, image_keys: tuple[str, ...] = ()) -> None:
-        """`image_keys` are those of the row's own format. They come before the ones that all formats share."""
-        self._image_keys = image_keys + IMAGE_KEYS
-        self._fields = row.fields
-        self._members = row.members
+    def __init__(self, row: RowFields, members: Mapping[str, bytes], root: str) -> None:
+        self._row = row
+        self._members = members
         self._root = root
 
-    def listed(self) -> list[MediaFile | Video]:
-        """Return the images under the image keys, followed by the videos under `VIDEO_KEYS`."""
-        media: list[MediaFile | Video] = [self.image(value) for value in self._values_under(self._image_keys)]
-        videos = self._values_under(VIDEO_KEYS)
+    def listed(self, fields: Fields) -> list[MediaFile | Video]:
+        """Return the images under `IMAGE_KEYS`, followed by the videos under `VIDEO_KEYS`, of the row or of a turn."""
+        videos = _take_list(fields, VIDEO_KEYS)
         if videos and all(_has_suffix(value, FRAME_SUFFIXES) for value in videos):
             videos = [videos]  # They are the frames of one video.
-        media.extend(map(self.video, videos))
-        return media
+        # Beside a `video`, a `file_name` is only that video's name.
+        images = _take_list(fields, IMAGE_KEYS[:2] if videos else IMAGE_KEYS)
+        return [*(self._image_or_video(value, fields) for value in images), *(self.video(v, fields) for v in videos)]
 
-    def implied(self) -> list[MediaFile | Video]:
-        """Return what a row means if it lists nothing: the tar members beside it, or else its fallback keys."""
-        images = self._members_ending_in(IMAGE_SUFFIXES)
-        videos = self._members_ending_in(VIDEO_SUFFIXES)
-        if not images and not videos:
-            videos = self._values_under(_FALLBACK_VIDEO_KEYS)
-        if not images and not videos:
-            images = self._values_under(_FALLBACK_IMAGE_KEYS)
-        if not images and not videos:
-            self._refuse_media_under_unknown_keys()
-        return [*map(self.image, images), *map(self.video, videos)]
+    def implied(self, fields: Fields) -> list[MediaFile | Video]:
+        """Return what a row or a turn means if it lists nothing: a tar's members, or else its fallback keys."""
+        if fields is self._row and self._members:
+            images = self._members_ending_in(IMAGE_SUFFIXES)
+            videos = self._members_ending_in(VIDEO_SUFFIXES)
+            if images or videos:
+                return [*map(self.image, images), *(self.video(name, fields) for name in videos)]
+        if videos := _take_list(fields, _FALLBACK_VIDEO_KEYS):
+            return [self.video(value, fields) for value in videos]
+        files = _take_list(fields, _FALLBACK_IMAGE_KEYS)
+        if not files:
+            names = tuple(name for name in _POSSIBLE_FILE_KEYS if looks_like_media(fields.values.get(name)))
+            files = _take_list(fields, names)
+        return [self._image_or_video(value, fields) for value in files]
 
     def image(self, value: Any) -> MediaFile:
         """Read an image that is given as a path, base64, bytes, or an object with `bytes`, `path` or `url`."""
         return self._file(value, IMAGE_SUFFIXES)
 
-    def video(self, value: Any) -> Video:
-        """Read a video that is given as an image is, or as a list of frames. It gets the row's `clip` and `fps`."""
-        clip = _read_clip(self._fields.get("clip"))
-        fps = self._fields.get("fps")
-        if not fps or not _is_non_negative_number(fps):
+    def video(self, value: Any, holder: Fields) -> Video:
+        """Read a video that is given as an image is, or as a list of frames.
+
+        Its time range and its `fps` are those of the nearest object that has them: its own, its holder or the row.
+        """
+        holders = [holder, self._row]
+        if isinstance(value, dict):
+            own_fields = self._row.nested(value, "a video")
+            holders.insert(0, own_fields)
+            value = own_fields.take("bytes", "path", "url")
+            own_fields.take("path")  # Beside bytes, it is only their old name.
+        clip = next(filter(None, map(_take_clip, holders)), None)
+        fps = next(filter(None, (as_number(fields.take("fps")) for fields in holders)), None)
+        if fps and fps < 0:
             fps = None
         if isinstance(value, list) and value:
             return Video(tuple(map(self.image, value)), clip, fps)
         return Video(self._file(value, VIDEO_OR_GIF_SUFFIXES), clip, fps)
 
-    def _values_under(self, keys: tuple[str, ...]) -> list[Any]:
-        """Return, as a list, the value of the first of these keys that has one."""
-        for key in keys:
-            if value := self._fields.get(key):
-                return value if isinstance(value, list) else [value]
-        return []
+    def tally_unused_members(self, media: list[MediaFile | Video]) -> None:
+        """Add to the row's unknown fields each of its files in a tar that is neither its text nor in `media`."""
+        if not self._members:
+            return
+        used_names = {file.name for file in files_of(media)}
+        for name in self._members:
+            extension = name.rpartition("/")[2].partition(".")[2].lower()
+            if name not in used_names and extension not in ("json", "txt"):
+                self._row.tally.add_unknown(f"the `.{extension}` file")
+
+    def _image_or_video(self, value: Any, holder: Fields) -> MediaFile | Video:
+        return self.video(value, holder) if _has_suffix(value, VIDEO_SUFFIXES) else self.image(value)
 
     def _members_ending_in(self, suffixes: tuple[str, ...]) -> list[str]:
         return sorted((name for name in self._members if _has_suffix(name, suffixes)), key=natural_order)
 
-    def _refuse_media_under_unknown_keys(self) -> None:
-        """Keep a row whose image is under a key of its own from being trained on as plain text."""
-        for key, value in self._fields.items():
-            first = value[0] if isinstance(value, list) and value else value
-            if _MEDIA_WORD.search(key) and _looks_like_a_file(first):
-                raise BadSample(
-                    f"the model would not see what is under `{key}`; rename it to `image`, `images` or `video`"
-                )
-
     def _file(self, value: Any, suffixes: tuple[str, ...]) -> MediaFile:
         """Return the file that a value holds or names. `suffixes` says which tar members it could mean."""
         if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path") or value.get("url") or value
+            value = _location_in(value) or value
         if isinstance(value, bytes):
             return MediaFile("the file in the row", value)
-        if not isinstance(value, str) or not value:
+        if not isinstance(value, str) or not value.strip():
             raise BadSample(f"an image or video is given as {value!r:.40}, not a path")
         if value.startswith(_BASE64_STARTS):
             return MediaFile("the data: URL", _decode_base64(value))
-        path = value.replace("\\", "/")  # The row may have been written on Windows.
+        path = value.strip().replace("\\", "/")  # The row may have been typed, or written on Windows.
         member_name = self._find_member(path, suffixes) if self._members else None
         if member_name:
             return MediaFile(member_name, self._members[member_name])
@@ -131,7 +157,8 @@ class Attachments:
                 return name
         # Converted sets keep the path that a row's only file had before it was packed as `KEY.jpg`.
         candidates = self._members_ending_in(suffixes)
-        if len(candidates) != 1 or len(self._values_under(self._image_keys + VIDEO_KEYS)) != 1:
+        listing_name = self._row.first_name(IMAGE_KEYS + VIDEO_KEYS)
+        if len(candidates) != 1 or not listing_name or len(_as_list(self._row.values[listing_name])) != 1:
             return None
         base_name = candidates[0].rpartition("/")[2]
         return candidates[0] if base_name.count(".") == 1 else None
@@ -148,6 +175,24 @@ class Attachments:
         return join(self._root, path)
 
 
+def _take_list(fields: Fields, names: tuple[str, ...]) -> list[Any]:
+    """Return, as a list, the value of the first of these fields that has one and is still unread."""
+    for name in names:
+        if name in fields.unread and (value := fields.take(name)):
+            return _as_list(value)
+    return []
+
+
+def _as_list(value: Any) -> list[Any]:
+    """Return the files in a value. A table's cell may spell a list, or have several paths with `;` between them."""
+    value = structured(value)
+    if isinstance(value, str) and not value.startswith(_BASE64_STARTS):
+        paths = _BETWEEN_PATHS.split(value)
+        if len(paths) > 1 and all(_has_suffix(path, MEDIA_SUFFIXES) for path in paths):
+            return paths
+    return value if isinstance(value, list) else [value]
+
+
 def _decode_base64(text: str) -> bytes:
     """Decode a data: URL, or bare base64."""
     encoded = text.rpartition(";base64,")[2]
@@ -157,25 +202,22 @@ def _decode_base64(text: str) -> bytes:
         raise BadSample(f"a data: URL is not valid base64: {error}") from None
 
 
-def _read_clip(value: Any) -> tuple[float, float] | None:
-    if not value:
+def _take_clip(fields: Fields) -> tuple[float, float] | None:
+    """Return the range that `clip` gives, or else `video_start` and `video_end`, of which one is enough."""
+    if times := structured(fields.take("clip")):
+        description = "`clip`"
+        start, end = map(as_number, times) if isinstance(times, list) and len(times) == 2 else (None, None)
+    elif fields.first_name(("video_start", "video_end")):
+        description = "`video_start` with `video_end`"
+        times = [fields.take("video_start"), fields.take("video_end")]
+        start = as_number(times[0] or 0)
+        end = math.inf if times[1] is None else as_number(times[1])
+    else:
         return None
-    if isinstance(value, list) and len(value) == 2 and all(map(_is_non_negative_number, value)):
-        start, end = value
-        if start < end:
-            return start, end
-    raise BadSample(f"`clip` is {value!r:.40}, not [start, end] in seconds")
-
-
-def _is_non_negative_number(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
+    if start is None or end is None or not 0 <= start < end:
+        raise BadSample(f"{description} is {times!r:.40}, not [start, end] in seconds")
+    return start, end
 
 
 def _has_suffix(value: Any, suffixes: tuple[str, ...]) -> bool:
-    return isinstance(value, str) and value.lower().endswith(suffixes)
-
-
-def _looks_like_a_file(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(_looks_like_a_file(value.get(key)) for key in ("bytes", "path", "url"))
-    return isinstance(value, bytes) or _has_suffix(value, IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+    return isinstance(value, str) and value.rstrip().lower().endswith(suffixes)

@@ -1,110 +1,203 @@
 """Reads the turns of a conversation into messages: InternVL and LLaVA, `messages`, and Cauldron."""
 
-import math
+import re
 from typing import Any
 
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.sources.containers.record import parse_json
-from internvl_train.data.sources.rows.attachments import Attachments
-from internvl_train.data.sources.rows.messages import Message, Placeholder, on_separate_lines
-from internvl_train.data.sources.sample import Part, Role
+from internvl_train.data.sources.rows.attachments import Attachments, looks_like_media
+from internvl_train.data.sources.rows.fields import Fields, RowFields, as_objects, as_text, as_weight
+from internvl_train.data.sources.rows.messages import (
+    MaskedText,
+    Message,
+    Parts,
+    Placeholder,
+    on_separate_lines,
+    substitute,
+    texts_in,
+)
+from internvl_train.data.sources.rows.placing import place_media
+from internvl_train.data.sources.rows.tools import as_json, tool_calls_text, tool_result_parts
+from internvl_train.data.sources.sample import Role
 from internvl_train.errors import BadSample
 
-ROLES: dict[str, Role] = {
-    "system": "system",
-    "developer": "system",
-    "human": "user",
-    "user": "user",
-    "gpt": "assistant",
-    "assistant": "assistant",
+_TOOL_CALLERS = ("tool_call", "function_call")
+_TOOLS = ("tool", "tool_response", "function", "observation")
+# InternVL 3.5 writes a document as one turn of this speaker.
+_DOCUMENT_SPEAKER = "pretrain"
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("human", "user", *_TOOLS), "user"),
+    **dict.fromkeys(("gpt", "assistant", "model", _DOCUMENT_SPEAKER, *_TOOL_CALLERS), "assistant"),
 }
+_WEIGHT_NAMES = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "train", "training")
+THOUGHT_NAMES = ("reasoning_content", "thinking", "reasoning")
+_IMAGE_NAMES = ("image", "image_url", "input_image")
+_VIDEO_NAMES = ("video", "video_url")
+_TEXT_TYPES = ("text", "input_text", "output_text")
+# Qwen-VL names an image in the text.
+_PATH_IN_TAGS = re.compile(r"<img>([^<>]+)</img>")
 
 
-def as_objects(value: Any, key: str) -> list[dict[str, Any]]:
-    """Return the value under `key` as a list of objects.
+class TurnReader:
+    """Reads the turns of one row."""
 
-    Tables also store such a list as JSON text, or as an object with one list for each field.
-    """
-    if isinstance(value, str):
-        value = parse_json(value)
-    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        return value
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
-        lengths = {len(column) for column in value.values()}
-        if len(lengths) == 1:
-            return [{name: column[index] for name, column in value.items()} for index in range(lengths.pop())]
-    raise BadSample(f"`{key}` is {value!r:.40}, not a list of objects")
+    def __init__(self, row: RowFields, attachments: Attachments) -> None:
+        self._row = row
+        self.attachments = attachments
 
+    def read_turns(self, value: Any, name: str) -> list[Message]:
+        """Read turns that have `from` and `value`, or `role` and `content`. `name` is that of their field."""
+        return [self._read_turn(turn, number) for number, turn in enumerate(as_objects(value, name), 1)]
 
-def read_messages(turns: list[dict[str, Any]], attachments: Attachments) -> list[Message]:
-    """Read turns that have `from` and `value`, or `role` and `content`. The content is a text or a list of parts."""
-    messages = []
-    for turn_number, turn in enumerate(turns, 1):
-        speaker_key, content_key = ("from", "value") if turn.get("from") else ("role", "content")
-        role = _read_role(turn.get(speaker_key), turn_number)
-        if turn.get("tool_calls"):
-            raise BadSample(f"turn {turn_number} has `tool_calls`; write them into its text")
-        content = turn.get(content_key)
-        if isinstance(content, list):
-            parts = on_separate_lines(_read_part(part, turn_number, attachments) for part in content)
+    def read_exchanges(self, value: Any, name: str) -> list[Message]:
+        """Read objects that each have a `user` text and an `assistant` text."""
+        messages = []
+        for stored in as_objects(value, name):
+            exchange = self._row.nested(stored, "an exchange")
+            exchange.take("user")
+            exchange.take("assistant")
+            messages += self.read_exchange(stored.get("user"), stored.get("assistant"))
+        return messages
+
+    def read_exchange(self, question: Any, answer: Any) -> list[Message]:
+        """Return a user's question and the supervised answer to it. Raise `BadSample` if either is not text."""
+        return [
+            self._with_named_images(Message("user", [as_text(question, "the question")])),
+            Message("assistant", [as_text(answer, "the answer")], supervised=True),
+        ]
+
+    def _read_turn(self, stored: dict[str, Any], number: int) -> Message:
+        speaker_key, content_key = ("from", "value") if stored.get("from") else ("role", "content")
+        speaker = str(stored.get(speaker_key)).strip().lower()
+        role = _ROLES.get(speaker)
+        if role is None:
+            raise _unknown_speaker_error(stored.get(speaker_key), number)
+        content = stored.get(content_key)
+        is_tool = speaker in _TOOL_CALLERS or speaker in _TOOLS
+        message = Message(role, [], role == "assistant", is_tool=is_tool, is_document=speaker == _DOCUMENT_SPEAKER)
+        if len(stored) == 2 and type(content) is str and not is_tool:  # Most turns have nothing else to account for.
+            message.parts = [content]
+            return self._with_named_images(message)
+
+        other_fields = {key: value for key, value in stored.items() if key not in (speaker_key, content_key)}
+        turn = self._row.nested(other_fields, f"the {role}'s turn", role)
+        if not _take_weight(turn, role):
+            message.supervised = False
+        calls = turn.take("tool_calls", "function_call") if role == "assistant" else None
+        if speaker in _TOOL_CALLERS:
+            message.parts = [tool_calls_text(content, self._row)]
+        elif speaker in _TOOLS:
+            message.parts = tool_result_parts(self._read_content(content, message, number, may_be_data=True))
+        elif content is not None or not calls:
+            message.parts = self._read_content(content, message, number)
+        if calls:
+            message.parts = on_separate_lines([*message.parts, tool_calls_text(calls, self._row)])
+        if role == "assistant":
+            take_thought(turn, message)
+        self._with_named_images(message)
+        if media := self.attachments.listed(turn) or self.attachments.implied(turn):
+            place_media([message], media)
+        return message
+
+    def _with_named_images(self, message: Message) -> Message:
+        """Replace each `<img>PATH</img>` in a user's text by its image."""
+
+        def image_or_text(match: re.Match[str]) -> MediaFile | str:
+            is_a_file = looks_like_media(match[1]) or "/" in match[1]
+            return self.attachments.image(match[1]) if is_a_file else match[0]
+
+        if message.role == "user":
+            for part in message.parts:
+                if isinstance(part, str) and "</img>" in part:
+                    substitute(message, _PATH_IN_TAGS, image_or_text)
+                    break
+        return message
+
+    def _read_content(self, content: Any, message: Message, number: int, may_be_data: bool = False) -> Parts:
+        """Read a text or a list of parts. With `may_be_data`, any other JSON value is its own text."""
+        items = content if isinstance(content, list) else [content]
+        if may_be_data and not isinstance(content, str) and not all(map(_is_part, items or [None])):
+            return [as_json(content)]
+        return on_separate_lines([self._read_part(item, message, number) for item in items])
+
+    def _read_part(self, stored: Any, message: Message, number: int) -> Any:
+        """Read one item of a turn's content. An image or a video that names no file is a placeholder."""
+        description = f"the text of turn {number}"
+        if not isinstance(stored, dict):
+            return as_text(stored, description)
+        part = self._row.nested(stored, f"a part of the {message.role}'s turn", message.role)
+        # Qwen-VL's parts may have no type.
+        part_type = str(part.take("type") or part.first_name((*_IMAGE_NAMES, *_VIDEO_NAMES, "text")))
+        is_learned = _take_weight(part, message.role)
+        if part_type in _IMAGE_NAMES or part_type in _VIDEO_NAMES:
+            return self._read_media_part(part, is_image=part_type in _IMAGE_NAMES)
+        if part_type in _TEXT_TYPES:
+            value = part.take("text", "value", "content")
+            is_empty_text = value is None and "" in (stored.get("text"), stored.get("value"))
+            text = "" if is_empty_text else as_text(value, description)
+        elif part_type in _TOOL_CALLERS and message.role == "assistant":
+            text = tool_calls_text(part.take("value", "text", part_type), self._row)
+        elif part_type in THOUGHT_NAMES and message.role == "assistant":
+            thought = in_think_tags(as_text(part.take(part_type, "text", "value") or "", description))
+            if is_learned and not message.thought:
+                message.thought = thought
+                return ""
+            text = thought
         else:
-            parts = [_read_text(content, turn_number)]
-        supervised = role == "assistant" and _is_supervised(turn, turn_number)
-        messages.append(Message(role, parts, supervised))
-    return messages
+            raise BadSample(f"turn {number} has a part of type {part_type!r:.40}, not text, an image or a video")
+        return text if is_learned else MaskedText(text)
+
+    def _read_media_part(self, part: Fields, is_image: bool) -> MediaFile | Video | Placeholder:
+        value = part.take(*(_IMAGE_NAMES if is_image else _VIDEO_NAMES), "bytes", "base64", "path", "url", "value")
+        if value is not None:
+            return self.attachments.image(value) if is_image else self.attachments.video(value, part)
+        return Placeholder(MediaFile if is_image else Video, part.take("index"))
 
 
-def read_exchange(question: Any, answer: Any, turns_before: int = 0) -> list[Message]:
-    """Return a user's question and the supervised answer to it. Raise `BadSample` if either is not text."""
-    return [
-        Message("user", [_read_text(question, turns_before + 1)]),
-        Message("assistant", [_read_text(answer, turns_before + 2)], supervised=True),
-    ]
+def _is_part(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in (*_TEXT_TYPES, *_IMAGE_NAMES, *_VIDEO_NAMES)
 
 
-def read_exchanges(exchanges: list[dict[str, Any]]) -> list[Message]:
-    """Read objects that each have a `user` text and an `assistant` text."""
-    messages: list[Message] = []
-    for exchange in exchanges:
-        messages += read_exchange(exchange.get("user"), exchange.get("assistant"), turns_before=len(messages))
-    return messages
-
-
-def _read_role(speaker: Any, turn_number: int) -> Role:
+def _unknown_speaker_error(speaker: Any, number: int) -> BadSample:
     if speaker is None:
-        raise BadSample(f"turn {turn_number} needs `from` and `value`, or `role` and `content`")
-    role = ROLES.get(str(speaker).strip().lower())
-    if role is None:
-        raise BadSample(f"turn {turn_number} is from {speaker!r:.40}, not from the user, the assistant or the system")
-    return role
+        return BadSample(f"turn {number} needs `from` and `value`, or `role` and `content`")
+    return BadSample(f"turn {number} is from {speaker!r:.40}, not from the user, the assistant, the system or a tool")
 
 
-def _read_text(value: Any, turn_number: int) -> str:
-    """Return the value as text. A finite number will do, but a boolean will not."""
-    if type(value) in (str, int) or (isinstance(value, float) and math.isfinite(value)):
-        return str(value)
-    raise BadSample(f"the text of turn {turn_number} is {value!r:.40}")
+def _take_weight(fields: Fields, role: Role) -> bool:
+    """Return False if a weight of the turn or the part is 0 or false. One that we cannot honour stays unread."""
+    is_learned = True
+    for name in _WEIGHT_NAMES:
+        if name not in fields.values:
+            continue
+        value = fields.values[name]
+        weight = as_weight(value)
+        # On a question, a weight of 1 is a table's default, but `true` asks for the question to be learned.
+        if weight == 0 or (weight == 1 and (role == "assistant" or value is not True)):
+            fields.take(name)
+        is_learned = is_learned and weight != 0
+    return is_learned
 
 
-def _is_supervised(turn: dict[str, Any], turn_number: int) -> bool:
-    """Return False if the turn's `weight` or `loss` is 0 or false."""
-    for key in ("weight", "loss"):
-        if turn.get(key) not in (None, 0, 1):
-            raise BadSample(f"the `{key}` of turn {turn_number} is {turn[key]!r:.40}; it can be 0, 1, false or true")
-    return turn.get("weight") != 0 and turn.get("loss") != 0
+def in_think_tags(thought: str) -> str:
+    thought = thought.strip().removeprefix("<think>").removesuffix("</think>").strip()
+    return f"<think>\n{thought}\n</think>\n\n" if thought else ""
 
 
-def _read_part(part: Any, turn_number: int, attachments: Attachments) -> Part | Placeholder:
-    """Read one item of a turn's content. An image or a video that names no file is a placeholder."""
-    if not isinstance(part, dict):
-        return _read_text(part, turn_number)
-    part_type = str(part.get("type"))
-    if part_type == "text":
-        return _read_text(part.get("text"), turn_number)
-    if part_type not in ("image", "image_url", "video", "video_url"):
-        raise BadSample(f"turn {turn_number} has a part of type {part_type!r:.40}, not text, an image or a video")
-    is_image = part_type.startswith("image")
-    value = part.get(part_type) or part.get("path") or part.get("url")
-    if value is None:
-        return Placeholder(MediaFile if is_image else Video, part.get("index"))
-    return attachments.image(value) if is_image else attachments.video(value)
+def take_thought(fields: Fields, answer: Message, names: tuple[str, ...] = THOUGHT_NAMES) -> None:
+    """Give the answer the reasoning in one of these fields, unless its text has that already."""
+    name = fields.first_name(names)
+    if name is None or not isinstance(fields.values[name], str):
+        return
+    thought = fields.take(name)
+    text = answer.thought + "".join(texts_in([answer]))
+    if "</think>" not in text:
+        answer.thought = in_think_tags(thought)
+    elif thought.strip() not in text:
+        raise BadSample(f"an answer has one thought in `{name}`, and another in its text")
+
+
+def is_turn_list(value: Any) -> bool:
+    """Return whether a value is a turn or a list of turns, as TRL's `prompt` and `completion` may be."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and ("role" in first or "from" in first)

@@ -3,43 +3,63 @@
 In comes a `Row`, which is one JSON object as a container such as `containers/jsonl.py` has read it. Out goes a
 `Sample`, which is turns of texts and images (`sources/sample.py`), or a `BadSample` is raised with the reason.
 
-To add a format, write a reader in this file and add an entry to `ROW_FORMATS`, above `CAPTION`:
+A reader *takes* each field that it uses (`fields.py`), and `unread_fields.py` accounts for the rest. To add a format,
+write a reader, and add an entry to `ROW_FORMATS`, above `CAPTION`:
 
-    def _read_instruction(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-        return read_exchange(fields["instruction"], fields["output"])
+    def _read_riddle(row: RowFields, reader: TurnReader) -> list[Message]:
+        return reader.read_exchange(row.take("riddle"), row.take("solution"))
 
     RowFormat(
-        name="instruction",
-        keys=("instruction", "output"),
-        image_keys=("photo",),  # Only if its images are not under `image` or `images`.
-        matches=lambda fields: bool(fields.get("instruction") and fields.get("output")),
-        read=_read_instruction,
+        name="riddle",
+        keys=("riddle", "solution"),
+        matches=lambda row: "riddle" in row.values,
+        read=_read_riddle,
     ),
 
-`parse_row` attaches the row's images, videos and system prompt, and `shard` and `curate` can write the row. A change
-to a format's name or keys has the sources indexed again. After a change to a reader alone, delete the cache while you
-try it out, and raise `CACHE_VERSION` in `io/cache.py` for a release.
+`parse_row` attaches the row's images, videos, boxes, tools and system prompt, and `shard` and `curate` can write the
+row. A change to a format's name or keys has the sources indexed again. After a change to a reader alone, delete the
+cache while you try it out, and raise `CACHE_VERSION` in `io/cache.py` for a release.
 
 Next: `index/tokenizing.py` turns the sample into token ids.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
 from internvl_train.config import Source
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.rows import flat
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments, not_downloaded_error
-from internvl_train.data.sources.rows.conversations import as_objects, read_exchange, read_exchanges, read_messages
-from internvl_train.data.sources.rows.documents import read_matched_sentences, read_parallel_lists
-from internvl_train.data.sources.rows.messages import Message, has_media, to_turn, to_turns
-from internvl_train.data.sources.sample import Sample, Turn
+from internvl_train.data.sources.rows.boxes import write_boxes
+from internvl_train.data.sources.rows.conversations import TurnReader
+from internvl_train.data.sources.rows.documents import finish_document, read_matched_sentences, read_parallel_lists
+from internvl_train.data.sources.rows.fields import FieldTally, RowFields, structured
+from internvl_train.data.sources.rows.messages import Message, media_in, texts_in, to_turns
+from internvl_train.data.sources.rows.placing import place_media
+from internvl_train.data.sources.rows.tools import take_tools
+from internvl_train.data.sources.rows.unread_fields import account_for_unread_fields, refuse_preference_row
+from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample, RowFault
 
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 4096
 
-Fields = dict[str, Any]
+_SYSTEM_NAMES = ("system", "system_prompt", "system_message", "system_instruction")
+_FAILED_DOWNLOAD_STATUSES = ("failed_to_download", "failed_to_resize")
+
+
+class Answers(Enum):
+    """What a caller needs of a row's answers. Where it needs one, the turns after the last answer are dropped."""
+
+    TO_LEARN = auto()
+    # An empty answer counts as one too, so that curation's steps can judge it.
+    TO_EXAMINE = auto()
+    # A test set may have only questions.
+    OPTIONAL = auto()
 
 
 @dataclass(frozen=True)
@@ -47,230 +67,215 @@ class RowFormat:
     """A row format is one way to lay out a sample as a JSON object."""
 
     name: str
-    # The reader uses these keys. A row of this format that is written again lacks them, as its sample replaces them.
+    # These are the names of the fields that the reader may take.
     keys: tuple[str, ...]
-    # This says whether a row has the format. Test values, not keys: in Parquet, every row has every column.
-    # Test all that the reader needs, as a row of a later format may have one of the keys as a note.
-    matches: Callable[[Fields], bool]
+    # This says whether a row has the format.
+    matches: Callable[[RowFields], bool]
     # This returns the row's messages, or raises `BadSample`. A document is a single message.
-    read: Callable[[Fields, Attachments, Source], list[Message]]
-    # A document's reader places the images itself. A chat's images and videos are placed for it.
-    is_document: bool = False
-    # A chat of this format may have its images under these keys, beside `image`, `images` and the other usual ones.
-    image_keys: tuple[str, ...] = ()
+    read: Callable[[RowFields, TurnReader], list[Message]]
+    # An unread field with such a name would have been a part of the question or of the answer, and stops the source.
+    task_names: re.Pattern[str] | None = None
+    # The answer is about a picture, so a row without one is bad, and a tag in the answer is only text.
+    needs_media: bool = False
 
 
-def _read_conversations(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-    return read_messages(as_objects(fields["conversations"], "conversations"), attachments)
+def _chat_format(name: str, key: str) -> RowFormat:
+    def read(row: RowFields, reader: TurnReader) -> list[Message]:
+        return flat.with_separate_answer(reader.read_turns(row.take(key), key), row, reader)
+
+    return RowFormat(name, keys=(key,), matches=lambda row: key in row.values, read=read)
 
 
-def _read_messages(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-    return read_messages(as_objects(fields["messages"], "messages"), attachments)
-
-
-def _read_mmc4(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-    return [read_matched_sentences(fields["text_list"], fields.get("image_info"), attachments)]
-
-
-def _is_obelics(fields: Fields) -> bool:
+def _is_obelics(row: RowFields) -> bool:
     """Tell OBELICS from Cauldron, which also has `texts`, but fills it with objects."""
-    texts = fields.get("texts")
+    texts = structured(row.values.get("texts"))
     return isinstance(texts, list) and len(texts) > 0 and not isinstance(texts[0], dict)
-
-
-def _read_obelics(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-    return [read_parallel_lists(fields["texts"], fields.get("images"), attachments)]
-
-
-def _read_cauldron(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-    return read_exchanges(as_objects(fields["texts"], "texts"))
-
-
-def _caption_keys_in(fields: Fields) -> list[str]:
-    """Return the caption keys that have a value. The first holds the caption, and the others are only notes."""
-    return [key for key in CAPTION.keys if fields.get(key) is not None]
-
-
-def _read_caption(fields: Fields, attachments: Attachments, source: Source) -> list[Message]:
-    """Read the caption as the answer to the source's `caption_prompt`."""
-    caption = fields[_caption_keys_in(fields)[0]]
-    if not isinstance(caption, str):
-        raise BadSample(f"the caption is {caption!r:.40}, not one text")
-    # A caption file's last line break is not part of the caption.
-    caption = caption.strip().replace("\r\n", "\n")
-    if not caption:
-        raise BadSample("no answer to learn from: the caption is empty")
-    return read_exchange(source.caption_prompt, caption)
 
 
 CAPTION = RowFormat(
     name="caption",
-    keys=("caption", "text", "txt"),
-    matches=lambda fields: bool(_caption_keys_in(fields)),
-    read=_read_caption,
+    keys=flat.CAPTION_NAMES,
+    matches=lambda row: bool(row.first_name(flat.CAPTION_NAMES)),
+    read=flat.read_caption,
+    task_names=flat.BESIDE_A_CAPTION,
+    needs_media=True,
 )
 
-# The first format that matches a row reads it. docs/data.md has an example of each.
+# The first format that matches a row reads it. docs/rows.md has an example of each.
 ROW_FORMATS: tuple[RowFormat, ...] = (
-    RowFormat(
-        name="InternVL, LLaVA",
-        keys=("conversations",),
-        matches=lambda fields: bool(fields.get("conversations")),
-        read=_read_conversations,
-    ),
-    RowFormat(
-        name="messages",
-        keys=("messages",),
-        matches=lambda fields: bool(fields.get("messages")),
-        read=_read_messages,
-    ),
+    _chat_format("InternVL, LLaVA", "conversations"),
+    _chat_format("messages", "messages"),
     RowFormat(
         name="MMC4 document",
         keys=("text_list", "image_info"),
-        matches=lambda fields: bool(fields.get("text_list")),
-        read=_read_mmc4,
-        is_document=True,
+        matches=lambda row: "text_list" in row.values,
+        read=lambda row, reader: [read_matched_sentences(row, reader.attachments)],
     ),
     RowFormat(
         name="OBELICS document",
         keys=("texts",),
         matches=_is_obelics,
-        read=_read_obelics,
-        is_document=True,
+        read=lambda row, reader: [read_parallel_lists(row, reader.attachments)],
     ),
     RowFormat(
         name="Cauldron, FineVision",
         keys=("texts",),
-        matches=lambda fields: bool(fields.get("texts")),
-        read=_read_cauldron,
+        matches=lambda row: "texts" in row.values,
+        read=lambda row, reader: reader.read_exchanges(row.take("texts"), "texts"),
+    ),
+    RowFormat(
+        name="question and answer",
+        keys=flat.FLAT_NAMES,
+        matches=lambda row: flat.has_answer(row) and flat.has_question(row),
+        read=flat.read_question_and_answer,
+        task_names=flat.BESIDE_AN_ANSWER,
+    ),
+    RowFormat(
+        name="image and answer",
+        keys=flat.ANSWER_NAMES,
+        matches=flat.has_answer,
+        read=flat.read_question_and_answer,
+        task_names=flat.BESIDE_AN_ANSWER,
+        needs_media=True,
+    ),
+    RowFormat(
+        name="question and label",
+        keys=("label",),
+        matches=lambda row: flat.has_only_a_label(row) and flat.has_question(row),
+        read=flat.read_label,
+        task_names=flat.BESIDE_A_LABEL,
+    ),
+    RowFormat(
+        name="image and label",
+        keys=("label",),
+        matches=flat.has_only_a_label,
+        read=flat.read_label,
+        task_names=flat.BESIDE_A_LABEL,
+        needs_media=True,
     ),
     # This comes last, because a row of any other format may carry a `caption` or a `text` as a note.
     CAPTION,
 )
 
 
-def find_format(fields: Fields) -> RowFormat | None:
-    for row_format in ROW_FORMATS:
-        if row_format.matches(fields):
-            return row_format
-    return None
+def known_keys() -> set[str]:
+    """Return the keys that some format reads, and those that all formats share."""
+    return {*IMAGE_KEYS, *VIDEO_KEYS, *_SYSTEM_NAMES, *(key for row_format in ROW_FORMATS for key in row_format.keys)}
 
 
-def format_signatures() -> list[tuple[str, ...]]:
-    """Return the formats' names and keys, for the key of anything that is cached from parsed rows."""
-    return [(row_format.name, *row_format.keys, *row_format.image_keys) for row_format in ROW_FORMATS]
+def reading_key(source: Source) -> list[Any]:
+    """Return all that decides how the source's rows read, beside their root, for the key of what is cached of them."""
+    formats = [(row_format.name, *row_format.keys) for row_format in ROW_FORMATS]
+    return [formats, source.model_dump(include={"system_prompt", "caption_prompt", "prompt", *Source.ROW_SETTINGS})]
 
 
-def parse_row(row: Row | BadSample, source: Source, root: str, needs_answer: bool = True) -> Sample:
-    """Return the row's sample, or raise `BadSample`. Relative paths start at `root`, and no file is opened.
+def parse_row(
+    stored: Row | BadSample,
+    source: Source,
+    root: str,
+    answers: Answers = Answers.TO_LEARN,
+    tally: FieldTally | None = None,
+) -> Sample:
+    """Return the row's sample, or raise `BadSample`. Relative paths start at `root`.
 
-    With `needs_answer`, the sample must have a supervised turn, and the turns after the last one are dropped.
+    The row's unknown fields are added to `tally`.
     """
-    if isinstance(row, BadSample):
-        raise row
-    fields = row.fields
-    if not isinstance(fields, dict):
-        raise BadSample(f"the row is {fields!r:.40}, not an object")
-    if fields.get("audio") or fields.get("audios"):
+    if isinstance(stored, BadSample):
+        raise stored
+    if not isinstance(stored.fields, dict):
+        raise BadSample(f"the row is {stored.fields!r:.40}, not an object")
+    row = RowFields(stored.fields, source, tally or FieldTally())
+    _refuse_rows_for_other_uses(row, stored)
+
+    # 1. Read all that the row says, and account for what is left.
+    attachments = Attachments(row, stored.members, root)
+    row_format = _find_format(row, stored, attachments)
+    messages = row_format.read(row, TurnReader(row, attachments))
+    messages = _with_system_message(messages, row)
+    tools = take_tools(row)
+    listed, all_media = _take_media(row, messages, attachments)
+    _refuse_if_too_long(messages, all_media)
+    lacks_media = row_format.needs_media and not all_media
+    if lacks_media and isinstance(row.values.get("url"), str):
+        raise not_downloaded_error(row.values["url"])
+    write_boxes(messages, row, [part for part in all_media if isinstance(part, MediaFile)])
+    account_for_unread_fields(row, all_media, row_format.task_names)
+    attachments.tally_unused_members(all_media)
+
+    # 2. Put the sample together.
+    if lacks_media:
+        raise _no_image_error(stored)
+    if not all_media and row_format.task_names and row.has_column(IMAGE_KEYS):
+        row.tally.findings.add(FieldTally.BLANK_IMAGE)
+    place_media(messages, listed, row.has_column(VIDEO_KEYS), answers_may_have_tags=not row_format.needs_media)
+    is_document = any(message.is_document for message in messages)
+    if is_document:
+        finish_document(messages)
+    turns = to_turns(messages, keeps_empty_answers=answers is not Answers.TO_LEARN)
+    sample = Sample(turns, is_document, source.system_prompt, tools, row.notes())
+    return sample if answers is Answers.OPTIONAL else sample.first_answers()
+
+
+def _refuse_rows_for_other_uses(row: RowFields, stored: Row) -> None:
+    if row.values.get("audio") or row.values.get("audios"):
         raise BadSample("the row has audio, which the model would not hear")
-
-    row_format = find_format(fields)
-    attachments = Attachments(row, root, row_format.image_keys if row_format else ())
-    if row_format is None:
-        attachments.listed()  # As in a chat, a fault in the row's images or videos is the one to report.
-        raise _unknown_format_error(row)
-    if row_format.is_document:
-        turns = _document_turns(row_format, row, attachments, source)
-    else:
-        turns = _chat_turns(row_format, row, attachments, source)
-
-    turns = _with_system_turn(turns, fields.get("system"))
-    _refuse_if_too_long(turns)
-    sample = Sample(turns, row_format.is_document, source.system_prompt)
-    return sample.first_answers() if needs_answer else sample
+    status = row.values.get("status")
+    if status in _FAILED_DOWNLOAD_STATUSES and not row.first_name(IMAGE_KEYS) and not stored.members:
+        raise BadSample(f"img2dataset has no image for it: {status}", RowFault.FAILED_DOWNLOAD)
+    refuse_preference_row(row)
 
 
-def _document_turns(row_format: RowFormat, row: Row, attachments: Attachments, source: Source) -> tuple[Turn, ...]:
-    (document,) = row_format.read(row.fields, attachments, source)
-    if any(row.fields.get(key) for key in ("image", *VIDEO_KEYS)):
-        raise BadSample("a document has no place for its `image` or `video`")
-    return (to_turn(document),)
+def _find_format(row: RowFields, stored: Row, attachments: Attachments) -> RowFormat:
+    for row_format in ROW_FORMATS:
+        if row_format.matches(row):
+            return row_format
+    attachments.listed(row)  # As in a chat, a fault in the row's images or videos is the one to report.
+    if row.has_column(("conversations", "messages", "texts", "text_list", *flat.CAPTION_NAMES)):
+        raise BadSample("no answer to learn from: the row's text is empty")
+    if stored.members:
+        raise BadSample(f"{next(iter(stored.members))} has no caption beside it", RowFault.UNPAIRED_TAR_MEMBER)
+    is_wrapper = len(row.keys) == 1 and isinstance(next(iter(stored.fields.values())), list)
+    for key in stored.fields:
+        row.tally.add_unknown(f"`{key:.60}`")
+    fault = RowFault.WRAPPED_ROWS if is_wrapper else RowFault.UNKNOWN_FORMAT
+    raise BadSample(f"no known format: the row has the keys {', '.join(map(str, stored.fields)):.200}", fault)
 
 
-def _chat_turns(row_format: RowFormat, row: Row, attachments: Attachments, source: Source) -> tuple[Turn, ...]:
-    """Read the messages, and put the row's images and videos into them."""
-    media = attachments.listed()
-    messages = row_format.read(row.fields, attachments, source)
-    if not media and not has_media(messages):
-        media = attachments.implied()
-    if row_format is CAPTION and not media:
-        raise _caption_without_image_error(row)
-    return to_turns(messages, media, may_have_video=any(key in row.fields for key in VIDEO_KEYS))
+def _with_system_message(messages: list[Message], row: RowFields) -> list[Message]:
+    """Put the row's system prompt first. One that differs from a system turn, or from another field, stays unread."""
+    name = row.first_name(_SYSTEM_NAMES)
+    if name is None or not messages:
+        return messages
+    if messages[0].role != "system":
+        if not isinstance(row.values[name], str):
+            raise BadSample(f"`{name}` is {row.values[name]!r:.40}, not text")
+        messages = [Message("system", [row.values[name]]), *messages]
+    for name in _SYSTEM_NAMES:
+        if row.values.get(name) == "".join(texts_in(messages[:1])):
+            row.take(name)
+    return messages
 
 
-def _with_system_turn(turns: tuple[Turn, ...], system: Any) -> tuple[Turn, ...]:
-    """Put the row's `system` text first, unless its turns already start with a system turn."""
-    if not system or not turns or turns[0].role == "system":
-        return turns
-    if not isinstance(system, str):
-        raise BadSample(f"`system` is {system!r:.40}, not text")
-    return (Turn("system", (system,)), *turns)
+def _take_media(
+    row: RowFields, messages: list[Message], attachments: Attachments
+) -> tuple[list[MediaFile | Video], list[MediaFile | Video]]:
+    """Return the row's images and videos that are still to be placed, and all that it has."""
+    placed = media_in(messages)
+    listed = attachments.listed(row)
+    if not listed and not placed:
+        listed = attachments.implied(row)
+    if listed == placed:  # The row lists what its turns name too.
+        return [], placed
+    return listed, listed + placed
 
 
-def _refuse_if_too_long(turns: tuple[Turn, ...]) -> None:
-    parts = [part for turn in turns for part in turn.parts]
-    text_lengths = [len(part) for part in parts if isinstance(part, str)]
-    media_count = len(parts) - len(text_lengths)
-    if sum(text_lengths) > MAX_CHARACTERS or media_count > MAX_MEDIA:
+def _refuse_if_too_long(messages: list[Message], media: list[MediaFile | Video]) -> None:
+    characters = sum(map(len, texts_in(messages))) + sum(len(message.thought) for message in messages)
+    if characters > MAX_CHARACTERS or len(media) > MAX_MEDIA:
         raise BadSample(f"the row is over {MAX_CHARACTERS:,} characters or {MAX_MEDIA:,} images and videos")
 
 
-def _is_empty(value: Any) -> bool:
-    """Tell a missing value from one that is only false, such as a label of 0."""
-    return value in (None, "", [], {})
-
-
-def _unknown_format_error(row: Row) -> BadSample:
-    """Return the likeliest reason why no format matches the row."""
-    values = [row.fields[key] for row_format in ROW_FORMATS for key in row_format.keys if key in row.fields]
-    if values and all(map(_is_empty, values)):
-        return BadSample("no answer to learn from: the row's text is empty")
-    if row.members:
-        return BadSample(f"{next(iter(row.members))} has no caption beside it", RowFault.UNPAIRED_TAR_MEMBER)
-    fault = RowFault.WRAPPED_ROWS if len(row.fields) == 1 else RowFault.UNKNOWN_FORMAT
-    return BadSample(f"no known format: the row has the keys {', '.join(map(str, row.fields)):.200}", fault)
-
-
-def _caption_without_image_error(row: Row) -> BadSample:
-    url = row.fields.get("url")
-    if isinstance(url, str):
-        return not_downloaded_error(url)
-    if row.members:
+def _no_image_error(stored: Row) -> BadSample:
+    if stored.members:
         return BadSample("the caption has no image beside it", RowFault.UNPAIRED_TAR_MEMBER)
-    return BadSample("the caption has no image in its row", RowFault.CAPTION_WITHOUT_IMAGE)
-
-
-def known_keys() -> set[str]:
-    """Return the keys that some format consumes, and those that all formats share."""
-    keys = {*IMAGE_KEYS, *VIDEO_KEYS, "system"}
-    for row_format in ROW_FORMATS:
-        keys.update(row_format.keys, row_format.image_keys)
-    return keys
-
-
-def other_fields(fields: Fields) -> Fields:
-    """Return the fields whose meaning is not in the row's sample, so that a row that is written again can keep them.
-
-    They are those with unknown keys, and the known ones that are only notes in this row: a chat's `caption`, a
-    `file_name` beside an `image`, or any key of another format. Empty fields with known keys are left out.
-    """
-    row_format = find_format(fields)
-    used_keys = {*IMAGE_KEYS, *VIDEO_KEYS, "system"}
-    if row_format is CAPTION:
-        used_keys.add(_caption_keys_in(fields)[0])
-    elif row_format:
-        used_keys.update(row_format.keys, row_format.image_keys)
-    if fields.get("image") or fields.get("images"):
-        used_keys.remove("file_name")
-    left_out = used_keys | {key for key in known_keys() if _is_empty(fields.get(key))}
-    return {key: value for key, value in fields.items() if key not in left_out}
+    return BadSample("the answer or caption has no question and no image in its row", RowFault.CAPTION_WITHOUT_IMAGE)

@@ -1,12 +1,12 @@
-"""Makes finished turns of a row's messages, by putting each image and video where its placeholder is."""
+"""Defines the message, which is a turn in the making, and makes finished turns of a row's messages."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.sources.sample import MEDIA_TAGS, Part, Role, Sample, Turn
-from internvl_train.errors import BadSample
+from internvl_train.data.sources.sample import Part, Role, Turn
 
 
 class Placeholder(NamedTuple):
@@ -18,76 +18,67 @@ class Placeholder(NamedTuple):
     number: int | None = None
 
 
-@dataclass
+class MaskedText(str):
+    """This text of an answer is seen, but not learned."""
+
+
+class AddedLineBreak(str):
+    """This line break is ours, and goes if the image beside it is moved."""
+
+
+LINE_BREAK = AddedLineBreak("\n")
+Parts = list[Part | Placeholder]
+
+
+@dataclass(slots=True)
 class Message:
-    """A message is a turn in the making: it may still hold `<image>` tags and placeholders."""
+    """A message may still hold `<image>` tags and placeholders, and may be only a piece of its turn."""
 
     role: Role
-    parts: list[Part | Placeholder]
+    parts: Parts
     supervised: bool = False
+    # This is the reasoning that goes before an answer, with its tags.
+    thought: str = ""
+    # A call of a tool, or a result of one, starts a new line of the turn before it if that has the same role.
+    is_tool: bool = False
+    is_document: bool = False
 
 
-def to_turns(
-    messages: list[Message], media: Sequence[MediaFile | Video], may_have_video: bool = False
-) -> tuple[Turn, ...]:
-    """Put the images and videos into the messages, which are changed, and return them as turns.
-
-    In a row without videos, `<video>` is only a word of HTML, unless `may_have_video` is set.
-    """
-    images = [part for part in media if isinstance(part, MediaFile)]
-    videos = [part for part in media if isinstance(part, Video)]
-
-    if videos or may_have_video:
-        _replace_tags(messages, MEDIA_TAGS[Video], Video)
-    # LLaVA's video sets write `<image>` for the video.
-    image_tag_means_video = videos and not images and not _positions_of(messages, Video)
-    _replace_tags(messages, MEDIA_TAGS[MediaFile], Video if image_tag_means_video else MediaFile)
-
-    kinds = {_kind_of(part) for message in messages for part in message.parts}
-    if videos or Video in kinds:
-        _fill_placeholders(messages, Video, videos)
-        for message, _ in _positions_of(messages, Video):
-            if message.role != "user":
-                raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
-    if images or MediaFile in kinds:
-        _fill_placeholders(messages, MediaFile, images)
-    return tuple(map(to_turn, messages))
+def media_in(messages: Iterable[Message]) -> list[MediaFile | Video]:
+    """Return the images and videos that the messages themselves hold. A placeholder does not count."""
+    return [part for message in messages for part in message.parts if isinstance(part, MediaFile | Video)]
 
 
-def to_turn(message: Message) -> Turn:
-    """Return the turn for a message that has no placeholders left."""
-    return Turn(message.role, merge_texts(message.parts), message.supervised)
+def texts_in(messages: Iterable[Message]) -> list[str]:
+    return [part for message in messages for part in message.parts if isinstance(part, str)]
 
 
-def question_sample(text: str, media: Sequence[MediaFile | Video]) -> Sample:
-    """Return a sample of one user turn, for a model to answer."""
-    return Sample(to_turns([Message("user", [text])], media))
+def substitute(message: Message, pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], Any]) -> None:
+    """Replace each match in the message's texts by a part: a text, an image, a video or a placeholder."""
+    parts: Parts = []
+    for part in message.parts:
+        if not isinstance(part, str):
+            parts.append(part)
+            continue
+        same_kind = type(part)
+        copied = 0
+        for match in pattern.finditer(part):
+            new_part = replacement(match)
+            parts.append(same_kind(part[copied : match.start()]))
+            parts.append(same_kind(new_part) if isinstance(new_part, str) else new_part)
+            copied = match.end()
+        parts.append(same_kind(part[copied:]) if copied else part)
+    message.parts = parts
 
 
-def has_media(messages: list[Message]) -> bool:
-    """Return whether the messages themselves hold an image or a video. A placeholder does not count."""
-    return any(isinstance(part, MediaFile | Video) for message in messages for part in message.parts)
-
-
-def merge_texts(parts: Iterable[Any]) -> tuple[Part, ...]:
-    """Join neighbouring texts and drop empty ones, so that equal samples compare equal."""
-    result: list[Any] = []
-    for part in parts:
-        if isinstance(part, str) and result and isinstance(result[-1], str):
-            result[-1] += part
-        elif part != "":
-            result.append(part)
-    return tuple(result)
-
-
-def on_separate_lines(parts: Iterable[Part | Placeholder]) -> list[Part | Placeholder]:
+def on_separate_lines(parts: Iterable[Part | Placeholder]) -> Parts:
     """Put a line break between two parts, unless whitespace is there already. The saved chat template does the same."""
-    result: list[Part | Placeholder] = []
+    result: Parts = []
     for part in parts:
         if part == "":
             continue
         if result and not _has_whitespace_between(result[-1], part):
-            result.append("\n")
+            result.append(MaskedText("\n") if isinstance(result[-1], MaskedText) else LINE_BREAK)
         result.append(part)
     return result
 
@@ -96,56 +87,64 @@ def _has_whitespace_between(left: Part | Placeholder, right: Part | Placeholder)
     return (isinstance(left, str) and left[-1].isspace()) or (isinstance(right, str) and right[0].isspace())
 
 
-def _replace_tags(messages: list[Message], tag: str, kind: type) -> None:
-    """Replace the tag by a placeholder in the user's texts. In anyone else's, it stays text."""
+def to_turns(messages: list[Message], keeps_empty_answers: bool = False) -> tuple[Turn, ...]:
+    """Return the turns for messages that have no placeholders left.
+
+    Answers that follow one another are one turn, or the model would learn to stop half-way. So are tools' results.
+    """
+    groups: list[list[Message]] = []
+    previous = None
     for message in messages:
-        if message.role != "user":
+        has_same_role = previous is not None and previous.role == message.role
+        if previous and has_same_role and (message.role == "assistant" or (previous.is_tool and message.is_tool)):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+        previous = message
+    return tuple(_join(group, keeps_empty_answers) for group in groups)
+
+
+def _join(messages: list[Message], keeps_empty_answers: bool) -> Turn:
+    # An empty answer is not supervised, as it would teach the model to say nothing.
+    supervised = any(message.supervised and any(map(_is_worth_learning, message.parts)) for message in messages)
+    if keeps_empty_answers and not "".join(texts_in(messages)).strip():
+        supervised = supervised or messages[-1].supervised
+    parts: list[Any] = []
+    for message in messages:
+        new_parts = [part for part in (message.thought, *message.parts) if part != ""]
+        if message.is_tool and parts and new_parts and not _has_whitespace_between(parts[-1], new_parts[0]):
+            new_parts.insert(0, "\n")
+        if supervised and not message.supervised:
+            new_parts = [MaskedText(part) if isinstance(part, str) else part for part in new_parts]
+        parts += new_parts
+    return build_turn(messages[0].role, parts, supervised)
+
+
+def _is_worth_learning(part: Part | Placeholder) -> bool:
+    return not isinstance(part, str) or (not isinstance(part, MaskedText) and bool(part.strip()))
+
+
+def build_turn(role: Role, pieces: Iterable[Part], supervised: bool) -> Turn:
+    """Return a turn in which neighbouring texts are joined, so that equal samples compare equal.
+
+    Whatever follows an image or a video directly is put on a new line, as servers and the saved chat template do.
+    """
+    parts: list[Any] = []
+    masked_parts: list[int] = []
+    for piece in pieces:
+        if piece == "":
             continue
-        parts: list[Part | Placeholder] = []
-        for part in message.parts:
-            if not isinstance(part, str):
-                parts.append(part)
-                continue
-            first_text, *later_texts = part.split(tag)
-            parts.append(first_text)
-            for text in later_texts:
-                parts += (Placeholder(kind), text)
-        message.parts = parts
-
-
-def _kind_of(part: Part | Placeholder) -> type:
-    return part.kind if isinstance(part, Placeholder) else type(part)
-
-
-def _positions_of(messages: list[Message], kind: type) -> list[tuple[Message, int]]:
-    """Return the message and the index in it of each part or placeholder of this kind."""
-    return [
-        (message, index) for message in messages for index, part in enumerate(message.parts) if _kind_of(part) is kind
-    ]
-
-
-def _fill_placeholders(messages: list[Message], kind: type, media: Sequence[MediaFile | Video]) -> None:
-    """Replace the placeholders of this kind by `media`, in order. If there are none, it leads the first user turn."""
-    noun = MEDIA_TAGS[kind].strip("<>")
-    positions = _positions_of(messages, kind)
-    if media and not positions:
-        first_question = next((message for message in messages if message.role == "user"), None)
-        if first_question is None:
-            raise BadSample(f"the sample has {noun}s but no user turn to put them in")
-        leading: list[Part | Placeholder] = []
-        for part in media:
-            leading += (part, "\n")
-        first_question.parts = leading + first_question.parts
-        return
-
-    placeholders = []
-    for message, index in positions:
-        placeholder = message.parts[index]
-        if isinstance(placeholder, Placeholder):
-            placeholders.append((message, index, placeholder))
-    if len(placeholders) != len(media):
-        raise BadSample(f"{len(placeholders)} {MEDIA_TAGS[kind]} placeholders for {len(media)} {noun}s")
-    for number, (message, index, placeholder) in enumerate(placeholders):
-        if placeholder.number not in (None, number):
-            raise BadSample(f"the {noun} parts' `index` values do not count up from 0")
-        message.parts[index] = media[number]
+        if parts and not isinstance(parts[-1], str) and not _has_whitespace_between(parts[-1], piece):
+            parts.append("\n")
+        if not isinstance(piece, str):
+            parts.append(piece)
+            continue
+        is_masked = supervised and isinstance(piece, MaskedText)
+        last_is_masked = len(parts) - 1 in masked_parts[-1:]
+        if parts and isinstance(parts[-1], str) and is_masked == last_is_masked:
+            parts[-1] += piece
+            continue
+        if is_masked:
+            masked_parts.append(len(parts))
+        parts.append(str(piece))
+    return Turn(role, tuple(parts), supervised, tuple(masked_parts))

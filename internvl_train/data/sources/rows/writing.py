@@ -1,24 +1,29 @@
-"""Writes a sample as a row that parses to the same sample again."""
+"""Writes a sample as a row that parses to the same sample again, without any of its source's `ROW_SETTINGS`."""
 
 import base64
 import json
+import math
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.sources.rows.formats import Fields, other_fields
-from internvl_train.data.sources.sample import Sample, Turn
+from internvl_train.data.sources.rows.fields import is_empty, name_of
+from internvl_train.data.sources.rows.formats import known_keys
+from internvl_train.data.sources.sample import Part, Role, Sample, Turn
 
 
 def to_row(
-    sample: Sample, fields: Fields, name_image: Callable[[MediaFile], str], name_video: Callable[[Video], Any]
-) -> Fields:
-    """Return a chat in the `messages` format, and a document in OBELICS's.
+    sample: Sample, name_image: Callable[[MediaFile], str], name_video: Callable[[Video], Any]
+) -> dict[str, Any]:
+    """Return a chat in the `messages` format, and a document in OBELICS's. The notes of the original row are kept.
 
-    The `fields` of the original row that are not in the sample are kept, such as `id`, `clip` and `fps`.
     `name_image` and `name_video` return what the new row calls each image and video.
     """
-    row = other_fields(fields)
+    known = known_keys()
+    row = {key: value for key, value in sample.notes.items() if not (is_empty(value) and name_of(key) in known)}
+    if sample.tools:
+        row["tools"] = list(map(json.loads, sample.tools))
     if sample.is_document:
         *system_turns, document = sample.turns
         row["texts"] = [part if isinstance(part, str) else None for part in document.parts]
@@ -27,22 +32,47 @@ def to_row(
             row["system"] = system_turns[0].text
         return row
 
-    row["messages"] = [_to_message(turn) for turn in sample.turns]
+    row["messages"] = [message for turn in sample.turns for message in _to_messages(turn)]
     if images := sample.images:
         row["images"] = [name_image(image) for image in images]
     if videos := sample.videos:
-        row["videos"] = [name_video(video) for video in videos]
+        timings = [_timing_fields(video) for video in videos]
+        if all(timing == timings[0] for timing in timings):
+            row |= timings[0]
+            row["videos"] = [name_video(video) for video in videos]
+        else:
+            row["videos"] = [
+                {"path": name_video(video)} | timing for video, timing in zip(videos, timings, strict=True)
+            ]
     return row
 
 
-def _to_message(turn: Turn) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": turn.role, "content": turn.text}
-    # Only in a user's text does a tag place an image.
-    if turn.role != "user" and any(isinstance(part, MediaFile) for part in turn.parts):
+def _timing_fields(video: Video) -> dict[str, Any]:
+    fields: dict[str, Any] = {"fps": video.fps} if video.fps else {}
+    if video.clip:
+        start, end = video.clip
+        fields |= {"video_start": start} if end == math.inf else {"clip": [start, end]}
+    return fields
+
+
+def _to_messages(turn: Turn) -> list[dict[str, Any]]:
+    """Return one message, or for an answer that is learned in part, one for each stretch. Those are joined again."""
+    stretches = groupby(enumerate(turn.parts), lambda numbered: numbered[0] in turn.masked_parts)
+    messages = [
+        _to_message(turn.role, tuple(part for _, part in numbered_parts), turn.supervised and not is_masked)
+        for is_masked, numbered_parts in stretches
+    ]
+    return messages or [_to_message(turn.role, (), turn.supervised)]
+
+
+def _to_message(role: Role, parts: tuple[Part, ...], supervised: bool) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": role, "content": Turn(role, parts).text}
+    # Only in a user's text is a tag sure to place an image.
+    if role != "user" and any(isinstance(part, MediaFile) for part in parts):
         message["content"] = [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in turn.parts
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts
         ]
-    if turn.role == "assistant" and not turn.supervised:
+    if role == "assistant" and not supervised:
         message["weight"] = 0
     return message
 

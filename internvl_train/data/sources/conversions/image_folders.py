@@ -1,0 +1,81 @@
+"""Makes rows of a folder's images and videos: with the caption beside each, or else with its folder as its class."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import Any
+
+from internvl_train.data.sources.containers.converted import ConvertedRow
+from internvl_train.data.sources.containers.record import MAX_JSON_BYTES, MIB
+from internvl_train.data.sources.folder_listing import Listing, list_folder_tree
+from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS
+from internvl_train.errors import DamagedFile
+from internvl_train.io.storage import refuse_if_disk_fault
+from internvl_train.io.urls import natural_order
+from internvl_train.wording import some_of
+
+# YOLO keeps a picture's boxes in a text file beside it: a class, and then numbers from 0 to 1.
+_YOLO_LINE = re.compile(r"\d+( +[01]?\.\d+| +[01]){4,} *(\n|$)")
+
+
+def convert(folder: str, encoding: str | None, notes: list[str]) -> Iterator[ConvertedRow]:
+    listing = list_folder_tree(folder)
+    media = sorted(listing.media, key=natural_order)
+    if listing.captions or listing.row_files:
+        return (_captioned_row(folder, name, listing, encoding) for name in media)
+    return _labelled_rows(media, notes)
+
+
+def _captioned_row(folder: str, name: str, listing: Listing, encoding: str | None) -> ConvertedRow:
+    """Return the row that `NAME.json` and `NAME.txt` give, as they would in a tar."""
+    if name not in listing.captions and name not in listing.row_files:
+        return f"{name} has no caption beside it"
+    row: Any = {}
+    try:
+        if name in listing.row_files:
+            row = json.loads(_read_text(f"{folder}/{listing.row_files[name]}", encoding))
+        if name in listing.captions and isinstance(row, dict):
+            row["caption"] = _read_text(f"{folder}/{listing.captions[name]}", encoding)
+    except (OSError, ValueError, RecursionError) as error:
+        refuse_if_disk_fault(error, folder)
+        return f"the text beside {name} cannot be read: {error}"
+    if not isinstance(row, dict):
+        return f"{listing.row_files[name]} is not a JSON object"
+    if _YOLO_LINE.match(str(row.get("caption"))):
+        raise DamagedFile(f"the text beside {name} holds YOLO's boxes, and no caption. Export them in COCO's format")
+    # The row's own name for its picture starts at its own folder, and not at the source's.
+    for key in (*IMAGE_KEYS, *VIDEO_KEYS):
+        if isinstance(row.get(key), str) and Path(row[key]).name == Path(name).name:
+            del row[key]
+    return row | {"file_name": name}
+
+
+def _read_text(path: str, encoding: str | None) -> str:
+    with open(path, "rb") as file:  # noqa: PTH123 (a `Path` takes longer to make than a caption to read)
+        if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
+            raise ValueError(f"it is over {MAX_JSON_BYTES // MIB} MiB")
+        content = file.read()
+    return content.decode(encoding or json.detect_encoding(content))
+
+
+def _labelled_rows(media: list[str], notes: list[str]) -> Iterator[ConvertedRow]:
+    """Yield each file with the first folder in its path that not all share. The classes take turns."""
+    shared_folder = os.path.commonpath(list({name.rpartition("/")[0] for name in media}))
+    shared_length = len(shared_folder) + 1 if shared_folder else 0
+    files_by_class: dict[str, list[str]] = {}
+    for name in media:
+        label, slash, _ = name[shared_length:].partition("/")
+        files_by_class.setdefault(label if slash else "", []).append(name)
+    unlabelled = files_by_class.pop("", [])
+    if len(files_by_class) < 2:
+        raise DamagedFile(
+            "its images have no answers. Put a caption in NAME.txt beside each, or add a metadata.csv with "
+            "`file_name`, `question` and `answer`, or sort them into a folder for each class"
+        )
+    notes.append(f"the answers are the names of {len(files_by_class):,} folders: {some_of(list(files_by_class))}")
+    rows_by_class = [[{"file_name": name, "label": label} for name in names] for label, names in files_by_class.items()]
+    yield from filter(None, chain.from_iterable(zip_longest(*rows_by_class)))
+    yield from (f"{name} is in no class's folder" for name in unlabelled)

@@ -1,0 +1,147 @@
+"""Reads a flat row, whose question and answer are fields of their own, as in a table. A caption is such a row too."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from internvl_train.data.sources.rows.attachments import looks_like_media
+from internvl_train.data.sources.rows.conversations import TurnReader, is_turn_list, take_thought
+from internvl_train.data.sources.rows.fields import FieldTally, RowFields, as_text, structured
+from internvl_train.data.sources.rows.messages import Message, texts_in
+from internvl_train.errors import BadSample, RowFault
+
+# Of each group, the first field that has a value is read.
+_QUESTION_NAMES = ("question", "query", "instruction", "prompt", "problem")
+# These hold the question only in a row that has no field of those names.
+_LESSER_QUESTION_NAMES = ("input", "text")
+ANSWER_NAMES = ("answer", "response", "output", "completion", "answers")
+CAPTION_NAMES = ("caption", "text", "txt")
+FLAT_NAMES = (*_QUESTION_NAMES, *_LESSER_QUESTION_NAMES, *ANSWER_NAMES, "label", "history")
+
+CLASS_PROMPT = "What is in this image? Answer with its class."
+DETECTION_PROMPT = "Find the objects in this image, and give the name and the boxes of each kind."
+
+# A field with one of these names, if it is left over, would have been a part of the question or of the answer.
+BESIDE_AN_ANSWER = re.compile("question|query|instruction|prompt|problem|options?(_\\w)?|choices?(_\\w)?|context|hint")
+BESIDE_A_CAPTION = re.compile(f"{BESIDE_AN_ANSWER.pattern}|\\w*(question|answer)\\w*|solution|ground_truth|target")
+BESIDE_A_LABEL = re.compile(f"{BESIDE_AN_ANSWER.pattern}|b?box(es)?|objects|[xy]_?(min|max|1|2)")
+
+
+def has_answer(row: RowFields) -> bool:
+    """Return whether the row has an answer, or a place for one. Its `text` is then a question, and no caption."""
+    return bool(row.first_name(ANSWER_NAMES)) or (row.has_column(ANSWER_NAMES) and "caption" not in row.values)
+
+
+def has_only_a_label(row: RowFields) -> bool:
+    return row.has_column(("label",)) and not row.first_name(CAPTION_NAMES)
+
+
+def read_question_and_answer(row: RowFields, reader: TurnReader) -> list[Message]:
+    """Read a question and its answer, after the exchanges of ms-swift's and LLaMA-Factory's `history`."""
+    answer = _take_answer(row, reader, ANSWER_NAMES)
+    messages = []
+    for exchange in _take_history(row):
+        messages += reader.read_exchange(*exchange)
+    default_question = DETECTION_PROMPT if "objects" in row.values else None
+    return messages + _take_question(row, reader, default_question) + answer
+
+
+def read_label(row: RowFields, reader: TurnReader) -> list[Message]:
+    """Read a `label` as the answer to the row's question, or else to a request for the image's class."""
+    answer = _take_answer(row, reader, ("label",))
+    return _take_question(row, reader, CLASS_PROMPT) + answer
+
+
+def read_caption(row: RowFields, reader: TurnReader) -> list[Message]:
+    """Read the caption as the answer to the source's prompt."""
+    caption = row.take(*CAPTION_NAMES)
+    if not isinstance(caption, str):
+        raise BadSample(f"the caption is {caption!r:.40}, not one text")
+    # A caption file's last line break is not part of the caption.
+    caption = caption.strip().replace("\r\n", "\n")
+    if not caption:
+        raise BadSample("no answer to learn from: the caption is empty")
+    return reader.read_exchange(_use_prompt(row) or row.source.caption_prompt, caption)
+
+
+def with_separate_answer(messages: list[Message], row: RowFields, reader: TurnReader) -> list[Message]:
+    """Complete a chat that ends with a question or with an empty answer, if the row has its answer in a field."""
+    if not messages or not row.first_name(ANSWER_NAMES):
+        return messages
+    last = messages[-1]
+    is_open = last.role == "user" or (last.supervised and not "".join(texts_in([last])).strip())
+    return messages + _take_answer(row, reader, ANSWER_NAMES) if is_open else messages
+
+
+def listed_answers(answers: Any) -> list[str]:
+    """Return the texts of a row's `answers`, each of which is right."""
+    items = structured(answers)
+    if not isinstance(items, list):
+        items = [items]
+    # VQAv2 lists each annotator's answer as a mapping.
+    return [as_text(item.get("answer") if isinstance(item, dict) else item, "one of `answers`") for item in items]
+
+
+def _take_answer(row: RowFields, reader: TurnReader, names: tuple[str, ...]) -> list[Message]:
+    name = row.first_name(names)
+    if name is None:
+        raise BadSample("no answer to learn from: the row's answer is empty")
+    if name == "answers":
+        # The field stays unread, so that `eval` and a row that is written again have all of them.
+        answer = max(Counter(listed_answers(row.values[name])).items(), key=lambda item: item[1], default=("",))[0]
+    else:
+        answer = row.take(name)
+    if is_turn_list(answer):
+        return reader.read_turns(answer if isinstance(answer, list) else [answer], name)
+    if isinstance(answer, list) and len(answer) == 1:
+        (answer,) = answer
+    message = Message("assistant", [as_text(answer, f"`{row.keys[name]}`")], supervised=True)
+    # A row's `reasoning` is as often an annotator's note.
+    take_thought(row, message, ("reasoning_content", "thinking"))
+    return [message]
+
+
+def has_question(row: RowFields) -> bool:
+    return _question_name(row) is not None
+
+
+def _question_name(row: RowFields) -> str | None:
+    # Alpaca's `input` may stand alone.
+    name = row.first_name((*_QUESTION_NAMES, "input") if row.has_column(_QUESTION_NAMES) else _LESSER_QUESTION_NAMES)
+    is_a_path = name == "input" and looks_like_media(row.values[name])
+    return None if is_a_path else name
+
+
+def _take_question(row: RowFields, reader: TurnReader, default: str | None) -> list[Message]:
+    """Read the row's question. One without gets the source's `prompt`, or else `default`."""
+    name = _question_name(row)
+    question = row.take(name) if name else _use_prompt(row) or default
+    if question is None:
+        raise BadSample("the row has an answer but no question", RowFault.NO_QUESTION)
+    if name and is_turn_list(question):
+        return reader.read_turns(question if isinstance(question, list) else [question], name)
+    question = as_text(question, "the question")
+    if "input" in row.unread and not looks_like_media(row.unread["input"]):  # Alpaca splits a question in two.
+        question += "\n" + as_text(row.take("input"), "`input`")
+    for other_name, value in list(row.unread.items()):
+        if BESIDE_AN_ANSWER.fullmatch(other_name) and _is_spelled_out(structured(value), question):
+            row.take(other_name)
+    return reader.read_exchange(question, "")[:1]
+
+
+def _is_spelled_out(value: Any, question: str) -> bool:
+    """Return whether a text, or each of a list of options, is in the question already."""
+    items = value if isinstance(value, list) else [value]
+    return all(isinstance(item, str) and item.strip() in question for item in items)
+
+
+def _use_prompt(row: RowFields) -> str | None:
+    row.tally.findings.add(FieldTally.NEEDED_PROMPT)
+    return row.source.prompt
+
+
+def _take_history(row: RowFields) -> list[list[Any]]:
+    history = structured(row.take("history")) or []
+    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise BadSample(f"`history` is {history!r:.40}, not a list of [question, answer] pairs")
+    return history

@@ -1,0 +1,208 @@
+"""Decides what becomes of each field that no reader has taken.
+
+A known note, such as `id`, is passed over. A field that may change what is learned stops the source, since to drop it
+would teach the wrong thing. Any other is tallied, and is listed once for the user.
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from internvl_train.data.media.files import VIDEO_SUFFIXES, MediaFile, Video, files_of
+from internvl_train.data.sources.rows.attachments import looks_like_media
+from internvl_train.data.sources.rows.fields import SET_ASIDE, RowFields, as_weight, name_of
+from internvl_train.errors import BadSample, RowFault
+
+# fmt: off
+KNOWN_NOTES = frozenset({
+    # These name the row or its origin.
+    "id", "uid", "uuid", "idx", "index", "key", "name", "question_id", "source", "data_source", "dataset", "split",
+    "license", "url", "meta", "metadata", "curation", SET_ASIDE,
+    # These repeat what the row or its files show.
+    "length", "width", "height", "width_list", "height_list", "original_width", "original_height", "duration", "exif",
+    "sha256", "status", "error_message", "image_id", "video_id", "file_name", "raw_url", "matched_sim",
+    # These are about a request to a server.
+    "detail", "tool_call_id", "tool_choice", "parallel_tool_calls",
+    # `eval` reads this one.
+    "answers",
+})
+# fmt: on
+_PREFERENCE = re.compile(r"(chosen|rejected)(_(response|answer|text|message|conversation|completion|image)s?)?")
+_MEDIA_NAME = re.compile(
+    r"(?!(has|is|with|num|n)_)(\w+_)?(image|img|picture|photo|scan|video|vid|frame)s?"
+    r"_?(id|name|path|file|filename|url|uri|list|b64|base64|\d+)?s?"
+)
+# A file name in one of these says nothing about what the model should see.
+_NEVER_MEDIA = ("id", "answers", "curation", SET_ASIDE)
+_NUMBERED_NAME = re.compile(r".*\D\d+")
+# A picture in an object within an object is still found.
+_MAX_DEPTH = 3
+
+
+class _Concern(NamedTuple):
+    """A kind of field that may change what is learned."""
+
+    names: re.Pattern[str]
+    # This completes "The field may be".
+    meaning: str
+    # With this advice, the field can be used.
+    remedy: str
+
+
+def _concern(names: str, meaning: str, remedy: str) -> _Concern:
+    return _Concern(re.compile(names), meaning, remedy)
+
+
+_WEIGHT = _concern(
+    r"(\w+_)?(weights?|loss|loss_(scale|mask))|train(ing|able|_on\w*|_detail)?|mask(ed)?|skip|ignored?|supervised?",
+    "a weight on the loss",
+    "Only 0 and 1 are read, on an answer or a part of one, as `weight`; `repeat_time` weights a source",
+)
+_TIME_RANGE = _concern(
+    r"((video|clip|segment|time|frame)_)?(start|end|begin|stop)(_(time|sec|second|ms|frame|timestamp|idx|index|s)s?)?"
+    r"|(start|end)time|(time|frame|clip)_(range|span|indices|ids)|timestamps?|segments?|span|clip",
+    "a time range of the video",
+    "If it is in seconds, set `columns: {video_start: START, video_end: END}`",
+)
+_CONCERNS = (
+    _WEIGHT,
+    _TIME_RANGE,
+    _concern(
+        r"(\w+_)?labels?|kto_tag|reward|(is_)?(correct|good|bad|preferred|desirable)",
+        "a label that says whether the answer is good, or the answer itself",
+        "If it is the answer, set `columns: {answer: KEY}`; if it marks bad answers, remove those rows first",
+    ),
+    _concern(
+        r"sys(tem)?_?((prompt|msg|message|text|instruction|content)s?)?|meta_instruction|instructions|developer",
+        "a system prompt",
+        "A row can have one, which `columns: {system: KEY}` names",
+    ),
+    _concern(
+        r"(\w+_)?(tools|functions|tool_?calls?|function_?calls?)|tool|function|(tool|function)_(use|response|result|"
+        r"output|list|definition|schema|spec)s?",
+        "a tool or a call of one",
+        "A row can have `tools`, and an answer `tool_calls`",
+    ),
+    _concern(r"history", "earlier turns", "Put them into the row's list of turns"),
+)
+_MEDIA = _concern(
+    "",
+    "an image or a video that the model would not see",
+    "Set `columns: {image: KEY}` or `{video: KEY}`; for several images, give a list of keys",
+)
+_PART_OF_THE_TASK = _concern(
+    "", "a part of the question or of the answer", "Name the right fields, as in `columns: {question: Q, answer: A}`"
+)
+
+
+def refuse_preference_row(row: RowFields) -> None:
+    """Refuse a row with a good and a bad answer. Training on its chat alone would lose what it is about."""
+    if _preference_names(tuple(row.values)):
+        keys = " and ".join(f"`{row.keys[name]}`" for name in _preference_names(tuple(row.values)))
+        raise BadSample(
+            f"it has {keys}, so it is for the preference stage (DPO, MPO), which this version lacks. To learn the good "
+            "answer alone, set `columns: {answer: chosen}` if that holds it, and put the rest in `ignore_fields`",
+            RowFault.UNREAD_FIELD,
+        )
+
+
+@lru_cache(maxsize=1024)
+def _preference_names(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if _PREFERENCE.fullmatch(name)]
+
+
+def account_for_unread_fields(
+    row: RowFields, media: Sequence[MediaFile | Video], task_names: re.Pattern[str] | None
+) -> None:
+    """Tally the unknown fields, and raise a `BadSample` that stops the source if any may change what is learned.
+
+    `media` is what the row was understood to show. Fields of the row itself that match `task_names` stop it too.
+    """
+    problems: dict[tuple[_Concern, str], list[str]] = {}
+    for fields, name, value in row.all_unread():
+        concern = _concern_of(name_of(name), value, media, is_of_row=fields is row)
+        if concern is None and task_names and fields is row and task_names.fullmatch(name):
+            concern = _PART_OF_THE_TASK
+        if concern:
+            problems.setdefault((concern, fields.place), []).append(fields.keys[name])
+        elif name not in KNOWN_NOTES:
+            row.tally.add_unknown(_describe_fields([fields.keys[name]], fields.place))
+    if problems:
+        sentences = [_describe_problem(keys, place, concern) for (concern, place), keys in problems.items()]
+        all_keys = dict.fromkeys(key for keys in problems.values() for key in keys)
+        sentences.append(f"To train without it, set `ignore_fields: [{', '.join(all_keys)}]`")
+        raise BadSample(". ".join(sentences), RowFault.UNREAD_FIELD)
+
+
+def _describe_fields(keys: list[str], place: str) -> str:
+    quoted_keys = " and ".join(f"`{key:.60}`" for key in dict.fromkeys(keys))
+    return f"{quoted_keys} of {place}" if place else quoted_keys
+
+
+def _describe_problem(keys: list[str], place: str, concern: _Concern) -> str:
+    problem = f"{_describe_fields(keys, place)} may be {concern.meaning}"
+    if place and "columns" in concern.remedy:  # Columns are a row's own keys.
+        return problem
+    return f"{problem}. {concern.remedy.replace('KEY', keys[0])}"
+
+
+def _concern_of(name: str, value: Any, media: Sequence[MediaFile | Video], is_of_row: bool) -> _Concern | None:
+    if _shows_other_media(name, value, media):
+        return _MEDIA
+    concern = _concern_by_name(name)
+    if concern is _TIME_RANGE and not any(isinstance(part, Video) for part in media):
+        return None
+    if concern is _WEIGHT and name.startswith(("mask", "skip", "ignore")):
+        return None if as_weight(value) == 0 else concern
+    if concern is _WEIGHT and is_of_row and as_weight(value) == 1:
+        return None
+    return concern
+
+
+@lru_cache(maxsize=4096)
+def _concern_by_name(name: str) -> _Concern | None:
+    if name in KNOWN_NOTES:
+        return None
+    return next((concern for concern in _CONCERNS if concern.names.fullmatch(name)), None)
+
+
+def _shows_other_media(name: str, value: Any, media: Sequence[MediaFile | Video]) -> bool:
+    """Return whether the field may name or hold an image or a video that is not among the row's."""
+    if name in (KNOWN_NOTES if media else _NEVER_MEDIA):
+        return False
+    if not media:
+        is_a_name = isinstance(value, str | list | dict | bytes) or (name.endswith("id") and type(value) is int)
+        return (is_a_name and bool(_MEDIA_NAME.fullmatch(name))) or _holds_media(value, _MAX_DEPTH)
+    items = value if isinstance(value, list) else [value]
+    return any(looks_like_media(item) and not _is_note_on_files(name, item, files_of(media)) for item in items)
+
+
+def _holds_media(value: Any, depth: int) -> bool:
+    if looks_like_media(value):
+        return True
+    if depth and isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_holds_media(item, depth - 1) for item in items)
+    return False
+
+
+def _is_note_on_files(name: str, value: Any, files: Sequence[MediaFile]) -> bool:
+    """Return whether a value that looks like a picture only says where one of the row's own came from."""
+    if isinstance(value, dict):
+        value = value.get("bytes") or value.get("path") or value.get("url")
+    if isinstance(value, bytes):
+        return any(value == file.content for file in files)
+    if value.startswith("data:"):
+        return False
+    path = PurePosixPath(value.replace("\\", "/"))
+    # `back/1.jpg` is not `front/1.jpg`, but a whole path may be from another machine.
+    ending = f"/{path.name if path.is_absolute() else path}"
+    for file in files:
+        is_video_of_frames = path.suffix in VIDEO_SUFFIXES and f"/{path.stem}/" in f"{file.name}/"
+        if file.name.endswith(ending) or is_video_of_frames:
+            return True
+    # A downloaded file has lost its URL, and one that is stored in the row its name.
+    may_be_an_old_name = "://" in value or any(file.content is not None for file in files)
+    return may_be_an_old_name and not _NUMBERED_NAME.fullmatch(name)

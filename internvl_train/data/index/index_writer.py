@@ -43,7 +43,8 @@ def write_index(folder: Path, name: str, tasks: Iterable[SpanTask], file_notes: 
     tally = FieldTally()
     fault_counts: Counter[RowFault] = Counter()
     records_written: Counter[str] = Counter()
-    rows_before = rows_before_file = rows_with_outside_files = videos = checksum = 0
+    has_outside_files = False
+    rows_before = rows_before_file = videos = checksum = 0
     with ExitStack() as stack:
         table_files = {table: stack.enter_context((folder / f"{table}.bin").open("wb")) for table in _TABLES}
         skipped_file = stack.enter_context((folder / "skipped.jsonl").open("w"))
@@ -66,14 +67,14 @@ def write_index(folder: Path, name: str, tasks: Iterable[SpanTask], file_notes: 
 
             # This adds each row's checksum times the row's number in the whole source.
             checksum += summary.weighted_checksum + rows_before * summary.checksum
-            rows_with_outside_files += summary.rows_with_outside_files
+            has_outside_files |= summary.has_outside_files
             videos += int(tables["totals"]["videos"].sum())
             rows_before += summary.rows
 
     np.save(folder / "spans.npy", _span_table(spans))
     header = {
         "fingerprint": f"{checksum % 2**64:016x}",
-        "has_outside_files": rows_with_outside_files > 0,
+        "has_outside_files": has_outside_files,
         "media": records_written["images"] + videos,
         "fault_counts": fault_counts,
         "tally": tally.stored(),

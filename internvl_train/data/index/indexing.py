@@ -107,7 +107,7 @@ def _drop_if_changed(job: _IndexJob, changes: MediaChanges, chat: ChatFormat) ->
     shutil.rmtree(job.folder)
     for task in job.finished_tasks(chat):
         summary = read_summary(task)
-        if summary.rows_with_outside_files and (changes.in_kept_rows or summary.skipped):
+        if summary.has_outside_files and (changes.in_kept_rows or summary.skipped):
             task.result_path.unlink()
 
 

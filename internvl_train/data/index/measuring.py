@@ -79,7 +79,8 @@ def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
     """
     media = sample.media
     image_sizes = [image_size(part) for part in media if isinstance(part, MediaFile)]
-    frames, is_timed = measure_videos([part for part in media if isinstance(part, Video)])
+    has_video = len(image_sizes) < len(media)
+    frames, is_timed = measure_videos(sample.videos) if has_video else (0, True)
     if sample.is_document:
         totals = _document_totals(sample, chat)
     elif frames:
@@ -139,7 +140,8 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
     )
     tables = _SpanTables()
     skipped = []
-    row = rows_with_outside_files = checksum = weighted_checksum = 0
+    has_outside_files = False
+    row = checksum = weighted_checksum = 0
     for scanned in scanned_rows:
         row += 1
         if scanned is None:  # The line is blank.
@@ -147,14 +149,13 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
         record = scanned.record
         checksum += record.checksum
         weighted_checksum += record.checksum * row
-        if scanned.names_outside_files:
-            rows_with_outside_files += 1
+        has_outside_files = has_outside_files or scanned.names_outside_files
         if isinstance(scanned.result, BadSample):
             skipped.append(UnusableRow(row, record.offset, record.size, scanned.result.reason, scanned.result.kind))
         else:
             tables.add(row, record.offset, record.size, scanned.result)
 
-    summary = SpanSummary(row, rows_with_outside_files, checksum, weighted_checksum, skipped, tally.stored())
+    summary = SpanSummary(row, has_outside_files, checksum, weighted_checksum, skipped, tally.stored())
     with atomic_file(task.result_path) as file:
         np.savez(
             file,

@@ -54,8 +54,8 @@ class SpanSummary(NamedTuple):
 
     # Blank lines count as rows.
     rows: int
-    # These rows name files outside the container, which may change while the container does not.
-    rows_with_outside_files: int
+    # Some rows name files outside the container, which may change while the container does not.
+    has_outside_files: bool
     # The sum of the rows' checksums, and the sum of each checksum times its row number. From the two follows
     # the same fingerprint for a source however it is split into spans.
     checksum: int

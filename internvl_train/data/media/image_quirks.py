@@ -2,7 +2,8 @@
 
 import re
 import zlib
-from io import BytesIO
+from io import SEEK_END, BytesIO
+from typing import IO
 
 import numpy as np
 from PIL import Image
@@ -10,7 +11,8 @@ from PIL import Image
 from internvl_train.errors import BadSample
 
 # EXIF data has at most 64 KiB, and a few small chunks may follow it.
-PNG_TAIL_BYTES = 2**16 + 2**12
+_PNG_TAIL_BYTES = 2**16 + 2**12
+_PNG_CHUNK_FRAME = 12
 # Sensors and scanners give so many bits, and store them in 16 or 32 without scaling them.
 _BIT_DEPTHS = (8, 10, 12, 14, 16)
 
@@ -22,9 +24,16 @@ _COEFFICIENTS_PER_BLOCK = 64
 _FILLER_BYTES = 64
 
 
-def late_png_exif(tail: bytes) -> bytes | None:
-    """Return the EXIF data that follows a PNG's pixels, from the file's last bytes. Pillow would have to decode."""
-    # A chunk is its length, its type, its data, and a checksum of the type and the data. Each number has four bytes.
+def late_png_exif(file: IO[bytes], pixels_start: int) -> bytes | None:
+    """Return the EXIF data that follows a PNG's pixels. Pillow finds it only by decoding them.
+
+    A chunk is its length, its type, its data, and a checksum of the type and the data. All but the data have 4 bytes.
+    """
+    size = file.seek(0, SEEK_END)
+    if _ends_with_its_pixels(file, first_chunk=pixels_start - 8, end_chunk=size - _PNG_CHUNK_FRAME):
+        return None
+    file.seek(max(0, size - _PNG_TAIL_BYTES))
+    tail = file.read()
     type_start = tail.rfind(b"eXIf")
     if type_start < 4:
         return None
@@ -32,6 +41,16 @@ def late_png_exif(tail: bytes) -> bytes | None:
     data_stop = data_start + int.from_bytes(tail[type_start - 4 : type_start])
     checksum = zlib.crc32(tail[type_start:data_stop]).to_bytes(4)
     return tail[data_start:data_stop] if tail[data_stop : data_stop + 4] == checksum else None
+
+
+def _ends_with_its_pixels(file: IO[bytes], first_chunk: int, end_chunk: int) -> bool:
+    """Tell in two small reads that no chunk follows the pixels. Writers cut those into chunks of one length."""
+    file.seek(first_chunk)
+    stride = int.from_bytes(file.read(4)) + _PNG_CHUNK_FRAME
+    last_chunk = first_chunk + max(0, end_chunk - 1 - first_chunk) // stride * stride
+    file.seek(last_chunk)
+    header = file.read(8)
+    return header[4:] == b"IDAT" and last_chunk + int.from_bytes(header[:4]) + _PNG_CHUNK_FRAME == end_chunk
 
 
 def grey_to_8_bits(image: Image.Image, name: str) -> Image.Image:

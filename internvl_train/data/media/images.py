@@ -3,8 +3,8 @@
 import struct
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from io import SEEK_END, BytesIO
+from contextlib import contextmanager, nullcontext, suppress
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from internvl_train.data.media.files import MediaFile
-from internvl_train.data.media.image_quirks import PNG_TAIL_BYTES, decode_unended_jpeg, grey_to_8_bits, late_png_exif
+from internvl_train.data.media.image_quirks import decode_unended_jpeg, grey_to_8_bits, late_png_exif
 from internvl_train.errors import BadSample, RowFault
-from internvl_train.io.storage import read_range, refuse_if_disk_fault, size_of
+from internvl_train.io.storage import open_file, read_range, refuse_if_disk_fault
 from internvl_train.io.urls import is_remote, redacted
 
 # The formats are listed, because Pillow would also open PostScript, by running it.
@@ -40,6 +40,8 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+# Pillow looks for the orientation under these.
+_METADATA_KEYS = frozenset({"exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp"})
 
 # `MAX_PIXELS` is the limit, so Pillow's warning about its own would be a second message for one fault.
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -89,15 +91,13 @@ def _orientation_of(image: Image.Image, file: MediaFile, holds_only_header: bool
     if image.format == "TIFF":  # Pillow rotates it itself.
         return _UPRIGHT
     if isinstance(image, PngImagePlugin.PngImageFile) and "exif" not in image.info:
-        if holds_only_header:
-            size = size_of(file.name)
-            tail = read_range(file.name, max(0, size - PNG_TAIL_BYTES), size)
-        else:
-            assert image.fp
-            image.fp.seek(max(0, image.fp.seek(0, SEEK_END) - PNG_TAIL_BYTES))
-            tail = image.fp.read()
-        if exif := late_png_exif(tail):
+        with open_file(file.name, _HEADER_BYTES) if holds_only_header else nullcontext(image.fp) as stream:
+            assert stream
+            exif = late_png_exif(stream, pixels_start=image.tile[0].offset) if image.tile else None
+        if exif:
             image.info["exif"] = exif
+    if _METADATA_KEYS.isdisjoint(image.info):  # Most files have none.
+        return _UPRIGHT
     # The base class's `getexif` is called, since PNG's would decode the file.
     orientation: int = Image.Image.getexif(image).get(ExifTags.Base.Orientation, _UPRIGHT)
     return orientation
@@ -134,8 +134,7 @@ def _read_header(file: MediaFile, holds_only_header: bool) -> ImageHeader:
 
 def image_size(file: MediaFile) -> tuple[int, int]:
     """Return the upright `(width, height)`, from the header alone."""
-    header = read_header(file)
-    return header.width, header.height
+    return read_header(file)[:2]
 
 
 def image_suffix(file: MediaFile) -> str:

@@ -5,8 +5,7 @@ Indexing, curation, `eval` and `shard` all read this way, so they agree on each 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import CONVERTED, Record, Span
@@ -21,7 +20,10 @@ from internvl_train.io.urls import is_remote
 
 T = TypeVar("T")
 
-_REMOTE_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 256
+_BYTES_AT_ONCE = 2**22
+
+_NumberedRecord = tuple[int, Record | None]
 
 
 class ParsedRow(NamedTuple):
@@ -76,25 +78,43 @@ def scan_rows(
     """
     root = root_of(source, file.url)
 
-    def scan_row(numbered_record: tuple[int, Record | None]) -> ScannedRow[T] | None:
-        number, record = numbered_record
+    def parse(number: int, record: Record | None) -> ScannedRow[None] | None:
         if record is None:
             return None
         if isinstance(record.row, BadSample):
             return ScannedRow(number, record, None, record.row)
-        sample = None
         try:
-            sample = parse_row(record.row, source, root, answers, tally)
-            result = process(ParsedRow(number, sample))
+            return ScannedRow(number, record, parse_row(record.row, source, root, answers, tally), None)
         except BadSample as error:
-            return ScannedRow(number, record, sample, error)
-        return ScannedRow(number, record, sample, result)
+            return ScannedRow(number, record, None, error)
 
+    def finish(row: ScannedRow[Any] | None) -> ScannedRow[T] | None:
+        if row and row.sample:
+            try:
+                row.result = process(ParsedRow(row.number, row.sample))
+            except BadSample as error:
+                row.result = error
+        return row
+
+    waits_on_network = may_use_threads and is_remote(root) and container_kind in ("jsonl", "json_array", CONVERTED)
     records = enumerate(file.scan(container_kind, span, may_spill), first_number)
-    # Other containers hold their images, and a batch of their rows could fill the memory.
-    waits_on_network = is_remote(root) and container_kind in ("jsonl", "json_array", CONVERTED)
-    if may_use_threads and waits_on_network:
-        while batch := list(islice(records, _REMOTE_ROWS_AT_ONCE)):
-            yield from map_in_threads(scan_row, batch)
-    else:
-        yield from map(scan_row, records)
+    for batch in _in_batches(records):
+        if waits_on_network:
+            yield from map_in_threads(lambda numbered_record: finish(parse(*numbered_record)), batch)
+        else:
+            # One kind of work at a time stays in the processor's caches.
+            yield from map(finish, [parse(number, record) for number, record in batch])
+
+
+def _in_batches(records: Iterator[_NumberedRecord]) -> Iterator[list[_NumberedRecord]]:
+    """Group the records, so that a batch has few of them if they hold large images or videos."""
+    batch = []
+    batch_bytes = 0
+    for number, record in records:
+        batch.append((number, record))
+        batch_bytes += record.held_bytes if record else 0
+        if len(batch) == _ROWS_AT_ONCE or batch_bytes >= _BYTES_AT_ONCE:
+            yield batch
+            batch = []
+            batch_bytes = 0
+    yield batch

@@ -65,7 +65,8 @@ class BatchReader:
 
     def records(self, offset: int) -> Iterator[Record]:
         """Yield a record for each row, with this `offset`, and with the row's index as its `size`."""
-        may_have_oversized_row = self._batch.nbytes > MAX_ROW_BYTES
+        batch_bytes = self._batch.nbytes
+        may_have_oversized_row = batch_bytes > MAX_ROW_BYTES
         for index in range(len(self._batch)):
             if may_have_oversized_row and self._batch.slice(index, 1).nbytes > MAX_ROW_BYTES:
                 yield oversized_record(offset, MAX_ROW_BYTES)
@@ -75,7 +76,7 @@ class BatchReader:
             except BadSample as error:
                 yield Record(offset, index, error)
             else:
-                yield Record(offset, index, row, self._checksum_of(row))
+                yield Record(offset, index, row, self._checksum_of(row), batch_bytes // len(self._batch))
 
     def _checksum_of(self, row: Row) -> int:
         """Cover what the run format does: the values as they are stored, without dates and times."""

@@ -58,6 +58,8 @@ class Record(NamedTuple):
     row: Row | BadSample
     # A run recognises its data by the checksums, so a change to what they cover is a new run format.
     checksum: int = 0
+    # The row takes about this much memory.
+    held_bytes: int = 0
 
 
 def span_bytes(file_bytes: int) -> int:
@@ -82,7 +84,7 @@ def parse_json(content: bytes | str) -> Any:
 def json_record(offset: int, size: int, content: bytes) -> Record:
     checksum = zlib.crc32(content)
     try:
-        return Record(offset, size, Row(parse_json(content)), checksum)
+        return Record(offset, size, Row(parse_json(content)), checksum, size)
     except BadSample as error:
         return Record(offset, size, error, checksum)
 

@@ -142,7 +142,7 @@ def _read_record(file: BinaryIO, offset: int, members: Iterable[tarfile.TarInfo]
     if size > MAX_ROW_BYTES:
         return oversized_record(offset, MAX_ROW_BYTES)
     try:
-        return Record(offset, size, _to_row(contents), checksum)
+        return Record(offset, size, _to_row(contents), checksum, size)
     except BadSample as error:
         return Record(offset, size, error, checksum)
 

@@ -29,6 +29,7 @@ _FALLBACK_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "img", "img_p
 _FALLBACK_VIDEO_KEYS = ("video_path", "video_file", "video_url")
 # These count last, and only if their value looks like an image or a video.
 _POSSIBLE_FILE_KEYS = ("filename", "file", "file_path", "filepath", "path", "image_name", "picture", "photo", "jpeg")
+_FILE_KEYS = frozenset((*IMAGE_KEYS, *VIDEO_KEYS, *_FALLBACK_IMAGE_KEYS, *_FALLBACK_VIDEO_KEYS, *_POSSIBLE_FILE_KEYS))
 
 # A text that holds a file starts as a data: URL does, or as a JPEG or a PNG file does in base64.
 _BASE64_STARTS = ("data:", "/9j/", "iVBORw0KGgo")
@@ -71,12 +72,17 @@ class Attachments:
 
     def listed(self, fields: Fields) -> list[MediaFile | Video]:
         """Return the images under `IMAGE_KEYS`, followed by the videos under `VIDEO_KEYS`, of the row or of a turn."""
+        if _FILE_KEYS.isdisjoint(fields.unread):
+            return []
         videos = _take_list(fields, VIDEO_KEYS)
         if videos and all(_has_suffix(value, FRAME_SUFFIXES) for value in videos):
             videos = [videos]  # They are the frames of one video.
         # Beside a `video`, a `file_name` is only that video's name.
         images = _take_list(fields, IMAGE_KEYS[:2] if videos else IMAGE_KEYS)
-        return [*(self._image_or_video(value, fields) for value in images), *(self.video(v, fields) for v in videos)]
+        media = [self._image_or_video(value, fields) for value in images]
+        for value in videos:
+            media.append(self.video(value, fields))
+        return media
 
     def implied(self, fields: Fields) -> list[MediaFile | Video]:
         """Return what a row or a turn means if it lists nothing: a tar's members, or else its fallback keys."""
@@ -85,6 +91,8 @@ class Attachments:
             videos = self._members_ending_in(VIDEO_SUFFIXES)
             if images or videos:
                 return [*map(self.image, images), *(self.video(name, fields) for name in videos)]
+        if _FILE_KEYS.isdisjoint(fields.unread):
+            return []
         if videos := _take_list(fields, _FALLBACK_VIDEO_KEYS):
             return [self.video(value, fields) for value in videos]
         files = _take_list(fields, _FALLBACK_IMAGE_KEYS)
@@ -186,9 +194,9 @@ def _take_list(fields: Fields, names: tuple[str, ...]) -> list[Any]:
 def _as_list(value: Any) -> list[Any]:
     """Return the files in a value. A table's cell may spell a list, or have several paths with `;` between them."""
     value = structured(value)
-    if isinstance(value, str) and not value.startswith(_BASE64_STARTS):
+    if isinstance(value, str) and not value.startswith(_BASE64_STARTS) and _BETWEEN_PATHS.search(value):
         paths = _BETWEEN_PATHS.split(value)
-        if len(paths) > 1 and all(_has_suffix(path, MEDIA_SUFFIXES) for path in paths):
+        if all(_has_suffix(path, MEDIA_SUFFIXES) for path in paths):
             return paths
     return value if isinstance(value, list) else [value]
 

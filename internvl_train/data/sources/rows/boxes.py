@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from internvl_train.data.media.files import MediaFile
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.images import ImageHeader, read_header
 from internvl_train.data.sources.rows.fields import Fields, RowFields, as_number, as_objects, as_text, structured
-from internvl_train.data.sources.rows.messages import Message, substitute, texts_in
+from internvl_train.data.sources.rows.messages import Message, substitute
 from internvl_train.errors import BadSample
 from internvl_train.tokens import BOX_SCALE
 
@@ -75,11 +75,16 @@ def _has_same_shape(aspect_ratio: float, other: float) -> bool:
     return abs(aspect_ratio / other - 1) <= _SAME_SHAPE_TOLERANCE
 
 
-def write_boxes(messages: list[Message], row: RowFields, images: Sequence[MediaFile]) -> None:
-    """Convert the boxes in the text if the source has `box_units`, and fill in ms-swift's tags from `objects`."""
+def write_boxes(messages: list[Message], text: str, row: RowFields, media: Sequence[MediaFile | Video]) -> None:
+    """Convert the boxes in the text if the source has `box_units`, and fill in ms-swift's tags from `objects`.
+
+    `text` is that of all the messages.
+    """
+    if "<" not in text:
+        return
+    images = [part for part in media if isinstance(part, MediaFile)]
     if unit := row.source.box_units:
         _convert_written_boxes(messages, unit, images)
-    text = "".join(texts_in(messages))
     # With a closing tag, `<bbox>` is some other markup, which is the author's own.
     has_box_tags = _BOX_TAG in text and ("objects" in row.values or "</bbox>" not in text)
     if not has_box_tags and _REF_TAG not in text:

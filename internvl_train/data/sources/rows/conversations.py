@@ -75,8 +75,8 @@ class TurnReader:
         content = stored.get(content_key)
         is_tool = speaker in _TOOL_CALLERS or speaker in _TOOLS
         message = Message(role, [], role == "assistant", is_tool=is_tool, is_document=speaker == _DOCUMENT_SPEAKER)
-        if len(stored) == 2 and type(content) is str and not is_tool:  # Most turns have nothing else to account for.
-            message.parts = [content]
+        if len(stored) == 2 and content_key in stored and not is_tool:  # Most turns have nothing else to account for.
+            message.parts = self._read_content(content, message, number)
             return self._with_named_images(message)
 
         other_fields = {key: value for key, value in stored.items() if key not in (speaker_key, content_key)}
@@ -115,6 +115,8 @@ class TurnReader:
 
     def _read_content(self, content: Any, message: Message, number: int, may_be_data: bool = False) -> Parts:
         """Read a text or a list of parts. With `may_be_data`, any other JSON value is its own text."""
+        if type(content) is str:
+            return [content]
         items = content if isinstance(content, list) else [content]
         if may_be_data and not isinstance(content, str) and not all(map(_is_part, items or [None])):
             return [as_json(content)]
@@ -122,6 +124,11 @@ class TurnReader:
 
     def _read_part(self, stored: Any, message: Message, number: int) -> Any:
         """Read one item of a turn's content. An image or a video that names no file is a placeholder."""
+        if type(stored) is dict and len(stored) <= 2:  # Most parts have nothing else to account for.
+            if stored.get("type") == "text" and type(stored.get("text")) is str:
+                return stored["text"]
+            if stored == {"type": "image"}:
+                return Placeholder(MediaFile)
         description = f"the text of turn {number}"
         if not isinstance(stored, dict):
             return as_text(stored, description)

@@ -122,7 +122,7 @@ class RowFields(Fields):
     def __init__(self, stored: Mapping[str, Any], source: Source, tally: FieldTally) -> None:
         self.source = source
         self.tally = tally
-        self._ignored = {name_of(key) for key in source.ignore_fields}
+        self._ignored = set(map(name_of, source.ignore_fields))
         self._nested: list[Fields] = []
         super().__init__(self._apply_settings(stored) if source.columns or self._ignored else stored)
 
@@ -202,6 +202,8 @@ def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
     """Return a field's value as a list of objects. Tables also store one as text, or as an object of lists."""
     value = structured(value)
     if isinstance(value, list):
+        if set(map(type, value)) <= {dict}:
+            return value
         items = [item if isinstance(item, dict) else structured(item) for item in value]
         if all(isinstance(item, dict) for item in items):
             return items

@@ -194,11 +194,12 @@ def parse_row(
     messages = _with_system_message(messages, row)
     tools = take_tools(row)
     listed, all_media = _take_media(row, messages, attachments)
-    _refuse_if_too_long(messages, all_media)
+    text = "".join(texts_in(messages))
+    _refuse_if_too_long(text, all_media)
     lacks_media = row_format.needs_media and not all_media
     if lacks_media and isinstance(row.values.get("url"), str):
         raise not_downloaded_error(row.values["url"])
-    write_boxes(messages, row, [part for part in all_media if isinstance(part, MediaFile)])
+    write_boxes(messages, text, row, all_media)
     account_for_unread_fields(row, all_media, row_format.task_names)
     attachments.tally_unused_members(all_media)
 
@@ -269,9 +270,8 @@ def _take_media(
     return listed, listed + placed
 
 
-def _refuse_if_too_long(messages: list[Message], media: list[MediaFile | Video]) -> None:
-    characters = sum(map(len, texts_in(messages))) + sum(len(message.thought) for message in messages)
-    if characters > MAX_CHARACTERS or len(media) > MAX_MEDIA:
+def _refuse_if_too_long(text: str, media: list[MediaFile | Video]) -> None:
+    if len(text) > MAX_CHARACTERS or len(media) > MAX_MEDIA:
         raise BadSample(f"the row is over {MAX_CHARACTERS:,} characters or {MAX_MEDIA:,} images and videos")
 
 

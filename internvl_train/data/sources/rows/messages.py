@@ -46,7 +46,7 @@ class Message:
 
 def media_in(messages: Iterable[Message]) -> list[MediaFile | Video]:
     """Return the images and videos that the messages themselves hold. A placeholder does not count."""
-    return [part for message in messages for part in message.parts if isinstance(part, MediaFile | Video)]
+    return [part for message in messages for part in message.parts if isinstance(part, (MediaFile, Video))]
 
 
 def texts_in(messages: Iterable[Message]) -> list[str]:
@@ -101,10 +101,15 @@ def to_turns(messages: list[Message], keeps_empty_answers: bool = False) -> tupl
         else:
             groups.append([message])
         previous = message
-    return tuple(_join(group, keeps_empty_answers) for group in groups)
+    return tuple([_join(group, keeps_empty_answers) for group in groups])
 
 
 def _join(messages: list[Message], keeps_empty_answers: bool) -> Turn:
+    first = messages[0]
+    if len(messages) == 1 and not first.thought and len(first.parts) == 1:  # Most turns are one plain text.
+        text = first.parts[0]
+        if type(text) is str and text.strip():
+            return Turn(first.role, (text,), first.supervised)
     # An empty answer is not supervised, as it would teach the model to say nothing.
     supervised = any(message.supervised and any(map(_is_worth_learning, message.parts)) for message in messages)
     if keeps_empty_answers and not "".join(texts_in(messages)).strip():
@@ -117,7 +122,7 @@ def _join(messages: list[Message], keeps_empty_answers: bool) -> Turn:
         if supervised and not message.supervised:
             new_parts = [MaskedText(part) if isinstance(part, str) else part for part in new_parts]
         parts += new_parts
-    return build_turn(messages[0].role, parts, supervised)
+    return build_turn(first.role, parts, supervised)
 
 
 def _is_worth_learning(part: Part | Placeholder) -> bool:
@@ -131,20 +136,22 @@ def build_turn(role: Role, pieces: Iterable[Part], supervised: bool) -> Turn:
     """
     parts: list[Any] = []
     masked_parts: list[int] = []
+    # This is the kind of the last part: str, MaskedText, or the class of a picture.
+    last_kind: type | None = None
     for piece in pieces:
-        if piece == "":
-            continue
-        if parts and not isinstance(parts[-1], str) and not _has_whitespace_between(parts[-1], piece):
+        kind = type(piece)
+        if isinstance(piece, str):
+            if not piece:
+                continue
+            kind = MaskedText if supervised and kind is MaskedText else str
+        if last_kind in (MediaFile, Video) and not (isinstance(piece, str) and piece[0].isspace()):
             parts.append("\n")
-        if not isinstance(piece, str):
-            parts.append(piece)
-            continue
-        is_masked = supervised and isinstance(piece, MaskedText)
-        last_is_masked = len(parts) - 1 in masked_parts[-1:]
-        if parts and isinstance(parts[-1], str) and is_masked == last_is_masked:
+            last_kind = str
+        if isinstance(piece, str) and kind is last_kind:
             parts[-1] += piece
             continue
-        if is_masked:
+        if kind is MaskedText:
             masked_parts.append(len(parts))
-        parts.append(str(piece))
+        parts.append(str(piece) if isinstance(piece, str) else piece)
+        last_kind = kind
     return Turn(role, tuple(parts), supervised, tuple(masked_parts))

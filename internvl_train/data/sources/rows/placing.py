@@ -23,6 +23,7 @@ from internvl_train.data.sources.sample import MEDIA_TAGS, Part, Sample
 from internvl_train.errors import BadSample
 
 _TAGS = {kind: re.compile(tag) for kind, tag in MEDIA_TAGS.items()}
+_PLACEHOLDERS = {kind: Placeholder(kind) for kind in MEDIA_TAGS}
 _MARKERS = {
     MediaFile: re.compile(
         r"<\|?(?:image|img)[ _-]?(?P<number>\d{1,4})\|?>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>"
@@ -54,6 +55,8 @@ def place_media(
 
     In a row without videos, `<video>` is only a word of HTML, unless `may_have_video` is set.
     """
+    if not media and _are_plain_texts(messages):
+        return
     images = [part for part in media if isinstance(part, MediaFile)]
     videos = [part for part in media if isinstance(part, Video)]
     # A document whose images are in place already keeps its tags as text.
@@ -66,10 +69,10 @@ def place_media(
     kind_of_image_tag = Video if videos and not images and not _positions_of(messages, Video) else MediaFile
     if _replace_tags(questions, MediaFile, kind_of_image_tag):
         tagged_kinds.add(kind_of_image_tag)
-    if images and answers_may_have_tags and len(_positions_of(messages, MediaFile)) < len(images):
-        _replace_tags_in_answers(messages)
+    kinds = [_kind_of(part) for message in messages for part in message.parts]
+    if answers_may_have_tags and kinds.count(MediaFile) < len(images) and _replace_tags_in_answers(messages):
+        kinds.append(MediaFile)
 
-    kinds = {_kind_of(part) for message in messages for part in message.parts}
     for kind, listed in ((Video, videos), (MediaFile, images)):
         if kind in kinds:
             _fill_placeholders(messages, kind, listed)
@@ -84,6 +87,14 @@ def place_media(
                 raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
 
 
+def _are_plain_texts(messages: list[Message]) -> bool:
+    for message in messages:
+        for part in message.parts:
+            if not isinstance(part, str) or "<" in part:
+                return False
+    return True
+
+
 def _replace_tags(messages: list[Message], kind_of_tag: type, kind: type) -> bool:
     """Replace each tag by a placeholder of this kind, and return whether there was any."""
     tag = MEDIA_TAGS[kind_of_tag]
@@ -91,17 +102,20 @@ def _replace_tags(messages: list[Message], kind_of_tag: type, kind: type) -> boo
     for message in messages:
         for part in message.parts:
             if isinstance(part, str) and tag in part:
-                substitute(message, _TAGS[kind_of_tag], lambda _: Placeholder(kind))
+                substitute(message, _TAGS[kind_of_tag], lambda _: _PLACEHOLDERS[kind])
                 found = True
                 break
     return found
 
 
-def _replace_tags_in_answers(messages: list[Message]) -> None:
-    """Make each tag in an answer an image part. This is for the images that the user's turns leave over."""
+def _replace_tags_in_answers(messages: list[Message]) -> bool:
+    """Make each tag in an answer an image part, for images that the questions leave over. Say if there was any."""
+    found = False
     for message in messages:
         if message.role == "assistant" and _replace_tags([message], MediaFile, MediaFile):
             message.parts = on_separate_lines(message.parts)
+            found = True
+    return found
 
 
 def _kind_of(part: Part | Placeholder) -> type:

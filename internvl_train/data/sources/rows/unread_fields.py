@@ -122,13 +122,15 @@ def account_for_unread_fields(
     """
     problems: dict[tuple[_Concern, str], list[str]] = {}
     for fields, name, value in row.all_unread():
+        if media and name in KNOWN_NOTES:
+            continue
         concern = _concern_of(name_of(name), value, media, is_of_row=fields is row)
         if concern is None and task_names and fields is row and task_names.fullmatch(name):
             concern = _PART_OF_THE_TASK
         if concern:
             problems.setdefault((concern, fields.place), []).append(fields.keys[name])
         elif name not in KNOWN_NOTES:
-            row.tally.add_unknown(_describe_fields([fields.keys[name]], fields.place))
+            row.tally.add_unknown(_describe_fields((fields.keys[name],), fields.place))
     if problems:
         sentences = [_describe_problem(keys, place, concern) for (concern, place), keys in problems.items()]
         all_keys = dict.fromkeys(key for keys in problems.values() for key in keys)
@@ -136,13 +138,14 @@ def account_for_unread_fields(
         raise BadSample(". ".join(sentences), RowFault.UNREAD_FIELD)
 
 
-def _describe_fields(keys: list[str], place: str) -> str:
+@lru_cache(maxsize=4096)
+def _describe_fields(keys: tuple[str, ...], place: str) -> str:
     quoted_keys = " and ".join(f"`{key:.60}`" for key in dict.fromkeys(keys))
     return f"{quoted_keys} of {place}" if place else quoted_keys
 
 
 def _describe_problem(keys: list[str], place: str, concern: _Concern) -> str:
-    problem = f"{_describe_fields(keys, place)} may be {concern.meaning}"
+    problem = f"{_describe_fields(tuple(keys), place)} may be {concern.meaning}"
     if place and "columns" in concern.remedy:  # Columns are a row's own keys.
         return problem
     return f"{problem}. {concern.remedy.replace('KEY', keys[0])}"
@@ -170,13 +173,14 @@ def _concern_by_name(name: str) -> _Concern | None:
 
 def _shows_other_media(name: str, value: Any, media: Sequence[MediaFile | Video]) -> bool:
     """Return whether the field may name or hold an image or a video that is not among the row's."""
-    if name in (KNOWN_NOTES if media else _NEVER_MEDIA):
+    if name in _NEVER_MEDIA:
         return False
     if not media:
         is_a_name = isinstance(value, str | list | dict | bytes) or (name.endswith("id") and type(value) is int)
         return (is_a_name and bool(_MEDIA_NAME.fullmatch(name))) or _holds_media(value, _MAX_DEPTH)
-    items = value if isinstance(value, list) else [value]
-    return any(looks_like_media(item) and not _is_note_on_files(name, item, files_of(media)) for item in items)
+    if not isinstance(value, list):
+        return looks_like_media(value) and not _is_note_on_files(name, value, files_of(media))
+    return any(looks_like_media(item) and not _is_note_on_files(name, item, files_of(media)) for item in value)
 
 
 def _holds_media(value: Any, depth: int) -> bool:

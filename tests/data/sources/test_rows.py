@@ -4,30 +4,17 @@ import random
 
 import pytest
 
-from internvl_train.data.index.tokenizing import UNSUPERVISED, ChatFormat
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows import formats
 from internvl_train.data.sources.rows.writing import to_row
 from internvl_train.errors import BadSample
-from internvl_train.model.formats.tokenizer import chat_template, with_image_tokens
-from tests.builders import make_tokenizer, row
+from internvl_train.model.formats.tokenizer import chat_template
+from tests.builders import row
 from tests.data.preparing import parse
+from tests.data.sources.plain_rows import TOKENIZER, decoded, messages
 
 A = MediaFile("/root/a.png")
 B = MediaFile("/root/b.png")
-TOKENIZER = with_image_tokens(make_tokenizer())[0]
-
-
-def messages(*contents, **fields):
-    """Return a row whose turns alternate between the user and the assistant."""
-    turns = [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(contents)]
-    return {"messages": turns, **fields}
-
-
-def decoded(sample, model_prompt=""):
-    """Return the sample's whole text, and its supervised text."""
-    ids, labels = ChatFormat.of(TOKENIZER, model_prompt).outline(sample)
-    return TOKENIZER.decode(ids), TOKENIZER.decode([label for label in labels if label != UNSUPERVISED])
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from internvl_train.errors import BadSample, RowFault
 # fmt: off
 KNOWN_NOTES = frozenset({
     # These name the row or its origin.
-    "id", "uid", "uuid", "idx", "index", "key", "name", "question_id", "source", "data_source", "dataset", "split",
+    "id", "uid", "uuid", "idx", "index", "key", "name", "source", "data_source", "dataset", "split",
     "license", "url", "meta", "metadata", "curation", SET_ASIDE,
     # These repeat what the row or its files show.
     "length", "width", "height", "width_list", "height_list", "original_width", "original_height", "duration", "exif",

@@ -18,7 +18,7 @@ ANSWER_NAMES = ("answer", "response", "output", "completion", "answers")
 CAPTION_NAMES = ("caption", "text", "txt")
 FLAT_NAMES = (*_QUESTION_NAMES, *_LESSER_QUESTION_NAMES, *ANSWER_NAMES, "label", "history")
 
-CLASS_PROMPT = "What is in this image? Answer with its class."
+CLASS_PROMPT = "What is this?"
 DETECTION_PROMPT = "Find the objects in this image, and give the name and the boxes of each kind."
 
 # A field with one of these names, if it is left over, would have been a part of the question or of the answer.
@@ -47,7 +47,7 @@ def read_question_and_answer(row: RowFields, reader: TurnReader) -> list[Message
 
 
 def read_label(row: RowFields, reader: TurnReader) -> list[Message]:
-    """Read a `label` as the answer to the row's question, or else to a request for the image's class."""
+    """Read a `label` as the answer to the row's question, or else as the image's class."""
     answer = _take_answer(row, reader, ("label",))
     return _take_question(row, reader, CLASS_PROMPT) + answer
 

@@ -37,8 +37,9 @@ class RowFault(StrEnum):
     NO_QUESTION = auto()
     # A field that may change what is learned is not read. One such row stops its source.
     UNREAD_FIELD = auto()
-    # img2dataset says that it could not fetch the image. Any number of such rows is tolerated.
+    # img2dataset says that it could not fetch the image.
     FAILED_DOWNLOAD = auto()
+    OTHER_SPLIT = auto()
     # A row of a table, or a file of a folder, has no counterpart for something: a cell no column, an image no caption.
     MISMATCHED = auto()
     # The whole file seems to be one object, with the rows in a list under its only key.
@@ -51,6 +52,8 @@ class RowFault(StrEnum):
     OTHER = auto()
 
 
+# These rows were never meant to train, so a source may have any number of them.
+EXCUSED_FAULTS = (RowFault.FAILED_DOWNLOAD, RowFault.OTHER_SPLIT)
 # These are about a file that a row names, and may pass while the row stays as it is.
 FILE_FAULTS = (RowFault.MISSING_FILE, RowFault.FORBIDDEN_FILE, RowFault.DAMAGED_FILE)
 

@@ -54,7 +54,8 @@ _SHORT_NAMES = (
     "param_persistence_threshold",
     "prefetch_bucket_size",
 )
-_LONG_NAMES = {ZERO_PREFIX + name: f"{ZERO_PREFIX}stage3_{name}" for name in _SHORT_NAMES}
+_USUAL_NAMES = {ZERO_PREFIX + name: f"{ZERO_PREFIX}stage3_{name}" for name in _SHORT_NAMES}
+_USUAL_NAMES["bfloat16.enabled"] = "bf16.enabled"
 # A feature that we do not support may be written out as false or null, or with the number that switches it off.
 _OFF_VALUES = {
     "gradient_predivide_factor": 1,
@@ -85,7 +86,7 @@ def read_deepspeed_config(config: Config) -> dict[str, Any]:
     passed_on: dict[str, Any] = {}
     problems = []
     for written_key, value in _dotted_items(read_mapping(path)):
-        key = _LONG_NAMES.get(written_key, written_key)
+        key = _USUAL_NAMES.get(written_key, written_key)
         problem = _find_problem(key, value, constraints.get(key))
         if not problem and passed_on.get(key, value) != value:
             problem = f"{key} is also given without `stage3_`, with another value. Remove one."
@@ -103,7 +104,9 @@ def _find_problem(key: str, value: Any, constraint: _Constraint | None) -> str |
     if key == "scheduler" and value:
         return "scheduler: the run has its own, set by train.warmup_steps. Remove the key."
     is_supported = constraint is not None or key in _TUNING_KEYS or key in _CHOICES
-    is_off = value is False or value in (None, {}) or value == _OFF_VALUES.get(key)
+    is_off = (
+        (value is False and not key.startswith("optimizer.")) or value in (None, {}) or value == _OFF_VALUES.get(key)
+    )
     if not is_supported and not is_off and not key.startswith(_IGNORED_PREFIXES):
         return f"{key} is not supported. Remove it."
     if value == "auto":

@@ -73,11 +73,12 @@ class Source(RunSection):
     annotation: DecidesIndirectly[OneOrMany]
     # The folder of the images and videos. By default, it is the folder of the file that a row is in.
     root: DecidesIndirectly[str | None] = None
-    # Which part of a folder with splits is read, which sheet of a workbook, and how a CSV file's text is stored.
-    split: DecidesIndirectly[Name | None] = None
+    # Which split is read: of a folder, and of rows that have a `split`.
+    split: DecidesResult[Name | None] = None
+    # Which sheet of a workbook is read, and how a CSV file's text is stored.
     sheet: DecidesIndirectly[Name | None] = None
     encoding: DecidesIndirectly[Annotated[str, AfterValidator(_check_encoding)] | None] = None
-    # The user's keys for our fields. Only `image` and `video` may have several.
+    # The user's keys for our fields. Only `image`, `video` and `question` may have several.
     columns: DecidesResult[dict[Column, OneOrMany]] = {}
     ignore_fields: DecidesResult[Annotated[list[Name], BeforeValidator(as_list)]] = []
     # The units of the numbers in the text's `<box>` tags, if they are not InternVL's.
@@ -102,8 +103,10 @@ class Source(RunSection):
     @model_validator(mode="after")
     def _check_columns_and_prompts(self) -> Self:
         for name, keys in self.columns.items():
-            if len(keys) > 1 and name not in ("image", "video"):
-                raise ValueError(f"`columns.{name}` takes one key, and only `image` and `video` take several")
+            if len(keys) > 1 and name not in ("image", "video", "question"):
+                raise ValueError(
+                    f"`columns.{name}` takes one key, and only `image`, `video` and `question` take several"
+                )
         if self.prompt is not None and self.caption_prompt != type(self).model_fields["caption_prompt"].default:
             raise ValueError("`prompt` is also the question for captions. Remove `caption_prompt`")
         return self

@@ -130,14 +130,13 @@ def _with_text(turn: Turn, text: str) -> Turn:
 
 
 def _with_masks(pieces: list[Any], original: Turn) -> list[Any]:
-    """Mark again, in a rewritten answer, the texts that were not to be learned. They must be there as they were."""
-    unmarked = [str(original.parts[position]) for position in original.masked_parts]
-    marked = []
-    for piece in pieces:
-        while unmarked and isinstance(piece, str) and unmarked[0] in piece:
-            before, masked_text, piece = piece.partition(unmarked.pop(0))
-            marked += [before, MaskedText(masked_text)]
-        marked.append(piece)
-    if unmarked:
-        raise BadSample(f"a rewritten answer must keep the part that is not learned: {unmarked[0]!r:.80}")
-    return marked
+    """Mark again, in a rewritten answer, the texts that were not to be learned. Each must be there, and only once."""
+    for position in original.masked_parts:
+        masked_text = str(original.parts[position])
+        holders = [index for index, piece in enumerate(pieces) if type(piece) is str and masked_text in piece]
+        if len(holders) != 1 or pieces[holders[0]].count(masked_text) != 1:
+            raise BadSample(f"a rewritten answer must have its part that is not learned once: {masked_text!r:.80}")
+        (index,) = holders
+        before, _, after = pieces[index].partition(masked_text)
+        pieces = [*pieces[:index], before, MaskedText(masked_text), after, *pieces[index + 1 :]]
+    return pieces

@@ -90,8 +90,8 @@ def _changes(stored: Identity, current: Identity) -> dict[str, str]:
     """Describe each difference in a line. A run from before a setting existed counts as having its default."""
     changes = {}
     for key in stored | current:
-        # Such a run ignored unknown fields anyway. Its plan shows whether it read its rows alike (`reread_rows.py`).
-        if key.endswith(".ignore_fields") and key not in stored:
+        # For a run from before these, its plan shows whether it read its rows alike (`reread_rows.py`).
+        if key.endswith((".ignore_fields", ".split")) and key not in stored:
             continue
         old = stored[key] if key in stored else _default_of(key)
         new = current.get(key)

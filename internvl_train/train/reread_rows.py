@@ -17,6 +17,8 @@ from internvl_train.data.tables import IntArray, Table, open_table
 from internvl_train.errors import FILE_FAULTS, UserError
 from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
 
+_MORE_TOKENS_THAN_ANY_ROW_HAS = 2**26
+
 
 def refuse_if_rows_read_differently(stage: Stage, plan: Plan, sources: list[EntryTable]) -> None:
     """Refuse to resume if a planned row no longer gives its planned sample, and say how to go on."""
@@ -51,7 +53,7 @@ def _changed_rows(plan: Plan, source: EntryTable) -> Iterator[int]:
 
 
 def _keys_of(entries: Table) -> IntArray:
-    keys: IntArray = entries["row"] * 2**26 + entries["start"]
+    keys: IntArray = entries["row"] * _MORE_TOKENS_THAN_ANY_ROW_HAS + entries["start"]
     return keys
 
 

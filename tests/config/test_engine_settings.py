@@ -57,6 +57,8 @@ def test_mistakes(tmp_path, overrides, message):
         ({"fp16": {"enabled": True}}, "fp16.enabled is true"),
         ({"optimizer": {"type": "Lion"}}, "the recipe's AdamW"),
         ({"optimizer": {"params": {"betas": [0.9, 0.95]}}}, "the recipe's AdamW"),
+        ({"optimizer": {"params": {"adam_w_mode": False}}}, "adam_w_mode is not supported"),
+        ({"bfloat16": {"enabled": False}}, "engine.precision sets it"),
         ({"scheduler": {"type": "WarmupLR"}}, "scheduler: the run has its own"),
         ({"communication_data_type": "bf16"}, "summed in fp32"),
         ({"zero_optimization": {"stage": 3}}, "engine.zero_stage is 2"),

@@ -20,8 +20,9 @@ from internvl_train.curate.step import READ
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
-from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments
-from internvl_train.data.sources.rows.fields import FieldTally, RowFields
+from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, LOCATION_KEYS, VIDEO_KEYS, Attachments
+from internvl_train.data.sources.rows.fields import Fields, FieldTally, RowFields
+from internvl_train.data.sources.rows.formats import SYSTEM_NAMES
 from internvl_train.data.sources.rows.writing import to_json, to_json_string, to_row
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.webdataset_writer import add_members, tar_members_of
@@ -147,7 +148,7 @@ def _with_renamed_files(item: Item, new_names: Mapping[MediaFile, str]) -> dict[
         if isinstance(value, list):
             return [renamed(element) for element in value]
         if isinstance(value, dict):
-            for key in ("bytes", "path", "url"):
+            for key in LOCATION_KEYS:
                 if value.get(key):
                     return value | {key: renamed(value[key])}
             return value
@@ -163,8 +164,8 @@ def _replace_texts(fields: dict[str, Any], texts: Sequence[str]) -> None:
     turns = fields.get(turns_key)
     if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
         return
-    # A `system` field is the sample's first turn, and is not in the list.
-    listed_texts = texts[1:] if fields.get("system") else texts
+    # A system prompt in a field is the sample's first turn, and is not in the list.
+    listed_texts = texts[1:] if Fields(fields).first_name(SYSTEM_NAMES) else texts
     new_turns = []
     for turn, text in zip(turns, listed_texts, strict=False):
         text_key = "value" if turn.get("from") else "content"

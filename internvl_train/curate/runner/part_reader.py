@@ -31,7 +31,7 @@ from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.containers.record import checksum_substitute
 from internvl_train.data.sources.files import SourceFile, list_files
 from internvl_train.data.sources.notes import file_notes, for_source, refuse_missing_columns
-from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.fields import FieldTally, StoredTally
 from internvl_train.data.sources.rows.formats import reading_key
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.data.sources.skipped import (
@@ -65,8 +65,7 @@ class _PartSummary(NamedTuple):
     names_files: bool
     # This changes when one of the local images and videos that the rows name does.
     media_stamp: str
-    # This is a stored `FieldTally`.
-    tally: list[list[str]]
+    tally: StoredTally
 
 
 class _ReadPart(NamedTuple):

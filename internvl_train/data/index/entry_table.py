@@ -28,7 +28,7 @@ from internvl_train.data.sources.skipped import (
 from internvl_train.data.tables import IntArray, Table, open_table
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
 from internvl_train.distributed.workers import available_cores, map_in_processes
-from internvl_train.errors import RowFault
+from internvl_train.errors import EXCUSED_FAULTS, RowFault
 from internvl_train.io.atomic import build_once
 from internvl_train.io.cache import cache_folder, cache_key
 from internvl_train.io.progress import progress
@@ -61,7 +61,7 @@ class EntryTable:
     @property
     def faults(self) -> int:
         """Count the skipped rows that a source may have only few of."""
-        return self.counts["skipped"] - self.index.fault_counts[RowFault.FAILED_DOWNLOAD]
+        return self.counts["skipped"] - sum(self.index.fault_counts[kind] for kind in EXCUSED_FAULTS)
 
     def skipped(self) -> Iterator[SkippedRow]:
         """Yield the rows that the index could not use, and then those that are too large for a pack."""

@@ -16,6 +16,7 @@ from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.sources.containers import Span
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.roots import root_of
+from internvl_train.data.sources.rows.fields import StoredTally
 from internvl_train.data.sources.rows.formats import reading_key
 from internvl_train.errors import RowFault
 from internvl_train.io.cache import cache_key
@@ -61,8 +62,7 @@ class SpanSummary(NamedTuple):
     checksum: int
     weighted_checksum: int
     skipped: list[UnusableRow]
-    # This is a stored `FieldTally`.
-    tally: list[list[str]]
+    tally: StoredTally
 
 
 def span_tasks(name: str, source: Source, files: Sequence[SourceFile], chat: ChatFormat) -> Iterator[SpanTask]:

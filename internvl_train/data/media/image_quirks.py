@@ -66,6 +66,13 @@ def grey_to_8_bits(image: Image.Image, name: str) -> Image.Image:
     return Image.fromarray((levels >> (depth - 8)).astype(np.uint8))
 
 
+def refuse_unscaled_colour(image: Image.Image, name: str) -> None:
+    """Refuse colour of 10 or 12 bits that is stored in 16. Pillow keeps only the high byte, which is nearly black."""
+    brightest = int(np.asarray(image.convert("RGB")).max())
+    if 0 < brightest < 2 ** (12 - 8):
+        raise BadSample(f"{name} has a bit depth of 16, but uses at most 12 bits, and is nearly black; save it with 8")
+
+
 def decode_unended_jpeg(content: bytes) -> Image.Image | None:
     """Return the pixels of a JPEG that lacks only its end marker, or None if it lacks pixel data too.
 

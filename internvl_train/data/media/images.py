@@ -10,10 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from internvl_train.data.media.files import MediaFile
-from internvl_train.data.media.image_quirks import decode_unended_jpeg, grey_to_8_bits, late_png_exif
+from internvl_train.data.media.image_quirks import (
+    decode_unended_jpeg,
+    grey_to_8_bits,
+    late_png_exif,
+    refuse_unscaled_colour,
+)
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import open_file, read_range, refuse_if_disk_fault
 from internvl_train.io.urls import is_remote, redacted
@@ -60,7 +65,7 @@ def fault_of_unreadable(error: Exception) -> RowFault:
 
 
 @contextmanager
-def _open_image(file: MediaFile) -> Iterator[Image.Image]:
+def _open_image(file: MediaFile) -> Iterator[ImageFile.ImageFile]:
     """Yield the image, not yet decoded. A fault in the file, also one that shows later, becomes a `BadSample`."""
     try:
         is_in_place = file.content is None and not is_remote(file.name)
@@ -151,9 +156,12 @@ def on_white(image: Image.Image) -> Image.Image:
 
 def read_image(file: MediaFile) -> Pixels:
     """Decode the image to upright RGB pixels, or raise `BadSample`."""
-    with _open_image(file) as image:
-        orientation = _orientation_of(image, file)
-        image = _decode(image, file)
+    with _open_image(file) as opened:
+        orientation = _orientation_of(opened, file)
+        has_deep_colour = opened.mode.startswith(("RGB", "LA")) and any(";16" in str(tile.args) for tile in opened.tile)
+        image = _decode(opened, file)
+        if has_deep_colour:
+            refuse_unscaled_colour(image, redacted(file.name))
         if image.mode.startswith(("I", "F")):
             image = grey_to_8_bits(image, redacted(file.name))
         if image.has_transparency_data:

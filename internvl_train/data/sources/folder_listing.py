@@ -62,6 +62,12 @@ def list_folder_tree(folder: str) -> Listing:
     return Listing(media, captions, row_files, data_files, other_files)
 
 
+def shared_prefix(names: list[str]) -> str:
+    """Return the folder that holds all of these paths, with a slash at its end, or else an empty text."""
+    folder = os.path.commonpath(list({name.rpartition("/")[0] for name in names}))
+    return f"{folder}/" if folder else ""
+
+
 def _files_beside(media: list[str], others: dict[str, str], suffixes: tuple[str, ...]) -> dict[str, str]:
     """Return `a.txt`, or else `a.jpg.txt`, for each `a.jpg` that has one. `others` has suffixes in lower case."""
     found = {}

@@ -3,21 +3,17 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from internvl_train.config.sections import HELD_OUT_SPLIT
-from internvl_train.data.sources.folder_listing import Listing, list_folder_tree
+from internvl_train.data.sources.folder_listing import Listing, list_folder_tree, shared_prefix
+from internvl_train.data.sources.rows.splits import purpose_of, split_word_in
 from internvl_train.errors import UserError
 from internvl_train.io.urls import natural_order
 from internvl_train.wording import counted, some_of
 
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "testmini", "eval", "evaluation"), "test"),
-}
 # A hub data set names its files like `NAME-00000-of-00004.parquet`, whatever its splits are called.
 _HUB_SHARD = re.compile(r"(?P<split>\w+)-\d{5}-of-\d{5}.*\.parquet")
 # Files of one of these kinds are the data, whatever else lies beside them: img2dataset lists its tars in Parquet.
@@ -48,20 +44,20 @@ def find_data(folder: str, split: str | None) -> FolderData:
             names_by_split.setdefault(_split_of_file(folder, name), []).append(name)
         chosen_split = _choose_split(folder, names_by_split, split, notes)
         names = _nearest_files(folder, names_by_split[chosen_split], listing)
-        other_splits = {
-            name for other, names in names_by_split.items() if other not in (None, chosen_split) for name in names
-        }
-        _note_unread(listing.data_files.keys() - {*names, *other_splits}, notes)
+        if len(names) > 1 and listing.data_files[names[0]] not in _PACKED_KINDS:
+            notes.append(f"all of {some_of(sorted(names))} are read")
+        _note_unread(listing.data_files.keys() - names, notes)
         return FolderData([f"{folder}/{name}" for name in sorted(names, key=natural_order)], None, notes)
     if not listing.media:
         raise UserError(f"{folder}: holds no images and no file of rows, such as CSV, JSONL or Parquet. Name another.")
 
-    top_folders = {name.partition("/")[0] for name in listing.media}
+    prefix = shared_prefix(listing.media)
+    loose_files = [name for name in listing.media if "/" not in name[len(prefix) :]]
+    subfolders = {name[len(prefix) :].partition("/")[0] for name in set(listing.media).difference(loose_files)}
     # Beside `bus` and `car`, `train` is a class.
-    folder_by_split = {_split_named(name): name for name in top_folders}
-    if None not in folder_by_split and len(folder_by_split) == len(top_folders):
-        subfolder = folder_by_split[_choose_split(folder, folder_by_split, split, notes)]
-        inner = find_data(f"{folder}/{subfolder}", None)
+    if len(set(filter(None, map(purpose_of, subfolders)))) > 1:
+        _note_unread(loose_files, notes)
+        inner = find_data(f"{folder}/{prefix}{_choose_split(folder, subfolders, split, notes)}", None)
         return inner._replace(notes=notes + inner.notes)
     _note_unread([*listing.data_files, *listing.other_files], notes)
     return FolderData([f"{folder}/"], _version_of(folder, listing), notes)
@@ -107,46 +103,40 @@ def _nearest_files(folder: str, names: list[str], listing: Listing) -> list[str]
     return nearest
 
 
-def _split_named(word: str) -> str | None:
-    """Return the split that a word such as `Val` or `train2017` means."""
-    return _SPLITS.get(word.lower().rstrip("0123456789"))
-
-
 def _split_of_file(folder: str, name: str) -> str | None:
     *parents, base_name = name.split("/")
     shard = _HUB_SHARD.fullmatch(base_name)
     if shard and shard["split"] not in ("data", "part", "shard"):
-        return _SPLITS.get(shard["split"], shard["split"])
+        return shard["split"]
     if parents and Path(folder, "dataset_dict.json").exists():
-        return _SPLITS.get(parents[0], parents[0])
-    return next(filter(None, map(_split_named, re.findall("[A-Za-z]+", name))), None)
+        return parents[0]
+    return split_word_in(name)
 
 
-def _choose_split(folder: str, found: Iterable[str | None], wanted: str | None, notes: list[str]) -> str | None:
+def _choose_split(folder: str, found: Collection[str | None], wanted: str | None, notes: list[str]) -> str | None:
     """Return one of the splits that were found. None stands for the files that belong to no split."""
-    splits = list(found)
-    named_splits = sorted(filter(None, splits))
-    if not named_splits:
-        return None
-    preferred: list[str | None]
-    if wanted in (None, HELD_OUT_SPLIT):
-        preferred = ["validation", "test"] if wanted else ["train", None]
-        if len(splits) == 1:
-            preferred = splits
-    else:
-        preferred = [wanted, _split_named(str(wanted))]
-    for split in preferred:
-        if split in splits and (split or not wanted):
-            if others := [other for other in named_splits if other != split]:
-                chosen = f"the split `{split}` is" if split else "the files of no split are"
-                notes.append(f"{chosen} read, and not {some_of(others)}")
-            return split
-    raise UserError(f"{folder}: has the splits {some_of(named_splits)}. Set the source's `split` to one of them.")
+    # Of `test` and `testmini`, the shorter name is the usual one.
+    named = sorted(filter(None, found), key=lambda split: (len(split), split))
+    is_default = wanted in (None, HELD_OUT_SPLIT)
+    if not named or (is_default and len(found) == 1):
+        return next(iter(found))
+    purposes = {None: ["train"], HELD_OUT_SPLIT: ["validation", "test"]}.get(wanted, [wanted])
+    candidates: list[str | None] = [split for split in named if split == wanted]
+    candidates += [split for purpose in purposes for split in named if purpose_of(split) == purpose]
+    if wanted is None and None in found:
+        candidates.append(None)
+    if not candidates:
+        raise UserError(f"{folder}: has the splits {some_of(sorted(named))}. Set the source's `split` to one of them.")
+    chosen = candidates[0]
+    if others := sorted(split for split in named if split != chosen):
+        about_chosen = f"the split `{chosen}` is read, and not" if chosen else "what is named as a split is not read:"
+        notes.append(f"{about_chosen} {some_of(others)}")
+    return chosen
 
 
 def _note_unread(names: Iterable[str], notes: list[str]) -> None:
     if unread := sorted(names):
-        notes.append(f"{counted(len(unread), 'other file')} in it not read: {some_of(unread)}")
+        notes.append(f"it has {counted(len(unread), 'other file')}, not read: {some_of(unread)}")
 
 
 def _version_of(folder: str, listing: Listing) -> str:

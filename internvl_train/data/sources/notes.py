@@ -32,9 +32,7 @@ def field_notes(source: Source, tally: FieldTally) -> list[str]:
         notes.append(
             "`prompt` is not used, as every row has a question; to replace those, put their key in `ignore_fields`"
         )
-    if FieldTally.BLANK_IMAGE in tally.findings:
-        notes.append("some rows have a question and an answer but a blank image, and train as text")
-    return notes
+    return notes + sorted(tally.notes)
 
 
 def for_source(name: str, notes: Iterable[str]) -> list[str]:

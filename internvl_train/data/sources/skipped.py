@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from internvl_train.errors import RowFault, UserError
+from internvl_train.errors import EXCUSED_FAULTS, RowFault, UserError
 
 SKIPPED_FILE = "skipped.jsonl"
 # This keeps validation sources apart from training sources in that file and in messages.
@@ -28,6 +28,7 @@ _FIXES = {
     RowFault.NO_QUESTION: "Give one question for all with {setting}prompt=TEXT, or name its key in `columns.question`.",
     RowFault.UNREAD_FIELD: "These are settings of the source, in its meta file or as in {setting}ignore_fields=KEY.",
     RowFault.FAILED_DOWNLOAD: "Download the images again.",
+    RowFault.OTHER_SPLIT: "Correct the source's `split`.",
     RowFault.MISMATCHED: "Complete or remove these rows or files.",
     RowFault.WRAPPED_ROWS: "If the rows are a list under that key, save the list alone.",
     RowFault.CAPTION_WITHOUT_IMAGE: "Give each row an `image`. For plain text, write `texts` with a list of one text.",
@@ -68,8 +69,8 @@ def read_cached_skipped_rows(path: Path, source: str) -> Iterator[SkippedRow]:
 
 
 def count_faults(kinds: Iterable[RowFault]) -> int:
-    """Count the skipped rows that a source may have only few of. A failed download is no fault of the data."""
-    return sum(1 for kind in kinds if kind != RowFault.FAILED_DOWNLOAD)
+    """Count the skipped rows that a source may have only few of."""
+    return sum(1 for kind in kinds if kind not in EXCUSED_FAULTS)
 
 
 def refuse_unread_fields(skipped: Iterable[SkippedRow]) -> None:
@@ -121,9 +122,7 @@ def refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
         counts[row.kind] += 1
         if counts[row.kind] <= MAX_SKIPPED_EXAMPLES:
             examples_by_kind.setdefault(row.kind, []).append(row)
-    if len(counts) > 1:
-        del counts[RowFault.FAILED_DOWNLOAD]
-    commonest_kind, _ = counts.most_common(1)[0]
+    commonest_kind = max(counts, key=lambda kind: (kind not in EXCUSED_FAULTS, counts[kind]))
     examples = examples_by_kind[commonest_kind]
     lines = "".join(f"\n  {row.file}, row {row.row}: {row.reason}" for row in examples)
     source = examples[0].source

@@ -4,6 +4,7 @@ import re
 import zlib
 from io import BytesIO
 
+import av
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
@@ -37,6 +38,17 @@ def test_deep_grey_is_scaled_from_the_bits_that_it_uses(dtype, image_format, bit
 def test_grey_beyond_16_bits_is_refused(level):
     with pytest.raises(BadSample, match="32-bit pixels"):
         decoded(encoded(np.full((8, 8), level, np.int32), "TIFF"))
+
+
+def test_colour_of_12_bits_in_16_is_refused():
+    def as_png(levels):
+        encoder = av.CodecContext.create("png", "w")
+        encoder.height, encoder.width, encoder.pix_fmt = 150, 250, "rgb48be"
+        return bytes(encoder.encode(av.VideoFrame.from_ndarray(levels, "rgb48be"))[0])
+
+    assert np.array_equal(decoded(as_png(NOISE.astype(np.uint16) * 257)), NOISE)
+    with pytest.raises(BadSample, match="bit depth of 16"):
+        decoded(as_png(NOISE.astype(np.uint16) * 16))
 
 
 def test_exif_after_a_pngs_pixels_counts_on_disk_in_a_row_and_on_a_server(tmp_path):

@@ -43,7 +43,7 @@ def test_objects_fill_their_tags(answer_of, objects):
 
 def test_a_box_is_measured_on_the_image_that_it_names(answer_of):
     objects = {"bbox": [[40, 20, 200, 60], [0, 0, 25, 51]], "image_id": [1, 0]}
-    answer = answer_of("<bbox> <bbox>", objects, images=["square.png", "wide.png"])
+    answer = answer_of("<bbox> <bbox>", objects, images=["square.png", "wide.png"], ignore_fields=["image_id"])
     assert answer == "<box>[[100, 250, 500, 750]]</box> <box>[[0, 0, 500, 1000]]</box>"
 
 
@@ -52,6 +52,10 @@ def test_boxes_in_the_text_are_converted_if_the_source_names_their_units(answer_
     written = f"<ref>door</ref><box>{box}</box>"
     assert answer_of(written, box_units=units) == ANSWER
     assert answer_of(written) == written
+
+
+def test_two_numbers_are_a_point(answer_of):
+    assert answer_of("<bbox>", {"bbox": [[40, 20]]}) == "<point>[[100, 250]]</point>"
 
 
 def test_other_markup_stays(answer_of):
@@ -64,8 +68,9 @@ def test_other_markup_stays(answer_of):
         (None, "1 <bbox> tags, and `objects` has 0"),
         ({"bbox": [[1, 2, 3, 4]] * 2}, "has 2"),
         ({"bbox": [[300, 20, 50, 30]]}, "ends before it starts"),
-        ({"bbox": [[100, 250, 500, 750]]}, "not within its picture of 400 x 80"),
-        ({"bbox": [[10, 20]]}, r"not \[x1"),
+        ({"bbox": [[100, 250, 500, 750]]}, "not within its picture, which is 400 x 80"),
+        ({"bbox": [[10, 20, 30]]}, r"not \[x1"),
+        ({"bbox": [[1, 2, 3, 4]], "bbox_format": "xywh"}, "convention of the boxes"),
         ({"bbox": [[1, 2, 3, 4]], "image_id": [1]}, "on image 1"),
         ({"bbox": [[1, 2, 3, 4]], "bbox_type": "xywh"}, "`bbox_type`"),
         ({"bbox": [[1, 2, 3, 4]], "width": 80, "height": 400}, "for a picture of 80 x 400"),

@@ -37,7 +37,24 @@ SAME = [
     (messages("Read it.", image="a.png", answer="Exit."), SIGN),
     ({"instruction": "Add.", "input": "1 2", "output": 3}, messages("Add.\n1 2", "3")),
     ({"query": "c", "response": "d", "history": '[["a", "b"]]'}, messages("a", "b", "c", "d")),
-    ({"question": "A or B?", "options": ["A", "B"], "answer": "A"}, messages("A or B?", "A")),
+    ({"question": "A. up B) down", "options": ["up", "down"], "answer": "A"}, messages("A. up B) down", "A")),
+    ({"prompt": "?", "completion": messages("?", "x")["messages"]}, messages("?", "x")),
+    ({"question": "?", "answers": {"text": ["x"], "answer_start": [3]}}, messages("?", "x")),
+    ({"instruction": "Rename.", "input": "my cat.jpg", "output": "x"}, messages("Rename.\nmy cat.jpg", "x")),
+    ({"image": "a.png", "text": "A cat.", "question": None, "answer": None}, {"image": "a.png", "caption": "A cat."}),
+    ({"Messages": [{"Role": "user", "Content": "?"}, turn("assistant", "x", lossScale=1)]}, messages("?", "x")),
+    (
+        messages(
+            [{"type": "image", "image_url": {"url": None}}, text("Read it.", image_url={"url": None})],
+            turn("assistant", "Exit.", function_call={"name": None, "arguments": None}),
+            images=["a.png"],
+            tools="null",
+        ),
+        SIGN,
+    ),
+    (messages("?", turn("assistant", "Hmm.", channel="analysis"), turn("assistant", "Yes.", channel="final")), THOUGHT),
+    (messages("Is <Image> React?", "x", image="a.png"), messages("<image>\nIs <Image> React?", "x", image="a.png")),
+    (messages("?", "x", system="<tools>f</tools>", tools=[CALL]), messages("?", "x", system="<tools>f</tools>")),
     ({"images": "a.png; b.png", "question": "Is <image> older than <image>?", "answer": "No."}, TWO),
     # Where the images are named, and where they go.
     (messages("<image>Read it.", "Exit.", image="a.png"), SIGN),
@@ -109,6 +126,7 @@ SAME = [
     ),
 ]
 OTHERS = [
+    messages("?", "x", "<image>\nAnd this?", image="a.png", image_path="a.png", image_id=7),
     messages("?", [text("No.", weight=0), text(" Yes."), IMAGE_PART, text("Or?", weight=0)]),
     messages("?", "Ex", turn("assistant", "it", loss=False), turn("assistant", ".")),
     messages("?", "x", tools=json.dumps([{"name": "weather"}]), id=4),

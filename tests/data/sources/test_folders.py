@@ -50,8 +50,12 @@ def test_captions_beside_images(read):
         ("3.PNG", DESCRIBE, "Three."),
     ]
     assert [skip.reason for skip in index.skipped()] == ["4.png has no caption beside it"]
-    assert index.notes[0].endswith("1 other file in it not read: 5.txt.")
+    assert index.notes[0].endswith("1 other file, not read: 5.txt.")
     assert exchanges_of(read({"10.TXT": "Edited."}))[1][-1] == "Edited."
+
+
+def test_the_name_of_an_image_is_no_split(read):
+    assert len(read({"train.png": None, "train.txt": "A train.", "test.png": None, "test.txt": "A test."}).samples) == 2
 
 
 def test_a_row_beside_its_image(read):
@@ -69,11 +73,29 @@ def test_only_one_split_is_read_and_validation_gets_another(read):
     files = dict.fromkeys(f"{split}/{label}/{split}.png" for split in ("train", "val", "test") for label in "ab")
     index = read(files)
     assert {name for name, *_ in exchanges_of(index)} == {"train.png"}
-    assert "`train` is read, and not test, validation" in index.notes[0]
+    assert "`train` is read, and not test, val" in index.notes[0]
     assert {name for name, *_ in exchanges_of(read({}, split="held_out"))} == {"val.png"}
     assert {name for name, *_ in exchanges_of(read({}, split="test"))} == {"test.png"}
-    with pytest.raises(UserError, match="has the splits test, train, validation"):
+    with pytest.raises(UserError, match="has the splits test, train, val"):
         read({}, split="extra")
+
+
+@pytest.mark.parametrize("splits", [("training_set", "test_set"), ("x/seg_train", "x/seg_test"), ("训练集", "测试集")])
+def test_the_folders_of_splits_are_no_classes(read, splits):
+    index = read(dict.fromkeys(f"{split}/{label}/1.png" for split in splits for label in ("cat", "dog")))
+    assert [label for *_, label in exchanges_of(index)] == ["cat", "dog"]
+
+
+def test_a_split_is_chosen_by_its_exact_name(read):
+    files = {f"{split}.csv": f"question,answer\n?,{split}\n" for split in ("test", "testmini")}
+    for wanted, expected in (("testmini", "testmini"), ("test", "test"), ("held_out", "test")):
+        assert exchanges_of(read(files, split=wanted)) == [("?", expected)]
+
+
+def test_a_column_of_splits_is_applied_or_else_noted(read):
+    files = {"all.csv": "question,answer,split\n?,a,Training\n" + "?,b,test\n" * 20}
+    assert exchanges_of(read(files, split="train")) == [("?", "a")]
+    assert "rows whose `split` is test are used too" in read({}).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +118,9 @@ def test_a_folder_with_a_file_of_rows(read, files):
     ("files", "message"),
     [
         ({"notes.md": ""}, "holds no images and no file of rows"),
-        ({"scans/a.png": None, "scans/b.png": None}, "its images have no answers"),
+        ({"scans/a.png": None, "scans/b.png": None}, "no answers were found"),
+        ({"images/a.png": None, "masks/a.png": None}, "no answers were found"),
+        ({"images/train/a.png": None, "images/val/b.png": None}, "no answers were found"),
         ({"a.png": None, "a.txt": "3 0.5 0.5 0.25 0.125\n"}, "YOLO"),
         ({"a.png": None, "a.txt": "A cat.", "labels.csv": ""}, "both captions"),
         ({"labels.csv": "", "labels.xlsx": ""}, "may repeat one another"),

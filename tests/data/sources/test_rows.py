@@ -23,6 +23,7 @@ B = MediaFile("/root/b.png")
         ({"image": "a.png", "caption": "A cat."}, {}),
         (row("Describe this image.", "A cat.") | {"image_path": "a.png"}, {}),
         ({"image": "data:image/png;base64,cGl4ZWxz", "caption": "A cat."}, {}),
+        ({"image": "a.png", "caption": ["A cat.", "A pet."]}, {}),
         ({"file_name": "a.png", "text": "A cat.\r\n"}, {}),
         ({"images": [{"bytes": None, "path": "a.png"}], "txt": "A cat.", "conversations": None}, {}),
         ({"jpg": b"pixels", "caption": "A cat.", "url": "https://example.com/a.jpg"}, {}),
@@ -137,7 +138,7 @@ def test_where_a_video_goes(fields, parts):
     [
         ([1], "not an object"),
         ({"image": "a.png", "caption": " \n"}, "caption is empty"),
-        ({"image": "a.png", "caption": ["one", "two"]}, "not one text"),
+        ({"image": "a.png", "caption": {"en": "one"}}, "not one text"),
         ({"text": "A cat."}, "no image in its row"),
         (row("?", "x") | {"Scan": "a.png"}, "`Scan` may be an image"),
         (row("?", "x") | {"image_1": {"bytes": b"pixels", "path": None}}, "`image_1` may be an image"),

@@ -101,7 +101,7 @@ def test_rows_are_numbered_as_a_spreadsheet_does_and_all_that_is_left_out_is_sai
         ("a.csv", "a.png,A cat.\nb.png,A dog.\n", "no header"),
         ("a.csv", "image,answer,Answer\n", "two of its columns"),
         ("a.xlsx", PLAIN, "no xlsx workbook"),
-        ("a.xls", b"\xd0\xcf\x11\xe0\0\0", "Save it as one of these"),
+        ("a.xls", b"\xd0\xcf\x11\xe0\0\0", "Save it as xlsx or CSV"),
     ],
 )
 def test_a_file_that_is_no_sound_table_is_refused(read, name, content, message):
@@ -142,6 +142,8 @@ SHOWN = [
     (-1234.5, '"$"#,##0.00_);[Red]\\("$"#,##0.00\\)', "($1,234.50)"),
     (12, "#,##0.00\\ [$€-407]", "12.00 €"),
     (9.9, '_("$"* #,##0.00_);_("$"* \\(#,##0.00\\);_("$"* "-"??_);_(@_)', "$9.90"),
+    (1234.5, 44, "$1,234.50"),
+    (date(2031, 3, 4), 31, "2031-03-04"),
     (0.125, "0.0%", "12.5%"),
     (55512, "000-0000", "005-5512"),
     (True, "General", "TRUE"),
@@ -174,7 +176,7 @@ def test_merged_cells_formulas_and_errors(tmp_path, read):
         sheet.write("C5", 0.5, workbook.add_format({"num_format": "# ?/?"}))
     index = read("a.xlsx")
     assert exchanges_of(index) == [("a.png", "0?", "2"), ("a.png", "2?", "Line\nbreak")]
-    assert [skip.row for skip in index.skipped() if "unreadable cell" in skip.reason] == [3, 5]
+    assert [skip.row for skip in index.skipped() if "make it a text" in skip.reason] == [3, 5]
 
 
 def test_pictures_pasted_into_a_workbook_are_not_lost_in_silence(tmp_path, read):

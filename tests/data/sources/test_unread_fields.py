@@ -43,7 +43,20 @@ PNG = (REFERENCE / "images" / "a.png").read_bytes()
         (messages(turn("system", "Own."), turn("user", "?"), turn("assistant", "x")), "system", "Other."),
         (TEXT, "available_tools", [{"name": "f"}]),
         (TEXT, "history", [["a", "b"]]),
-        (FLAT, "options", ["x", "y"]),
+        (FLAT | {"question": "Is x or y larger?"}, "options", ["x", "y"]),
+        (FLAT, "B", "dog"),
+        (FLAT, "question2", "And?"),
+        (FLAT | {"image": ""}, "ID", "a.png"),
+        (FLAT | {"image": ""}, "Document", "a.pdf"),
+        (FLAT, "passage", "Once upon a time."),
+        ({"image": "a.png", "label": "people"}, "count", 7),
+        (TEXT, "rejectedResponse", "y"),
+        (TEXT, "should_train", False),
+        (TEXT, "reasoning_content", "Hmm."),
+        (TEXT, "audio_path", "a.wav"),
+        (PICTURE, "second_image", "https://example.com/b.png"),
+        (PICTURE, "image2", "scans/0001"),
+        (messages("?", "x", image=PNG), "back", "back.png"),
         (FLAT, "instruction", "Answer in French."),
         (CAPTION, "question_id", 3),
         ({"image": "a.png", "label": "cat"}, "bbox", [1, 2, 3, 4]),
@@ -64,11 +77,11 @@ def test_a_field_that_may_change_what_is_learned_stops_until_it_is_ignored(plain
         (["?", turn("assistant", "x", train_detail=[{"begin_offset": 0}])], "train_detail"),
         (["?", [text("x", weight=0.5)]], "weight"),
         ([turn("user", "?", attachment="a.png"), "x"], "attachment"),
-        ([turn("user", "?", train=True), "x"], "user.train"),
+        ([turn("user", "?", train=True), "x"], "train"),
     ],
 )
 def test_so_does_one_of_a_turn_or_a_part(turns, key):
-    with pytest.raises(BadSample, match=f"`{key.removeprefix('user.')}` of") as raised:
+    with pytest.raises(BadSample, match=f"`{key}` of") as raised:
         parse(messages(*turns))
     assert raised.value.kind == RowFault.UNREAD_FIELD
     assert parse(messages(*turns), ignore_fields=[key]) == parse(TEXT)
@@ -87,10 +100,28 @@ def test_other_fields_do_no_harm(plain, notes):
     assert parse(plain | notes) == parse(plain)
 
 
+def test_ignoring_a_rows_weight_keeps_its_answers_weights():
+    fields = messages("?", turn("assistant", "Wrong.", weight=0), "Again.", "Right.")
+    assert parse(fields | {"weight": 0.7}, ignore_fields=["weight"]) == parse(fields)
+    assert parse(fields, ignore_fields=["assistant.weight"]) == parse(messages("?", "Wrong.", "Again.", "Right."))
+
+
+def test_a_mapped_column_never_loses_to_another_field():
+    with pytest.raises(BadSample, match="answer is empty"):
+        parse({"question": "?", "response": "A draft.", "gold": None}, columns={"answer": "gold"})
+    with pytest.raises(BadSample, match="no place for it"):
+        parse(TEXT | {"gold": "y"}, columns={"answer": "gold"})
+    assert parse({"image": "a.png", "q": "?", "caption": "x"}, columns={"question": "q"}) == parse(FLAT)
+
+
 def test_columns_give_the_users_keys_our_meaning():
     fields = {"Front": "a.png", "Back": "b.png", "Ask": "?", "Total": "1.50", "answer": "draft", "Rules": "Be brief."}
     columns = {"image": ["front", "back"], "question": "Ask", "answer": "Total", "system": "Rules"}
     assert parse(fields, columns=columns) == parse(messages("?", "1.50", images=["a.png", "b.png"], system="Be brief."))
+    options = {"Q": "Which?", "A": "up", "B": "down", "C": "", "choices": '["up", "down"]', "answer": "B"}
+    for keys, other in ((["Q", "A", "B", "C"], ["choices"]), (["Q", "choices"], ["A", "B"])):
+        sample = parse(options, columns={"question": keys}, ignore_fields=other)
+        assert sample == parse(messages("Which?\nA. up\nB. down", "B"))
     times = {"video_start": "from", "video_end": "to"}
     assert parse(VIDEO | {"from": 1, "to": 2}, columns=times) == parse(VIDEO | {"clip": [1, 2]})
 

@@ -65,6 +65,8 @@ def detect_container_kind(name: str, head: bytes) -> str:
         raise DamagedFile("it is only a Git LFS pointer. Run `git lfs pull`")
     if head[_TAR_MAGIC_POSITION] in (b"ustar\0", b"ustar ") or name.endswith(".tar"):
         return "tar"
+    if name.endswith((".xls", ".xlsb", ".ods", ".numbers")):
+        raise DamagedFile("this kind of spreadsheet is not read. Save it as xlsx or CSV")
     if name.endswith((".xlsx", ".xlsm")):
         return WORKBOOK
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()

@@ -7,6 +7,7 @@ import json
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -51,7 +52,9 @@ class BatchReader:
         self._time_columns = json.loads(metadata[_TIME_COLUMNS])
         self._decoders = _class_decoders(metadata.get(b"huggingface"))
         for field in batch.schema:
-            if decoder := _decoder_for(field.type, drops_nulls=field.name in _FREE_FORM_FIELDS):
+            if pa.types.is_float32(field.type):  # Python would show 1.1 as 1.100000023841858.
+                self._decoders[field.name] = lambda number: float(f"{number:.7g}")
+            elif decoder := _decoder_for(field.type, drops_nulls=field.name in _FREE_FORM_FIELDS):
                 self._decoders[field.name] = decoder
 
     def row(self, index: int) -> Row:
@@ -125,7 +128,13 @@ def _class_decoders(hub_metadata: bytes | None) -> dict[str, Decoder]:
     decoders: dict[str, Decoder] = {}
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         for column, feature in json.loads(hub_metadata)["info"]["features"].items():
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-                # A row without a class has -1, and so gets None.
-                decoders[column] = dict(enumerate(feature["names"])).get
+            # A list of classes is written as `[FEATURE]`, or as a feature that has a `feature`.
+            item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if item.get("_type") == "ClassLabel":
+                decoders[column] = partial(_name_classes, dict(enumerate(item["names"])))
     return decoders
+
+
+def _name_classes(names: dict[int, str], numbers: Any) -> Any:
+    """Return the name of a class, or the names of a list of them. A row without a class has -1, and gets None."""
+    return [names.get(number) for number in numbers] if isinstance(numbers, list) else names.get(numbers)

@@ -1,7 +1,6 @@
 """Shows a workbook's number or date as its cell does. A cell that shows `1.50` holds 1.5 and the format `0.00`.
 
-A workbook does not say which country it was typed in. So the decimal mark is a point, names of months are English,
-and a date in the computer's own format is written as 2031-12-25.
+A workbook does not say which country it was typed in. So the decimal mark is a point, and names of months are English.
 """
 
 import re
@@ -18,8 +17,6 @@ _TOKEN = re.compile(
 _PLACES = re.compile(r"[#?,.]*[0#?][0#?,.]*")
 _CURRENCY = re.compile(r"\[\$([^-\]]*)")
 _COLOUR = re.compile(r"\[(black|blue|cyan|green|magenta|red|white|yellow|color ?\d+)\]", re.IGNORECASE)
-# Each computer shows these in its own way.
-_LOCAL_FORMATS = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 _DATE_CODES = {"yyyy": "%Y", "yy": "%y", "mmmm": "%B", "mmm": "%b", "dddd": "%A", "ddd": "%a", "am/pm": "%p"}
 # A spreadsheet keeps so many digits of a number. The largest has about 300 more before its point.
 _SIGNIFICANT_DIGITS = 15
@@ -30,7 +27,7 @@ def shown_text(value: Any, number_format: str) -> str | None:
     """Return what the cell shows, or None for a format that is not known here, such as a fraction's."""
     if isinstance(value, bool):
         return str(value).upper()
-    sections = _sections_of(_LOCAL_FORMATS.get(number_format, number_format))
+    sections = _sections_of(number_format)
     if isinstance(value, date | time):
         return _show_date(value, sections[0])
     if not isinstance(value, int | float):

@@ -15,6 +15,7 @@ from internvl_train.wording import counted
 # The file is one JSON object, which is loaded whole.
 MAX_FILE_BYTES = 4096 * MIB
 _COCO_KEY = re.compile(rb'"(info|licenses|images|annotations|categories)"\s*:')
+_READ_KEYS = ("id", "image_id", "caption", "category_id", "bbox", "area", "iscrowd")
 _SHAPES = ("segmentation", "keypoints")
 
 
@@ -79,7 +80,8 @@ def _rows_of(content: dict[str, Any], notes: list[str]) -> Iterator[ConvertedRow
     for image_id, objects in objects_by_image.items():
         yield _detection_row(images[image_id], objects, names)
 
-    left_out = [key for key in _SHAPES if any(annotation.get(key) for annotation in annotations)]
+    keys = {key for annotation in annotations for key, value in annotation.items() if value}
+    left_out = sorted(keys.difference(_READ_KEYS))
     if crowds:
         left_out.append(f"{counted(crowds, 'annotation')} of a crowd")
     if len(used_images) < len(images):

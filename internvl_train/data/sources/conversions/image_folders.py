@@ -10,7 +10,7 @@ from typing import Any
 
 from internvl_train.data.sources.containers.converted import ConvertedRow
 from internvl_train.data.sources.containers.record import MAX_JSON_BYTES, MIB
-from internvl_train.data.sources.folder_listing import Listing, list_folder_tree
+from internvl_train.data.sources.folder_listing import Listing, list_folder_tree, shared_prefix
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS
 from internvl_train.errors import DamagedFile
 from internvl_train.io.storage import refuse_if_disk_fault
@@ -19,6 +19,7 @@ from internvl_train.wording import some_of
 
 # YOLO keeps a picture's boxes in a text file beside it: a class, and then numbers from 0 to 1.
 _YOLO_LINE = re.compile(r"\d+( +[01]?\.\d+| +[01]){4,} *(\n|$)")
+_NO_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations"}
 
 
 def convert(folder: str, encoding: str | None, notes: list[str]) -> Iterator[ConvertedRow]:
@@ -63,17 +64,16 @@ def _read_text(path: str, encoding: str | None) -> str:
 
 def _labelled_rows(media: list[str], notes: list[str]) -> Iterator[ConvertedRow]:
     """Yield each file with the first folder in its path that not all share. The classes take turns."""
-    shared_folder = os.path.commonpath(list({name.rpartition("/")[0] for name in media}))
-    shared_length = len(shared_folder) + 1 if shared_folder else 0
+    shared_length = len(shared_prefix(media))
     files_by_class: dict[str, list[str]] = {}
     for name in media:
         label, slash, _ = name[shared_length:].partition("/")
         files_by_class.setdefault(label if slash else "", []).append(name)
     unlabelled = files_by_class.pop("", [])
-    if len(files_by_class) < 2:
+    if len(files_by_class) < 2 or _NO_CLASSES.intersection(map(str.lower, files_by_class)):
         raise DamagedFile(
-            "its images have no answers. Put a caption in NAME.txt beside each, or add a metadata.csv with "
-            "`file_name`, `question` and `answer`, or sort them into a folder for each class"
+            "no answers were found for its images. Put a caption in NAME.txt right beside each, or add a "
+            "metadata.csv with `file_name`, `question` and `answer`, or sort them into a folder for each class"
         )
     notes.append(f"the answers are the names of {len(files_by_class):,} folders: {some_of(list(files_by_class))}")
     rows_by_class = [[{"file_name": name, "label": label} for name in names] for label, names in files_by_class.items()]

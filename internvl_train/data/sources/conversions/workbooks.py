@@ -10,7 +10,9 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile, ZipFile
 
 from openpyxl import load_workbook
+from openpyxl.styles.numbers import BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.utils.cell import range_boundaries
+from openpyxl.utils.datetime import from_excel
 from openpyxl.utils.escape import unescape
 
 from internvl_train.data.sources.containers.converted import ConvertedRow
@@ -18,14 +20,20 @@ from internvl_train.data.sources.containers.record import MIB
 from internvl_train.data.sources.conversions.cell_formats import shown_text
 from internvl_train.data.sources.conversions.tables import ROWS_TO_SEARCH, TableSettings, find_header, table_rows
 from internvl_train.data.sources.rows.attachments import looks_like_media
+from internvl_train.data.sources.rows.fields import UNREADABLE_CELL
 from internvl_train.errors import DamagedFile
 from internvl_train.io.storage import open_file
 
 MAX_UNPACKED_BYTES = 4096 * MIB
 _MERGED_RANGE = re.compile(rb"""<(?:\w+:)?mergeCell ref=["']([A-Z]+\d+:[A-Z]+\d+)["']""")
 _LONGEST_MERGE_TAG = 64
-# A cell without a text becomes an object with this key. That makes its row bad only if its column is used.
-_UNREADABLE = "unreadable cell"
+# A workbook gives only the number of a built-in format. These dates are shown in each computer's own way.
+_LOCAL_DATE_FORMATS = (14, 27, 28, 29, 30, 31, 36, 50, 51, 54, 57, 58)
+_FORMATS_BY_NUMBER = dict.fromkeys(_LOCAL_DATE_FORMATS, "yyyy-mm-dd") | {
+    22: "yyyy-mm-dd hh:mm",
+    # openpyxl's text for the accounting format lacks its semicolons.
+    44: '"$"#,##0.00;"$"(#,##0.00);"$"-',
+}
 
 
 def convert(url: str, settings: TableSettings, notes: list[str]) -> Iterator[ConvertedRow]:
@@ -86,11 +94,17 @@ def _text_of(cell: Any) -> str | dict[str, str]:
     if value is None:
         return ""
     if cell.data_type == "e":
-        return {_UNREADABLE: value}
+        return {UNREADABLE_CELL: value}
     if isinstance(value, str):
         return str(unescape(value)).replace("\r\n", "\n")
-    text = shown_text(value, cell.number_format)
-    return {_UNREADABLE: f"{value} as {cell.number_format}; make it text"} if text is None else text
+    format_number = cell.style_array.numFmtId
+    number_format = _FORMATS_BY_NUMBER.get(format_number, cell.number_format)
+    if format_number in _LOCAL_DATE_FORMATS and isinstance(value, int | float):
+        value = from_excel(value, cell.parent.parent.epoch)
+    # openpyxl calls a built-in format that it does not know "General".
+    is_known = number_format != "General" or format_number == 0 or format_number >= BUILTIN_FORMATS_MAX_SIZE
+    text = shown_text(value, number_format) if is_known else None
+    return {UNREADABLE_CELL: f"{value}, in a format that is not read"} if text is None else text
 
 
 def _with_merged_cells_filled(sheet: Any) -> Iterator[list[Any]]:

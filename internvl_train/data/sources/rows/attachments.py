@@ -24,6 +24,8 @@ from internvl_train.io.urls import is_http, is_remote, join, natural_order, reda
 
 IMAGE_KEYS = ("image", "images", "file_name", "file_names", "jpg", "png", "webp")
 VIDEO_KEYS = ("video", "videos")
+# An object that stands for a file has it under the first of these that has a value.
+LOCATION_KEYS = ("bytes", "path", "url")
 # These may be only notes, so they count only where there is no other image or video.
 _FALLBACK_IMAGE_KEYS = ("image_path", "image_paths", "image_file", "img", "img_path", "image_url", "image_urls")
 _FALLBACK_VIDEO_KEYS = ("video_path", "video_file", "video_url")
@@ -54,12 +56,12 @@ def looks_like_media(value: Any) -> bool:
             return True
         return len(value) <= _MAX_PATH_LENGTH and _has_suffix(value.partition("?")[0], MEDIA_SUFFIXES)
     if isinstance(value, dict):
-        return looks_like_media(_location_in(value))
+        return looks_like_media(location_in(value))
     return isinstance(value, bytes) and bool(_MEDIA_FILE_START.match(value))
 
 
-def _location_in(value: dict[str, Any]) -> Any:
-    return value.get("bytes") or value.get("path") or value.get("url")
+def location_in(value: dict[str, Any]) -> Any:
+    return next(filter(None, map(value.get, LOCATION_KEYS)), None)
 
 
 class Attachments:
@@ -78,7 +80,7 @@ class Attachments:
         if videos and all(_has_suffix(value, FRAME_SUFFIXES) for value in videos):
             videos = [videos]  # They are the frames of one video.
         # Beside a `video`, a `file_name` is only that video's name.
-        images = _take_list(fields, IMAGE_KEYS[:2] if videos else IMAGE_KEYS)
+        images = _take_list(fields, ("image", "images") if videos else IMAGE_KEYS)
         media = [self._image_or_video(value, fields) for value in images]
         for value in videos:
             media.append(self.video(value, fields))
@@ -114,7 +116,7 @@ class Attachments:
         if isinstance(value, dict):
             own_fields = self._row.nested(value, "a video")
             holders.insert(0, own_fields)
-            value = own_fields.take("bytes", "path", "url")
+            value = own_fields.take(*LOCATION_KEYS)
             own_fields.take("path")  # Beside bytes, it is only their old name.
         clip = next(filter(None, map(_take_clip, holders)), None)
         fps = next(filter(None, (as_number(fields.take("fps")) for fields in holders)), None)
@@ -143,7 +145,7 @@ class Attachments:
     def _file(self, value: Any, suffixes: tuple[str, ...]) -> MediaFile:
         """Return the file that a value holds or names. `suffixes` says which tar members it could mean."""
         if isinstance(value, dict):
-            value = _location_in(value) or value
+            value = location_in(value) or value
         if isinstance(value, bytes):
             return MediaFile("the file in the row", value)
         if not isinstance(value, str) or not value.strip():
@@ -166,7 +168,7 @@ class Attachments:
         # Converted sets keep the path that a row's only file had before it was packed as `KEY.jpg`.
         candidates = self._members_ending_in(suffixes)
         listing_name = self._row.first_name(IMAGE_KEYS + VIDEO_KEYS)
-        if len(candidates) != 1 or not listing_name or len(_as_list(self._row.values[listing_name])) != 1:
+        if len(candidates) != 1 or not listing_name or len(_files_in(self._row.values[listing_name])) != 1:
             return None
         base_name = candidates[0].rpartition("/")[2]
         return candidates[0] if base_name.count(".") == 1 else None
@@ -187,11 +189,11 @@ def _take_list(fields: Fields, names: tuple[str, ...]) -> list[Any]:
     """Return, as a list, the value of the first of these fields that has one and is still unread."""
     for name in names:
         if name in fields.unread and (value := fields.take(name)):
-            return _as_list(value)
+            return _files_in(value)
     return []
 
 
-def _as_list(value: Any) -> list[Any]:
+def _files_in(value: Any) -> list[Any]:
     """Return the files in a value. A table's cell may spell a list, or have several paths with `;` between them."""
     value = structured(value)
     if isinstance(value, str) and not value.startswith(_BASE64_STARTS) and _BETWEEN_PATHS.search(value):

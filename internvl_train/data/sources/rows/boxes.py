@@ -17,8 +17,9 @@ from internvl_train.tokens import BOX_SCALE
 
 _REF_TAG = "<ref-object>"
 _BOX_TAG = "<bbox>"
-_NUMBERS_IN_BOX_TAGS = re.compile(r"<box>([-+\d.,()\[\]\s]+)</box>")
-_NUMBER = re.compile(r"-?\d*\.?\d+")
+_NUMBERS_IN_BOX_TAGS = re.compile(r"<box>([-+\deE.,;()\[\]\s]+)</box>")
+_STARTS_WITH_A_FRACTION = re.compile(r"<box>[(\[\s]*0?\.\d")
+_NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 # The size of the picture, in each of the units that are not pixels.
 _SIZE_BY_UNIT = {"norm1": 1, "norm_1": 1, "fractions": 1, "norm1000": BOX_SCALE, "norm_1000": BOX_SCALE}
 _PIXEL_UNITS = ("real", "pixels")
@@ -32,6 +33,10 @@ class _Box(NamedTuple):
     top: float
     right: float
     bottom: float
+
+
+class _Point(_Box):
+    """A point is measured as a box of no size."""
 
 
 class _Frame(NamedTuple):
@@ -80,11 +85,13 @@ def write_boxes(messages: list[Message], text: str, row: RowFields, media: Seque
 
     `text` is that of all the messages.
     """
-    if "<" not in text:
+    if "<" not in text or (messages[-1].is_document and "objects" not in row.values and not row.source.box_units):
         return
     images = [part for part in media if isinstance(part, MediaFile)]
     if unit := row.source.box_units:
         _convert_written_boxes(messages, unit, images)
+    elif "<box>" in text and _STARTS_WITH_A_FRACTION.search(text):
+        row.tally.notes.add("some boxes are from 0 to 1, and are learned so; `box_units: fractions` converts them")
     # With a closing tag, `<bbox>` is some other markup, which is the author's own.
     has_box_tags = _BOX_TAG in text and ("objects" in row.values or "</bbox>" not in text)
     if not has_box_tags and _REF_TAG not in text:
@@ -129,10 +136,10 @@ def _box_texts(objects: Fields, pictures: _Pictures) -> Iterator[str]:
     """Yield the text for each item of `bbox`, which is a box or a list of boxes."""
     items = [_boxes_in(item) for item in _as_list(objects.take("bbox"))]
     units = _as_list(objects.take("bbox_type")) or [None]
-    image_numbers = _as_list(objects.take("image_id"))
-    width = as_number(objects.take("width"))
-    height = as_number(objects.take("height"))
-    stated_size = (width, height) if width and height else None
+    image_numbers = objects.take("image_id") or 0
+    if not isinstance(image_numbers, list):
+        image_numbers = [image_numbers] * len(items)
+    stated_size = _take_size(objects)
     # Boxes in pixels would all lie within the first one.
     are_fractions = all(max(box) <= 1 + _MAX_OVERSHOOT for boxes in items for box in boxes)
     default_unit = "norm1" if are_fractions else "real"
@@ -142,6 +149,16 @@ def _box_texts(objects: Fields, pictures: _Pictures) -> Iterator[str]:
         yield _in_box_tags(boxes, pictures.frame(unit, image_number, stated_size))
 
 
+def _take_size(objects: Fields) -> tuple[float, float] | None:
+    stated = [objects.take("width"), objects.take("height")]
+    if not any(stated):
+        return None
+    width, height = map(as_number, stated)
+    if not width or not height:
+        raise BadSample(f"the `width` and `height` of `objects` are {stated!r:.40}, not two numbers")
+    return width, height
+
+
 def _boxes_in(item: Any) -> list[_Box]:
     is_several = isinstance(item, list) and item and all(isinstance(box, list) for box in item)
     return [_as_box(box) for box in (item if is_several else [item])]
@@ -149,9 +166,9 @@ def _boxes_in(item: Any) -> list[_Box]:
 
 def _as_box(value: Any) -> _Box:
     numbers = [number for number in map(as_number, _as_list(value)) if number is not None]
-    if len(numbers) != 4 or len(value) != 4:
+    if len(numbers) not in (2, 4) or len(numbers) != len(value):
         raise BadSample(f"a box is {value!r:.60}, not [x1, y1, x2, y2]")
-    return _Box(*numbers)
+    return _Box(*numbers) if len(numbers) == 4 else _Point(*numbers, *numbers)
 
 
 def _convert_written_boxes(messages: list[Message], unit: str, images: Sequence[MediaFile]) -> None:
@@ -164,6 +181,8 @@ def _convert_written_boxes(messages: list[Message], unit: str, images: Sequence[
         if len(images) > 1 and unit in _PIXEL_UNITS:
             raise BadSample("a box in pixels does not say which image it is on; give it in `objects`, with `image_id`")
         boxes = [_as_box(numbers[start : start + 4]) for start in range(0, len(numbers), 4)]
+        if unit in _PIXEL_UNITS and max(map(max, boxes)) <= 1:
+            raise BadSample(f"{match[0]:.80} is from 0 to 1, and the source's `box_units` is pixels")
         return _in_box_tags(boxes, pictures.frame(unit, 0))
 
     for message in messages:
@@ -171,6 +190,8 @@ def _convert_written_boxes(messages: list[Message], unit: str, images: Sequence[
 
 
 def _in_box_tags(boxes: list[_Box], frame: _Frame) -> str:
+    if all(isinstance(box, _Point) for box in boxes):
+        return f"<point>{json.dumps([_scaled(point, frame)[:2] for point in boxes])}</point>"
     return f"<box>{json.dumps([_scaled(box, frame) for box in boxes])}</box>"
 
 
@@ -180,7 +201,9 @@ def _scaled(box: _Box, frame: _Frame) -> list[int]:
         raise BadSample(f"the box {list(box)} ends before it starts; a box is [x1, y1, x2, y2], not x, y and a size")
     shares = _Box(box.left / frame.width, box.top / frame.height, box.right / frame.width, box.bottom / frame.height)
     if min(shares) < -_MAX_OVERSHOOT or max(shares) > 1 + _MAX_OVERSHOOT:
-        raise BadSample(f"the box {list(box)} is not within its picture of {frame.width:g} x {frame.height:g}")
+        raise BadSample(
+            f"the box {list(box)} is not within its picture, which is {frame.width:g} x {frame.height:g} in its units"
+        )
     return [round(BOX_SCALE * min(1, max(0, share))) for share in _upright(shares, frame.exif_orientation)]
 
 

@@ -5,7 +5,15 @@ from typing import Any
 
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows.attachments import Attachments, looks_like_media
-from internvl_train.data.sources.rows.fields import Fields, RowFields, as_objects, as_text, as_weight
+from internvl_train.data.sources.rows.fields import (
+    WEIGHT_NAMES,
+    Fields,
+    RowFields,
+    as_objects,
+    as_text,
+    as_weight,
+    name_of,
+)
 from internvl_train.data.sources.rows.messages import (
     MaskedText,
     Message,
@@ -29,8 +37,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("human", "user", *_TOOLS), "user"),
     **dict.fromkeys(("gpt", "assistant", "model", _DOCUMENT_SPEAKER, *_TOOL_CALLERS), "assistant"),
 }
-_WEIGHT_NAMES = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "train", "training")
-THOUGHT_NAMES = ("reasoning_content", "thinking", "reasoning")
+THOUGHT_NAMES = ("reasoning_content", "thinking", "reasoning", "thought")
 _IMAGE_NAMES = ("image", "image_url", "input_image")
 _VIDEO_NAMES = ("video", "video_url")
 _TEXT_TYPES = ("text", "input_text", "output_text")
@@ -61,45 +68,60 @@ class TurnReader:
 
     def read_exchange(self, question: Any, answer: Any) -> list[Message]:
         """Return a user's question and the supervised answer to it. Raise `BadSample` if either is not text."""
-        return [
-            self._with_named_images(Message("user", [as_text(question, "the question")])),
-            Message("assistant", [as_text(answer, "the answer")], supervised=True),
-        ]
+        return [self.read_question(question), Message("assistant", [as_text(answer, "the answer")], supervised=True)]
+
+    def read_question(self, question: Any) -> Message:
+        message = Message("user", [as_text(question, "the question")])
+        self._insert_named_images(message)
+        return message
 
     def _read_turn(self, stored: dict[str, Any], number: int) -> Message:
+        if "from" not in stored and "role" not in stored:
+            stored = {name_of(key): value for key, value in stored.items()}
         speaker_key, content_key = ("from", "value") if stored.get("from") else ("role", "content")
         speaker = str(stored.get(speaker_key)).strip().lower()
         role = _ROLES.get(speaker)
         if role is None:
             raise _unknown_speaker_error(stored.get(speaker_key), number)
-        content = stored.get(content_key)
-        is_tool = speaker in _TOOL_CALLERS or speaker in _TOOLS
-        message = Message(role, [], role == "assistant", is_tool=is_tool, is_document=speaker == _DOCUMENT_SPEAKER)
-        if len(stored) == 2 and content_key in stored and not is_tool:  # Most turns have nothing else to account for.
-            message.parts = self._read_content(content, message, number)
-            return self._with_named_images(message)
+        message = Message(role, [], supervised=role == "assistant", is_document=speaker == _DOCUMENT_SPEAKER)
 
-        other_fields = {key: value for key, value in stored.items() if key not in (speaker_key, content_key)}
-        turn = self._row.nested(other_fields, f"the {role}'s turn", role)
-        if not _take_weight(turn, role):
-            message.supervised = False
-        calls = turn.take("tool_calls", "function_call") if role == "assistant" else None
+        # Most turns have only a speaker and a content.
+        turn = None
+        if len(stored) > 2 or content_key not in stored:
+            other_fields = {key: value for key, value in stored.items() if key not in (speaker_key, content_key)}
+            turn = self._row.of_turn(other_fields, f"the {role}'s turn", role)
+        calls = turn.take("tool_calls", "function_call") if turn and role == "assistant" else None
+
+        content = stored.get(content_key)
         if speaker in _TOOL_CALLERS:
+            message.is_tool = True
             message.parts = [tool_calls_text(content, self._row)]
         elif speaker in _TOOLS:
+            message.is_tool = True
             message.parts = tool_result_parts(self._read_content(content, message, number, may_be_data=True))
         elif content is not None or not calls:
             message.parts = self._read_content(content, message, number)
         if calls:
             message.parts = on_separate_lines([*message.parts, tool_calls_text(calls, self._row)])
-        if role == "assistant":
-            take_thought(turn, message)
-        self._with_named_images(message)
-        if media := self.attachments.listed(turn) or self.attachments.implied(turn):
-            place_media([message], media)
+        self._insert_named_images(message)
+        if turn:
+            self._apply_other_fields(turn, message)
         return message
 
-    def _with_named_images(self, message: Message) -> Message:
+    def _apply_other_fields(self, turn: Fields, message: Message) -> None:
+        """Give the message its turn's weight, reasoning, images and videos."""
+        if not _take_is_learned(turn, message.role):
+            message.supervised = False
+        if message.role == "assistant":
+            # OpenAI's harmony format has the reasoning as a message of its own.
+            if turn.take("channel") == "analysis":
+                message.thought = in_think_tags("".join(texts_in([message])))
+                message.parts = [part for part in message.parts if not isinstance(part, str)]
+            take_thought(turn, message)
+        if media := self.attachments.listed(turn) or self.attachments.implied(turn):
+            place_media([message], media)
+
+    def _insert_named_images(self, message: Message) -> None:
         """Replace each `<img>PATH</img>` in a user's text by its image."""
 
         def image_or_text(match: re.Match[str]) -> MediaFile | str:
@@ -111,7 +133,6 @@ class TurnReader:
                 if isinstance(part, str) and "</img>" in part:
                     substitute(message, _PATH_IN_TAGS, image_or_text)
                     break
-        return message
 
     def _read_content(self, content: Any, message: Message, number: int, may_be_data: bool = False) -> Parts:
         """Read a text or a list of parts. With `may_be_data`, any other JSON value is its own text."""
@@ -132,10 +153,12 @@ class TurnReader:
         description = f"the text of turn {number}"
         if not isinstance(stored, dict):
             return as_text(stored, description)
-        part = self._row.nested(stored, f"a part of the {message.role}'s turn", message.role)
+        part = self._row.of_turn(stored, f"a part of the {message.role}'s turn", message.role)
         # Qwen-VL's parts may have no type.
         part_type = str(part.take("type") or part.first_name((*_IMAGE_NAMES, *_VIDEO_NAMES, "text")))
-        is_learned = _take_weight(part, message.role)
+        if "type" not in part.values and "text" in part.values and part_type != "text":
+            raise BadSample(f"a part of turn {number} has both a picture and a text; make them two parts")
+        is_learned = _take_is_learned(part, message.role)
         if part_type in _IMAGE_NAMES or part_type in _VIDEO_NAMES:
             return self._read_media_part(part, is_image=part_type in _IMAGE_NAMES)
         if part_type in _TEXT_TYPES:
@@ -171,10 +194,10 @@ def _unknown_speaker_error(speaker: Any, number: int) -> BadSample:
     return BadSample(f"turn {number} is from {speaker!r:.40}, not from the user, the assistant, the system or a tool")
 
 
-def _take_weight(fields: Fields, role: Role) -> bool:
+def _take_is_learned(fields: Fields, role: Role) -> bool:
     """Return False if a weight of the turn or the part is 0 or false. One that we cannot honour stays unread."""
     is_learned = True
-    for name in _WEIGHT_NAMES:
+    for name in WEIGHT_NAMES:
         if name not in fields.values:
             continue
         value = fields.values[name]

@@ -1,12 +1,13 @@
 """Hands out the fields of a row, a turn or a part by name, and remembers which of them nobody has read.
 
-A field's *name* is its key in lower case, with `_` for spaces and hyphens: `File Name` has the name `file_name`.
+A field's *name* is its key in lower case, with `_` between words: `File Name` and `fileName` are `file_name`.
 """
 
 import ast
 import json
 import math
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,10 +18,19 @@ from internvl_train.errors import BadSample
 
 # The fields that a source's settings put out of use move under this key, so that a row that is written again has them.
 SET_ASIDE = "ignored_fields"
+# A workbook's cell without a text is an object with this key. That makes its row bad only if its column is used.
+UNREADABLE_CELL = "unreadable cell"
+# On a turn or a part, 0 under one of these means that it is not learned.
+WEIGHT_NAMES = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "train", "training")
+_WORD_START = re.compile("(?<=[a-z])(?=[A-Z])")
 _EMPTY_VALUES: tuple[Any, ...] = (None, "", [], {})
 _MAX_PYTHON_LITERAL_CHARACTERS = 2**20
 # Rows whose keys are data themselves could otherwise fill the memory.
 _MAX_TALLIED_FIELDS = 1000
+
+
+# This is a `FieldTally` as JSON holds it.
+StoredTally = dict[str, list[str]]
 
 
 def is_empty(value: Any) -> bool:
@@ -30,7 +40,7 @@ def is_empty(value: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def name_of(key: str) -> str:
-    return "_".join(key.lower().replace("-", " ").split())
+    return "_".join(_WORD_START.sub(" ", key).lower().replace("-", " ").split())
 
 
 @lru_cache(maxsize=1024)
@@ -41,6 +51,11 @@ def _keys_by_name(keys: tuple[str, ...]) -> dict[str, str]:
         if key != name_of(key):
             keys_by_name[key if name_of(key) in keys_by_name else name_of(key)] = key
     return keys_by_name
+
+
+def _is_struct_of_nulls(name: str, value: Any) -> bool:
+    """Tell what Parquet has for an object that only other rows have. A call's arguments may really be null."""
+    return isinstance(value, dict) and name != "arguments" and all(item is None for item in value.values())
 
 
 class Fields:
@@ -55,6 +70,8 @@ class Fields:
         # This has each field's key as it is written, by its name. Empty fields are in it too.
         self.keys = _keys_by_name(tuple(stored))
         self.values = {name: stored[key] for name, key in self.keys.items() if stored[key] not in _EMPTY_VALUES}
+        if dict in map(type, self.values.values()):
+            self.values = {name: value for name, value in self.values.items() if not _is_struct_of_nulls(name, value)}
         self.unread = self.values.copy()
 
     def first_name(self, names: tuple[str, ...]) -> str | None:
@@ -91,9 +108,10 @@ class FieldTally:
     unknown: set[str] = field(default_factory=set)
     # This has those of the findings below that hold for at least one row.
     findings: set[str] = field(default_factory=set)
+    # These say what may surprise the rows' author.
+    notes: set[str] = field(default_factory=set)
 
     NEEDED_PROMPT: ClassVar = "needed the prompt"
-    BLANK_IMAGE: ClassVar = "has a blank image"
 
     @staticmethod
     def column_found(key: str) -> str:
@@ -103,15 +121,14 @@ class FieldTally:
         if len(self.unknown) < _MAX_TALLIED_FIELDS:
             self.unknown.add(description)
 
-    def stored(self) -> list[list[str]]:
-        """Return the tally as JSON holds it, for `merge`."""
-        return [sorted(self.unknown), sorted(self.findings)]
+    def stored(self) -> StoredTally:
+        return {"unknown": sorted(self.unknown), "findings": sorted(self.findings), "notes": sorted(self.notes)}
 
-    def merge(self, stored: list[list[str]]) -> None:
-        unknown, findings = stored
-        for description in unknown:
+    def merge(self, stored: StoredTally) -> None:
+        for description in stored["unknown"]:
             self.add_unknown(description)
-        self.findings.update(findings)
+        self.findings.update(stored["findings"])
+        self.notes.update(stored["notes"])
 
 
 class RowFields(Fields):
@@ -126,23 +143,35 @@ class RowFields(Fields):
         self._nested: list[Fields] = []
         super().__init__(self._apply_settings(stored) if source.columns or self._ignored else stored)
 
-    def nested(self, stored: Mapping[str, Any], place: str, role: str = "") -> Fields:
-        """Return the fields of an object within the row. `ignore_fields` may name them as `KEY` or as `ROLE.KEY`."""
-        if self._ignored:
-            stored = {
-                key: value
-                for key, value in stored.items()
-                if self._ignored.isdisjoint((name_of(key), f"{role}.{name_of(key)}"))
-            }
+    def nested(self, stored: Mapping[str, Any], place: str) -> Fields:
+        """Return the fields of an object within the row."""
         fields = Fields(stored, place)
         self._nested.append(fields)
         return fields
 
+    def of_turn(self, stored: Mapping[str, Any], place: str, role: str) -> Fields:
+        """Return the fields of a turn or of a part, without those that `ignore_fields` names as `KEY` or `ROLE.KEY`.
+
+        Only the second form hides a weight. Whoever ignores a row's `weight` does not ask to learn the bad answers.
+        """
+
+        def is_hidden(name: str) -> bool:
+            return f"{role}.{name}" in self._ignored or (name in self._ignored and name not in WEIGHT_NAMES)
+
+        if self._ignored:
+            stored = {key: value for key, value in stored.items() if not is_hidden(name_of(key))}
+        return self.nested(stored, place)
+
+    def names_for(self, column: str, usual_names: tuple[str, ...]) -> tuple[str, ...]:
+        """Return the names to look for. Where the source maps a column, no other field stands in for a blank in it."""
+        return (column,) if column in self.source.columns and column in self.keys else usual_names
+
     def all_unread(self) -> Iterator[tuple[Fields, str, Any]]:
-        """Yield each unread field of the row and of the objects within it: its object, its name and its value."""
+        """Yield the object, the name and the value of each field, at any depth, that is neither read nor ignored."""
         for fields in (self, *self._nested):
             for name, value in fields.unread.items():
-                yield fields, name, value
+                if name not in self._ignored:
+                    yield fields, name, value
 
     def _apply_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Return the row with the user's columns under our names, and with the fields that give way set aside."""
@@ -150,15 +179,17 @@ class RowFields(Fields):
         renamed: dict[str, Any] = {}
         renamed_keys = set()
         for name, columns in self.source.columns.items():
-            values = []
+            values = {}
             for column in columns:
                 key = column if column in stored else keys.get(name_of(column))
                 if key is not None:
                     self.tally.findings.add(FieldTally.column_found(column))
                     renamed_keys.add(key)
-                    values.append(stored[key])
-            if values:
-                renamed[name] = values[0] if len(columns) == 1 else _joined_lists(values)
+                    values[key] = stored[key]
+            if values and len(columns) == 1:
+                (renamed[name],) = values.values()
+            elif values:
+                renamed[name] = _joined_question(values) if name == "question" else _joined_lists(values.values())
 
         kept = {}
         set_aside = {}
@@ -172,12 +203,32 @@ class RowFields(Fields):
                 self.tally.add_unknown(f"`{key}`")
             else:
                 kept[key] = value
-        if set_aside:
-            kept[SET_ASIDE] = set_aside | {key: kept[key] for key in kept if key == SET_ASIDE}
-        return kept | renamed
+        return with_set_aside(kept | renamed, set_aside)
 
 
-def _joined_lists(values: list[Any]) -> list[Any]:
+def with_set_aside(row: dict[str, Any], set_aside: dict[str, Any]) -> dict[str, Any]:
+    """Return the row with these fields under `SET_ASIDE`, beside any that are there."""
+    if not set_aside:
+        return row
+    earlier = row.get(SET_ASIDE) or {}
+    return row | {SET_ASIDE: (earlier if isinstance(earlier, dict) else {SET_ASIDE: earlier}) | set_aside}
+
+
+def _joined_question(values: Mapping[str, Any]) -> str:
+    """Return several columns as lines. Options, in a list or in columns named by a letter, become `B. cat`."""
+    lines = []
+    for key, value in values.items():
+        if isinstance(options := structured(value), list):
+            lines += [
+                f"{chr(ord('A') + index)}. {as_text(option, 'an option')}" for index, option in enumerate(options)
+            ]
+        elif not is_empty(value):
+            letter = f"{key}. " if len(key) == 1 and key.isascii() and key.upper() != "Q" else ""
+            lines.append(letter + as_text(value, f"`{key}`"))
+    return "\n".join(lines)
+
+
+def _joined_lists(values: Iterable[Any]) -> list[Any]:
     """Return the images or videos of several columns as one list."""
     joined = []
     for value in values:
@@ -218,7 +269,13 @@ def as_text(value: Any, description: str) -> str:
     """Return the value as text. A finite number will do, but a boolean will not."""
     if type(value) in (str, int) or (isinstance(value, float) and math.isfinite(value)):
         return str(value)
-    raise BadSample(f"{description} is {value!r:.60}, not one text")
+    raise not_text_error(value, description)
+
+
+def not_text_error(value: Any, description: str) -> BadSample:
+    if isinstance(value, dict) and UNREADABLE_CELL in value:
+        return BadSample(f"{description} is the cell {value[UNREADABLE_CELL]!s:.100}; make it a text in the workbook")
+    return BadSample(f"{description} is {value!r:.60}, not one text")
 
 
 def as_number(value: Any) -> float | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from internvl_train.data.sources.rows.attachments import looks_like_media
 from internvl_train.data.sources.rows.conversations import TurnReader, is_turn_list, take_thought
-from internvl_train.data.sources.rows.fields import FieldTally, RowFields, as_text, structured
+from internvl_train.data.sources.rows.fields import FieldTally, RowFields, as_text, not_text_error, structured
 from internvl_train.data.sources.rows.messages import Message, texts_in
 from internvl_train.errors import BadSample, RowFault
 
@@ -21,15 +21,28 @@ FLAT_NAMES = (*_QUESTION_NAMES, *_LESSER_QUESTION_NAMES, *ANSWER_NAMES, "label",
 CLASS_PROMPT = "What is this?"
 DETECTION_PROMPT = "Find the objects in this image, and give the name and the boxes of each kind."
 
+_OPTION = re.compile(r"(option|choice|candidate)s?(_?\w)?|(op)?[a-e]")
 # A field with one of these names, if it is left over, would have been a part of the question or of the answer.
-BESIDE_AN_ANSWER = re.compile("question|query|instruction|prompt|problem|options?(_\\w)?|choices?(_\\w)?|context|hint")
-BESIDE_A_CAPTION = re.compile(f"{BESIDE_AN_ANSWER.pattern}|\\w*(question|answer)\\w*|solution|ground_truth|target")
-BESIDE_A_LABEL = re.compile(f"{BESIDE_AN_ANSWER.pattern}|b?box(es)?|objects|[xy]_?(min|max|1|2)")
+_BESIDE_ANY = f"{'|'.join(_QUESTION_NAMES)}|context|passage|hint|{_OPTION.pattern}"
+BESIDE_AN_ANSWER = re.compile(rf"{_BESIDE_ANY}|text|(question|answer)_?\d+")
+BESIDE_A_CAPTION = re.compile(rf"{_BESIDE_ANY}|\w*(question|answer)\w*|solution|ground_truth|target")
+BESIDE_A_LABEL = re.compile(rf"{_BESIDE_ANY}|b?box(es)?|objects|points?|count|[xy]_?(min|max|1|2)")
 
 
 def has_answer(row: RowFields) -> bool:
     """Return whether the row has an answer, or a place for one. Its `text` is then a question, and no caption."""
-    return bool(row.first_name(ANSWER_NAMES)) or (row.has_column(ANSWER_NAMES) and "caption" not in row.values)
+    if row.first_name(_answer_names(row)):
+        return True
+    # In a table of mixed rows, a caption's row has blanks for both the question and the answer.
+    has_blank_question = row.has_column(_QUESTION_NAMES) and not row.first_name(_QUESTION_NAMES)
+    is_caption = "caption" in row.values or (has_blank_question and "text" in row.values)
+    return row.has_column(ANSWER_NAMES) and not is_caption
+
+
+def _answer_names(row: RowFields) -> tuple[str, ...]:
+    # Whoever names the question of a caption means the caption as its answer.
+    usual_names = (*ANSWER_NAMES, *CAPTION_NAMES) if "question" in row.source.columns else ANSWER_NAMES
+    return row.names_for("answer", usual_names)
 
 
 def has_only_a_label(row: RowFields) -> bool:
@@ -38,7 +51,12 @@ def has_only_a_label(row: RowFields) -> bool:
 
 def read_question_and_answer(row: RowFields, reader: TurnReader) -> list[Message]:
     """Read a question and its answer, after the exchanges of ms-swift's and LLaMA-Factory's `history`."""
-    answer = _take_answer(row, reader, ANSWER_NAMES)
+    answer = _take_answer(row, reader, _answer_names(row))
+    if answer[0].role != "assistant":  # TRL's `chosen` may be a whole chat, which repeats the `prompt`.
+        prompt = _take_question(row, reader, default=None) if _question_name(row) else []
+        if not set(texts_in(prompt)).issubset(texts_in(answer)):
+            raise BadSample("the answer is a whole chat, and the row has another question beside it")
+        return answer
     messages = []
     for exchange in _take_history(row):
         messages += reader.read_exchange(*exchange)
@@ -55,8 +73,12 @@ def read_label(row: RowFields, reader: TurnReader) -> list[Message]:
 def read_caption(row: RowFields, reader: TurnReader) -> list[Message]:
     """Read the caption as the answer to the source's prompt."""
     caption = row.take(*CAPTION_NAMES)
+    if isinstance(caption, list) and isinstance(caption[0], str):
+        if len(caption) > 1:
+            row.tally.notes.add("of a row's several captions, only the first is used")
+        caption = caption[0]
     if not isinstance(caption, str):
-        raise BadSample(f"the caption is {caption!r:.40}, not one text")
+        raise not_text_error(caption, "the caption")
     # A caption file's last line break is not part of the caption.
     caption = caption.strip().replace("\r\n", "\n")
     if not caption:
@@ -66,16 +88,19 @@ def read_caption(row: RowFields, reader: TurnReader) -> list[Message]:
 
 def with_separate_answer(messages: list[Message], row: RowFields, reader: TurnReader) -> list[Message]:
     """Complete a chat that ends with a question or with an empty answer, if the row has its answer in a field."""
-    if not messages or not row.first_name(ANSWER_NAMES):
+    names = row.names_for("answer", ANSWER_NAMES)
+    if not messages or not row.first_name(names):
         return messages
     last = messages[-1]
     is_open = last.role == "user" or (last.supervised and not "".join(texts_in([last])).strip())
-    return messages + _take_answer(row, reader, ANSWER_NAMES) if is_open else messages
+    return messages + _take_answer(row, reader, names) if is_open else messages
 
 
 def listed_answers(answers: Any) -> list[str]:
     """Return the texts of a row's `answers`, each of which is right."""
     items = structured(answers)
+    if isinstance(items, dict) and "text" in items:  # SQuAD's has the texts beside their positions.
+        items = items["text"]
     if not isinstance(items, list):
         items = [items]
     # VQAv2 lists each annotator's answer as a mapping.
@@ -95,6 +120,8 @@ def _take_answer(row: RowFields, reader: TurnReader, names: tuple[str, ...]) -> 
         return reader.read_turns(answer if isinstance(answer, list) else [answer], name)
     if isinstance(answer, list) and len(answer) == 1:
         (answer,) = answer
+    if isinstance(answer, bool) and name != "label":
+        answer = str(answer)
     message = Message("assistant", [as_text(answer, f"`{row.keys[name]}`")], supervised=True)
     # A row's `reasoning` is as often an annotator's note.
     take_thought(row, message, ("reasoning_content", "thinking"))
@@ -102,14 +129,20 @@ def _take_answer(row: RowFields, reader: TurnReader, names: tuple[str, ...]) -> 
 
 
 def has_question(row: RowFields) -> bool:
-    return _question_name(row) is not None
+    answer = row.values.get(row.first_name(_answer_names(row)) or "")
+    is_whole_chat = isinstance(answer, list) and len(answer) > 1 and is_turn_list(answer)
+    return is_whole_chat or _question_name(row) is not None
 
 
 def _question_name(row: RowFields) -> str | None:
     # Alpaca's `input` may stand alone.
-    name = row.first_name((*_QUESTION_NAMES, "input") if row.has_column(_QUESTION_NAMES) else _LESSER_QUESTION_NAMES)
-    is_a_path = name == "input" and looks_like_media(row.values[name])
-    return None if is_a_path else name
+    usual_names = (*_QUESTION_NAMES, "input") if row.has_column(_QUESTION_NAMES) else _LESSER_QUESTION_NAMES
+    name = row.first_name(row.names_for("question", usual_names))
+    return None if name == "input" and _is_a_path(row.values[name]) else name
+
+
+def _is_a_path(value: Any) -> bool:
+    return looks_like_media(value) and " " not in str(value).strip()
 
 
 def _take_question(row: RowFields, reader: TurnReader, default: str | None) -> list[Message]:
@@ -121,18 +154,19 @@ def _take_question(row: RowFields, reader: TurnReader, default: str | None) -> l
     if name and is_turn_list(question):
         return reader.read_turns(question if isinstance(question, list) else [question], name)
     question = as_text(question, "the question")
-    if "input" in row.unread and not looks_like_media(row.unread["input"]):  # Alpaca splits a question in two.
+    if "input" in row.unread and not _is_a_path(row.unread["input"]):  # Alpaca splits a question in two.
         question += "\n" + as_text(row.take("input"), "`input`")
     for other_name, value in list(row.unread.items()):
-        if BESIDE_AN_ANSWER.fullmatch(other_name) and _is_spelled_out(structured(value), question):
+        if BESIDE_AN_ANSWER.fullmatch(other_name) and _is_spelled_out(other_name, structured(value), question):
             row.take(other_name)
-    return reader.read_exchange(question, "")[:1]
+    return [reader.read_question(question)]
 
 
-def _is_spelled_out(value: Any, question: str) -> bool:
-    """Return whether a text, or each of a list of options, is in the question already."""
+def _is_spelled_out(name: str, value: Any, question: str) -> bool:
+    """Return whether a text is in the question already. An option must be there with its letter, as in `B. cat`."""
     items = value if isinstance(value, list) else [value]
-    return all(isinstance(item, str) and item.strip() in question for item in items)
+    letter = r"\b[A-Za-z][.):]\s*" if _OPTION.fullmatch(name) else ""
+    return all(isinstance(item, str) and re.search(letter + re.escape(item.strip()), question) for item in items)
 
 
 def _use_prompt(row: RowFields) -> str | None:

@@ -40,6 +40,7 @@ from internvl_train.data.sources.rows.documents import finish_document, read_mat
 from internvl_train.data.sources.rows.fields import FieldTally, RowFields, structured
 from internvl_train.data.sources.rows.messages import Message, media_in, texts_in, to_turns
 from internvl_train.data.sources.rows.placing import place_media
+from internvl_train.data.sources.rows.splits import refuse_row_of_other_split
 from internvl_train.data.sources.rows.tools import take_tools
 from internvl_train.data.sources.rows.unread_fields import account_for_unread_fields, refuse_preference_row
 from internvl_train.data.sources.sample import Sample
@@ -48,7 +49,7 @@ from internvl_train.errors import BadSample, RowFault
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 4096
 
-_SYSTEM_NAMES = ("system", "system_prompt", "system_message", "system_instruction")
+SYSTEM_NAMES = ("system", "system_prompt", "system_message", "system_instruction")
 _FAILED_DOWNLOAD_STATUSES = ("failed_to_download", "failed_to_resize")
 
 
@@ -160,13 +161,16 @@ ROW_FORMATS: tuple[RowFormat, ...] = (
 
 def known_keys() -> set[str]:
     """Return the keys that some format reads, and those that all formats share."""
-    return {*IMAGE_KEYS, *VIDEO_KEYS, *_SYSTEM_NAMES, *(key for row_format in ROW_FORMATS for key in row_format.keys)}
+    return {*IMAGE_KEYS, *VIDEO_KEYS, *SYSTEM_NAMES, *(key for row_format in ROW_FORMATS for key in row_format.keys)}
 
 
 def reading_key(source: Source) -> list[Any]:
     """Return all that decides how the source's rows read, beside their root, for the key of what is cached of them."""
     formats = [(row_format.name, *row_format.keys) for row_format in ROW_FORMATS]
-    return [formats, source.model_dump(include={"system_prompt", "caption_prompt", "prompt", *Source.ROW_SETTINGS})]
+    return [
+        formats,
+        source.model_dump(include={"system_prompt", "caption_prompt", "prompt", "split", *Source.ROW_SETTINGS}),
+    ]
 
 
 def parse_row(
@@ -192,7 +196,7 @@ def parse_row(
     row_format = _find_format(row, stored, attachments)
     messages = row_format.read(row, TurnReader(row, attachments))
     messages = _with_system_message(messages, row)
-    tools = take_tools(row)
+    tools = take_tools(row, messages)
     listed, all_media = _take_media(row, messages, attachments)
     text = "".join(texts_in(messages))
     _refuse_if_too_long(text, all_media)
@@ -207,7 +211,7 @@ def parse_row(
     if lacks_media:
         raise _no_image_error(stored)
     if not all_media and row_format.task_names and row.has_column(IMAGE_KEYS):
-        row.tally.findings.add(FieldTally.BLANK_IMAGE)
+        row.tally.notes.add("some rows have a question and an answer but a blank image, and train as text")
     place_media(messages, listed, row.has_column(VIDEO_KEYS), answers_may_have_tags=not row_format.needs_media)
     is_document = any(message.is_document for message in messages)
     if is_document:
@@ -223,6 +227,7 @@ def _refuse_rows_for_other_uses(row: RowFields, stored: Row) -> None:
     status = row.values.get("status")
     if status in _FAILED_DOWNLOAD_STATUSES and not row.first_name(IMAGE_KEYS) and not stored.members:
         raise BadSample(f"img2dataset has no image for it: {status}", RowFault.FAILED_DOWNLOAD)
+    refuse_row_of_other_split(row)
     refuse_preference_row(row)
 
 
@@ -244,14 +249,14 @@ def _find_format(row: RowFields, stored: Row, attachments: Attachments) -> RowFo
 
 def _with_system_message(messages: list[Message], row: RowFields) -> list[Message]:
     """Put the row's system prompt first. One that differs from a system turn, or from another field, stays unread."""
-    name = row.first_name(_SYSTEM_NAMES)
+    name = row.first_name(SYSTEM_NAMES)
     if name is None or not messages:
         return messages
     if messages[0].role != "system":
         if not isinstance(row.values[name], str):
             raise BadSample(f"`{name}` is {row.values[name]!r:.40}, not text")
         messages = [Message("system", [row.values[name]]), *messages]
-    for name in _SYSTEM_NAMES:
+    for name in SYSTEM_NAMES:
         if row.values.get(name) == "".join(texts_in(messages[:1])):
             row.take(name)
     return messages
@@ -265,9 +270,9 @@ def _take_media(
     listed = attachments.listed(row)
     if not listed and not placed:
         listed = attachments.implied(row)
-    if listed == placed:  # The row lists what its turns name too.
+    if placed and set(listed) == set(placed):  # The row lists what its turns name too.
         return [], placed
-    return listed, listed + placed
+    return listed, placed + listed
 
 
 def _refuse_if_too_long(text: str, media: list[MediaFile | Video]) -> None:

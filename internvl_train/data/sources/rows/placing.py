@@ -26,10 +26,9 @@ _TAGS = {kind: re.compile(tag) for kind, tag in MEDIA_TAGS.items()}
 _PLACEHOLDERS = {kind: Placeholder(kind) for kind in MEDIA_TAGS}
 _MARKERS = {
     MediaFile: re.compile(
-        r"<\|?(?:image|img)[ _-]?(?P<number>\d{1,4})\|?>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>"
+        r"<\|?(?i:image|img)[ _-]?(?P<number>\d{1,4})\|?>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>"
         r"|<img>(?:<IMG_CONTEXT>|<ImageHere>)*</img>|(?:<IMG_CONTEXT>)+|<ImageHere>|<image_placeholder>"
-        r"|<\|?image(?:_pad)?\|?>|<start_of_image>",
-        re.IGNORECASE,
+        r"|<\|image(?:_pad)?\|>|<IMAGE>|<start_of_image>"
     ),
     Video: re.compile(
         r"<\|?video[ _-]?(?P<number>\d{1,4})\|?>|<\|vision_start\|><\|video_pad\|><\|vision_end\|>"

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from internvl_train.data.sources.rows.fields import RowFields, as_objects, structured
-from internvl_train.data.sources.rows.messages import Parts
+from internvl_train.data.sources.rows.messages import Message, Parts, texts_in
 from internvl_train.errors import BadSample
 
 
@@ -18,10 +18,12 @@ def _as_list_of_objects(value: Any, name: str) -> list[dict[str, Any]]:
     return as_objects([value] if is_single else value, name)
 
 
-def take_tools(row: RowFields) -> tuple[str, ...]:
-    """Return the JSON of each tool that the row offers to the model."""
+def take_tools(row: RowFields, messages: list[Message]) -> tuple[str, ...]:
+    """Return the JSON of each tool that the row offers to the model, unless its system prompt lists them already."""
     tools = row.take("tools", "functions")
-    if tools is None:
+    if tools in (None, "null", "None"):
+        return ()
+    if any("<tools>" in text for text in texts_in(message for message in messages if message.role == "system")):
         return ()
     return tuple(map(as_json, _as_list_of_objects(tools, "tools")))
 

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from internvl_train.data.media.files import VIDEO_SUFFIXES, MediaFile, Video, files_of
-from internvl_train.data.sources.rows.attachments import looks_like_media
+from internvl_train.data.sources.rows.attachments import location_in, looks_like_media
 from internvl_train.data.sources.rows.fields import SET_ASIDE, RowFields, as_weight, name_of
 from internvl_train.errors import BadSample, RowFault
 
@@ -29,14 +29,16 @@ KNOWN_NOTES = frozenset({
     "answers",
 })
 # fmt: on
-_PREFERENCE = re.compile(r"(chosen|rejected)(_(response|answer|text|message|conversation|completion|image)s?)?")
+_ANSWER_WORD = "(response|answer|output|text|message|conversation|completion|image)s?"
+_PREFERENCE = re.compile(rf"(chosen|rejected)(_{_ANSWER_WORD})?|{_ANSWER_WORD}_(chosen|rejected)")
 _MEDIA_NAME = re.compile(
     r"(?!(has|is|with|num|n)_)(\w+_)?(image|img|picture|photo|scan|video|vid|frame)s?"
     r"_?(id|name|path|file|filename|url|uri|list|b64|base64|\d+)?s?"
 )
 # A file name in one of these says nothing about what the model should see.
-_NEVER_MEDIA = ("id", "answers", "curation", SET_ASIDE)
-_NUMBERED_NAME = re.compile(r".*\D\d+")
+_NEVER_MEDIA = ("id", "answers", "curation", "avatar_url", SET_ASIDE)
+_NUMBERED_MEDIA_NAME = re.compile(r"(image|img|picture|photo|video)_?\d+")
+_NAME_OF_AN_ORIGIN = re.compile(r"(\w*(url|uri|link|name|path|file|id|key|source)s?|\w*orig\w*|old\w*|image|img|video)")
 # A picture in an object within an object is still found.
 _MAX_DEPTH = 3
 
@@ -44,57 +46,64 @@ _MAX_DEPTH = 3
 class _Concern(NamedTuple):
     """A kind of field that may change what is learned."""
 
-    names: re.Pattern[str]
     # This completes "The field may be".
     meaning: str
-    # With this advice, the field can be used.
+    # With this advice, the field can be used. KEY stands for its key.
     remedy: str
+    # A field whose whole name matches this is of the kind.
+    names: str | None = None
 
 
-def _concern(names: str, meaning: str, remedy: str) -> _Concern:
-    return _Concern(re.compile(names), meaning, remedy)
-
-
-_WEIGHT = _concern(
-    r"(\w+_)?(weights?|loss|loss_(scale|mask))|train(ing|able|_on\w*|_detail)?|mask(ed)?|skip|ignored?|supervised?",
+_WEIGHT = _Concern(
     "a weight on the loss",
     "Only 0 and 1 are read, on an answer or a part of one, as `weight`; `repeat_time` weights a source",
+    r"(\w+_)?(weights?|loss|loss_(scale|mask))|((is|should)_)?train(ing|able|_on\w*|_detail)?|mask(ed)?|skip|ignored?"
+    r"|supervised?",
 )
-_TIME_RANGE = _concern(
-    r"((video|clip|segment|time|frame)_)?(start|end|begin|stop)(_(time|sec|second|ms|frame|timestamp|idx|index|s)s?)?"
-    r"|(start|end)time|(time|frame|clip)_(range|span|indices|ids)|timestamps?|segments?|span|clip",
+_TIME_RANGE = _Concern(
     "a time range of the video",
     "If it is in seconds, set `columns: {video_start: START, video_end: END}`",
+    r"((video|clip|segment|time|frame)_)?(start|end|begin|stop)(_(time|sec|second|ms|frame|timestamp|idx|index|s)s?)?"
+    r"|(start|end)time|(time|frame|clip)_(range|span|indices|ids)|timestamps?|segments?|span|clip",
 )
-_CONCERNS = (
+_REASONING = _Concern("reasoning", "Put it on its answer's turn, as one text", r"reasoning_content|thinking")
+_CONCERNS_BY_NAME = (
     _WEIGHT,
     _TIME_RANGE,
-    _concern(
-        r"(\w+_)?labels?|kto_tag|reward|(is_)?(correct|good|bad|preferred|desirable)",
+    _REASONING,
+    _Concern(
         "a label that says whether the answer is good, or the answer itself",
         "If it is the answer, set `columns: {answer: KEY}`; if it marks bad answers, remove those rows first",
+        r"(\w+_)?labels?|kto_tag|reward|(is_)?(correct|good|bad|preferred|desirable|chosen|rejected)",
     ),
-    _concern(
-        r"sys(tem)?_?((prompt|msg|message|text|instruction|content)s?)?|meta_instruction|instructions|developer",
+    _Concern(
         "a system prompt",
         "A row can have one, which `columns: {system: KEY}` names",
+        r"sys(tem)?_?((prompt|msg|message|text|instruction|content)s?)?|meta_instruction|instructions|developer",
     ),
-    _concern(
-        r"(\w+_)?(tools|functions|tool_?calls?|function_?calls?)|tool|function|(tool|function)_(use|response|result|"
-        r"output|list|definition|schema|spec)s?",
+    _Concern(
         "a tool or a call of one",
         "A row can have `tools`, and an answer `tool_calls`",
+        r"(\w+_)?(tools|functions|tool_?calls?|function_?calls?)|tool|function"
+        r"|(tool|function)_(use|response|result|output|list|definition|schema|spec)s?",
     ),
-    _concern(r"history", "earlier turns", "Put them into the row's list of turns"),
+    _Concern("earlier turns", "Put them into the row's list of turns", r"history"),
+    _Concern("audio, which the model would not hear", "Remove such rows", r"audios?(_(path|file|url)s?)?"),
+    _Concern(
+        "the convention of the boxes",
+        "A box is [x1, y1, x2, y2], and `objects` may have a `bbox_type`",
+        r"b?box_?(type|format|mode)",
+    ),
 )
-_MEDIA = _concern(
-    "",
+_MEDIA = _Concern(
     "an image or a video that the model would not see",
     "Set `columns: {image: KEY}` or `{video: KEY}`; for several images, give a list of keys",
 )
-_PART_OF_THE_TASK = _concern(
-    "", "a part of the question or of the answer", "Name the right fields, as in `columns: {question: Q, answer: A}`"
+_PART_OF_THE_TASK = _Concern(
+    "a part of the question or of the answer",
+    "Name the right fields, as in `columns: {question: Q, answer: A}`, or `{question: [Q, OPTIONS]}` to join several",
 )
+_MAPPED = _Concern("meant by the source's `columns`, but the row has no place for it", "Remove it from `columns`")
 
 
 def refuse_preference_row(row: RowFields) -> None:
@@ -127,6 +136,10 @@ def account_for_unread_fields(
         concern = _concern_of(name_of(name), value, media, is_of_row=fields is row)
         if concern is None and task_names and fields is row and task_names.fullmatch(name):
             concern = _PART_OF_THE_TASK
+        if task_names and not media and _names_a_scan(name, value):
+            concern = _MEDIA
+        if fields is row and name in ("question", "answer") and name in row.source.columns:
+            concern = _MAPPED
         if concern:
             problems.setdefault((concern, fields.place), []).append(fields.keys[name])
         elif name not in KNOWN_NOTES:
@@ -136,6 +149,13 @@ def account_for_unread_fields(
         all_keys = dict.fromkeys(key for keys in problems.values() for key in keys)
         sentences.append(f"To train without it, set `ignore_fields: [{', '.join(all_keys)}]`")
         raise BadSample(". ".join(sentences), RowFault.UNREAD_FIELD)
+
+
+def _names_a_scan(name: str, value: Any) -> bool:
+    """Return whether a table's row that has no picture names one in a way that would be only a note in a chat."""
+    if name == "id":
+        return looks_like_media(value)
+    return name not in KNOWN_NOTES and isinstance(value, str) and value.lower().endswith(".pdf")
 
 
 @lru_cache(maxsize=4096)
@@ -152,10 +172,12 @@ def _describe_problem(keys: list[str], place: str, concern: _Concern) -> str:
 
 
 def _concern_of(name: str, value: Any, media: Sequence[MediaFile | Video], is_of_row: bool) -> _Concern | None:
-    if _shows_other_media(name, value, media):
+    if shows_other_media(name, value, media):
         return _MEDIA
     concern = _concern_by_name(name)
     if concern is _TIME_RANGE and not any(isinstance(part, Video) for part in media):
+        return None
+    if concern is _REASONING and not isinstance(value, str | list):  # It only says whether the model reasoned.
         return None
     if concern is _WEIGHT and name.startswith(("mask", "skip", "ignore")):
         return None if as_weight(value) == 0 else concern
@@ -168,16 +190,18 @@ def _concern_of(name: str, value: Any, media: Sequence[MediaFile | Video], is_of
 def _concern_by_name(name: str) -> _Concern | None:
     if name in KNOWN_NOTES:
         return None
-    return next((concern for concern in _CONCERNS if concern.names.fullmatch(name)), None)
+    return next((concern for concern in _CONCERNS_BY_NAME if re.fullmatch(concern.names or "", name)), None)
 
 
-def _shows_other_media(name: str, value: Any, media: Sequence[MediaFile | Video]) -> bool:
+def shows_other_media(name: str, value: Any, media: Sequence[MediaFile | Video]) -> bool:
     """Return whether the field may name or hold an image or a video that is not among the row's."""
     if name in _NEVER_MEDIA:
         return False
     if not media:
         is_a_name = isinstance(value, str | list | dict | bytes) or (name.endswith("id") and type(value) is int)
         return (is_a_name and bool(_MEDIA_NAME.fullmatch(name))) or _holds_media(value, _MAX_DEPTH)
+    if _NUMBERED_MEDIA_NAME.fullmatch(name) and isinstance(value, str) and not looks_like_media(value):
+        return True
     if not isinstance(value, list):
         return looks_like_media(value) and not _is_note_on_files(name, value, files_of(media))
     return any(looks_like_media(item) and not _is_note_on_files(name, item, files_of(media)) for item in value)
@@ -195,18 +219,17 @@ def _holds_media(value: Any, depth: int) -> bool:
 def _is_note_on_files(name: str, value: Any, files: Sequence[MediaFile]) -> bool:
     """Return whether a value that looks like a picture only says where one of the row's own came from."""
     if isinstance(value, dict):
-        value = value.get("bytes") or value.get("path") or value.get("url")
+        value = location_in(value)
     if isinstance(value, bytes):
         return any(value == file.content for file in files)
     if value.startswith("data:"):
         return False
     path = PurePosixPath(value.replace("\\", "/"))
-    # `back/1.jpg` is not `front/1.jpg`, but a whole path may be from another machine.
-    ending = f"/{path.name if path.is_absolute() else path}"
     for file in files:
         is_video_of_frames = path.suffix in VIDEO_SUFFIXES and f"/{path.stem}/" in f"{file.name}/"
-        if file.name.endswith(ending) or is_video_of_frames:
+        if f"/{file.name}".endswith(f"/{path}") or is_video_of_frames:
             return True
-    # A downloaded file has lost its URL, and one that is stored in the row its name.
-    may_be_an_old_name = "://" in value or any(file.content is not None for file in files)
-    return may_be_an_old_name and not _NUMBERED_NAME.fullmatch(name)
+    # A file may have come from a URL or from another machine, and one that is stored in the row has lost its name.
+    has_moved = path.is_absolute() and any(file.name.endswith(f"/{path.name}") for file in files)
+    may_be_an_old_name = "://" in value or has_moved or any(file.content is not None for file in files)
+    return may_be_an_old_name and bool(_NAME_OF_AN_ORIGIN.fullmatch(name))

@@ -8,8 +8,9 @@ from itertools import groupby
 from typing import Any
 
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.sources.rows.fields import is_empty, name_of
+from internvl_train.data.sources.rows.fields import is_empty, name_of, with_set_aside
 from internvl_train.data.sources.rows.formats import known_keys
+from internvl_train.data.sources.rows.unread_fields import KNOWN_NOTES, shows_other_media
 from internvl_train.data.sources.sample import Part, Role, Sample, Turn
 
 
@@ -20,8 +21,7 @@ def to_row(
 
     `name_image` and `name_video` return what the new row calls each image and video.
     """
-    known = known_keys()
-    row = {key: value for key, value in sample.notes.items() if not (is_empty(value) and name_of(key) in known)}
+    row = _notes_to_keep(sample)
     if sample.tools:
         row["tools"] = list(map(json.loads, sample.tools))
     if sample.is_document:
@@ -45,6 +45,25 @@ def to_row(
                 {"path": name_video(video)} | timing for video, timing in zip(videos, timings, strict=True)
             ]
     return row
+
+
+def _notes_to_keep(sample: Sample) -> dict[str, Any]:
+    """Return the sample's notes. Those that the new row could take for its pictures are set aside."""
+    known = known_keys()
+    # The new row may hold its files, or may have lost them with its last turns.
+    files = [MediaFile("", b"")] if sample.media else []
+    notes = {}
+    set_aside = {}
+    for key, value in sample.notes.items():
+        name = name_of(key)
+        if is_empty(value):
+            if name not in known:
+                notes[key] = value
+        elif shows_other_media(name, value, files) and not (files and name in KNOWN_NOTES):
+            set_aside[key] = value
+        else:
+            notes[key] = value
+    return with_set_aside(notes, set_aside)
 
 
 def _timing_fields(video: Video) -> dict[str, Any]:

@@ -21,8 +21,9 @@ from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, LOCATION_KEYS, VIDEO_KEYS, Attachments
-from internvl_train.data.sources.rows.fields import Fields, FieldTally, RowFields
+from internvl_train.data.sources.rows.fields import Fields, RowFields
 from internvl_train.data.sources.rows.formats import SYSTEM_NAMES
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.writing import to_json, to_json_string, to_row
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.webdataset_writer import add_members, tar_members_of

@@ -31,8 +31,8 @@ from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.containers.record import checksum_substitute
 from internvl_train.data.sources.files import SourceFile, list_files
 from internvl_train.data.sources.notes import file_notes, for_source, refuse_missing_columns
-from internvl_train.data.sources.rows.fields import FieldTally, StoredTally
 from internvl_train.data.sources.rows.formats import reading_key
+from internvl_train.data.sources.rows.tally import FieldTally, StoredTally
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.data.sources.skipped import (
     SkippedRow,

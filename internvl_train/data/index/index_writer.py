@@ -12,7 +12,7 @@ import numpy as np
 
 from internvl_train.data.index.measuring import ROW_LOCATION
 from internvl_train.data.index.span_tasks import SpanSummary, SpanTask, read_summary
-from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.skipped import SkippedRow
 from internvl_train.data.tables import Table
 from internvl_train.errors import RowFault

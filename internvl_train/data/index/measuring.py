@@ -25,7 +25,7 @@ from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
-from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
 from internvl_train.errors import BadSample

@@ -21,7 +21,7 @@ from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.notes import field_notes, for_source
 from internvl_train.data.sources.roots import root_of
 from internvl_train.data.sources.rows import parse_row
-from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.skipped import SkippedRow, read_cached_skipped_rows
 from internvl_train.data.tables import Table, open_table

@@ -16,8 +16,8 @@ from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.sources.containers import Span
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.roots import root_of
-from internvl_train.data.sources.rows.fields import StoredTally
 from internvl_train.data.sources.rows.formats import reading_key
+from internvl_train.data.sources.rows.tally import StoredTally
 from internvl_train.errors import RowFault
 from internvl_train.io.cache import cache_key
 

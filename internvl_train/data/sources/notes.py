@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from internvl_train.config import Source
 from internvl_train.data.sources.files import SourceFile
-from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.errors import UserError
 from internvl_train.io.urls import redacted
 from internvl_train.wording import some_of

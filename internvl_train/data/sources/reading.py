@@ -9,7 +9,7 @@ from internvl_train.config import Source
 from internvl_train.data.sources.containers import Span
 from internvl_train.data.sources.files import SourceFile, announce_copies, list_files
 from internvl_train.data.sources.notes import field_notes, file_notes, for_source, refuse_missing_columns
-from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.scanning import ParsedRow, ScannedRow, scan_rows
 from internvl_train.data.sources.skipped import (
     SkippedRow,

@@ -12,7 +12,7 @@ from internvl_train.data.sources.containers import CONVERTED, Record, Span
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.roots import root_of
 from internvl_train.data.sources.rows import Answers, parse_row
-from internvl_train.data.sources.rows.fields import FieldTally
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.sample import Sample
 from internvl_train.distributed.workers import map_in_threads
 from internvl_train.errors import FILE_FAULTS, BadSample

@@ -20,7 +20,7 @@ from internvl_train.data.sources.containers.record import MIB
 from internvl_train.data.sources.conversions.cell_formats import shown_text
 from internvl_train.data.sources.conversions.tables import ROWS_TO_SEARCH, TableSettings, find_header, table_rows
 from internvl_train.data.sources.rows.attachments import looks_like_media
-from internvl_train.data.sources.rows.fields import UNREADABLE_CELL
+from internvl_train.data.sources.rows.values import UNREADABLE_CELL
 from internvl_train.errors import DamagedFile
 from internvl_train.io.storage import open_file
 

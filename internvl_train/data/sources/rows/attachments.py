@@ -18,7 +18,8 @@ from internvl_train.data.media.files import (
     Video,
     files_of,
 )
-from internvl_train.data.sources.rows.fields import Fields, RowFields, as_number, structured
+from internvl_train.data.sources.rows.fields import Fields, RowFields
+from internvl_train.data.sources.rows.values import as_number, structured
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import is_http, is_remote, join, natural_order, redacted
 

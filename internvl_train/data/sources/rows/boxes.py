@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.images import ImageHeader, read_header
-from internvl_train.data.sources.rows.fields import Fields, RowFields, as_number, as_objects, as_text, structured
+from internvl_train.data.sources.rows.fields import Fields, RowFields
 from internvl_train.data.sources.rows.messages import Message, substitute
+from internvl_train.data.sources.rows.values import as_number, as_objects, as_text, structured
 from internvl_train.errors import BadSample
 from internvl_train.tokens import BOX_SCALE
 

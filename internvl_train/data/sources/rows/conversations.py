@@ -5,15 +5,7 @@ from typing import Any
 
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows.attachments import Attachments, looks_like_media
-from internvl_train.data.sources.rows.fields import (
-    WEIGHT_NAMES,
-    Fields,
-    RowFields,
-    as_objects,
-    as_text,
-    as_weight,
-    name_of,
-)
+from internvl_train.data.sources.rows.fields import WEIGHT_NAMES, Fields, RowFields, name_of
 from internvl_train.data.sources.rows.messages import (
     MaskedText,
     Message,
@@ -25,6 +17,7 @@ from internvl_train.data.sources.rows.messages import (
 )
 from internvl_train.data.sources.rows.placing import place_media
 from internvl_train.data.sources.rows.tools import as_json, tool_calls_text, tool_result_parts
+from internvl_train.data.sources.rows.values import as_objects, as_text, as_weight
 from internvl_train.data.sources.sample import Role
 from internvl_train.errors import BadSample
 

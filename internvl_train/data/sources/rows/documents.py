@@ -4,8 +4,9 @@ from typing import Any
 
 from internvl_train.data.media.files import MediaFile
 from internvl_train.data.sources.rows.attachments import VIDEO_KEYS, Attachments
-from internvl_train.data.sources.rows.fields import RowFields, as_objects, structured
+from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.data.sources.rows.messages import MaskedText, Message, Parts, on_separate_lines, texts_in
+from internvl_train.data.sources.rows.values import as_objects, structured
 from internvl_train.errors import BadSample
 
 

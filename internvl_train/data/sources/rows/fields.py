@@ -3,39 +3,20 @@
 A field's *name* is its key in lower case, with `_` between words: `File Name` and `fileName` are `file_name`.
 """
 
-import ast
-import json
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, ClassVar
+from typing import Any
 
 from internvl_train.config import Source
-from internvl_train.errors import BadSample
+from internvl_train.data.sources.rows.tally import FieldTally
+from internvl_train.data.sources.rows.values import EMPTY_VALUES, as_text, is_empty, structured
 
 # The fields that a source's settings put out of use move under this key, so that a row that is written again has them.
 SET_ASIDE = "ignored_fields"
-# A workbook's cell without a text is an object with this key. That makes its row bad only if its column is used.
-UNREADABLE_CELL = "unreadable cell"
 # On a turn or a part, 0 under one of these means that it is not learned.
 WEIGHT_NAMES = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask", "train", "training")
 _WORD_START = re.compile("(?<=[a-z])(?=[A-Z])")
-_EMPTY_VALUES: tuple[Any, ...] = (None, "", [], {})
-_MAX_PYTHON_LITERAL_CHARACTERS = 2**20
-# Rows whose keys are data themselves could otherwise fill the memory.
-_MAX_TALLIED_FIELDS = 1000
-
-
-# This is a `FieldTally` as JSON holds it.
-StoredTally = dict[str, list[str]]
-
-
-def is_empty(value: Any) -> bool:
-    """Tell a missing value from one that is only false, such as a label of 0."""
-    return value in _EMPTY_VALUES
 
 
 @lru_cache(maxsize=4096)
@@ -69,7 +50,7 @@ class Fields:
         self.place = place
         # This has each field's key as it is written, by its name. Empty fields are in it too.
         self.keys = _keys_by_name(tuple(stored))
-        self.values = {name: stored[key] for name, key in self.keys.items() if stored[key] not in _EMPTY_VALUES}
+        self.values = {name: stored[key] for name, key in self.keys.items() if stored[key] not in EMPTY_VALUES}
         if dict in map(type, self.values.values()):
             self.values = {name: value for name, value in self.values.items() if not _is_struct_of_nulls(name, value)}
         self.unread = self.values.copy()
@@ -98,37 +79,6 @@ class Fields:
         return {
             key: self._stored[key] for name, key in self.keys.items() if name in self.unread or name not in self.values
         }
-
-
-@dataclass
-class FieldTally:
-    """What the rows of a source have shown about its fields and its settings, for the notes that users get."""
-
-    # These fields are neither used nor known to be notes. Each is described for a message: "`mood` of a turn".
-    unknown: set[str] = field(default_factory=set)
-    # This has those of the findings below that hold for at least one row.
-    findings: set[str] = field(default_factory=set)
-    # These say what may surprise the rows' author.
-    notes: set[str] = field(default_factory=set)
-
-    NEEDED_PROMPT: ClassVar = "needed the prompt"
-
-    @staticmethod
-    def column_found(key: str) -> str:
-        return f"has the column {key}"
-
-    def add_unknown(self, description: str) -> None:
-        if len(self.unknown) < _MAX_TALLIED_FIELDS:
-            self.unknown.add(description)
-
-    def stored(self) -> StoredTally:
-        return {"unknown": sorted(self.unknown), "findings": sorted(self.findings), "notes": sorted(self.notes)}
-
-    def merge(self, stored: StoredTally) -> None:
-        for description in stored["unknown"]:
-            self.add_unknown(description)
-        self.findings.update(stored["findings"])
-        self.notes.update(stored["notes"])
 
 
 class RowFields(Fields):
@@ -234,61 +184,3 @@ def _joined_lists(values: Iterable[Any]) -> list[Any]:
     for value in values:
         joined += value if isinstance(value, list) else [value]
     return [value for value in joined if not is_empty(value)]
-
-
-def structured(value: Any) -> Any:
-    """Return the list or the object that a text spells, as JSON or as pandas prints it. Return anything else as is."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    with suppress(ValueError, RecursionError):
-        return json.loads(value)
-    if len(value) <= _MAX_PYTHON_LITERAL_CHARACTERS:
-        # This reads literals and runs nothing. The trip through JSON refuses those that JSON lacks, such as sets.
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
-    return value
-
-
-def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
-    """Return a field's value as a list of objects. Tables also store one as text, or as an object of lists."""
-    value = structured(value)
-    if isinstance(value, list):
-        if set(map(type, value)) <= {dict}:
-            return value
-        items = [item if isinstance(item, dict) else structured(item) for item in value]
-        if all(isinstance(item, dict) for item in items):
-            return items
-    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
-        lengths = {len(column) for column in value.values()}
-        if len(lengths) == 1:
-            return [{key: column[index] for key, column in value.items()} for index in range(lengths.pop())]
-    raise BadSample(f"`{name}` is {value!r:.40}, not a list of objects")
-
-
-def as_text(value: Any, description: str) -> str:
-    """Return the value as text. A finite number will do, but a boolean will not."""
-    if type(value) in (str, int) or (isinstance(value, float) and math.isfinite(value)):
-        return str(value)
-    raise not_text_error(value, description)
-
-
-def not_text_error(value: Any, description: str) -> BadSample:
-    if isinstance(value, dict) and UNREADABLE_CELL in value:
-        return BadSample(f"{description} is the cell {value[UNREADABLE_CELL]!s:.100}; make it a text in the workbook")
-    return BadSample(f"{description} is {value!r:.60}, not one text")
-
-
-def as_number(value: Any) -> float | None:
-    """Return the finite number that the value is, or that a table's cell spells. Otherwise return None."""
-    if type(value) in (int, float, str):
-        with suppress(ValueError, OverflowError):
-            if math.isfinite(number := float(value)):
-                return number
-    return None
-
-
-def as_weight(value: Any) -> float | None:
-    """Return a weight or a flag as a number, or None if it is neither."""
-    if isinstance(value, bool):
-        return float(value)
-    return {"true": 1.0, "false": 0.0}.get(str(value).lower(), as_number(value))

@@ -6,8 +6,10 @@ from typing import Any
 
 from internvl_train.data.sources.rows.attachments import looks_like_media
 from internvl_train.data.sources.rows.conversations import TurnReader, is_turn_list, take_thought
-from internvl_train.data.sources.rows.fields import FieldTally, RowFields, as_text, not_text_error, structured
+from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.data.sources.rows.messages import Message, texts_in
+from internvl_train.data.sources.rows.tally import FieldTally
+from internvl_train.data.sources.rows.values import as_text, not_text_error, structured
 from internvl_train.errors import BadSample, RowFault
 
 # Of each group, the first field that has a value is read.

@@ -37,12 +37,14 @@ from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS,
 from internvl_train.data.sources.rows.boxes import write_boxes
 from internvl_train.data.sources.rows.conversations import TurnReader
 from internvl_train.data.sources.rows.documents import finish_document, read_matched_sentences, read_parallel_lists
-from internvl_train.data.sources.rows.fields import FieldTally, RowFields, structured
+from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.data.sources.rows.messages import Message, media_in, texts_in, to_turns
 from internvl_train.data.sources.rows.placing import place_media
 from internvl_train.data.sources.rows.splits import refuse_row_of_other_split
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.tools import take_tools
 from internvl_train.data.sources.rows.unread_fields import account_for_unread_fields, refuse_preference_row
+from internvl_train.data.sources.rows.values import structured
 from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample, RowFault
 

@@ -61,13 +61,7 @@ def place_media(
     # A document whose images are in place already keeps its tags as text.
     questions = [message for message in messages if message.role == "user" or (message.is_document and images)]
 
-    tagged_kinds: set[type] = set()
-    if (videos or may_have_video) and _replace_tags(questions, Video, Video):
-        tagged_kinds.add(Video)
-    # LLaVA's video sets write `<image>` for the video.
-    kind_of_image_tag = Video if videos and not images and not _positions_of(messages, Video) else MediaFile
-    if _replace_tags(questions, MediaFile, kind_of_image_tag):
-        tagged_kinds.add(kind_of_image_tag)
+    tagged_kinds = _replace_tags_in_questions(questions, bool(images), bool(videos), may_have_video)
     kinds = [_kind_of(part) for message in messages for part in message.parts]
     if answers_may_have_tags and kinds.count(MediaFile) < len(images) and _replace_tags_in_answers(messages):
         kinds.append(MediaFile)
@@ -76,14 +70,37 @@ def place_media(
         if kind in kinds:
             _fill_placeholders(messages, kind, listed)
             if kind not in tagged_kinds:
-                for message in questions:
-                    _move_to_markers([message], kind)
+                for question in questions:
+                    _move_to_markers(question, kind)
         elif listed:
             _place_without_tags(questions, kind, listed)
     if Video in kinds or videos:
-        for message, _ in _positions_of(messages, Video):
-            if message.role != "user":
-                raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
+        _refuse_videos_outside_questions(messages)
+
+
+def _replace_tags_in_questions(
+    questions: list[Message], has_images: bool, has_videos: bool, may_have_video: bool
+) -> set[type]:
+    """Replace the tags by placeholders, and return the kinds that had any."""
+    tagged_kinds: set[type] = set()
+    if (has_videos or may_have_video) and _replace_tags(questions, Video, Video):
+        tagged_kinds.add(Video)
+    # LLaVA's video sets write `<image>` for the video.
+    image_tag_means_video = has_videos and not has_images and not any(map(_has_video, questions))
+    kind_of_image_tag = Video if image_tag_means_video else MediaFile
+    if _replace_tags(questions, MediaFile, kind_of_image_tag):
+        tagged_kinds.add(kind_of_image_tag)
+    return tagged_kinds
+
+
+def _has_video(message: Message) -> bool:
+    return Video in map(_kind_of, message.parts)
+
+
+def _refuse_videos_outside_questions(messages: list[Message]) -> None:
+    for message in messages:
+        if message.role != "user" and _has_video(message):
+            raise BadSample(f"a video is in a turn of the {message.role}; it can only be in the user's")
 
 
 def _are_plain_texts(messages: list[Message]) -> bool:
@@ -125,13 +142,6 @@ def _noun_for(kind: type) -> str:
     return MEDIA_TAGS[kind].strip("<>")
 
 
-def _positions_of(messages: list[Message], kind: type) -> list[tuple[Message, int]]:
-    """Return the message and the index in it of each part or placeholder of this kind."""
-    return [
-        (message, index) for message in messages for index, part in enumerate(message.parts) if _kind_of(part) is kind
-    ]
-
-
 def _fill_placeholders(messages: list[Message], kind: type, media: Sequence[MediaFile | Video]) -> None:
     """Replace the placeholders of this kind by `media`, in order."""
     placeholders = [
@@ -165,15 +175,14 @@ def _place_without_tags(questions: list[Message], kind: type, media: Sequence[Me
         raise BadSample(f"the markers {shown:.100} do not fit the row's {len(media)} {_noun_for(kind)}s")
 
 
-def _move_to_markers(messages: list[Message], kind: type) -> None:
-    """Move the images or videos that are parts of these messages to the markers in their text, if those fit them."""
-    markers = _markers_in(messages, kind)
-    media = [part for part in media_in(messages) if isinstance(part, kind)] if markers else []
+def _move_to_markers(message: Message, kind: type) -> None:
+    """Move the images or videos that are parts of this message to the markers in its text, if those fit them."""
+    markers = _markers_in([message], kind)
+    media = [part for part in media_in([message]) if isinstance(part, kind)] if markers else []
     if media and _markers_fit(markers, len(media)):
-        for message in messages:
-            other_parts = [part for part in message.parts if not isinstance(part, kind | AddedLineBreak)]
-            message.parts = on_separate_lines(other_parts)
-        _fill_markers(messages, kind, media)
+        other_parts = [part for part in message.parts if not isinstance(part, kind | AddedLineBreak)]
+        message.parts = on_separate_lines(other_parts)
+        _fill_markers([message], kind, media)
 
 
 def _markers_in(messages: list[Message], kind: type) -> list[re.Match[str]]:

@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
-from internvl_train.data.sources.rows.fields import RowFields, as_objects, structured
+from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.data.sources.rows.messages import Message, Parts, texts_in
+from internvl_train.data.sources.rows.values import as_objects, structured
 from internvl_train.errors import BadSample
 
 

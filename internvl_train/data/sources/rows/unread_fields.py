@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from internvl_train.data.media.files import VIDEO_SUFFIXES, MediaFile, Video, files_of
 from internvl_train.data.sources.rows.attachments import location_in, looks_like_media
-from internvl_train.data.sources.rows.fields import SET_ASIDE, RowFields, as_weight, name_of
+from internvl_train.data.sources.rows.fields import SET_ASIDE, RowFields, name_of
+from internvl_train.data.sources.rows.values import as_weight
 from internvl_train.errors import BadSample, RowFault
 
 # fmt: off

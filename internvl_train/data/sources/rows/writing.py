@@ -8,9 +8,10 @@ from itertools import groupby
 from typing import Any
 
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.sources.rows.fields import is_empty, name_of, with_set_aside
+from internvl_train.data.sources.rows.fields import name_of, with_set_aside
 from internvl_train.data.sources.rows.formats import known_keys
 from internvl_train.data.sources.rows.unread_fields import KNOWN_NOTES, shows_other_media
+from internvl_train.data.sources.rows.values import is_empty
 from internvl_train.data.sources.sample import Part, Role, Sample, Turn
 
 

@@ -79,8 +79,7 @@ def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
     """
     media = sample.media
     image_sizes = [image_size(part) for part in media if isinstance(part, MediaFile)]
-    has_video = len(image_sizes) < len(media)
-    frames, is_timed = measure_videos(sample.videos) if has_video else (0, True)
+    frames, is_timed = measure_videos([part for part in media if isinstance(part, Video)])
     if sample.is_document:
         totals = _document_totals(sample, chat)
     elif frames:

@@ -11,6 +11,7 @@ from internvl_train.data.sources.containers import (
     CONVERTED,
     DELIMITED,
     HEAD_BYTES,
+    TABLE_SUFFIXES,
     WORKBOOK,
     Record,
     Span,
@@ -40,7 +41,6 @@ from internvl_train.io.urls import is_remote, redacted
 
 # A local source up to this size is identified by all its bytes. A larger one would take too long to read at each start.
 READ_WHOLE_BYTES = 256 * 2**20
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm")
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
         # An Arrow file is mapped into memory.
         needs_copy = not has_random_access(url) or (is_remote(url) and suffix == ".arrow")
         version = folder_versions.get(url) or version_of(url, read_whole)
-        is_table = url in folder_versions or suffix in _TABLE_SUFFIXES
+        is_table = url in folder_versions or suffix in TABLE_SUFFIXES
         folder = cache / "files" / cache_key(version, needs_copy, suffix, table if is_table else None)
         return SourceFile(url, sizes[index], folder, needs_copy, table, tuple(folder_notes))
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import Span
-from internvl_train.data.sources.files import SourceFile, announce_copies, list_files
+from internvl_train.data.sources.files import FileLayout, SourceFile, announce_copies, list_files
 from internvl_train.data.sources.notes import field_notes, file_notes, for_source, refuse_missing_columns
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.scanning import ParsedRow, ScannedRow, scan_rows
@@ -41,14 +41,15 @@ def read_source(
     """
     files = list_files(name, source, cache)
     announce_copies(files, cache)
-    max_rows = sum(span.max_rows for file in files for span in file.layout().spans)
+    layouts = [file.layout() for file in files]
+    max_rows = sum(span.max_rows for layout in layouts for span in layout.spans)
     tally = FieldTally()
     bad_rows: list[SkippedRow] = []
     faults = 0
     samples = 0
     media = 0
     with progress(f"{title} {name}", 100) as report:
-        for file_name, row, share_done in _scan_files(source, files, convert, tally):
+        for file_name, row, share_done in _scan_files(source, files, layouts, convert, tally):
             if isinstance(row.result, BadSample):
                 bad_rows.append(SkippedRow(name, file_name, row.number, row.result.reason, row.result.kind))
                 faults += count_faults([row.result.kind])
@@ -74,10 +75,13 @@ def read_source(
 
 
 def _scan_files(
-    source: Source, files: list[SourceFile], convert: Callable[[str, ParsedRow], T], tally: FieldTally
+    source: Source,
+    files: list[SourceFile],
+    layouts: list[FileLayout],
+    convert: Callable[[str, ParsedRow], T],
+    tally: FieldTally,
 ) -> Iterator[tuple[str, ScannedRow[T], float]]:
     """Yield each row that is not blank, with its file's name and the share of the source that has been read."""
-    layouts = [file.layout() for file in files]
     total_bytes = sum(span.bytes for layout in layouts for span in layout.spans)
     bytes_done = 0
     for file, layout in zip(files, layouts, strict=True):

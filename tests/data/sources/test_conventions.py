@@ -6,6 +6,8 @@ import random
 import pytest
 
 from internvl_train.data.index.tokenizing import UNSUPERVISED, ChatFormat
+from internvl_train.data.media.files import MediaFile
+from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.data.sources.rows.writing import to_json, to_row
 from internvl_train.errors import BadSample
 from internvl_train.model.formats.tokenizer import chat_template, with_image_tokens
@@ -172,6 +174,11 @@ def test_markers_and_tags_stay_text_where_the_images_have_their_places():
     sample = parse(messages("<image> Is <IMG_CONTEXT> in <image1>?", "<image> is a tag.", image="a.png"))
     assert [turn.text for turn in sample.turns] == ["<image> Is <IMG_CONTEXT> in <image1>?", "<image> is a tag."]
     assert len(sample.images) == 1
+
+
+def test_a_question_typed_into_chat_gets_the_same_line_break():
+    asked = question_sample("<image>Read it.", [MediaFile("/root/a.png")])
+    assert asked.turns == parse(SIGN).turns[:1]
 
 
 def test_a_source_gives_the_question_that_a_row_lacks():

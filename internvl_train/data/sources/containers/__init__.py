@@ -13,6 +13,7 @@ __all__ = [
     "CONVERTED",
     "DELIMITED",
     "HEAD_BYTES",
+    "TABLE_SUFFIXES",
     "WORKBOOK",
     "Record",
     "Row",
@@ -28,6 +29,10 @@ _TAR_MAGIC_POSITION = slice(257, 263)
 DELIMITED = "delimited"
 WORKBOOK = "workbook"
 CONVERTED = "converted"
+_DELIMITED_SUFFIXES = (".csv", ".tsv")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+# A `.txt` file is a table unless it holds JSON.
+TABLE_SUFFIXES = (*_DELIMITED_SUFFIXES, *_WORKBOOK_SUFFIXES, ".txt")
 
 
 class Container(Protocol):
@@ -67,10 +72,10 @@ def detect_container_kind(name: str, head: bytes) -> str:
         return "tar"
     if name.endswith((".xls", ".xlsb", ".ods", ".numbers")):
         raise DamagedFile("this kind of spreadsheet is not read. Save it as xlsx or CSV")
-    if name.endswith((".xlsx", ".xlsm")):
+    if name.endswith(_WORKBOOK_SUFFIXES):
         return WORKBOOK
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
-    if name.endswith((".csv", ".tsv")) or (name.endswith(".txt") and not text.startswith((b"{", b"["))):
+    if name.endswith(_DELIMITED_SUFFIXES) or (name.endswith(".txt") and not text.startswith((b"{", b"["))):
         return DELIMITED
     if b"\0" in head or name.endswith((".parquet", ".arrow")):
         raise DamagedFile(

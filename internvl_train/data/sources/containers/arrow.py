@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from internvl_train.data.sources.containers.arrow_rows import BatchReader, plain_batch
+from internvl_train.data.sources.containers.arrow_rows import BatchReader, plain_batch, reporting_damage
 from internvl_train.data.sources.containers.record import Record, Row, Span, span_bytes
 from internvl_train.errors import DamagedFile
 
@@ -53,12 +53,8 @@ def _open_arrow(path: str) -> Iterator[tuple[pa.MemoryMappedFile, pa.Schema]]:
     with pa.memory_map(path) as file:
         if file.read(len(FILE_MAGIC)) != FILE_MAGIC:
             file.seek(0)
-        try:
+        with reporting_damage():
             yield file, pa.ipc.read_schema(pa.ipc.read_message(file))
-        except (pa.ArrowException, OSError, EOFError) as error:
-            if getattr(error, "errno", None):  # The fault is the system's, and not in the file.
-                raise
-            raise DamagedFile(f"it is cut short or damaged ({str(error).strip()}). Fetch it again") from None
 
 
 def _batches(file: pa.MemoryMappedFile, schema: pa.Schema, stop: int) -> Iterator[tuple[int, pa.RecordBatch]]:

@@ -6,8 +6,8 @@ A column of JSON text is parsed, at any depth, and a class's number becomes its 
 import json
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from internvl_train.data.sources.containers.record import (
     checksum_substitute,
     oversized_record,
 )
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, DamagedFile
 
 Decoder = Callable[[Any], Any]
 
@@ -27,6 +27,17 @@ Decoder = Callable[[Any], Any]
 _TIME_COLUMNS = b"internvl_train.time_columns"
 # Arrow gives each of these objects the keys of all the others, as nulls, which would then be taught.
 _FREE_FORM_FIELDS = ("tools", "functions", "arguments")
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    """Turn what Arrow raises for a broken file into `DamagedFile`."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, EOFError) as error:
+        if getattr(error, "errno", None):  # The fault is the system's, and not in the file.
+            raise
+        raise DamagedFile(f"it is cut short or damaged ({str(error).strip()}). Fetch it again") from None
 
 
 def plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -50,7 +61,7 @@ class BatchReader:
         self._batch = batch
         metadata = batch.schema.metadata or {}
         self._time_columns = json.loads(metadata[_TIME_COLUMNS])
-        self._decoders = _class_decoders(metadata.get(b"huggingface"))
+        self._decoders = dict(_class_decoders(metadata.get(b"huggingface")))
         for field in batch.schema:
             if pa.types.is_float32(field.type):  # Python would show 1.1 as 1.100000023841858.
                 self._decoders[field.name] = lambda number: float(f"{number:.7g}")
@@ -121,6 +132,8 @@ def _decoder_for(data_type: pa.DataType, drops_nulls: bool) -> Decoder | None:
     return None
 
 
+# Training makes a reader for each row that it fetches, and a data set may have thousands of classes.
+@lru_cache(maxsize=64)
 def _class_decoders(hub_metadata: bytes | None) -> dict[str, Decoder]:
     """Return a decoder for each `ClassLabel` column of a file that the `datasets` library wrote."""
     if not hub_metadata or b"ClassLabel" not in hub_metadata:

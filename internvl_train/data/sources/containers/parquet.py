@@ -14,7 +14,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from internvl_train.data.sources.containers.arrow_rows import BatchReader, plain_batch
+from internvl_train.data.sources.containers.arrow_rows import BatchReader, plain_batch, reporting_damage
 from internvl_train.data.sources.containers.record import (
     MIB,
     Record,
@@ -22,7 +22,6 @@ from internvl_train.data.sources.containers.record import (
     Span,
     span_bytes,
 )
-from internvl_train.errors import DamagedFile
 from internvl_train.io.atomic import atomic_file
 from internvl_train.io.storage import open_file
 
@@ -76,13 +75,8 @@ def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
 
 @contextmanager
 def _open_parquet(url: str) -> Iterator[pq.ParquetFile]:
-    with open_file(url) as file:
-        try:
-            yield pq.ParquetFile(file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
-        except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):  # The fault is the system's, and not in the file.
-                raise
-            raise DamagedFile(f"it is cut short or damaged ({str(error).strip()}). Fetch it again") from None
+    with open_file(url) as file, reporting_damage():
+        yield pq.ParquetFile(file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
 
 
 def _read_batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:

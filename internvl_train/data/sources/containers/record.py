@@ -99,3 +99,9 @@ def checksum_substitute(value: Any) -> int | str:
     Stored runs and curation's decisions files both depend on the result.
     """
     return zlib.crc32(value) if isinstance(value, bytes) else str(value)
+
+
+def member_extension(name: str) -> str:
+    """Return all that follows the key in a tar member's name, in lower case: `0.jpg` for `set/KEY.0.JPG`."""
+    base_name = name.rpartition("/")[2]
+    return base_name.partition(".")[2].lower()

@@ -20,6 +20,7 @@ from internvl_train.data.sources.containers.record import (
     Record,
     Row,
     Span,
+    member_extension,
     oversized_record,
     parse_json,
 )
@@ -149,7 +150,7 @@ def _read_record(file: BinaryIO, offset: int, members: Iterable[tarfile.TarInfo]
 
 def _to_row(contents: dict[str, bytes]) -> Row:
     """Make a row of one key's files: `KEY.json` gives its fields, and `KEY.txt` its caption."""
-    by_extension = {_extension_of(name): content for name, content in contents.items()}
+    by_extension = {member_extension(name): content for name, content in contents.items()}
     if any(len(by_extension.get(extension, b"")) > MAX_JSON_BYTES for extension in ("json", "txt")):
         raise BadSample(f"the row's text is over {MAX_JSON_BYTES // MIB} MiB")
     fields = parse_json(by_extension["json"]) if "json" in by_extension else {}
@@ -159,9 +160,3 @@ def _to_row(contents: dict[str, bytes]) -> Row:
         except UnicodeDecodeError:
             raise BadSample(f"the caption beside {next(iter(contents))} is not UTF-8") from None
     return Row(fields, contents)
-
-
-def _extension_of(name: str) -> str:
-    """Return all that follows the key, in lower case: `0.jpg` for `set/KEY.0.JPG`."""
-    base_name = name.rpartition("/")[2]
-    return base_name.partition(".")[2].lower()

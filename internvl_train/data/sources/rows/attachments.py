@@ -18,8 +18,9 @@ from internvl_train.data.media.files import (
     Video,
     files_of,
 )
+from internvl_train.data.sources.containers.record import member_extension
 from internvl_train.data.sources.rows.fields import Fields, RowFields
-from internvl_train.data.sources.rows.values import as_number, structured
+from internvl_train.data.sources.rows.values import as_list, as_number, structured
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.urls import is_http, is_remote, join, natural_order, redacted
 
@@ -133,7 +134,7 @@ class Attachments:
             return
         used_names = {file.name for file in files_of(media)}
         for name in self._members:
-            extension = name.rpartition("/")[2].partition(".")[2].lower()
+            extension = member_extension(name)
             if name not in used_names and extension not in ("json", "txt"):
                 self._row.tally.add_unknown(f"the `.{extension}` file")
 
@@ -201,7 +202,7 @@ def _files_in(value: Any) -> list[Any]:
         paths = _BETWEEN_PATHS.split(value)
         if all(_has_suffix(path, MEDIA_SUFFIXES) for path in paths):
             return paths
-    return value if isinstance(value, list) else [value]
+    return as_list(value)
 
 
 def _decode_base64(text: str) -> bytes:

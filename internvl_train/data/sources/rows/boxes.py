@@ -12,7 +12,7 @@ from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.images import ImageHeader, read_header
 from internvl_train.data.sources.rows.fields import Fields, RowFields
 from internvl_train.data.sources.rows.messages import Message, substitute
-from internvl_train.data.sources.rows.values import as_number, as_objects, as_text, structured
+from internvl_train.data.sources.rows.values import as_list, as_number, as_objects, as_text, structured
 from internvl_train.errors import BadSample
 from internvl_train.tokens import BOX_SCALE
 
@@ -99,7 +99,7 @@ def write_boxes(messages: list[Message], text: str, row: RowFields, media: Seque
         return
     objects = _take_objects(row)
     if _REF_TAG in text:
-        refs = [f"<ref>{as_text(ref, 'a `ref`')}</ref>" for ref in _as_list(objects.take("ref"))]
+        refs = [f"<ref>{as_text(ref, 'a `ref`')}</ref>" for ref in _take_list(objects, "ref")]
         _fill_tags(messages, _REF_TAG, refs, tags=text.count(_REF_TAG))
     if has_box_tags:
         _fill_tags(messages, _BOX_TAG, list(_box_texts(objects, _Pictures(images))), tags=text.count(_BOX_TAG))
@@ -119,10 +119,9 @@ def _take_objects(row: RowFields) -> Fields:
     return row.nested(objects, "`objects`")
 
 
-def _as_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]
+def _take_list(objects: Fields, name: str) -> list[Any]:
+    value = objects.take(name)
+    return [] if value is None else as_list(value)
 
 
 def _fill_tags(messages: list[Message], tag: str, texts: list[str], tags: int) -> None:
@@ -135,8 +134,8 @@ def _fill_tags(messages: list[Message], tag: str, texts: list[str], tags: int) -
 
 def _box_texts(objects: Fields, pictures: _Pictures) -> Iterator[str]:
     """Yield the text for each item of `bbox`, which is a box or a list of boxes."""
-    items = [_boxes_in(item) for item in _as_list(objects.take("bbox"))]
-    units = _as_list(objects.take("bbox_type")) or [None]
+    items = [_boxes_in(item) for item in _take_list(objects, "bbox")]
+    units = _take_list(objects, "bbox_type") or [None]
     image_numbers = objects.take("image_id") or 0
     if not isinstance(image_numbers, list):
         image_numbers = [image_numbers] * len(items)
@@ -166,7 +165,7 @@ def _boxes_in(item: Any) -> list[_Box]:
 
 
 def _as_box(value: Any) -> _Box:
-    numbers = [number for number in map(as_number, _as_list(value)) if number is not None]
+    numbers = [number for number in map(as_number, as_list(value)) if number is not None]
     if len(numbers) not in (2, 4) or len(numbers) != len(value):
         raise BadSample(f"a box is {value!r:.60}, not [x1, y1, x2, y2]")
     return _Box(*numbers) if len(numbers) == 4 else _Point(*numbers, *numbers)

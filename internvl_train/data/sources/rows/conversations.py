@@ -13,11 +13,11 @@ from internvl_train.data.sources.rows.messages import (
     Placeholder,
     on_separate_lines,
     substitute,
-    texts_in,
+    text_of,
 )
 from internvl_train.data.sources.rows.placing import place_media
 from internvl_train.data.sources.rows.tools import as_json, tool_calls_text, tool_result_parts
-from internvl_train.data.sources.rows.values import as_objects, as_text, as_weight
+from internvl_train.data.sources.rows.values import as_list, as_objects, as_text, as_weight
 from internvl_train.data.sources.sample import Role
 from internvl_train.errors import BadSample
 
@@ -108,7 +108,7 @@ class TurnReader:
         if message.role == "assistant":
             # OpenAI's harmony format has the reasoning as a message of its own.
             if turn.take("channel") == "analysis":
-                message.thought = in_think_tags("".join(texts_in([message])))
+                message.thought = in_think_tags(text_of(message))
                 message.parts = [part for part in message.parts if not isinstance(part, str)]
             take_thought(turn, message)
         if media := self.attachments.listed(turn) or self.attachments.implied(turn):
@@ -131,8 +131,8 @@ class TurnReader:
         """Read a text or a list of parts. With `may_be_data`, any other JSON value is its own text."""
         if type(content) is str:
             return [content]
-        items = content if isinstance(content, list) else [content]
-        if may_be_data and not isinstance(content, str) and not all(map(_is_part, items or [None])):
+        items = as_list(content)
+        if may_be_data and not all(map(_is_part, items or [None])):
             return [as_json(content)]
         return on_separate_lines([self._read_part(item, message, number) for item in items])
 
@@ -213,7 +213,7 @@ def take_thought(fields: Fields, answer: Message, names: tuple[str, ...] = THOUG
     if name is None or not isinstance(fields.values[name], str):
         return
     thought = fields.take(name)
-    text = answer.thought + "".join(texts_in([answer]))
+    text = answer.thought + text_of(answer)
     if "</think>" not in text:
         answer.thought = in_think_tags(thought)
     elif thought.strip() not in text:

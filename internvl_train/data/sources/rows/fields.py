@@ -10,7 +10,7 @@ from typing import Any
 
 from internvl_train.config import Source
 from internvl_train.data.sources.rows.tally import FieldTally
-from internvl_train.data.sources.rows.values import EMPTY_VALUES, as_text, is_empty, structured
+from internvl_train.data.sources.rows.values import EMPTY_VALUES, as_list, as_text, is_empty, structured
 
 # The fields that a source's settings put out of use move under this key, so that a row that is written again has them.
 SET_ASIDE = "ignored_fields"
@@ -180,7 +180,4 @@ def _joined_question(values: Mapping[str, Any]) -> str:
 
 def _joined_lists(values: Iterable[Any]) -> list[Any]:
     """Return the images or videos of several columns as one list."""
-    joined = []
-    for value in values:
-        joined += value if isinstance(value, list) else [value]
-    return [value for value in joined if not is_empty(value)]
+    return [item for value in values for item in as_list(value) if not is_empty(item)]

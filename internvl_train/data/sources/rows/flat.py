@@ -7,9 +7,9 @@ from typing import Any
 from internvl_train.data.sources.rows.attachments import looks_like_media
 from internvl_train.data.sources.rows.conversations import TurnReader, is_turn_list, take_thought
 from internvl_train.data.sources.rows.fields import RowFields
-from internvl_train.data.sources.rows.messages import Message, texts_in
+from internvl_train.data.sources.rows.messages import Message, text_of, texts_in
 from internvl_train.data.sources.rows.tally import FieldTally
-from internvl_train.data.sources.rows.values import as_text, not_text_error, structured
+from internvl_train.data.sources.rows.values import as_list, as_text, not_text_error, structured
 from internvl_train.errors import BadSample, RowFault
 
 # Of each group, the first field that has a value is read.
@@ -94,7 +94,7 @@ def with_separate_answer(messages: list[Message], row: RowFields, reader: TurnRe
     if not messages or not row.first_name(names):
         return messages
     last = messages[-1]
-    is_open = last.role == "user" or (last.supervised and not "".join(texts_in([last])).strip())
+    is_open = last.role == "user" or (last.supervised and not text_of(last).strip())
     return messages + _take_answer(row, reader, names) if is_open else messages
 
 
@@ -103,10 +103,10 @@ def listed_answers(answers: Any) -> list[str]:
     items = structured(answers)
     if isinstance(items, dict) and "text" in items:  # SQuAD's has the texts beside their positions.
         items = items["text"]
-    if not isinstance(items, list):
-        items = [items]
     # VQAv2 lists each annotator's answer as a mapping.
-    return [as_text(item.get("answer") if isinstance(item, dict) else item, "one of `answers`") for item in items]
+    return [
+        as_text(item.get("answer") if isinstance(item, dict) else item, "one of `answers`") for item in as_list(items)
+    ]
 
 
 def _take_answer(row: RowFields, reader: TurnReader, names: tuple[str, ...]) -> list[Message]:
@@ -119,7 +119,7 @@ def _take_answer(row: RowFields, reader: TurnReader, names: tuple[str, ...]) -> 
     else:
         answer = row.take(name)
     if is_turn_list(answer):
-        return reader.read_turns(answer if isinstance(answer, list) else [answer], name)
+        return reader.read_turns(as_list(answer), name)
     if isinstance(answer, list) and len(answer) == 1:
         (answer,) = answer
     if isinstance(answer, bool) and name != "label":
@@ -130,10 +130,10 @@ def _take_answer(row: RowFields, reader: TurnReader, names: tuple[str, ...]) -> 
     return [message]
 
 
-def has_question(row: RowFields) -> bool:
+def lacks_question(row: RowFields) -> bool:
     answer = row.values.get(row.first_name(_answer_names(row)) or "")
     is_whole_chat = isinstance(answer, list) and len(answer) > 1 and is_turn_list(answer)
-    return is_whole_chat or _question_name(row) is not None
+    return not is_whole_chat and _question_name(row) is None
 
 
 def _question_name(row: RowFields) -> str | None:
@@ -154,7 +154,7 @@ def _take_question(row: RowFields, reader: TurnReader, default: str | None) -> l
     if question is None:
         raise BadSample("the row has an answer but no question", RowFault.NO_QUESTION)
     if name and is_turn_list(question):
-        return reader.read_turns(question if isinstance(question, list) else [question], name)
+        return reader.read_turns(as_list(question), name)
     question = as_text(question, "the question")
     if "input" in row.unread and not _is_a_path(row.unread["input"]):  # Alpaca splits a question in two.
         question += "\n" + as_text(row.take("input"), "`input`")
@@ -166,9 +166,10 @@ def _take_question(row: RowFields, reader: TurnReader, default: str | None) -> l
 
 def _is_spelled_out(name: str, value: Any, question: str) -> bool:
     """Return whether a text is in the question already. An option must be there with its letter, as in `B. cat`."""
-    items = value if isinstance(value, list) else [value]
     letter = r"\b[A-Za-z][.):]\s*" if _OPTION.fullmatch(name) else ""
-    return all(isinstance(item, str) and re.search(letter + re.escape(item.strip()), question) for item in items)
+    return all(
+        isinstance(item, str) and re.search(letter + re.escape(item.strip()), question) for item in as_list(value)
+    )
 
 
 def _use_prompt(row: RowFields) -> str | None:

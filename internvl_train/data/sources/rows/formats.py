@@ -38,7 +38,7 @@ from internvl_train.data.sources.rows.boxes import write_boxes
 from internvl_train.data.sources.rows.conversations import TurnReader
 from internvl_train.data.sources.rows.documents import finish_document, read_matched_sentences, read_parallel_lists
 from internvl_train.data.sources.rows.fields import RowFields
-from internvl_train.data.sources.rows.messages import Message, media_in, texts_in, to_turns
+from internvl_train.data.sources.rows.messages import Message, media_in, text_of, to_turns
 from internvl_train.data.sources.rows.placing import place_media
 from internvl_train.data.sources.rows.splits import refuse_row_of_other_split
 from internvl_train.data.sources.rows.tally import FieldTally
@@ -78,8 +78,9 @@ class RowFormat:
     read: Callable[[RowFields, TurnReader], list[Message]]
     # An unread field with such a name would have been a part of the question or of the answer, and stops the source.
     task_names: re.Pattern[str] | None = None
-    # The answer is about a picture, so a row without one is bad, and a tag in the answer is only text.
-    needs_media: bool = False
+    # This says whether the answer can only be about a picture. The row is then bad without one, and a tag in the
+    # answer is only text.
+    needs_media: Callable[[RowFields], bool] = lambda row: False
 
 
 def _chat_format(name: str, key: str) -> RowFormat:
@@ -101,7 +102,7 @@ CAPTION = RowFormat(
     matches=lambda row: bool(row.first_name(flat.CAPTION_NAMES)),
     read=flat.read_caption,
     task_names=flat.BESIDE_A_CAPTION,
-    needs_media=True,
+    needs_media=lambda row: True,
 )
 
 # The first format that matches a row reads it. docs/rows.md has an example of each.
@@ -129,32 +130,18 @@ ROW_FORMATS: tuple[RowFormat, ...] = (
     RowFormat(
         name="question and answer",
         keys=flat.FLAT_NAMES,
-        matches=lambda row: flat.has_answer(row) and flat.has_question(row),
-        read=flat.read_question_and_answer,
-        task_names=flat.BESIDE_AN_ANSWER,
-    ),
-    RowFormat(
-        name="image and answer",
-        keys=flat.ANSWER_NAMES,
         matches=flat.has_answer,
         read=flat.read_question_and_answer,
         task_names=flat.BESIDE_AN_ANSWER,
-        needs_media=True,
+        needs_media=flat.lacks_question,
     ),
     RowFormat(
-        name="question and label",
-        keys=("label",),
-        matches=lambda row: flat.has_only_a_label(row) and flat.has_question(row),
-        read=flat.read_label,
-        task_names=flat.BESIDE_A_LABEL,
-    ),
-    RowFormat(
-        name="image and label",
+        name="label",
         keys=("label",),
         matches=flat.has_only_a_label,
         read=flat.read_label,
         task_names=flat.BESIDE_A_LABEL,
-        needs_media=True,
+        needs_media=flat.lacks_question,
     ),
     # This comes last, because a row of any other format may carry a `caption` or a `text` as a note.
     CAPTION,
@@ -200,9 +187,10 @@ def parse_row(
     messages = _with_system_message(messages, row)
     tools = take_tools(row, messages)
     listed, all_media = _take_media(row, messages, attachments)
-    text = "".join(texts_in(messages))
+    text = text_of(*messages)
     _refuse_if_too_long(text, all_media)
-    lacks_media = row_format.needs_media and not all_media
+    needs_media = row_format.needs_media(row)
+    lacks_media = needs_media and not all_media
     if lacks_media and isinstance(row.values.get("url"), str):
         raise not_downloaded_error(row.values["url"])
     write_boxes(messages, text, row, all_media)
@@ -214,7 +202,7 @@ def parse_row(
         raise _no_image_error(stored)
     if not all_media and row_format.task_names and row.has_column(IMAGE_KEYS):
         row.tally.notes.add("some rows have a question and an answer but a blank image, and train as text")
-    place_media(messages, listed, row.has_column(VIDEO_KEYS), answers_may_have_tags=not row_format.needs_media)
+    place_media(messages, listed, row.has_column(VIDEO_KEYS), answers_may_have_tags=not needs_media)
     is_document = any(message.is_document for message in messages)
     if is_document:
         finish_document(messages)
@@ -259,7 +247,7 @@ def _with_system_message(messages: list[Message], row: RowFields) -> list[Messag
             raise BadSample(f"`{name}` is {row.values[name]!r:.40}, not text")
         messages = [Message("system", [row.values[name]]), *messages]
     for name in SYSTEM_NAMES:
-        if row.values.get(name) == "".join(texts_in(messages[:1])):
+        if row.values.get(name) == text_of(messages[0]):
             row.take(name)
     return messages
 

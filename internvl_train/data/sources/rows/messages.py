@@ -53,6 +53,11 @@ def texts_in(messages: Iterable[Message]) -> list[str]:
     return [part for message in messages for part in message.parts if isinstance(part, str)]
 
 
+def text_of(*messages: Message) -> str:
+    """Return the messages' texts end to end, without their images and videos."""
+    return "".join(texts_in(messages))
+
+
 def substitute(message: Message, pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], Any]) -> None:
     """Replace each match in the message's texts by a part: a text, an image, a video or a placeholder."""
     parts: Parts = []
@@ -112,7 +117,7 @@ def _join(messages: list[Message], keeps_empty_answers: bool) -> Turn:
             return Turn(first.role, (text,), first.supervised)
     # An empty answer is not supervised, as it would teach the model to say nothing.
     supervised = any(message.supervised and any(map(_is_worth_learning, message.parts)) for message in messages)
-    if keeps_empty_answers and not "".join(texts_in(messages)).strip():
+    if keeps_empty_answers and not text_of(*messages).strip():
         supervised = supervised or messages[-1].supervised
     parts: list[Any] = []
     for message in messages:

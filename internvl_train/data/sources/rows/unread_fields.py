@@ -109,8 +109,8 @@ _MAPPED = _Concern("meant by the source's `columns`, but the row has no place fo
 
 def refuse_preference_row(row: RowFields) -> None:
     """Refuse a row with a good and a bad answer. Training on its chat alone would lose what it is about."""
-    if _preference_names(tuple(row.values)):
-        keys = " and ".join(f"`{row.keys[name]}`" for name in _preference_names(tuple(row.values)))
+    if names := _preference_names(tuple(row.values)):
+        keys = " and ".join(f"`{row.keys[name]}`" for name in names)
         raise BadSample(
             f"it has {keys}, so it is for the preference stage (DPO, MPO), which this version lacks. To learn the good "
             "answer alone, set `columns: {answer: chosen}` if that holds it, and put the rest in `ignore_fields`",

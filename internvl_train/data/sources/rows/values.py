@@ -32,6 +32,11 @@ def structured(value: Any) -> Any:
     return value
 
 
+def as_list(value: Any) -> list[Any]:
+    """Return a list as it is, and any other value as a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
 def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
     """Return a field's value as a list of objects. Tables also store one as text, or as an object of lists."""
     value = structured(value)

@@ -74,7 +74,7 @@ def repeated(index: SourceIndex, times: int) -> SourceIndex:
             samples.write(copy.tobytes())
             totals.write(index.totals.tobytes())
     (folder / "images.bin").write_bytes(index.images.tobytes() * times)
-    return SourceIndex(folder, index.name, index.source)
+    return SourceIndex(folder, index.name, index.source, index.files)
 
 
 def family(process: int) -> list[int]:
@@ -113,12 +113,12 @@ def measure(indexes: list[SourceIndex], config: Config, chat: ChatFormat, folder
     seconds, plan = time.perf_counter() - started, Plan(folder)
 
     from internvl_train.data.loader.reader import PackReader
-    from internvl_train.data.loader.workers import load_packs
+    from internvl_train.data.loader.workers import PackWorkers
 
     multiprocessing.set_start_method("fork", force=True)  # As in training. This process inherited "spawn".
     reader = PackReader(plan, {index.name: index for index in indexes}, config, chat, TILE)
     others, worker = family(os.getpid()), 0.0
-    packs = load_packs(reader, range(plan.steps // 2, plan.steps + 1), 0, 1, pin_memory=False)
+    packs = PackWorkers(reader, range(plan.steps // 2, plan.steps + 1), 0, 1, pin_memory=False)
     for (pack,) in islice(packs, PACKS_TO_LOAD):
         assert not pack.skipped, pack.skipped
         (process,) = set(family(os.getpid())) - set(others)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from enum import StrEnum, auto
 from typing import NoReturn
 
+from internvl_train.safe_text import escaped, escaped_line, without_secrets
 from internvl_train.wording import shortened
 
 # These signals ask a run to save and stop. Windows lacks the last two.
@@ -17,11 +18,20 @@ STOP_SIGNALS = [signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR1"
 INTERRUPTED_STATUS = 130
 
 _MAX_REASON_LENGTH = 600
+_MAX_MESSAGE_LENGTH = 8000
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class UserError(Exception):
     """A mistake that the user can fix. The message names the file, row or key, and the fix."""
+
+    def __init__(self, message: str) -> None:
+        # It may quote a user's file or a library's error.
+        super().__init__(shortened(escaped(without_secrets(message)), _MAX_MESSAGE_LENGTH))
+
+
+class MissingFile(UserError):
+    """A file that the settings name is not there."""
 
 
 class RowFault(StrEnum):
@@ -47,7 +57,7 @@ class RowFault(StrEnum):
     CAPTION_WITHOUT_IMAGE = auto()
     UNPAIRED_TAR_MEMBER = auto()
     TOO_LARGE_FOR_A_PACK = auto()
-    # The row or its media has changed since it was indexed.
+    # The row's image or video has changed since it was indexed.
     CHANGED = auto()
     OTHER = auto()
 
@@ -62,8 +72,8 @@ class BadSample(Exception):
     """One row cannot be used. The message is the reason that goes into `skipped.jsonl`."""
 
     def __init__(self, reason: str, kind: RowFault = RowFault.OTHER) -> None:
-        super().__init__(reason, kind)
-        self.reason = shortened(reason, _MAX_REASON_LENGTH)
+        self.reason = shortened(escaped_line(without_secrets(reason)), _MAX_REASON_LENGTH)
+        super().__init__(self.reason, kind)
         self.kind = kind
 
     def __str__(self) -> str:
@@ -87,7 +97,8 @@ def user_message(error: BaseException) -> str | None:
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.filename is not None:
-        return f"{error.filename}: {error.strerror}. Check the path, its permissions and the free space."
+        name = shortened(escaped_line(str(error.filename)), _MAX_REASON_LENGTH)
+        return f"{name}: {error.strerror}. Check the path, its permissions and the free space."
     if isinstance(error, OSError) and error.errno in _OUT_OF_SPACE:
         return f"{error.strerror}. Make room where the output and the cache go, and run the same command again."
     return None

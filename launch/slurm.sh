@@ -11,6 +11,8 @@ set -uo pipefail
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"
 export OMP_NUM_THREADS="${OMP_NUM_THREADS:-1}"
+# From Slurm 22.05 on, srun may not inherit --cpus-per-task, and a rank and its workers would share one CPU.
+[[ -z ${SLURM_CPUS_PER_TASK:-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
 out_of_time=
 trap 'out_of_time=1; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1

@@ -27,7 +27,7 @@ with importing_libraries():
     from internvl_train.data.index import entry_table
     from internvl_train.data.loader.reader import PackReader
     from internvl_train.data.plan.plan import PackSize
-    from internvl_train.io.atomic import build_once
+    from internvl_train.io.seals import build_once
     from internvl_train.model.packed import RecomputedBlocks
     from internvl_train.train import job as train_stages
     from internvl_train.train import stage as train_stage

@@ -18,20 +18,8 @@ def main() -> None:
     allow_many_open_files()
     # A name that the terminal cannot show must not end a run.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    succeeded = False
-
-    def skip_shutdown_on_a_finished_rank() -> None:
-        # While Python shuts down, a process group's thread that frees a tensor aborts the process, and a launcher
-        # would report a finished job as failed.
-        if succeeded and "WORLD_SIZE" in os.environ:
-            exit_immediately(0)
-
-    atexit.register(skip_shutdown_on_a_finished_rank)  # It is registered first, so that it runs last.
     try:
         app(prog_name="internvl-train")
-    except SystemExit as exit_request:
-        succeeded = not exit_request.code
-        raise
     except Stopped as stopped:
         exit_immediately(stopped.status)
     except (UserError, OSError) as error:

@@ -16,21 +16,27 @@ from typer import Argument, Option
 from internvl_train import __version__, api
 from internvl_train.cli import inference
 from internvl_train.cli.options import AsJson, CacheDir, ConfigFile, Overrides, StageName, WorldSize
-from internvl_train.cli.summaries import print_curation
+from internvl_train.cli.summaries import print_cache, print_curation
 from internvl_train.config import load_stages, read_meta
 from internvl_train.config.shipped import config_summary, shipped_configs
 from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import INTERRUPTED_STATUS, UserError, exit_immediately
+from internvl_train.io.cache import cache_folder
+from internvl_train.io.cache_usage import measure_cache, prune_cache
+from internvl_train.io.progress import print_line
 from internvl_train.process_setup import importing_libraries
 from internvl_train.report.plan_result import PlanResult, StepListing
+
+_DAYS_UNUSED = 30
+_REPORT_TITLE_END = b": data report</title>"
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        print(f"internvl-train {__version__}")
+        print_line(f"internvl-train {__version__}")
         raise typer.Exit
 
 
@@ -58,7 +64,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     try:
         api.train(config, overrides, owns_process=True)
     except KeyboardInterrupt:
-        print("\nStopped. The same command goes on from the index and the newest checkpoint.", file=sys.stderr)
+        print_line("\nStopped. The same command goes on from the index and the newest checkpoint.", sys.stderr)
         exit_immediately(INTERRUPTED_STATUS)  # Python would wait for a checkpoint that is being written.
 
 
@@ -87,7 +93,7 @@ def plan(
     from internvl_train.report.plan_tables import print_plan, print_step
 
     if as_json:
-        print(json.dumps(asdict(result), indent=2))
+        print(json.dumps(asdict(result), indent=2))  # noqa: T201
     elif isinstance(result, PlanResult):
         print_plan(result)
     else:
@@ -107,11 +113,13 @@ def report(
     path = output or stages[0].run_dir / "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output: {path} would be replaced by a web page. Give a name that ends in .html.")
+    if path.exists() and _REPORT_TITLE_END not in path.read_bytes():
+        raise UserError(f"--output: {path} is not a report, and would be replaced. Name a new file.")
     with importing_libraries():
         from internvl_train.report.page import write_report
 
     write_report(stages, world_size, path)
-    print(f"Wrote {path}")
+    print_line(f"Wrote {path}")
 
 
 @app.command()
@@ -137,7 +145,7 @@ def curate(
     try:
         result = api.curate(config, overrides)
     except KeyboardInterrupt:
-        print("\nStopped. The same command goes on from here.", file=sys.stderr)
+        print_line("\nStopped. The same command goes on from here.", sys.stderr)
         exit_immediately(INTERRUPTED_STATUS)
     if launched_rank() == 0:
         print_curation(result)
@@ -155,9 +163,24 @@ def export(
 ) -> None:
     """Convert a model to either layout, merge a LoRA adapter, or extract the ViT or the projector."""
     result = api.export(model, output, layout=layout, part=part, precision=precision, base=base, code_from=code_from)
-    print(f"Wrote {result.folder}")
+    print_line(f"Wrote {result.folder}")
     if result.lacks_remote_code:
-        print("Its source had no code for the whole of it. For trust_remote_code, export with --code-from.")
+        print_line("Its source had no code for the whole of it. For trust_remote_code, export with --code-from.")
+
+
+@app.command()
+def cache(
+    cache_dir: CacheDir = None,
+    prune: Annotated[bool, Option("--prune", help="Remove what has not been used for --days.")] = False,
+    days: Annotated[float | None, Option(min=0, help="Default: 30. With 0, everything goes.")] = None,
+    replies: Annotated[bool, Option("--replies", help="Also prune models' replies, which were paid for.")] = False,
+) -> None:
+    """Show the cache's size, and prune it."""
+    if not prune and (days is not None or replies):
+        raise UserError("--days and --replies say what to prune. Add --prune.")
+    folder = cache_folder(cache_dir)
+    removed = prune_cache(folder, _DAYS_UNUSED if days is None else days, replies) if prune else None
+    print_cache(folder, measure_cache(folder), removed)
 
 
 @app.command()
@@ -167,9 +190,9 @@ def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
     if name is None:
         width = max(len(shipped_name) for shipped_name in shipped)
         for shipped_name, path in shipped.items():
-            print(f"{shipped_name:<{width}}  {config_summary(path)}")
+            print_line(f"{shipped_name:<{width}}  {config_summary(path)}")
     elif name.lower() in shipped:
-        print(shipped[name.lower()].read_text(encoding="utf-8"), end="")
+        print(shipped[name.lower()].read_text(encoding="utf-8"), end="")  # noqa: T201
     else:
         raise UserError(f"{name}: is not a shipped config. They are {', '.join(shipped)}.")
 

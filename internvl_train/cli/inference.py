@@ -19,6 +19,7 @@ from internvl_train.config import ModelConfig
 from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import BadSample, UserError
 from internvl_train.infer.metrics import METRICS
+from internvl_train.io.progress import print_line
 from internvl_train.process_setup import importing_libraries
 
 # Typer takes an option's choices from an enum.
@@ -60,8 +61,8 @@ def evaluate(
     if not is_main:
         return
     for skipped_row in result.skipped:
-        print(skipped_row, file=sys.stderr)
-    print(f"The predictions are in {predictions_path}", file=sys.stderr)
+        print_line(str(skipped_row), sys.stderr)
+    print_line(f"The predictions are in {predictions_path}", sys.stderr)
     if as_json:
         print_scores_as_json(result)
     else:
@@ -99,18 +100,18 @@ def chat(
     questions = _read_questions() if prompt is None else [prompt]
     for question in questions:
         try:
-            print(conversation.ask(question), flush=True)
+            print_line(conversation.ask(question))
         except BadSample as error:
             if not conversation.turns:  # The fault may be in the media, which no later question would mend.
                 raise UserError(f"{error}. Check the question, --image and --video.") from None
-            print(f"Not asked: {error}.", file=sys.stderr)
+            print_line(f"Not asked: {error}.", sys.stderr)
 
 
 def _read_questions() -> Iterator[str]:
     """Yield each line of standard input that is not blank. Only a terminal gets a prompt."""
     input_prompt = ""
     if sys.stdin.isatty():
-        print("Ask, one question to a line. Ctrl-D ends the conversation.", file=sys.stderr)
+        print_line("Ask, one question to a line. Ctrl-D ends the conversation.", sys.stderr)
         input_prompt = "> "
     with suppress(EOFError):
         while True:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from internvl_train.errors import UserError
+from internvl_train.io.cache_usage import Usage
+from internvl_train.io.progress import print_line
 from internvl_train.wording import counted
 
 if TYPE_CHECKING:
@@ -21,10 +24,10 @@ def print_scores(result: EvaluationResult) -> None:
     """Print the overall scores, and each source's if there are several."""
     samples = counted(len(result.predictions), "sample")
     skipped = counted(len(result.skipped), "row")
-    print(f"{_format_scores(result.scores()).capitalize()} on {samples} ({skipped} skipped)")
+    print_line(f"{_format_scores(result.scores()).capitalize()} on {samples} ({skipped} skipped)")
     if len(result.sources) > 1:
         for name in result.sources:
-            print(f"  {name}: {_format_scores(result.scores(name))}")
+            print_line(f"  {name}: {_format_scores(result.scores(name))}")
 
 
 def print_scores_as_json(result: EvaluationResult) -> None:
@@ -34,7 +37,7 @@ def print_scores_as_json(result: EvaluationResult) -> None:
         "skipped": len(result.skipped),
         "sources": {name: result.scores(name) for name in result.sources},
     }
-    print(json.dumps(summary, indent=2))
+    print(json.dumps(summary, indent=2))  # noqa: T201
 
 
 def _format_scores(scores: dict[str, float]) -> str:
@@ -47,26 +50,38 @@ def print_curation(result: CurationResult) -> None:
     for name, source in result.sources.items():
         if source.kept < source.rows / 2:
             ending = "" if source.kept else ", and is not in meta.json"
-            print(f"Source `{name}` keeps {source.kept:,} of {counted(source.rows, 'row')}{ending}.")
+            print_line(f"Source `{name}` keeps {source.kept:,} of {counted(source.rows, 'row')}{ending}.")
     if result.unmatched_decisions:
-        print(f"Decisions about rows that have changed or gone, and so not applied: {result.unmatched_decisions:,}")
+        print_line(
+            f"Decisions about rows that have changed or gone, and so not applied: {result.unmatched_decisions:,}"
+        )
     total = result.total
-    print(f"Kept {total.kept:,} of {counted(total.rows, 'row')}. {result.rejected} lists the dropped ones.")
+    print_line(f"Kept {total.kept:,} of {counted(total.rows, 'row')}. {result.rejected} lists the dropped ones.")
     if total.undecided:
-        print(f"Held back until someone decides: {total.undecided:,}, listed in {result.undecided.name}.")
-    print(f"Review them in {result.review_page}", flush=True)
+        print_line(f"Held back until someone decides: {total.undecided:,}, listed in {result.undecided.name}.")
+    print_line(f"Review them in {result.review_page}")
     if not result.meta:
         raise UserError(
             f"Nothing is left, so there is no meta.json. See the reasons in {result.review_page.name}, "
             "and loosen the steps."
         )
-    print(f"Train with data.sources={result.meta}", flush=True)
+    print_line(f"Train with data.sources={result.meta}")
 
 
 def _print_step_counts(result: CurationResult) -> None:
     name_width = max(len(counts.step) for counts in result.steps)
     headings = "".join(f"{column:>{_COLUMN_WIDTH}}" for column in _STEP_COLUMNS)
-    print(f"{'step':<{name_width}}{headings}")
+    print_line(f"{'step':<{name_width}}{headings}")
     for counts in result.steps:
         numbers = "".join(f"{getattr(counts, column):>{_COLUMN_WIDTH},}" for column in _STEP_COLUMNS)
-        print(f"{counts.step:<{name_width}}{numbers}")
+        print_line(f"{counts.step:<{name_width}}{numbers}")
+
+
+def print_cache(folder: Path, usage_by_kind: dict[str, Usage], removed: Usage | None) -> None:
+    """Print what was pruned, if anything was to be, and what the cache holds."""
+    if removed is not None:
+        print_line(f"Removed {counted(removed.entries, 'item')}, {removed.bytes / 1e6:,.1f} MB.")
+    print_line(f"{folder}: {sum(usage.bytes for usage in usage_by_kind.values()) / 1e6:,.1f} MB")
+    width = max(map(len, usage_by_kind))
+    for kind, usage in usage_by_kind.items():
+        print_line(f"  {kind:<{width}} {usage.entries:>9,} {usage.bytes / 1e6:>12,.1f} MB")

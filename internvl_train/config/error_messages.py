@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from internvl_train.config.sections import Config
 from internvl_train.config.settings import Key
 from internvl_train.errors import UserError
+from internvl_train.safe_text import escaped_line, quoted
 
 # What other trainers call our settings, where spelling alone would not find them.
 _KEY_SYNONYMS = {
@@ -37,6 +38,8 @@ _KEY_SYNONYMS = {
 _AUTO_OR_BOOLEAN_KEYS = {("engine", name) for name in ("activation_checkpointing", "compile", "triton_loss")}
 # A message never quotes the value of these, which may hold a secret.
 _SECRET_FIELDS = {"url", "key_variable"}
+_PROBLEMS_TO_SHOW = 20
+_LONGEST_WORD_TO_MATCH = 200
 
 
 def to_user_error(
@@ -48,20 +51,20 @@ def to_user_error(
     unknown key. By default, they are those of a training config.
     """
     lines: dict[Key, str] = {}
-    for problem in error.errors():
+    for problem in error.errors()[:_PROBLEMS_TO_SHOW]:
         key = prefix + tuple(map(str, problem["loc"]))
         if key[:2] in _AUTO_OR_BOOLEAN_KEYS:
             # pydantic reports each side of a union under a longer key.
             key = key[:2]
         if key[-1:] == ("[key]",):  # This is how pydantic points to a mapping's key.
             key = key[:-1]
-        lines[key] = f"{origin(key)}: {'.'.join(key)}: {_describe(problem, key, keys)}"
+        lines[key] = f"{origin(key)}: {escaped_line('.'.join(key)):.200}: {_describe(problem, key, keys)}"
     return UserError("\n".join(lines.values()))
 
 
 def closest_match(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the choice that is spelled most like the word, unless its similarity, from 0 to 1, is below `cutoff`."""
-    matches = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=cutoff)
+    matches = difflib.get_close_matches(word[:_LONGEST_WORD_TO_MATCH].lower(), list(choices), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
@@ -74,7 +77,7 @@ def _describe(problem: Mapping[str, Any], key: Key, known_keys: Sequence[str]) -
     """Return what is wrong with one key. `problem` is an item of `ValidationError.errors()`."""
     kind = problem["type"]
     value = problem["input"]
-    quoted_value = f"{value!r:.80}"
+    quoted_value = quoted(value, 80)
     if key in _AUTO_OR_BOOLEAN_KEYS:
         return f"must be auto, true or false, not {quoted_value}."
     if kind == "extra_forbidden":

@@ -8,7 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
+
+from internvl_train.io.location import Location
 
 _SECONDS_PER_UNIT = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 _DECIMAL = r"\d+(?:\.\d+)?"
@@ -93,6 +104,12 @@ def _refuse_empty(value: Any) -> Any:
     return value
 
 
+def _refuse_nul(value: Any) -> Any:
+    if isinstance(value, str) and "\0" in value:
+        raise ValueError("must not hold a NUL character")
+    return value
+
+
 def _text_accepted_by(parse: Callable[[str], Any]) -> BeforeValidator:
     """Return a validator that checks a text with `parse` and keeps the text, so that the resolved config shows it."""
 
@@ -104,6 +121,11 @@ def _text_accepted_by(parse: Callable[[str], Any]) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _as_location(value: Any, check_text: ValidatorFunctionWrapHandler) -> Location:
+    # pydantic would make plain text of a `Location`, which lacks its secrets.
+    return value if isinstance(value, Location) else Location(_refuse_nul(check_text(value)))
+
+
 PARSE_INTEGER = BeforeValidator(_parse_integer)
 
 Count = Annotated[int, Field(ge=0), PARSE_INTEGER]
@@ -111,11 +133,18 @@ PositiveCount = Annotated[int, Field(gt=0), PARSE_INTEGER]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
-Folder = Annotated[Path, BeforeValidator(_refuse_empty), AfterValidator(Path.expanduser)]
+Name = Annotated[str, Field(min_length=1), AfterValidator(_refuse_nul)]
+Folder = Annotated[Path, BeforeValidator(_refuse_empty), BeforeValidator(_refuse_nul), AfterValidator(Path.expanduser)]
 Duration = Annotated[str, _text_accepted_by(parse_duration)]
 StepRange = Annotated[str, _text_accepted_by(parse_step_range)]
 # This is always a list in Python. A list of one is read from, and written as, a plain text.
 OneOrMany = Annotated[
     list[Name], Field(min_length=1), BeforeValidator(as_list_unsplit), PlainSerializer(_unwrap_single)
+]
+PathOrUrl = Annotated[str, WrapValidator(_as_location)]
+PathsOrUrls = Annotated[
+    list[Annotated[Name, WrapValidator(_as_location)]],
+    Field(min_length=1),
+    BeforeValidator(as_list_unsplit),
+    PlainSerializer(_unwrap_single),
 ]

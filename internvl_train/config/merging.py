@@ -12,14 +12,17 @@ from internvl_train.config.meta import SOURCE_KEY_SYNONYMS, parse_sources, read_
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.config.sections import Config, DataConfig, Source
 from internvl_train.config.settings import SECTIONS, Key, Setting, last_setting
-from internvl_train.errors import UserError
+from internvl_train.errors import MissingFile, UserError
 
 _SOURCES = ("data", "sources")
 _VALIDATION = ("data", "validation")
 
 
-def merge_settings(settings: list[Setting], document: Document) -> Config:
-    """Return the config that the settings add up to. Later settings win, and an error says where its key was set."""
+def merge_settings(settings: list[Setting], document: Document, stage_folder: str = "") -> Config:
+    """Return the config that the settings add up to. Later settings win, and an error says where its key was set.
+
+    A stage that is finished, in `stage_folder` of `output_dir`, gets no sources if its data has gone.
+    """
 
     def origin_of(key: Key) -> str:
         for setting in reversed(settings):
@@ -32,8 +35,13 @@ def merge_settings(settings: list[Setting], document: Document) -> Config:
         config = Config.model_validate(_nest_without_sources(settings))
     except ValidationError as error:
         raise to_user_error(error, origin_of) from None
-    sources = _merge_sources(_SOURCES, settings, document)
-    validation = _merge_sources(_VALIDATION, settings, document)
+    try:
+        sources = _merge_sources(_SOURCES, settings, document)
+        validation = _merge_sources(_VALIDATION, settings, document)
+    except MissingFile:
+        if all((config.output_dir / stage_folder / name).exists() for name in ("run.json", "model")):
+            return config
+        raise
     data = config.data.model_copy(update={"sources": sources, "validation": validation})
 
     _check_curriculum(data, origin_of(("data", "curriculum")))

@@ -1,17 +1,20 @@
 """Reads sources by name, with their paths made absolute, from a meta file or from the path of the data itself."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from internvl_train.config.documents import MAX_DOCUMENT_MIB, ConfigInput, as_path, plain_copy, read_mapping
+from internvl_train.config.documents import ConfigInput, as_path, plain_copy, read_mapping
 from internvl_train.config.error_messages import closest_match, to_user_error
 from internvl_train.config.sections import Source
-from internvl_train.errors import UserError
-from internvl_train.io.urls import absolute, expand_braces, is_remote, local_matches, redacted
+from internvl_train.config.size_limits import MAX_DOCUMENT_MIB
+from internvl_train.errors import MissingFile, UserError
+from internvl_train.io.location import Location
+from internvl_train.io.urls import absolute, expand_braces, is_remote, local_matches
 
 # A source with this key looks for its files only beside the meta file. The meta files that we write have it,
 # so that a folder of the same name in the working directory is not read instead.
@@ -67,10 +70,10 @@ def read_meta(location: str | Path, folder: Path = Path()) -> dict[str, Source]:
 
     Data that is not in the working directory is also looked for in `folder`.
     """
-    location = str(location)
+    location = Location(os.fspath(location))
     meta_file = None if is_remote(location) else _meta_file_at(Path(location).expanduser())
     if meta_file is None:
-        return parse_sources({_source_name_for(location): location}, redacted(location), folder)
+        return parse_sources({_source_name_for(location): location}, location, folder)
     content = read_mapping(meta_file)
     if isinstance(content.get("output_dir"), str):
         raise UserError(f"{location}: data is needed here, not a config. Put its sources in a file like {_EXAMPLE}.")
@@ -117,7 +120,7 @@ def _holds_rows(path: Path) -> bool:
 
 def _source_name_for(location: str) -> str:
     """Return `bills` for `data/bills.csv`, for `data/bills` and for `data/bills/*.tar`."""
-    parts = redacted(location).split("/") if is_remote(location) else Path(location).expanduser().resolve().parts
+    parts = location.split("/") if is_remote(location) else Path(location).expanduser().resolve().parts
     if not is_remote(location) and Path(location).name not in ("", ".."):
         parts = (*parts[:-1], Path(location).name)  # A link keeps its own name.
     names = [part.partition(".")[0] for part in parts if "*" not in part and "{" not in part]
@@ -182,7 +185,7 @@ def _first_folder_with(pattern: str, folders: list[Path], where: str) -> Path:
         if _finds_a_file(absolute_pattern, where):
             return folder
         tried.append(absolute_pattern)
-    raise UserError(f"{where}: no file at {' or '.join(tried)}. Correct the path.")
+    raise MissingFile(f"{where}: no file at {' or '.join(tried)}. Correct the path.")
 
 
 def _finds_a_file(pattern: str, where: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from internvl_train.config.documents import parse_yaml, plain_copy
 from internvl_train.errors import UserError
+from internvl_train.safe_text import quoted
 
 Overrides = Mapping[str, Any] | Sequence[str]
 
@@ -49,7 +50,8 @@ def as_arguments(overrides: Overrides | None) -> tuple[str, ...]:
 def _parse_argument(argument: object, example: str) -> Override:
     if not isinstance(argument, str):
         raise UserError(
-            f"{_PYTHON}: {argument!r:.80} is not an override. Give a dict of dotted keys, or texts like {example}."
+            f"{_PYTHON}: {quoted(argument, 80)} is not an override. "
+            f"Give a dict of dotted keys, or texts like {example}."
         )
     key, equals_sign, text = argument.partition("=")
     if not equals_sign or not key:

@@ -17,6 +17,8 @@ from internvl_train.config.field_types import (
     Name,
     NonNegative,
     OneOrMany,
+    PathOrUrl,
+    PathsOrUrls,
     Positive,
     PositiveCount,
     Section,
@@ -70,9 +72,9 @@ class Source(RunSection):
     FILE_SETTINGS: ClassVar = ("annotation", "root", "split", "sheet", "encoding")
 
     # The files of rows: paths, URLs or patterns of them. A local path may also be a folder.
-    annotation: DecidesIndirectly[OneOrMany]
+    annotation: DecidesIndirectly[PathsOrUrls]
     # The folder of the images and videos. By default, it is the folder of the file that a row is in.
-    root: DecidesIndirectly[str | None] = None
+    root: DecidesIndirectly[PathOrUrl | None] = None
     # Which split is read: of a folder, and of rows that have a `split`.
     split: DecidesResult[Name | None] = None
     # Which sheet of a workbook is read, and how a CSV file's text is stored.

@@ -60,7 +60,7 @@ def chain_stages(document: Document, from_file: ScopedSettings, from_overrides: 
         ]
         if previous:
             settings.append(_starting_model_setting(previous, stage_settings, document))
-        config = merge_settings([setting for setting in settings if setting.key != _AFTER], document)
+        config = merge_settings([setting for setting in settings if setting.key != _AFTER], document, name)
 
         # Two stages over the same data should not walk through it in the same order.
         seed = config.seed if last_setting(stage_settings, ("seed",)) else config.seed + position

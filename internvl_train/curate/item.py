@@ -18,6 +18,7 @@ from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.messages import MaskedText, build_turn
 from internvl_train.data.sources.sample import MEDIA_TAGS, Sample, Turn
 from internvl_train.errors import BadSample
+from internvl_train.safe_text import quoted
 
 FRAMES_PER_VIDEO = 8
 
@@ -124,7 +125,7 @@ def _with_text(turn: Turn, text: str) -> Turn:
     if media or asks_for_image:
         pieces = _MEDIA_TAG.split(text)
         if pieces[1::2] != [MEDIA_TAGS[type(part)] for part in media]:
-            raise BadSample(f"a rewritten turn must keep its <image> and <video> tags, and {text!r:.80} does not")
+            raise BadSample(f"a rewritten turn must keep its <image> and <video> tags, and {quoted(text, 80)} does not")
         pieces[1::2] = media
     return build_turn(turn.role, _with_masks(pieces, turn), turn.supervised)
 
@@ -135,7 +136,9 @@ def _with_masks(pieces: list[Any], original: Turn) -> list[Any]:
         masked_text = str(original.parts[position])
         holders = [index for index, piece in enumerate(pieces) if type(piece) is str and masked_text in piece]
         if len(holders) != 1 or pieces[holders[0]].count(masked_text) != 1:
-            raise BadSample(f"a rewritten answer must have its part that is not learned once: {masked_text!r:.80}")
+            raise BadSample(
+                f"a rewritten answer must have its part that is not learned once: {quoted(masked_text, 80)}"
+            )
         (index,) = holders
         before, _, after = pieces[index].partition(masked_text)
         pieces = [*pieces[:index], before, MaskedText(masked_text), after, *pieces[index + 1 :]]

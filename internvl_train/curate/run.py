@@ -13,6 +13,7 @@ from internvl_train.curate.result import CurationResult
 from internvl_train.curate.runner.part_reader import read_parts
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.phase import StepPhase
+from internvl_train.curate.runner.pruning import mark_start, prune_work
 from internvl_train.curate.runner.scheduler import PhaseScheduler
 from internvl_train.curate.runner.step_key import step_key
 from internvl_train.curate.runner.verdict_log import VerdictLog
@@ -36,6 +37,7 @@ def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> Curation
         distributed.on_main(
             lambda: stack.enter_context(lock_folder(output_dir, "another job is curating there. Wait for it"))
         )
+        distributed.on_main(partial(mark_start, work_dir))
         require_shared(work_dir, "output_dir", distributed)
         require_shared(cache_dir, "cache_dir", distributed)
 
@@ -47,6 +49,7 @@ def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> Curation
         verdict_log = _run_steps(curation, parts, test_parts_by_step, work_dir, workers)
         all_test_parts = [part for test_parts in test_parts_by_step.values() for part in test_parts]
         summary = write_output(curation, verdict_log, parts, all_test_parts, workers)
+        distributed.on_main(partial(prune_work, work_dir, [*parts, *all_test_parts], verdict_log))
     return CurationResult.from_summary(summary, output_dir)
 
 

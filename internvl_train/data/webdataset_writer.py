@@ -23,6 +23,7 @@ from internvl_train.data.sources.skipped import SKIPPED_FILE, SkippedRow
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.atomic import append_json_lines, atomic_folder, is_occupied, remove_drafts
 from internvl_train.io.cache import cache_folder
+from internvl_train.io.progress import print_line
 from internvl_train.io.storage import read_range, size_of
 from internvl_train.wording import counted
 
@@ -62,13 +63,13 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
                 PATHS_FROM_META: True,
                 **settings,
             }
-            print(f"{name}: {counted(written.samples, 'sample')} in {counted(written.shards, 'shard')}", flush=True)
+            print_line(f"{name}: {counted(written.samples, 'sample')} in {counted(written.shards, 'shard')}")
         (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
         append_json_lines(draft / SKIPPED_FILE, map(asdict, skipped))
 
     if skipped:
-        print(f"Unusable rows: {len(skipped):,}, listed in {output / SKIPPED_FILE}")
-    print(f"Train on them with data.sources={output / 'meta.json'}")
+        print_line(f"Unusable rows: {len(skipped):,}, listed in {output / SKIPPED_FILE}")
+    print_line(f"Train on them with data.sources={output / 'meta.json'}")
 
 
 def file_stem_for(source_name: str) -> str:

@@ -17,8 +17,9 @@ from internvl_train.infer.evaluation import EvaluationSettings, evaluate
 from internvl_train.infer.generation import AnswerGenerator
 from internvl_train.infer.result import EvaluationResult
 from internvl_train.io.atomic import atomic_folder
+from internvl_train.io.progress import print_line
 from internvl_train.model.blueprint import read_blueprint
-from internvl_train.train.checkpoints.disk_format import CHECKPOINTS
+from internvl_train.train.checkpoints.disk_format import remove_checkpoint, saved_steps
 
 TRAINING_IMAGES = 1000
 HELD_OUT_IMAGES = 64
@@ -41,21 +42,22 @@ def run_demo(folder: Path) -> None:
     before = _evaluate_untrained(config_file, data_dir / "test.json")
     run = api.train(config_file)
     for stage in run.stages:  # Checkpoints take gigabytes, and only a branch of the run would need them.
-        shutil.rmtree(stage.folder / CHECKPOINTS, ignore_errors=True)
+        for step in saved_steps(stage.folder):
+            remove_checkpoint(stage.folder, step)
     after = api.evaluate(run.model, data_dir / "test.json", batch_size=_BATCH_SIZE)
 
     _print_comparison(before, after)
-    print(f"That took {time.monotonic() - started:.0f} s.")
-    print(f"Config to copy: {config_file}")
-    print(f"Data: {data_dir}")
+    print_line(f"That took {time.monotonic() - started:.0f} s.")
+    print_line(f"Config to copy: {config_file}")
+    print_line(f"Data: {data_dir}")
     chat_command = [_program(), "chat", str(run.model), "--image", str(data_dir / "test" / "0.png"), QUESTION]
-    print(f"Ask the model yourself:\n  {shlex.join(chat_command)}")
+    print_line(f"Ask the model yourself:\n  {shlex.join(chat_command)}")
 
 
 def _write_data(data_dir: Path) -> None:
     if data_dir.exists():
         raise UserError(f"{data_dir}: already exists, and the demo would write into it. Give another --output-dir.")
-    print(f"Drawing {TRAINING_IMAGES + HELD_OUT_IMAGES} pictures of coloured shapes.", flush=True)
+    print_line(f"Drawing {TRAINING_IMAGES + HELD_OUT_IMAGES} pictures of coloured shapes.")
     with atomic_folder(data_dir) as draft:
         write_split(draft, "train", TRAINING_IMAGES)
         write_split(draft, "test", HELD_OUT_IMAGES)
@@ -76,19 +78,19 @@ def _evaluate_untrained(config_file: Path, meta_file: Path) -> EvaluationResult:
     """Score the model that training starts from. It is still in parts, and `api.evaluate` takes only a whole model."""
     config = load_stages(config_file)[0].config
     sources = read_meta(meta_file)
-    print("Asking the assembled model, whose projector is new, about the held-out pictures.", flush=True)
+    print_line("Asking the assembled model, whose projector is new, about the held-out pictures.")
     generator = AnswerGenerator(read_blueprint(config.model), config.seed)
     return evaluate(generator, sources, EvaluationSettings(batch_size=_BATCH_SIZE))
 
 
 def _print_comparison(before: EvaluationResult, after: EvaluationResult) -> None:
     """Print the first few answers, and the accuracy, from before and after training."""
-    print(f"\n{'Picture':<9}{'Expected':<18}{'Before':<34}After")
+    print_line(f"\n{'Picture':<9}{'Expected':<18}{'Before':<34}After")
     for untrained, trained in zip(before.predictions[:_ANSWERS_SHOWN], after.predictions[:_ANSWERS_SHOWN], strict=True):
         image_name = f"{trained.row - 1}.png"  # Rows count from 1, and the images from 0.
         untrained_answer = untrained.answer[:_CHARACTERS_SHOWN]
-        print(f"{image_name:<9}{trained.expected[0]:<18}{untrained_answer!r:<34}{trained.answer!r}")
-    print(
+        print_line(f"{image_name:<9}{trained.expected[0]:<18}{untrained_answer!r:<34}{trained.answer!r}")
+    print_line(
         f"\nHeld-out accuracy on {len(after.predictions)} pictures: "
         f"{before.scores()['exact_match']:.0%} before, {after.scores()['exact_match']:.0%} after."
     )

@@ -18,7 +18,7 @@ from torch.distributed import distributed_c10d
 
 from internvl_train.distributed.devices import local_device
 from internvl_train.distributed.ranks import launched_world_size
-from internvl_train.errors import UserError
+from internvl_train.errors import UserError, user_message
 from internvl_train.io.progress import print_line
 
 T = TypeVar("T")
@@ -97,6 +97,11 @@ class DistributedContext:
         sums = joined_sum.split([array.size for array in arrays.values()])
         return {name: total.numpy().reshape(arrays[name].shape) for name, total in zip(arrays, sums, strict=True)}
 
+    def connect_to_store(self) -> dist.Store:
+        """Return a new connection to the store in which the ranks met. It is free while another one waits."""
+        store: dist.Store = self._cpu_group.get_group_store().clone()
+        return store
+
     def wait_for_goodbye(self) -> None:
         """Wait until the next rank calls `say_goodbye`, so that the ranks watch each other in a ring.
 
@@ -130,6 +135,10 @@ def _result_or_error(work: Callable[[], T]) -> T | UserError:
         return work()
     except UserError as error:
         return error
+    except OSError as error:
+        if message := user_message(error):
+            return UserError(message)
+        raise
 
 
 def _raise_if_error(outcome: T | UserError) -> T:

@@ -37,7 +37,7 @@ def _holds_predictions(path: Path) -> bool:
         first_line = file.readline(_MAX_LINE_BYTES)
     try:
         record = json.loads(first_line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return False
     return isinstance(record, dict) and "generated" in record and "scores" in record
 

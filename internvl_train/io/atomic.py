@@ -8,27 +8,36 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 _DRAFT_ID_LENGTH = 8
+_DRAFT_ENDING = f".{'?' * _DRAFT_ID_LENGTH}.partial"
+DRAFT_PATTERN = f".*{_DRAFT_ENDING}"
+
+
+@contextmanager
+def draft_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder beside `path`, which is removed at the end unless it has been renamed."""
+    draft = _new_draft_path(path)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that takes the name `path` once everything in it is on disk."""
-    draft = _new_draft_path(path)
-    draft.mkdir(parents=True)
-    try:
+    with draft_folder(path) as draft:
         yield draft
         for written in [*draft.rglob("*"), draft]:
             flush_to_disk(written)
         draft.rename(path)
         flush_to_disk(path.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def is_occupied(path: Path) -> bool:
@@ -55,9 +64,8 @@ def remove_folder(path: Path) -> None:
 
 def remove_drafts(parent: Path, name: str | None = None) -> None:
     """Remove the drafts that killed processes left in a folder: all of them, or only those for `name`."""
-    name_pattern = "*" if name is None else glob.escape(name)
-    id_pattern = "?" * _DRAFT_ID_LENGTH
-    for draft in parent.glob(f".{name_pattern}.{id_pattern}.partial"):
+    pattern = DRAFT_PATTERN if name is None else f".{glob.escape(name)}{_DRAFT_ENDING}"
+    for draft in parent.glob(pattern):
         if draft.is_dir():
             shutil.rmtree(draft, ignore_errors=True)
         else:
@@ -84,23 +92,6 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             raise
     finally:
         draft.unlink(missing_ok=True)
-    remove_drafts(path.parent, path.name)
-
-
-def build_once(path: Path, build: Callable[[Path], None]) -> None:
-    """Create the folder `path`, unless it exists, by calling `build` with an empty draft.
-
-    Several processes may try at once, provided that they build the same content.
-    """
-    if path.exists():
-        return
-    try:
-        with atomic_folder(path) as draft:
-            build(draft)
-    except OSError:
-        # If the folder exists, another builder finished first.
-        if not path.exists():
-            raise
     remove_drafts(path.parent, path.name)
 
 

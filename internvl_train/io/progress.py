@@ -1,4 +1,4 @@
-"""Shows the progress of long work: as a bar on a terminal, and as plain lines anywhere else."""
+"""Prints lines, and shows the progress of long work: as a bar on a terminal, and as plain lines anywhere else."""
 
 import sys
 import time
@@ -9,14 +9,16 @@ from typing import Protocol, TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from internvl_train.safe_text import escaped, escaped_line
+
 SECONDS_BETWEEN_LINES = 10
 
 
 def print_line(text: str, stream: TextIO | None = None) -> None:
-    """Print a line in one write, so that the lines of several ranks do not interleave."""
+    """Print a line, with control characters spelled out. It takes one write, so that ranks do not interleave."""
     # Ctrl-C also ends a `tee` that reads this output, and the run must still save.
     with suppress(OSError):
-        print(text + "\n", end="", file=stream, flush=True)
+        print(escaped(text) + "\n", end="", file=stream, flush=True)
 
 
 class ProgressCallback(Protocol):
@@ -42,7 +44,7 @@ def progress(
         MofNCompleteColumn(),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    task = bar.add_task(title, total=total, completed=start, note="")
+    task = bar.add_task(escaped_line(title), total=total, completed=start, note="")
     shows_bar = visible and not plain and sys.stdout.isatty()
 
     def report(done: int, note: str = "", *, always: bool = False) -> None:
@@ -52,7 +54,7 @@ def progress(
             seconds_left = (now - started_at) * (total - done) / (done - start)
             note = f"{note}  {timedelta(seconds=round(seconds_left))} left".strip()
         if shows_bar:
-            bar.update(task, completed=done, note=note)
+            bar.update(task, completed=done, note=escaped_line(note))
         elif visible and (always or now - printed_at >= SECONDS_BETWEEN_LINES):
             print_line(f"{title} {done}/{total}  {note}")
             printed_at = now

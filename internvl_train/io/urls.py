@@ -1,10 +1,12 @@
 """Works on the locations of data as text: local paths, fsspec URLs, and patterns of either.
 
 A URL may be a chain of links, such as `zip://a.png::s3://bucket/images.zip` for a file inside a remote zip.
+A URL that is made from a `Location` keeps its secrets.
 """
 
 import glob
 import math
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +15,13 @@ from urllib.parse import quote, unquote
 from braceexpand import braceexpand
 
 from internvl_train.errors import UserError
+from internvl_train.io.location import Location
 
 MAX_FILES = 1_000_000
+_MAX_BRACES = 100
+_MAX_RANGE_DIGITS = 100
 # A link's path runs from its `://` to the next link, or to the end.
 _LINK_PATH = re.compile(r"(?<=://)(.*?)(?=::|$)")
-_CREDENTIALS_OR_QUERY = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*")
 
 
 def is_remote(url: str) -> bool:
@@ -30,34 +34,29 @@ def is_http(url: str) -> bool:
 
 def absolute(url: str, base: Path) -> str:
     """Return a local path resolved from the folder `base`. A remote URL stays as it is."""
-    url = url.removeprefix("file://")
+    if url.startswith("file://"):
+        url = url.removeprefix("file://")
     return url if is_remote(url) else str(base / Path(url).expanduser())
-
-
-def redacted(url: str) -> str:
-    """Return the URL without its password and its query, which may hold a signature, for messages and reports."""
-    return _CREDENTIALS_OR_QUERY.sub("", url) if is_remote(url) else url
 
 
 def _path_of(url: str) -> str:
     """Return a URL's path. In a chain, that is the path of the first link that has one."""
-    _, path, _ = _LINK_PATH.split(url, maxsplit=1)
+    _, path, _ = _LINK_PATH.split(Location(url), maxsplit=1)
     return path
 
 
-def with_path(url: str, path: str) -> str:
+def with_path(url: str, path: str, keep_query: bool = True) -> Location:
     """Return the URL with another path. In a chain, it replaces the path of the first link that has one."""
-    protocol, _, later_links = _LINK_PATH.split(url, maxsplit=1)
-    return protocol + path + later_links
+    location = Location(url)
+    protocol, _, later_links = _LINK_PATH.split(location, maxsplit=1)
+    return location.on_same_server(protocol + path + later_links, keep_query)
 
 
 def parent(url: str) -> str:
-    """Return the folder that holds a file. An HTTP URL loses its query."""
+    """Return the folder that holds a file. An HTTP URL loses its query, as a signature is for one file."""
     if not is_remote(url):
         return str(Path(url).parent)
-    if is_http(url):
-        url = url.partition("?")[0]
-    return with_path(url, _path_of(url).rpartition("/")[0])
+    return with_path(url, _path_of(url).rpartition("/")[0], keep_query=not is_http(url))
 
 
 def join(folder: str, name: str) -> str:
@@ -89,23 +88,27 @@ def expand_braces(pattern: str, where: str) -> Iterator[str]:
 
     `where` names the setting, for messages.
     """
-    if "{" not in pattern or (not is_remote(pattern) and Path(pattern).exists()):
+    # The braces may be in the query, as in `get?shard={1..9}`.
+    text = Location(pattern).reveal()
+    if "{" not in text or (not is_remote(pattern) and os.path.exists(pattern)):  # noqa: PTH110
         return iter([pattern])
-    if _count_expansions(pattern) > MAX_FILES:
-        raise UserError(f"{where}: {redacted(pattern)} names over {MAX_FILES:,} files. Check its braces.")
+    if text.count("{") > _MAX_BRACES or _count_expansions(text) > MAX_FILES:
+        raise UserError(f"{where}: {pattern:.300} names over {MAX_FILES:,} files. Check its braces.")
     try:
-        return braceexpand(pattern, escape=False)
+        return map(Location, braceexpand(text, escape=False))
     except ValueError:
-        raise UserError(
-            f"{where}: {redacted(pattern)} has an unclosed brace. Write it like {{000..099}}.tar."
-        ) from None
+        raise UserError(f"{where}: {pattern:.300} has an unclosed brace. Write it like {{000..099}}.tar.") from None
 
 
 def _count_expansions(pattern: str) -> int:
     """Estimate how many names a pattern's braces stand for, without expanding them."""
-    range_lengths = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(\d+)\.\.(\d+)", pattern)]
-    choice_counts = [group.count(",") + 1 for group in re.findall(r"\{[^{}]*", pattern)]
-    return math.prod(range_lengths + choice_counts)
+    counts = [group.count(",") + 1 for group in re.findall(r"\{[^{}]*", pattern)]
+    for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern):
+        is_absurd = len(first + last) > _MAX_RANGE_DIGITS
+        counts.append(MAX_FILES + 1 if is_absurd else abs(int(last) - int(first)) + 1)
+    for first, last in re.findall(r"\{([A-Za-z])\.\.([A-Za-z])", pattern):
+        counts.append(abs(ord(last) - ord(first)) + 1)
+    return math.prod(counts)
 
 
 def local_matches(pattern: str) -> Iterator[str]:

@@ -27,6 +27,7 @@ from internvl_train.model.weight_map import WeightMap
 RECORD_FILE = "internvl_train.json"
 RECORD_FORMAT = 1
 _WEIGHTS_FILE = "adapter_model.safetensors"
+ADAPTER_FILES = (_WEIGHTS_FILE, "adapter_config.json", RECORD_FILE)
 # Every name in peft's weights file starts with this.
 _PEFT_PREFIX = "base_model.model."
 

@@ -9,7 +9,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from internvl_train.io.progress import print_line
 from internvl_train.report.plan_result import MemoryAdvice, MixTotals, PlanResult, StagePlan, StepListing
+from internvl_train.safe_text import escaped_line
 from internvl_train.wording import counted
 
 
@@ -48,7 +50,7 @@ def print_plan(result: PlanResult) -> None:
 def print_step(listing: StepListing) -> None:
     """Print one table of the step's samples for each stage."""
     for stage_name, samples in groupby(listing.samples, lambda sample: sample.stage):
-        print(f"{stage_name}, step {listing.step:,}")
+        print_line(f"{stage_name}, step {listing.step:,}")
         rows = []
         for sample in samples:
             numbers = [str(getattr(sample, field)) for field in _STEP_SAMPLE_FIELDS]
@@ -57,29 +59,29 @@ def print_step(listing: StepListing) -> None:
 
 
 def _print_stage(stage: StagePlan) -> None:
-    print(stage.name)
+    print_line(stage.name)
     _print_mix("source", stage.sources)
     if stage.categories:
         _print_mix("category", stage.categories)
-    print(
+    print_line(
         f"  {counted(stage.steps, 'step')}, {counted(stage.packs, 'pack')}, "
         f"filled to {stage.token_fill:.0%} in tokens and {stage.tile_fill:.0%} in tiles"
     )
     if stage.validation_samples:
-        print(f"  Validation on {counted(stage.validation_samples, 'sample')}")
+        print_line(f"  Validation on {counted(stage.validation_samples, 'sample')}")
     if stage.world_size > 1:
-        print(
+        print_line(
             f"  {stage.world_size} ranks have no pack in {stage.idle_share:.1%} of their turns, "
             f"and are busy for {stage.busy_share:.1%} of a step"
         )
-    print("  " + ", ".join(f"{key} {stage.train[key]:g}" for key in _TRAIN_KEYS_SHOWN))
+    print_line("  " + ", ".join(f"{key} {stage.train[key]:g}" for key in _TRAIN_KEYS_SHOWN))
     _print_memory(stage.memory)
     for line in stage.remarks + stage.skipped_examples:
-        print(f"  {line}")
+        print_line(f"  {line}")
     not_shown = stage.skipped - len(stage.skipped_examples)
     if not_shown:
-        print(f"  And {not_shown:,} more. `report` shows more of them, and `train` lists all in skipped.jsonl.")
-    print()
+        print_line(f"  And {not_shown:,} more. `report` shows more of them, and `train` lists all in skipped.jsonl.")
+    print_line("")
 
 
 def _print_mix(heading: str, mix: Mapping[str, MixTotals]) -> None:
@@ -103,15 +105,15 @@ def _mix_table(heading: str, mix: Mapping[str, MixTotals], columns: Sequence[_Mi
 
 def _print_memory(memory: MemoryAdvice) -> None:
     verdict = "fits" if memory.fits else "does NOT fit"
-    print(
+    print_line(
         f"  A GPU of {memory.gpu_bytes / 2**30:g} GiB has room for {_gibibytes(memory.usable_bytes)} of tensors. "
         f"This {verdict}: {_gibibytes(memory.bytes)} GiB with {memory.engine}, "
         f"{_gibibytes(memory.state_bytes)} of them for weights and optimizer."
     )
-    print(f"  A full pack runs {memory.runs}.")
+    print_line(f"  A full pack runs {memory.runs}.")
     options = memory.settings_that_fit
     if not options:
-        print("  Nothing fits, even with offloading and packs of a quarter of the size. Use larger GPUs.")
+        print_line("  Nothing fits, even with offloading and packs of a quarter of the size. Use larger GPUs.")
     elif len(options) > 1 or not memory.fits:
         rows = [[option.settings, option.runs, _gibibytes(option.bytes)] for option in options]
         _console().print("", _table(["settings that fit", "a full pack runs"], ["GiB"], rows), "")
@@ -127,7 +129,7 @@ def _table(text_headings: Sequence[str], number_headings: Sequence[str], rows: I
     columns += [Column(heading, justify="right") for heading in number_headings]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(escaped_line, row))
     return table
 
 

@@ -13,7 +13,8 @@ from internvl_train.config import Config
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.io.atomic import remove_folder
+from internvl_train.io.atomic import draft_folder, remove_folder
+from internvl_train.io.owned_files import OwnedFiles, files_under
 from internvl_train.model import lora
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats.saving import save_model
@@ -81,6 +82,12 @@ class FinalModel:
             "scales": lora.adapter_scales(self.config.train),
         }
         folder = self.config.output_dir / "adapter"
-        if folder.exists():  # The stage was stopped between its two saves.
-            remove_folder(folder)
-        lora.save_adapter(self.vlm, self.weight_map, tensors, record, TrainedParts.of(self.config), folder)
+        owned_files = OwnedFiles(folder.parent)
+        with draft_folder(folder) as draft:
+            trained = TrainedParts.of(self.config)
+            lora.save_adapter(self.vlm, self.weight_map, tensors, record, trained, draft / folder.name)
+            owned_files.refuse_foreign([folder.name])
+            owned_files.add(draft, files_under(draft, [folder.name]))
+            if folder.exists():  # The stage was stopped between its two saves.
+                remove_folder(folder)
+            (draft / folder.name).rename(folder)

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from internvl_train.config import Config, Source
 from internvl_train.config.effects import Effect, deciding_values, effect_of
 from internvl_train.data.index.entry_table import EntryTable
-from internvl_train.data.index.media_checksums import media_checksums
 from internvl_train.errors import UserError
+from internvl_train.safe_text import quoted
 from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
 
 # Most of its keys are the dotted names of settings. Runs store them, and messages show them.
@@ -19,6 +19,7 @@ PRECISION_KEY = "engine.precision"
 _WEIGHTS_KEY = "the model's weights"
 _CHAT_FORMAT_KEY = "the chat format"
 _SOURCES_PREFIX = "data.sources."
+_CONTENT = "content"
 _CHAT_FINGERPRINT_DIGITS = 16
 _CHANGES_TO_SHOW = 10
 
@@ -38,8 +39,10 @@ def identity_of(
     for section_name, section in config:
         if isinstance(section, BaseModel):
             values_by_prefix[f"{section_name}."] = deciding_values(section)
+    for name in config.data.sources:
+        values_by_prefix[f"{_SOURCES_PREFIX}{name}."] = _source_values(config, name)
     for source in sources:
-        values_by_prefix[f"{_SOURCES_PREFIX}{source.name}."] = _source_values(config, source)
+        values_by_prefix[f"{_SOURCES_PREFIX}{source.name}."][_CONTENT] = source.index.fingerprint
 
     identity = {prefix + name: value for prefix, values in values_by_prefix.items() for name, value in values.items()}
     identity[PRECISION_KEY] = precision
@@ -48,16 +51,27 @@ def identity_of(
     return identity
 
 
-def _source_values(config: Config, source: EntryTable) -> dict[str, Any]:
-    """Return one source's deciding settings, with those that it takes from the `data` section, and its content."""
+def _source_values(config: Config, name: str) -> dict[str, Any]:
+    """Return one source's deciding settings, with those that it takes from the `data` section."""
     data = config.data
-    return deciding_values(data.sources[source.name]) | {
-        "min_frames": source.frame_limits.fewest,
-        "max_frames": source.frame_limits.most,
-        "frame_timestamps": source.frame_limits.timestamps,
-        "curriculum": [[phase.start, data.weight_of(source.name, phase)] for phase in data.curriculum],
-        "content": source.index.fingerprint,
+    frame_limits = data.frame_limits_of(name)
+    return deciding_values(data.sources[name]) | {
+        "min_frames": frame_limits.fewest,
+        "max_frames": frame_limits.most,
+        "frame_timestamps": frame_limits.timestamps,
+        "curriculum": [[phase.start, data.weight_of(name, phase)] for phase in data.curriculum],
     }
+
+
+def without_unread_data(stored: Identity, current: Identity) -> Identity:
+    """Return a finished stage's stored identity, without what only reading its data could be compared with."""
+    has_sources = any(key.startswith(_SOURCES_PREFIX) for key in current)
+
+    def is_unread(key: str) -> bool:
+        is_content = key.endswith(f".{_CONTENT}")
+        return key.startswith(_SOURCES_PREFIX) and key not in current and (is_content or not has_sources)
+
+    return {key: value for key, value in stored.items() if not is_unread(key)}
 
 
 def _setting_of(key: str) -> _Setting | None:
@@ -96,7 +110,7 @@ def _changes(stored: Identity, current: Identity) -> dict[str, str]:
         old = stored[key] if key in stored else _default_of(key)
         new = current.get(key)
         if old != new:
-            changes[key] = f"\n  {key}: was {old!r:.60}, is {new!r:.60}"
+            changes[key] = f"\n  {key}: was {quoted(old, 60)}, is {quoted(new, 60)}"
     return changes
 
 
@@ -122,20 +136,3 @@ def refuse_unrelated_branch(checkpoint: Path, origin: Identity, branch: Identity
             f"branch.checkpoint: {checkpoint} is from a run with other settings:{''.join(changes)}\n"
             "A checkpoint holds only what its stage trains, so these must stay. Restore them."
         )
-
-
-def refuse_changed_media(folder: Path, stored_checksums: dict[str, dict[str, int]], sources: list[EntryTable]) -> None:
-    """Refuse to go on if an image or video differs from its checksum, which is stored by source and row.
-
-    A file that is gone is left to the loader, which skips its row as it would have without the stop.
-    """
-    for source in sources:
-        expected = stored_checksums.get(source.name, {})
-        for row, checksum in media_checksums(source.index, map(int, expected)).items():
-            if checksum != expected[row]:
-                file, row_in_file = source.index.locate(int(row))
-                raise UserError(
-                    f"{folder}: holds a run on other data: the image or video of {file}, row {row_in_file}, has "
-                    f"changed. Restore it, or check data.sources.{source.name}.root. For a new run, set another "
-                    "output_dir."
-                )

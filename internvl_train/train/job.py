@@ -4,7 +4,7 @@ import gc
 import os
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,9 +18,9 @@ from internvl_train.train.guards import Guards
 from internvl_train.train.guards.failures import FailureReporter
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.guards.stopping import STOP_FILE, StopRequests
-from internvl_train.train.planning import measure_sources, measure_validation
+from internvl_train.train.planning import measure_sources, measure_validation, refuse_overlong_sources
 from internvl_train.train.recorder import OnStep
-from internvl_train.train.run_folder import is_finished, open_run
+from internvl_train.train.run_folder import check_finished_run, is_finished, open_run
 from internvl_train.train.stage import StageTrainer
 from internvl_train.train.trackers import prepare_trackers
 
@@ -34,10 +34,15 @@ def train(stages: Sequence[Stage], on_step: OnStep | None = None, owns_process: 
         failures = FailureReporter(distributed, owns_process)
         with failures.watching():
             stop_requests = StopRequests(distributed, owns_process)
+            finished = distributed.on_main(lambda: [is_finished(stage.config.output_dir) for stage in stages])
+            unfinished = [stage for stage, is_done in zip(stages, finished, strict=True) if not is_done]
             # A fault in the last stage's data should not wait for the first stage to finish.
-            for stage in stages[1:]:
+            for stage in unfinished[1:]:
                 _check_data(stage, distributed)
-            for stage in stages:
+            for stage, is_done in zip(stages, finished, strict=True):
+                if is_done:
+                    _check_finished_stage(stage, distributed, compares_data=not unfinished)
+                    continue
                 is_last_stage = stage is stages[-1]
                 with _freeing_the_model():
                     _train_stage(stage, distributed, stop_requests, failures, on_step, is_last_stage)
@@ -60,10 +65,25 @@ def _freeing_the_model() -> Iterator[None]:
 
 
 def _check_data(stage: Stage, distributed: DistributedContext) -> None:
-    """Index the sources of a stage whose starting model does not exist yet."""
+    """Index and check the sources of a stage whose starting model does not exist yet."""
     blueprint = _read_blueprint_main_first(stage.planning_model, distributed)
-    measure_sources(stage.config, blueprint, distributed)
+    sources = measure_sources(stage.config, blueprint, distributed)
     measure_validation(stage.config, blueprint, distributed)
+    distributed.on_main(partial(refuse_overlong_sources, sources, stage.config, blueprint))
+
+
+def _check_finished_stage(stage: Stage, distributed: DistributedContext, compares_data: bool) -> None:
+    """Say that the stage is finished, unless it had other settings. It needs none of its data.
+
+    Someone who starts a whole finished run again may have changed its data, so that is compared if it can be read.
+    """
+    blueprint = _read_blueprint_main_first(stage.config.model, distributed)
+    sources = []
+    if compares_data:
+        with suppress(UserError):
+            sources = measure_sources(stage.config, blueprint, distributed)
+    distributed.on_main(partial(check_finished_run, stage, blueprint, sources))
+    distributed.print_on_main(f"{stage.name}: already finished. The model is in {stage.config.output_dir / 'model'}")
 
 
 def _read_blueprint_main_first(model: ModelConfig, distributed: DistributedContext) -> Blueprint:
@@ -81,28 +101,28 @@ def _train_stage(
     on_step: OnStep | None,
     is_last_stage: bool,
 ) -> None:
-    """Index the stage's data, lock and open its folder, and train it unless it is finished."""
+    """Index the stage's data, lock and open its folder, and train it."""
     folder = stage.config.output_dir
     blueprint = _read_blueprint_main_first(stage.config.model, distributed)
     sources = measure_sources(stage.config, blueprint, distributed)
     validation_sources = measure_validation(stage.config, blueprint, distributed)
     precision = resolve_precision(stage.config.engine.precision, distributed.device)
     with ExitStack() as held_locks:
-        distributed.on_main(partial(_lock_unless_finished, folder, held_locks))
-        run = distributed.on_main(partial(open_run, stage, blueprint, sources, precision))
-        if run is None:
-            distributed.print_on_main(f"{stage.name}: already finished. The model is in {folder / 'model'}")
+        if distributed.on_main(partial(_lock_and_see_if_finished, folder, held_locks)):
+            _check_finished_stage(stage, distributed, compares_data=True)
             return
+        run = distributed.on_main(partial(open_run, stage, blueprint, sources, precision))
         _check_nodes_agree(folder, blueprint, distributed)
-        guards = Guards(stop_requests, StallWatch(run.config.train.stall_limit, distributed.rank, failures))
+        guards = Guards(stop_requests, StallWatch(run.config.train.stall_limit, distributed.rank, failures), failures)
         trainer = StageTrainer(stage, run, blueprint, sources, validation_sources, distributed, guards, on_step)
         trainer.train(is_last_stage)
 
 
-def _lock_unless_finished(folder: Path, held_locks: ExitStack) -> None:
-    if not is_finished(folder):
-        if_taken = f"another job is training there. Wait for it, stop it by creating {folder / STOP_FILE}"
-        held_locks.enter_context(lock_folder(folder, if_taken))
+def _lock_and_see_if_finished(folder: Path, held_locks: ExitStack) -> bool:
+    """Take the folder's lock, and return whether the job that held it has finished the stage."""
+    if_taken = f"another job is training there. Wait for it, stop it by creating {folder / STOP_FILE}"
+    held_locks.enter_context(lock_folder(folder, if_taken))
+    return is_finished(folder)
 
 
 def _check_nodes_agree(folder: Path, blueprint: Blueprint, distributed: DistributedContext) -> None:

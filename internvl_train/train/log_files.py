@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from internvl_train.data.sources.skipped import SKIPPED_FILE, SkippedRow
-from internvl_train.io.atomic import append_json_lines
+from internvl_train.io.atomic import append_json_lines, draft_folder
 
 METRICS = "metrics.jsonl"
 NON_FINITE = "non_finite.jsonl"
@@ -54,12 +54,11 @@ def start_logs(folder: Path, steps_done: int, unusable_rows: Iterable[SkippedRow
             last_kept = _last_line_until(path, steps_done)
             os.truncate(path, last_kept.offset + len(last_kept.content))
 
-    draft = folder / f"{SKIPPED_FILE}.new"
-    draft.unlink(missing_ok=True)
     from_indexing = (asdict(row) for row in unusable_rows)
     from_steps = (line for line in read_step_lines(folder / SKIPPED_FILE) if line["step"] <= steps_done)
-    append_json_lines(draft, chain(from_indexing, from_steps))
-    draft.replace(folder / SKIPPED_FILE)
+    with draft_folder(folder / SKIPPED_FILE) as draft:
+        append_json_lines(draft / SKIPPED_FILE, chain(from_indexing, from_steps))
+        (draft / SKIPPED_FILE).replace(folder / SKIPPED_FILE)
 
 
 def metrics_of_step(folder: Path, step: int) -> dict[str, Any] | None:

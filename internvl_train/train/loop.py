@@ -10,8 +10,7 @@ from internvl_train.config.recipe import Optimization
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.errors import Stopped
-from internvl_train.train.checkpoints.writing import CheckpointWriter
+from internvl_train.errors import Stopped, UserError
 from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.train.guards.non_finite import NonFiniteSteps
@@ -23,7 +22,8 @@ from internvl_train.train.recorder import Recorder
 from internvl_train.train.run_folder import Run
 from internvl_train.train.schedule import learning_rate_at
 from internvl_train.train.skip_log import SkipLog
-from internvl_train.train.step import train_step
+from internvl_train.train.state import TrainingState
+from internvl_train.train.step import accumulate_step, update_weights
 from internvl_train.train.step_metrics import StepMetrics
 from internvl_train.train.validation import Validation
 
@@ -37,18 +37,13 @@ class TrainingLoop:
     engine: Engine
     loader: PackLoader
     validation: Validation | None
-    checkpoints: CheckpointWriter
+    state: TrainingState
     skip_log: SkipLog
     guards: Guards
     distributed: DistributedContext
     flop_cost: FlopCost
     # This is in FLOP/s, of all ranks together.
     total_peak_rate: float
-    # A step that is skipped, such as for a gradient that is not finite, is no update.
-    last_updated_step: int
-    num_updates: int
-    # This is the last step that has a checkpoint in this run's folder.
-    last_saved_step: int
 
     def train(self, recorder: Recorder | None) -> None:
         """Take the steps, and end with a checkpoint. So does a stop, which drops the packs of an unfinished step."""
@@ -66,38 +61,41 @@ class TrainingLoop:
 
     def _catch_up(self, recorder: Recorder | None) -> None:
         """Give the step that the run starts from the checkpoint and the validation that it may still lack."""
-        if self.last_saved_step < self.last_updated_step:  # A branch should not depend on the other run's pruning.
+        # A branch should not depend on the other run's pruning.
+        if self.state.last_saved_step < self.state.last_updated_step:
             self._save(in_background=True)
-        line = self.distributed.on_main(partial(metrics_of_step, self.run.folder, self.last_updated_step))
+        line = self.distributed.on_main(partial(metrics_of_step, self.run.folder, self.state.last_updated_step))
         if line and "validation_loss" not in line:  # A stop may have cut the validation short.
-            self._validate_if_due(self.last_updated_step, recorder)
+            self._validate_if_due(self.state.last_updated_step, recorder)
 
     def _take_steps(self, recorder: Recorder | None) -> None:
+        state = self.state
         non_finite = NonFiniteSteps(self.run.folder, self.loader.reader, self.distributed)
-        for step in self.run.steps_after(self.last_updated_step, self._plan.steps):
+        for step in self.run.steps_after(state.last_updated_step, self._plan.steps):
             started = time.perf_counter()
             learning_rate = self._set_learning_rates(step)
-            metrics, grad_norm = train_step(
-                step, self.objective, self.engine, self.loader, self.flop_cost, self.distributed
-            )
-            seconds = time.perf_counter() - started
-
+            metrics = accumulate_step(step, self.objective, self.engine, self.loader, self.flop_cost, self.distributed)
             if metrics.skipped:
                 planned = self._plan.step_entries(step)
                 self.distributed.on_main(partial(self.skip_log.add, metrics.skipped, step, planned))
             if not metrics.samples and self._is_last(step):
-                self.checkpoints.finish()
-                self.distributed.on_main(self.skip_log.refuse_if_nothing_trained)
+                self._refuse_if_nothing_trained()
+
+            with state.holding_off_saves():
+                with state.updating():
+                    grad_norm = update_weights(self.engine, metrics)
+                    if math.isfinite(grad_norm):
+                        state.count_update(step)
+                if recorder:
+                    seconds = time.perf_counter() - started
+                    recorder.add_step(self._metrics_line(step, metrics, grad_norm, learning_rate, seconds))
+
             if math.isfinite(grad_norm):
-                self.last_updated_step = step
-                self.num_updates += 1
                 non_finite.end_streak()
             else:
                 non_finite.add(step, metrics)
-            if recorder:
-                recorder.add_step(self._metrics_line(step, metrics, grad_norm, learning_rate, seconds))
-            if non_finite.are_too_many(self._is_last(step), self.num_updates):
-                self.checkpoints.finish()
+            if non_finite.are_too_many(self._is_last(step), state.num_updates):
+                state.distrust()
                 raise non_finite.error()
 
             self._save_if_due(step)
@@ -106,6 +104,13 @@ class TrainingLoop:
                 self.guards.stalls.begin("in the caller's `on_step`.", may_be_slow=True)
                 recorder.end_step()
             self.guards.stop_requests.set_time_limit(self.run.config.train.time_limit)
+
+    def _refuse_if_nothing_trained(self) -> None:
+        try:
+            self.distributed.on_main(self.skip_log.refuse_if_nothing_trained)
+        except UserError:
+            self.state.distrust()  # A checkpoint would keep the run from starting over once the data is mended.
+            raise
 
     def _set_learning_rates(self, step: int) -> float:
         """Set the rate of each part of the model for this step, and return the rate of those without their own."""
@@ -121,26 +126,21 @@ class TrainingLoop:
         return next(self.run.steps_after(step, self._plan.steps), None) is None
 
     def _save_if_due(self, step: int) -> None:
-        self.checkpoints.raise_if_failed()
+        self.state.checkpoints.raise_if_failed()
         # The step at a multiple of the interval may have been skipped. The first update after it is then saved.
         interval = self.run.config.train.save_steps
-        if self.last_updated_step // interval > self.last_saved_step // interval:
+        if self.state.last_updated_step // interval > self.state.last_saved_step // interval:
             self._save(in_background=not self._is_last(step))
 
     def _save(self, in_background: bool) -> None:
-        """Save the last update, unless it is saved. In the foreground, also wait for a checkpoint that is under way."""
-        self.guards.stalls.begin(f"saving step {self.last_updated_step:,}.", may_be_slow=True)
-        if self.last_saved_step < self.last_updated_step:
-            self.checkpoints.save(self.last_updated_step, self.num_updates, in_background)
-            self.last_saved_step = self.last_updated_step
-        if not in_background:
-            self.checkpoints.finish()
+        self.guards.stalls.begin(f"saving step {self.state.last_updated_step:,}.", may_be_slow=True)
+        self.state.save(in_background)
 
     def _validate_if_due(self, step: int, recorder: Recorder | None) -> None:
         train_config = self.run.config.train
         interval = train_config.validate_steps or train_config.save_steps
         if self.validation and (step % interval == 0 or self._is_last(step)):
-            losses = self.validation.measure(self.objective, self.engine, self.guards, step)
+            losses = self.validation.measure(self.objective, self.engine, step)
             if recorder and losses:
                 recorder.add_validation(step, losses)
 

@@ -6,8 +6,9 @@ from functools import partial
 
 from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.loader.workers import load_packs, slots_of
+from internvl_train.data.loader.workers import PackWorkers, slots_of
 from internvl_train.distributed.context import DistributedContext
+from internvl_train.safe_text import escaped_line
 from internvl_train.train.guards import Guards
 
 
@@ -26,9 +27,13 @@ class PackLoader:
         self._distributed = distributed
         self._guards = guards
         self._step_label = step_label
-        self._packs = load_packs(
+        self._packs = PackWorkers(
             reader, steps, distributed.rank, distributed.world_size, pin_memory=distributed.device.type == "cuda"
         )
+
+    def restart(self, steps: Iterable[int]) -> None:
+        """Start to load these steps instead, on the workers that are running."""
+        self._packs.restart(steps)
 
     def passes_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
         """Yield each pass of each of this rank's packs, with whether it is the step's last.
@@ -61,4 +66,6 @@ class PackLoader:
         heading = f"{activity} pack {slot + 1} of {self._step_label.format(step=step)}"
         if not rows_by_file:
             return f"{heading}, which is empty."
-        return f"{heading}:" + "".join(f"\n  {file}, rows {', '.join(rows)}" for file, rows in rows_by_file.items())
+        return f"{heading}:" + "".join(
+            f"\n  {escaped_line(file)}, rows {', '.join(rows)}" for file, rows in rows_by_file.items()
+        )

@@ -3,6 +3,8 @@
 `train`, `plan` and `report` all go through these functions, so they agree on what a run will do.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -19,12 +21,16 @@ from internvl_train.data.plan.planner import write_plan
 from internvl_train.data.sources.skipped import VALIDATION_PREFIX
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
 from internvl_train.errors import UserError
-from internvl_train.io.atomic import atomic_folder, remove_folder
+from internvl_train.io.atomic import DRAFT_PATTERN, atomic_folder, draft_folder, remove_folder
+from internvl_train.io.cache import cache_folder
+from internvl_train.io.owned_files import first_unexpected, not_ours_error
+from internvl_train.io.seals import SEAL_SUFFIX, seal_folder
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
 
 _MORE_PACKS_THAN_ANY_DATA_HAS = 2**40
+_FILES_OF_A_PLAN = ("entries.bin", "packs.bin", "steps.bin", "plan.json", "media-*.bin", SEAL_SUFFIX, DRAFT_PATTERN)
 
 
 def chat_format(blueprint: Blueprint) -> ChatFormat:
@@ -67,10 +73,22 @@ def measure_validation(config: Config, blueprint: Blueprint, distributed: RankGr
 
 def replace_plan(folder: Path, sources: list[EntryTable], config: Config, flop_cost: FlopCost) -> None:
     """Write a new plan into the folder, in place of any that is there."""
+    if foreign_file := first_unexpected(folder, _FILES_OF_A_PLAN):
+        raise not_ours_error(foreign_file)
     if folder.exists():
         remove_folder(folder)
     with atomic_folder(folder) as draft:
         write_plan(draft, sources, config, flop_cost)
+        seal_folder(draft)
+
+
+@contextmanager
+def trial_plan(sources: list[EntryTable], config: Config, blueprint: Blueprint) -> Iterator[Plan]:
+    """Yield the plan that a new run would have, from a folder that is deleted on exit."""
+    # The plan goes into the cache, since the system's temporary folder may be in memory.
+    with draft_folder(cache_folder(config.data.cache_dir) / "plan") as folder:
+        write_plan(folder, sources, config, flop_cost_of(config, blueprint))
+        yield Plan(folder)
 
 
 def pack_reader(plan: Plan, sources: list[EntryTable], config: Config, blueprint: Blueprint) -> PackReader:
@@ -90,22 +108,34 @@ def resolve_config(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
     return config.model_copy(update={"train": train, "model": model})
 
 
-def refuse_overlong(plan: Plan, config: Config, blueprint: Blueprint) -> None:
-    """Refuse a sample that is longer than an LLM with dynamic RoPE takes without rescaling.
+def _longest_sample_allowed(config: Config, blueprint: Blueprint) -> int:
+    """Return how many tokens the LLM takes without rescaling, which only one with dynamic RoPE does.
 
     Past that length, a sample's positions would depend on the others in its pack, and on the packs before.
     """
     llm = blueprint.config.text_config
-    if not has_dynamic_rope(llm):
-        return
-    limit = llm.max_position_embeddings
+    limit: int = llm.max_position_embeddings if has_dynamic_rope(llm) else config.data.pack_tokens
+    return limit
+
+
+def refuse_overlong_sources(sources: list[EntryTable], config: Config, blueprint: Blueprint) -> None:
+    """Refuse a stage that has no plan yet, if that would hold a sample that is too long for the LLM."""
+    limit = _longest_sample_allowed(config, blueprint)
+    if config.data.pack_tokens > limit and any(source.entries["tokens"].max() > limit for source in sources):
+        with trial_plan(sources, config, blueprint) as plan:  # A short run may never get to that sample.
+            refuse_overlong(plan, config, blueprint)
+
+
+def refuse_overlong(plan: Plan, config: Config, blueprint: Blueprint) -> None:
+    """Refuse a plan with a sample that is too long for the LLM."""
+    limit = _longest_sample_allowed(config, blueprint)
     if config.data.pack_tokens <= limit:
         return
     longest = int(plan.entries["tokens"].max())
     if longest > limit:
         raise UserError(
-            f"data.pack_tokens: a sample has {longest:,} tokens, and the LLM rescales positions past {limit:,}. "
-            f"Set data.pack_tokens={limit}."
+            f"data.pack_tokens: a sample of {config.output_dir} has {longest:,} tokens, and the LLM rescales positions "
+            f"past {limit:,}. Set data.pack_tokens={limit}."
         )
 
 

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from internvl_train.config import Stage
-from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.entry_table import SAMPLES_PER_BLOCK, EntryTable
 from internvl_train.data.plan.plan import Plan
-from internvl_train.data.tables import IntArray, Table, open_table
+from internvl_train.data.tables import IntArray, Table
 from internvl_train.errors import FILE_FAULTS, UserError
 from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
 
@@ -40,7 +39,7 @@ def refuse_if_rows_read_differently(stage: Stage, plan: Plan, sources: list[Entr
 
 def _changed_rows(plan: Plan, source: EntryTable) -> Iterator[int]:
     """Yield the rows of this source whose entries in the plan are not among those that the source has now."""
-    current = open_table(source.folder / "entries.bin", ENTRY)
+    current = source.entries
     # A split document has several entries, which differ in where they start.
     keys = _keys_of(current)
     order = keys.argsort()

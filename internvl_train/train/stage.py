@@ -45,6 +45,7 @@ from internvl_train.train.recorder import OnStep, recording
 from internvl_train.train.run_folder import Run
 from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.starting_point import StartingPoint, find_starting_point
+from internvl_train.train.state import TrainingState
 from internvl_train.train.validation import Validation
 
 
@@ -70,8 +71,9 @@ class StageTrainer:
             memory_plan = self._plan_memory()
             layout = memory_plan.layout
 
-            # 2. Start the loader before the model exists: a forked worker keeps its own copy of all the memory that
+            # 2. Start the loaders before the model exists: a forked worker keeps its own copy of all the memory that
             # is rewritten after it starts.
+            validation = self._start_validation(cleanup)
             loader = cleanup.enter_context(closing(self._start_loader(start, memory_plan)))
 
             # 3. Build the model. Its weights stay in their files.
@@ -82,9 +84,8 @@ class StageTrainer:
             cleanup.enter_context(using_kernels(kernels))
             objective = self._build_objective(vlm, kernels, memory_plan)
 
-            # 4. Rewind the logs, plan the validation, and load the weights and the checkpoint.
+            # 4. Rewind the logs, and load the weights and the checkpoint.
             self._start_logs(start)
-            validation = self._plan_validation()
             stalls = self.guards.stalls
             engine = cleanup.enter_context(
                 running_engine(
@@ -180,10 +181,11 @@ class StageTrainer:
         unusable_rows = chain.from_iterable(source.skipped() for source in self._all_sources)
         self.distributed.on_main(partial(start_logs, self.run.folder, start.saved_step, unusable_rows))
 
-    def _plan_validation(self) -> Validation | None:
+    def _start_validation(self, cleanup: ExitStack) -> Validation | None:
         if not self.validation_sources:
             return None
-        return Validation(self.run.config, self.validation_sources, self.blueprint, self.distributed)
+        validation = Validation(self.run.config, self.validation_sources, self.blueprint, self.distributed, self.guards)
+        return cleanup.enter_context(closing(validation))
 
     def _build_loop(
         self,
@@ -202,28 +204,28 @@ class StageTrainer:
             engine=engine,
             loader=loader,
             validation=validation,
-            checkpoints=checkpoints,
+            state=TrainingState(start, checkpoints, self.distributed.device),
             skip_log=SkipLog(self.run.folder, self.sources, self._plan),
             guards=self.guards,
             distributed=self.distributed,
             flop_cost=flop_cost_of(config, self.blueprint, config.train.drop_path or 0),
             total_peak_rate=sum(self.distributed.gather(peak_rate(self.distributed.device, layout.dtype))),
-            last_updated_step=start.step,
-            last_saved_step=start.saved_step,
-            num_updates=start.num_updates,
         )
 
     def _run_loop(self, loop: TrainingLoop, layout: EngineLayout) -> None:
         name = self.stage.name
-        steps_done = loop.last_updated_step
+        steps_done = loop.state.last_updated_step
         try:
             with (
-                explaining_out_of_memory("while training", self.run.config, layout, has_checkpoint=True),
                 recording(self.run, name, steps_done, self._plan.steps, self.distributed, self.on_step) as recorder,
+                self.guards.failures.saving_on_failure(loop.state),
+                self.guards.stalls.noting_activity(),
+                explaining_out_of_memory("while training", self.run.config, layout, has_checkpoint=True),
             ):
                 loop.train(recorder)
         except Stopped as reason:
-            saved = f"step {loop.last_saved_step:,} is saved" if loop.last_saved_step else "no step was done"
+            saved_step = loop.state.last_saved_step
+            saved = f"step {saved_step:,} is saved" if saved_step else "no step was done"
             self.distributed.print_on_main(f"{name}: stopped by {reason}; {saved}. The same command goes on.")
             raise
 

@@ -10,10 +10,10 @@ sample's n, so every rank knows the whole step's denominator before it loads any
 by that same number, and the gradients are then summed, not averaged, over packs and ranks. The update is therefore the
 same however the samples are spread over packs and ranks.
 
+The loop calls `accumulate_step`, stops the run if too many samples failed to load, and then calls `update_weights`.
+
 Next: `model/packed.py` has the forward pass, `objectives/supervised.py` the loss sum, and `engines/ddp.py` the update.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,21 +27,15 @@ from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.step_metrics import MetricSums, StepMetrics
 
 
-class StepResult(NamedTuple):
-    metrics: StepMetrics
-    # This is the norm before clipping. If it is not finite, the weights were not updated.
-    grad_norm: float
-
-
-def train_step(
+def accumulate_step(
     step: int,
     objective: SupervisedObjective,
     engine: Engine,
     loader: PackLoader,
     flop_cost: FlopCost,
     distributed: DistributedContext,
-) -> StepResult:
-    """Accumulate gradients over this rank's packs, then update the weights once."""
+) -> StepMetrics:
+    """Accumulate gradients over this rank's packs, and return the metrics of all ranks."""
     plan = loader.reader.plan
     sums = MetricSums(len(plan.sources), objective.loss_average, flop_cost)
     denominator = objective.denominator(plan.step_entries(step))  # It covers all packs of all ranks.
@@ -50,15 +44,17 @@ def train_step(
     for pack, is_last in loader.passes_of(step):
         token_losses = accumulate_gradient(engine, pack.to(distributed.device), 1 / denominator, sync=is_last)
         sums.add(pack, token_losses)
-    metrics = sums.all_reduce(distributed, loader.seconds_waited)
+    return sums.all_reduce(distributed, loader.seconds_waited, planned_weight=denominator)
 
+
+def update_weights(engine: Engine, metrics: StepMetrics) -> float:
+    """Update the weights once, and return the gradient's norm before clipping. If that is not finite, none changed."""
     rescale = 1.0
     if metrics.skipped and metrics.samples:
         # Samples that failed to load were in the planned denominator, and must leave it. `loaded_weight` is the same
         # sum of weights over only the samples that did load, on all ranks.
-        rescale = denominator / metrics.loaded_weight
-    grad_norm = engine.step(rescale)
-    return StepResult(metrics, grad_norm)
+        rescale = metrics.planned_weight / metrics.loaded_weight
+    return engine.step(rescale)
 
 
 def accumulate_gradient(engine: Engine, pack: Pack, scale: float, sync: bool) -> Tensor:  # [supervised]

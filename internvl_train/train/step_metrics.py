@@ -23,6 +23,8 @@ class StepMetrics:
     # Each source has its weighted loss sum, and its total weight.
     source_losses: NDArray[np.float64]  # [sources]
     source_weights: NDArray[np.float64]  # [sources]
+    # This is the total weight of the samples that were planned, loaded or not.
+    planned_weight: float
     samples: int
     tokens: int
     tiles: int
@@ -72,7 +74,9 @@ class MetricSums:
         self._tokens += pack.size.tokens
         self._tokens_not_run += pack.tokens_not_run
 
-    def all_reduce(self, distributed: DistributedContext, seconds_waited: float) -> StepMetrics:
+    def all_reduce(
+        self, distributed: DistributedContext, seconds_waited: float, planned_weight: float = 0
+    ) -> StepMetrics:
         """Return the sums over all ranks. Every rank must call this."""
         entries = np.concatenate(self._entries)
         token_losses = torch.cat(self._token_losses).cpu().numpy()  # [supervised]
@@ -97,6 +101,7 @@ class MetricSums:
         return StepMetrics(
             source_losses=sums["losses"],
             source_weights=sums["weights"],
+            planned_weight=planned_weight,
             samples=int(sums["samples"]),
             tokens=int(sums["tokens"]),
             tiles=int(sums["tiles"]),

@@ -1,7 +1,7 @@
 """Validation measures the loss on held-out sources. It draws no randomness from training and leaves no state behind."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 from torch import nn
@@ -25,10 +25,15 @@ _ONLY_STEP = 1
 
 
 class Validation:
-    """This holds the validation's plan. It is planned anew at every start, so its sources may change during a run."""
+    """This holds the validation's plan and workers. Every start plans it anew, so its sources may change."""
 
     def __init__(
-        self, config: Config, sources: list[EntryTable], blueprint: Blueprint, distributed: DistributedContext
+        self,
+        config: Config,
+        sources: list[EntryTable],
+        blueprint: Blueprint,
+        distributed: DistributedContext,
+        guards: Guards,
     ) -> None:
         self._config = validation_config(config)
         self._distributed = distributed
@@ -38,13 +43,19 @@ class Validation:
         # The reader gets no splitter: no activations are kept, so no pack needs several passes.
         self._reader = pack_reader(Plan(plan_folder), sources, self._config, blueprint)
         self._skip_log = SkipLog(config.output_dir, sources, self._reader.plan)
+        # The workers start now, and wait. A later fork could copy a lock that the checkpoint's thread holds.
+        self._loader = PackLoader(self._reader, [], distributed, guards, step_label="the validation")
 
-    def measure(self, objective: Objective, engine: Engine, guards: Guards, step: int) -> dict[str, float]:
+    def close(self) -> None:
+        self._loader.close()
+
+    def measure(self, objective: Objective, engine: Engine, step: int) -> dict[str, float]:
         """Return the losses after a training step, by their keys in metrics.jsonl, or none if no sample loaded."""
         plan = self._reader.plan
         sums = MetricSums(len(plan.sources), self._config.train.loss_average, self._flop_cost)
-        loader = PackLoader(self._reader, [_ONLY_STEP], self._distributed, guards, step_label="the validation")
-        with _evaluation_mode(objective), closing(loader):
+        loader = self._loader
+        loader.restart([_ONLY_STEP])
+        with _evaluation_mode(objective):
             for pack, _ in loader.passes_of(_ONLY_STEP):
                 with engine.no_grad():
                     output = engine.module(pack.to(self._distributed.device))

@@ -2,14 +2,8 @@ import json
 
 import pytest
 
-from internvl_train.io.atomic import (
-    append_json_lines,
-    atomic_file,
-    atomic_folder,
-    build_once,
-    remove_drafts,
-    remove_folder,
-)
+from internvl_train.io.atomic import append_json_lines, atomic_file, atomic_folder, remove_drafts, remove_folder
+from internvl_train.io.seals import build_once
 
 
 def names_in(folder):

@@ -18,8 +18,8 @@ from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.data.tables import IntArray
-from internvl_train.io.atomic import build_once
 from internvl_train.io.cache import cache_key
+from internvl_train.io.seals import build_once
 
 # Stored work is found by these names. A part's export is a folder with the three files.
 _CANDIDATES_FOLDER = "suspects"

@@ -23,7 +23,8 @@ from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.words import normalized_words, word_count
 from internvl_train.data.sources.containers import Row
 from internvl_train.errors import BadSample, UserError
-from internvl_train.io.atomic import build_once
+from internvl_train.io.cache import mark_as_used
+from internvl_train.io.seals import build_once, is_folder_intact
 
 Keys = NDArray[np.uint64]
 
@@ -108,7 +109,8 @@ def phash_keys(phash: bytes) -> Keys:
 
 def build_leak_index(test_parts: Sequence[Part], folder: Path, workers: PartWorkers) -> None:
     """Write the index to `folder`, unless it is there already. Every rank must call this."""
-    if workers.distributed.on_main(folder.exists):
+    if workers.distributed.on_main(partial(is_folder_intact, folder)):
+        mark_as_used(folder)
         return
     targets_by_part = workers.map("Reading test sets", _targets_of_part, test_parts)
     workers.distributed.on_main(partial(build_once, folder, partial(_write_index, targets_by_part)))

@@ -11,6 +11,7 @@ from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.curate.models.scorers import examine_where
 from internvl_train.curate.step import Verdict, keep, review
+from internvl_train.safe_text import quoted
 from internvl_train.wording import shortened
 
 Domain = Literal["subjects", "code", "mathematics", "general"]
@@ -64,7 +65,8 @@ class _Judge(PromptedStep):
             Request(f"{_quote_sample(item, self.max_characters)}\n\n{self.prompt or instruction}\n{_REPLY_FORMAT}")
             for item, instruction in zip(items, instructions, strict=True)
         ]
-        return [_verdict_of(reply) for reply in self.ask(requests, items[0].part.cache)]
+        replies = self.ask(requests, items[0].part.cache, is_usable=lambda reply: parse_score(reply) is not None)
+        return [_verdict_of(reply) for reply in replies]
 
 
 class Repetition(_Judge):
@@ -89,14 +91,18 @@ class Quality(_Judge):
     def _examine_texts(self, items: list[Item]) -> list[Verdict]:
         if self.prompt:  # It replaces every domain's criteria.
             return self._judge(items, [self.prompt] * len(items))
-        domains = self._domains_of(items)
-        instructions = [_QUALITY_INSTRUCTION.format(criteria=_CRITERIA_BY_DOMAIN[domain]) for domain in domains]
-        return [
-            verdict if verdict.reason else verdict._replace(reason=f"as {domain}")
-            for verdict, domain in zip(self._judge(items, instructions), domains, strict=True)
-        ]
+        # A sample whose domain the judge has failed to name waits, as it could be scored by the wrong criteria.
+        verdicts = [review("the judge did not answer when it was asked for the domain")] * len(items)
+        domains = {number: domain for number, domain in enumerate(self._domains_of(items)) if domain}
+        if not domains:
+            return verdicts
+        instructions = [_QUALITY_INSTRUCTION.format(criteria=_CRITERIA_BY_DOMAIN[name]) for name in domains.values()]
+        judged = self._judge([items[number] for number in domains], instructions)
+        for (number, domain), verdict in zip(domains.items(), judged, strict=True):
+            verdicts[number] = verdict if verdict.reason else verdict._replace(reason=f"as {domain}")
+        return verdicts
 
-    def _domains_of(self, items: list[Item]) -> list[str]:
+    def _domains_of(self, items: list[Item]) -> list[str | None]:
         part = items[0].part  # A batch is from one part.
         configured = self.domains.get(part.source_name) or self.domains.get(part.source.category or "")
         if configured:
@@ -119,13 +125,13 @@ def _verdict_of(reply: Reply) -> Verdict:
         return review(f"the judge did not take it: {reply.refusal}")
     score = parse_score(reply)
     if score is None:
-        return review(f"the judge's reply has no score: {shortened(reply.text, 200)!r}")
+        return review(f"the judge's reply has no score: {quoted(reply.text, 200)}")
     return keep(score)
 
 
 def parse_score(reply: Reply) -> float | None:
     """Return the score, or None unless the reply gives exactly one, on our scale."""
-    if reply.is_still_thinking:
+    if not reply.is_answer:
         return None
     text = reply.final_text
     if reply.is_cut_off:  # After `Score: 1`, it may have meant 10.
@@ -141,8 +147,10 @@ def parse_score(reply: Reply) -> float | None:
     return score if 0 <= score <= _MAX_SCORE else None
 
 
-def _parse_domain(reply: Reply) -> str:
-    """Return the one domain that the reply names, or else `general`."""
+def _parse_domain(reply: Reply) -> str | None:
+    """Return the one domain that the reply names, or else `general`. A reply that is no answer has none."""
+    if not reply.is_answer:
+        return None
     text = reply.final_text.lower()
     named = [domain for domain in get_args(Domain) if domain[:_DOMAIN_PREFIX_LENGTH] in text]
     return str(named[0]) if len(named) == 1 else "general"

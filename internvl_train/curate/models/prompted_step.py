@@ -1,7 +1,7 @@
 """The base of the steps that prompt a generating model, in this process or on a server."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
@@ -57,8 +57,17 @@ class PromptedStep(Scorer):
     def inputs(self) -> Any:
         return self._generator_version()
 
-    def ask(self, requests: list[Request], cache_dir: Path, max_new_tokens: int | None = None) -> list[Reply]:
-        """Return a reply for each request, in order. Only those that are not in the cache are generated, once each."""
+    def ask(
+        self,
+        requests: list[Request],
+        cache_dir: Path,
+        max_new_tokens: int | None = None,
+        is_usable: Callable[[Reply], bool] = lambda reply: True,
+    ) -> list[Reply]:
+        """Return a reply for each request, in order. Only those that are not in the cache are generated, once each.
+
+        The cache has only the replies that are answers, and that `is_usable` takes. The next run asks for the others.
+        """
         requests = [request._replace(prompt=replace_surrogates(request.prompt)) for request in requests]
         max_new_tokens = max_new_tokens or self.max_new_tokens
         # This is not `inputs()`, to which a subclass may add what has no bearing on a reply.
@@ -69,14 +78,14 @@ class PromptedStep(Scorer):
         missing = []
         for request in dict.fromkeys(requests):
             stored_reply = cache.load(request)
-            if stored_reply is None:
+            if stored_reply is None or not (stored_reply.is_answer and is_usable(stored_reply)):
                 missing.append(request)
             else:
                 replies[request] = stored_reply
         if missing:
             for request, reply in self._generate(missing, max_new_tokens):
                 replies[request] = reply
-                if not reply.refusal:
+                if reply.is_answer and is_usable(reply):
                     cache.store(request, reply)
         return [replies[request] for request in requests]
 

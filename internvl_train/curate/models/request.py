@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from internvl_train.curate.models.error_texts import is_error_text
+
 
 class Request(NamedTuple):
     """One user turn, with at most one picture."""
@@ -31,6 +33,12 @@ class Reply(NamedTuple):
     def final_text(self) -> str:
         """The text after a reasoning model's last finished thought."""
         return self.text.rpartition("</think>")[2]
+
+    @property
+    def is_answer(self) -> bool:
+        """Whether the model has said anything, as opposed to nothing or to a server's error."""
+        text = self.final_text.strip()
+        return bool(text) and not (self.refusal or self.is_still_thinking or is_error_text(text))
 
     @property
     def is_still_thinking(self) -> bool:

@@ -16,12 +16,20 @@ from PIL import Image
 
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.errors import UserError
+from internvl_train.io.progress import print_line
 
 # These are about one request, such as a prompt that is too long. Any other failure would meet the next one too.
 _REFUSAL_STATUSES = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE, HTTPStatus.UNPROCESSABLE_ENTITY)
 # A shorter key may be a placeholder, such as `anything`, which a caption is free to say.
 _MIN_REAL_KEY_LENGTH = 20
 _PROBE_PICTURE_SIZE = (224, 224)
+# A reply with one of these reasons for its end is not the model's whole answer.
+_UNFINISHED = ("error", "abort", "content_filter")
+# `max_completion_tokens` also counts a model's hidden reasoning, which would leave no room for the reply.
+TOKENS_FOR_REASONING = 8192
+
+# These are the parameters that a server has rejected, by its URL and the model's name.
+_unsupported_parameters: dict[tuple[str, str], set[str]] = {}
 
 
 @dataclass(frozen=True)
@@ -100,15 +108,31 @@ class _Connection:
         return self._failure(problem)
 
     def _complete(self, request: Request) -> Reply:
-        completion = self._client.chat.completions.create(
-            model=self._settings.model,
-            messages=[{"role": "user", "content": _message_content(request)}],
-            temperature=self._settings.temperature,
-            max_tokens=self._settings.max_new_tokens,
-            seed=request.seed,
-            extra_body=self._settings.options,
-        )
+        unsupported = _unsupported_parameters.setdefault((self._settings.url, self._settings.model), set())
+        parameters: dict[str, Any] = {"max_tokens": self._settings.max_new_tokens}
+        if "max_tokens" in unsupported:
+            parameters = {"max_completion_tokens": self._settings.max_new_tokens + TOKENS_FOR_REASONING}
+        if "temperature" not in unsupported:
+            parameters["temperature"] = self._settings.temperature
+        try:
+            completion = self._client.chat.completions.create(
+                model=self._settings.model,
+                messages=[{"role": "user", "content": _message_content(request)}],
+                seed=request.seed,
+                extra_body=self._settings.options,
+                **parameters,
+            )
+        except openai.BadRequestError as error:
+            rejected = _rejected_parameters(error) & parameters.keys()
+            if not rejected:
+                raise
+            if "temperature" in rejected - unsupported:
+                print_line(f"Step `{self._settings.step_name}`: the model takes no `temperature`, and uses its own.")
+            unsupported |= rejected
+            return self._complete(request)
         choice = completion.choices[0]
+        if choice.finish_reason in _UNFINISHED:
+            return Reply("", refusal=f"its reply ended with `{choice.finish_reason}`")
         text = choice.message.content or ""
         if len(self._key) >= _MIN_REAL_KEY_LENGTH:
             text = self._redact(text)
@@ -126,6 +150,15 @@ class _Connection:
             f"Check the server, the step's `url` and `model`, and ${settings.key_variable}. "
             "The same command goes on from the replies so far."
         )
+
+
+def _rejected_parameters(error: openai.BadRequestError) -> set[str]:
+    """Return which of the two parameters that reasoning models lack the server says it does not support."""
+    # A proxy passes on only the message, without the `code` and the `param`.
+    text = f"{error.code} {error.param} {error.message}".lower()
+    if "support" not in text:
+        return set()
+    return {name for name in ("max_tokens", "temperature") if name in text}
 
 
 def _grey_jpeg() -> bytes:

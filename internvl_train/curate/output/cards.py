@@ -17,6 +17,7 @@ from internvl_train.curate.step import REVIEW
 from internvl_train.data.sources.rows.fields import Fields, name_of
 from internvl_train.data.sources.rows.writing import to_json
 from internvl_train.errors import BadSample
+from internvl_train.safe_text import without_secrets
 from internvl_train.wording import shortened
 
 _MAX_PICTURES = 4
@@ -117,7 +118,8 @@ def _view(item: Item | None) -> SampleView:
             full_size = f"{picture.width} x {picture.height}"
             view["pictures"].append((full_size, _base64_thumbnail(picture)))
     if not view["turns"]:
-        view["turns"] = [("row", shortened(to_json(item.fields).decode(), _MAX_UNPARSED_ROW_CHARACTERS))]
+        row_json = without_secrets(to_json(item.fields).decode())
+        view["turns"] = [("row", shortened(row_json, _MAX_UNPARSED_ROW_CHARACTERS))]
     return view
 
 

@@ -20,8 +20,8 @@ from internvl_train.curate.runner.row_state import RowState, pair_with_rows
 from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.data.sources.rows.writing import to_json
 from internvl_train.errors import BadSample, UserError
-from internvl_train.io.atomic import atomic_file
-from internvl_train.io.urls import redacted
+from internvl_train.io.atomic import atomic_file, remove_drafts, remove_folder
+from internvl_train.io.cache import KEY_PATTERN
 
 # A part's pieces are these two, and its shares of the rejected and the undecided rows under those files' names.
 _KEPT_PIECE = "kept"
@@ -34,9 +34,10 @@ def start_draft(draft_dir: Path) -> bool:
     is_whole = (draft_dir / SUMMARY_FILE).exists()
     can_be_resumed = is_whole or (draft_dir / KEPT_FOLDER).exists()
     # The drafts of other settings are of no more use, and nor is what remains of a published one.
-    for folder in draft_dir.parent.glob("*"):
+    for folder in list(draft_dir.parent.glob(KEY_PATTERN)):
         if folder != draft_dir or not can_be_resumed:
-            shutil.rmtree(folder)
+            remove_folder(folder)
+    remove_drafts(draft_dir.parent)
     if not is_whole:
         (draft_dir / KEPT_FOLDER).mkdir(parents=True, exist_ok=True)
     return is_whole
@@ -139,7 +140,7 @@ def _flagged_line(part: Part, state: RowState, step_name: str, item: Item | None
     verdict = state.verdicts[step_name]
     fields: dict[str, Any] = {
         "source": part.source_name,
-        "file": redacted(part.file.url),
+        "file": part.file.url,
         "row": part.row_number(state.row_index),
         "id": row_id(item),
         "step": step_name,

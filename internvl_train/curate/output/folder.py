@@ -10,8 +10,10 @@ from internvl_train.config.documents import read_mapping
 from internvl_train.curate.settings import Curation
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_file, flush_to_disk, remove_drafts, remove_folder
+from internvl_train.io.owned_files import OwnedFiles, files_under
 from internvl_train.io.storage import find_files
 from internvl_train.io.urls import is_remote
+from internvl_train.safe_text import quoted
 
 OUTPUT_FORMAT = 1
 
@@ -27,6 +29,9 @@ SUMMARY_FILE = "curation.json"
 # and the summary comes last, to say that all is there.
 _RESULT_FILES = (REJECTED_FILE, UNDECIDED_FILE, REVIEW_PAGE, META_FILE, SUMMARY_FILE)
 _RESULT_NAMES = (KEPT_FOLDER, *_RESULT_FILES)
+_LISTED_NAMES = tuple(name for name in _RESULT_NAMES if name != SUMMARY_FILE)
+# A file that is younger than its summary by more than this has been edited.
+_NANOSECONDS_TO_COPY_A_RESULT = 10**9
 
 
 def claim_output_dir(output_dir: Path, curation: Curation) -> None:
@@ -34,12 +39,14 @@ def claim_output_dir(output_dir: Path, curation: Curation) -> None:
     _refuse_if_inputs_are_at_risk(output_dir, curation)
     summary_path = output_dir / SUMMARY_FILE
     if summary_path.exists():
-        stored_format = read_mapping(summary_path).get("format")
+        summary = read_mapping(summary_path)
+        stored_format = summary.get("format")
         if stored_format != OUTPUT_FORMAT:
             raise UserError(
-                f"{summary_path}: has format {stored_format!r:.20}, not {OUTPUT_FORMAT}. "
+                f"{summary_path}: has format {quoted(stored_format, 20)}, not {OUTPUT_FORMAT}. "
                 "Upgrade, or name another output_dir."
             )
+        _list_files_of_unlisted_result(output_dir, summary)
         return
     for name in _RESULT_NAMES:
         if (output_dir / name).exists():
@@ -47,6 +54,23 @@ def claim_output_dir(output_dir: Path, curation: Curation) -> None:
                 f"output_dir: {output_dir / name} is not an earlier result, and would be replaced. Name another folder."
             )
     _mark_as_unfinished(output_dir)
+
+
+def _list_files_of_unlisted_result(output_dir: Path, summary: dict[str, Any]) -> None:
+    """Take as ours a result without a list of its files, as far as its summary vouches for it."""
+    owned_files = OwnedFiles(output_dir)
+    if owned_files.has_list or "key" not in summary:
+        return
+    latest_ns = (output_dir / SUMMARY_FILE).stat().st_mtime_ns + _NANOSECONDS_TO_COPY_A_RESULT
+    files = [file for file in files_under(output_dir, _RESULT_FILES) if file.stat().st_mtime_ns <= latest_ns]
+    if summary.get("kept_bytes") == kept_bytes(output_dir):
+        files += (output_dir / KEPT_FOLDER).rglob("[!.]*")
+    owned_files.add(output_dir, filter(Path.is_file, files))
+
+
+def refuse_foreign_files(output_dir: Path) -> None:
+    """Refuse to replace a result that someone has edited or added to. Its summary is ours by its format."""
+    OwnedFiles(output_dir).refuse_foreign(_LISTED_NAMES)
 
 
 def holds_result(output_dir: Path, result_key: str) -> bool:
@@ -59,6 +83,8 @@ def holds_result(output_dir: Path, result_key: str) -> bool:
 
 def publish(draft_dir: Path, output_dir: Path) -> None:
     """Move a finished draft into the output folder. This can be repeated after a stop, while it has its summary."""
+    refuse_foreign_files(output_dir)
+    OwnedFiles(output_dir).add(draft_dir, files_under(draft_dir, _LISTED_NAMES))
     _mark_as_unfinished(output_dir)
     # A draft without its kept rows has already moved them, so those in the output folder are the new ones.
     if (draft_dir / KEPT_FOLDER).exists():

@@ -1,6 +1,5 @@
 """Turns the verdicts into a result: counts them, writes a draft, and publishes it in the output folder."""
 
-import shutil
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,6 +14,7 @@ from internvl_train.curate.output.folder import (
     holds_result,
     kept_bytes,
     publish,
+    refuse_foreign_files,
     write_json,
 )
 from internvl_train.curate.output.layout import lay_out_kept_rows
@@ -24,8 +24,10 @@ from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.settings import Curation
-from internvl_train.io.atomic import atomic_file
+from internvl_train.io.atomic import atomic_file, remove_folder
 from internvl_train.io.cache import cache_key
+from internvl_train.io.location import Location
+from internvl_train.io.progress import print_line
 
 
 def write_output(
@@ -40,6 +42,7 @@ def write_output(
     if distributed.on_main(partial(holds_result, output_dir, result_key)):
         return summary
 
+    distributed.on_main(partial(refuse_foreign_files, output_dir))
     drafts_dir = output_dir / WORK_FOLDER / "drafts"
     draft_dir = drafts_dir / result_key
     is_whole = distributed.on_main(partial(start_draft, draft_dir))
@@ -55,7 +58,7 @@ def write_output(
         distributed.on_each(partial(draft.join_kept_rows, parts))
         distributed.on_main(partial(_finish_draft, draft, curation, parts, counts, summary | {"key": result_key}))
     distributed.on_main(partial(publish, draft_dir, output_dir))
-    distributed.on_main(partial(shutil.rmtree, drafts_dir))
+    distributed.on_main(partial(remove_folder, draft_dir))
     return summary
 
 
@@ -91,6 +94,12 @@ def _finish_draft(
     page = render_review_page(curation, summary, counts, draft.read_cards(parts))
     with atomic_file(draft.folder / REVIEW_PAGE) as file:
         file.write(page.encode(errors="backslashreplace"))
+    for name, fields in draft.layout.meta.items():
+        if Location(fields.get("root", "")).has_secrets:
+            print_line(
+                f"Source `{name}`: {META_FILE} has its root without the login and the query. "
+                f"Give the whole URL when you train, as data.sources.{name}.root=URL."
+            )
     if draft.layout.meta:
         write_json(draft.folder / META_FILE, draft.layout.meta)
     write_json(draft.folder / SUMMARY_FILE, summary | {"kept_bytes": kept_bytes(draft.folder)})

@@ -10,6 +10,7 @@ from internvl_train.curate.rules.repeat_limits import repeat_limit
 from internvl_train.curate.rules.repeated_sentences import find_repeated_sentences
 from internvl_train.curate.step import Step, Verdict, drop, keep
 from internvl_train.data.repetitions import find_repetitions
+from internvl_train.safe_text import quoted
 
 # An answer loops if this much of it is repeated sentences, even where they do not follow one another.
 _LOOPING_SHARE_OF_SENTENCES = 0.5
@@ -53,7 +54,7 @@ def check_for_loop(text: str, tolerance: float = 1) -> LoopReport:
         limit = repeat_limit(unit, share=share, is_code=is_code, is_at_end=repetition.stop >= text_end)
         if repetition.repeats >= tolerance * limit:
             shown = unit.strip() or unit
-            return LoopReport(share, f"{shown!r:.60} is repeated {repetition.repeats} times in a row")
+            return LoopReport(share, f"{quoted(shown, 60)} is repeated {repetition.repeats} times in a row")
         largest_share = max(largest_share, share)
 
     repeated = find_repeated_sentences(text, tolerance)
@@ -61,7 +62,7 @@ def check_for_loop(text: str, tolerance: float = 1) -> LoopReport:
         return LoopReport(largest_share)
     if repeated.share >= _LOOPING_SHARE_OF_SENTENCES:
         reason = (
-            f"{repeated.commonest!r:.60} comes {repeated.occurrences} times, "
+            f"{quoted(repeated.commonest, 60)} comes {repeated.occurrences} times, "
             f"and {repeated.share:.0%} of the answer is repeated sentences"
         )
         return LoopReport(repeated.share, reason)

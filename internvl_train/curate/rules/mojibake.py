@@ -5,6 +5,8 @@ import re
 import ftfy
 from ftfy.badness import is_bad
 
+from internvl_train.safe_text import quoted
+
 # These are the replacement character, half of a surrogate pair, and two replacement characters read as GBK.
 _LOST_CHARACTER = re.compile("[\ufffd\ud800-\udfff]|锟斤拷")
 _CONTEXT_CHARACTERS = 20
@@ -29,7 +31,7 @@ def decoding_problem(text: str) -> str | None:
     repaired = _repair(text)
     if repaired is None:
         return None
-    return f"it was decoded with the wrong encoding, and should read {repaired!r:.60}"
+    return f"it was decoded with the wrong encoding, and should read {quoted(repaired, 60)}"
 
 
 def _repair(text: str) -> str | None:

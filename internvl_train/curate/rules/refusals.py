@@ -5,6 +5,7 @@ import re
 from internvl_train.curate.item import Item
 from internvl_train.curate.step import Step, Verdict, drop, keep
 from internvl_train.curate.words import word_count
+from internvl_train.safe_text import quoted
 
 # A refusal comes within an answer's opening.
 _OPENING_CHARACTERS = 300
@@ -79,9 +80,9 @@ class Refusals(Step):
         for answer in item.answers:
             # Where the question asks to read something, the error may be what the picture shows.
             if _SERVER_ERROR.match(answer) and not any(map(_ASKS_TO_READ.search, item.questions)):
-                return drop(f"the answer is a server's error: {answer!r:.80}")
+                return drop(f"the answer is a server's error: {quoted(answer, 80)}")
             if (item.has_media or self.text_only_too) and is_refusal(answer):
-                return drop(f"the answer is a refusal: {answer!r:.80}")
+                return drop(f"the answer is a refusal: {quoted(answer, 80)}")
         return keep()
 
 

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 from internvl_train.config.field_types import Section
 from internvl_train.curate.runner.parts import Part
 from internvl_train.errors import UserError
+from internvl_train.safe_text import quoted
 
 DECISIONS_FILE = "decisions.json"
 DECISIONS_FORMAT = 1
@@ -67,13 +68,13 @@ def _read_file(path: Path) -> list[Decision]:
         raise UserError(f"{path}: over {_MAX_FILE_MIB} MiB, so it is not a decisions file. {fix}")
     try:
         document: Any = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(f"{path}: not valid JSON: {error}. {fix}") from None
     if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
         raise UserError(f"{path}: has no list of `decisions`. {fix}")
     if document.get("format") != DECISIONS_FORMAT:
         raise UserError(
-            f"{path}: has format {document.get('format')!r:.20}, not {DECISIONS_FORMAT}. Upgrade to read it."
+            f"{path}: has format {quoted(document.get('format'), 20)}, not {DECISIONS_FORMAT}. Upgrade to read it."
         )
     decisions = []
     for number, fields in enumerate(document["decisions"], 1):

@@ -15,6 +15,7 @@ from internvl_train.curate.runner.verdict_store import VerdictStore
 from internvl_train.curate.step import KEEP, Verdict
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.progress import progress
+from internvl_train.safe_text import quoted
 
 # A model may take hours over one part.
 SECONDS_BETWEEN_SAVES = 60
@@ -41,8 +42,8 @@ def examine_part(verdict_log: VerdictLog, group: PhaseGroup, part: Part) -> None
 
 
 def _needs_examining(stored_verdicts: list[Verdict] | None) -> bool:
-    # A sample that waits for review is tried again: a server that refused it may have been set right since.
-    return stored_verdicts is None or stored_verdicts[-1].action == "review"
+    # These two are tried again: a server that failed on the sample or on its picture may have been set right since.
+    return stored_verdicts is None or stored_verdicts[-1].action in ("review", "unreadable")
 
 
 def _pair_with_items(store: VerdictStore, part: Part, states: Sequence[RowState]) -> Iterator[tuple[RowState, Item]]:
@@ -109,7 +110,7 @@ def _examine(phase: StepPhase, items: list[Item]) -> list[Verdict]:
 def _validated(phase: StepPhase, item: Item, verdict: Verdict) -> Verdict:
     """Return the verdict as it is to be stored. Raise `UserError` if the step is at fault."""
     if not isinstance(verdict, Verdict) or not isinstance(verdict.reason, str):
-        problem = f"got {verdict!r:.80}. Return keep(), drop(REASON), review(REASON), rewrite(TEXTS) or SKIP"
+        problem = f"got {quoted(verdict, 80)}. Return keep(), drop(REASON), review(REASON), rewrite(TEXTS) or SKIP"
         raise _faulty_step(phase, item, problem)
     if verdict.score is not None and not math.isfinite(verdict.score):
         return Verdict("review", f"the score is {verdict.score}")

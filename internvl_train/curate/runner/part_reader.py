@@ -2,19 +2,17 @@
 
 import hashlib
 import json
-import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from stat import S_ISDIR
 from typing import NamedTuple
 
 import numpy as np
 
 from internvl_train.config import Source
+from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import (
     BAD_ROWS_FILE,
     BLANK_LINE_DIGEST,
@@ -29,11 +27,14 @@ from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.containers.record import checksum_substitute
-from internvl_train.data.sources.files import SourceFile, list_files
+from internvl_train.data.sources.files import SourceFile
+from internvl_train.data.sources.listing import list_files
+from internvl_train.data.sources.media_stamps import local_media_paths, media_stamp
 from internvl_train.data.sources.notes import file_notes, for_source, refuse_missing_columns
 from internvl_train.data.sources.rows.formats import reading_key
 from internvl_train.data.sources.rows.tally import FieldTally, StoredTally
-from internvl_train.data.sources.scanning import ParsedRow, scan_rows
+from internvl_train.data.sources.sample import Sample
+from internvl_train.data.sources.scanning import scan_rows
 from internvl_train.data.sources.skipped import (
     SkippedRow,
     count_faults,
@@ -41,10 +42,13 @@ from internvl_train.data.sources.skipped import (
     refuse_if_too_many,
     refuse_unread_fields,
 )
-from internvl_train.errors import BadSample, RowFault
+from internvl_train.distributed.workers import map_in_threads
+from internvl_train.errors import FILE_FAULTS, BadSample, RowFault
 from internvl_train.io.atomic import atomic_folder, remove_drafts, remove_folder
 from internvl_train.io.cache import cache_key
-from internvl_train.io.urls import is_remote, redacted
+from internvl_train.io.location import Location
+from internvl_train.io.progress import print_line
+from internvl_train.io.seals import is_folder_intact, seal_folder
 
 _SUMMARY_FILE = "summary.json"
 # This lists the local images and videos that the part's rows name.
@@ -107,7 +111,7 @@ def _list_parts(
     """Return one part, not yet read, for each span of each file."""
     parts = []
     for name, source in sources.items():
-        parse_settings = (source.root, source.category, is_test, reading_key(source))
+        parse_settings = (Location(source.root or "").cache_identity(), source.category, is_test, reading_key(source))
         # The same file may be listed twice, and two workers must not share a folder.
         times_listed = Counter[str]()
         for file in files_by_source[name]:
@@ -135,7 +139,7 @@ def _complete_parts(source_parts: Sequence[_ReadPart]) -> list[_ReadPart]:
             rows_before_in_file = 0
         complete_part = replace(
             part,
-            key=cache_key(part.folder.name, summary.media_stamp),
+            key=cache_key(part.folder.name, summary.media_stamp, summary.bad_rows),
             rows_before_in_file=rows_before_in_file,
             rows_before_in_source=rows_before_in_source,
             holds_media=summary.holds_media,
@@ -151,7 +155,7 @@ def _complete_parts(source_parts: Sequence[_ReadPart]) -> list[_ReadPart]:
 def _print_file_notes(source_name: str, files: Sequence[SourceFile]) -> None:
     """Say what is left out of the source's files. Unknown fields need no note, as kept rows have them too."""
     for note in for_source(source_name, file_notes(files)):
-        print(note, flush=True)
+        print_line(note)
 
 
 def _refuse_if_unusable(source_name: str, source: Source, source_parts: Sequence[_ReadPart], is_test: bool) -> None:
@@ -173,33 +177,47 @@ def _refuse_if_unusable(source_name: str, source: Source, source_parts: Sequence
         faults = count_faults(row.kind for row in _skipped_rows(source_parts))
         refuse_if_too_many(faults, samples + bad_rows, _skipped_rows(source_parts))
         for skipped_row in _skipped_rows(source_parts):
-            print(f"{skipped_row}. Its leaks cannot be found.", flush=True)
+            print_line(f"{skipped_row}. Its leaks cannot be found.")
 
 
 def _skipped_rows(source_parts: Sequence[_ReadPart]) -> Iterator[SkippedRow]:
     for part, summary in source_parts:
         if not summary.bad_rows:
             continue
-        url = redacted(part.file.url)
+        url = part.file.url
         for row_index, error in part.bad_rows().items():
             yield SkippedRow(part.source_name, url, part.row_number(row_index), error.reason, error.kind)
 
 
 def _read_part(part: Part) -> _PartSummary:
-    """Return the part's summary. An earlier run's is reused, unless an image or a video has changed since."""
-    if part.folder.exists():
+    """Return the part's summary. An earlier run's is reused, unless an image or a video has changed or turned up."""
+    if is_folder_intact(part.folder):
         summary = _PartSummary._make(json.loads((part.folder / _SUMMARY_FILE).read_bytes()))
         media_paths = json.loads((part.folder / _MEDIA_PATHS_FILE).read_bytes())
-        if summary.media_stamp == _media_stamp(media_paths):
+        if summary.media_stamp == media_stamp(media_paths) and not _has_recovered_row(part):
             return summary
-        # The verdicts on the part go with it.
-        remove_folder(part.folder)
+    if part.folder.exists():
+        remove_folder(part.folder)  # The verdicts on the part go with it.
     return _scan_part(part)
+
+
+def _has_recovered_row(part: Part) -> bool:
+    """Try again the rows whose files could not be read. No stamp covers a file on a server."""
+
+    def is_readable(row_index: int) -> bool:
+        try:
+            _check_media_headers(Item(part, row_index, part.fetch(row_index)).sample)
+        except BadSample as error:
+            return error.kind not in FILE_FAULTS
+        return True
+
+    row_indices = [row_index for row_index, error in part.bad_rows().items() if error.kind in FILE_FAULTS]
+    return any(map_in_threads(is_readable, row_indices))
 
 
 def _scan_part(part: Part) -> _PartSummary:
     """Parse every row, and write the part's folder."""
-    row_table: list[tuple[int, int, int]] = []
+    row_table: list[tuple[int, int, int, int]] = []
     bad_rows: list[tuple[int, str, RowFault]] = []
     # The dict serves as an ordered set.
     media_paths: dict[str, None] = {}
@@ -207,14 +225,13 @@ def _scan_part(part: Part) -> _PartSummary:
     media_files = 0
     holds_media = False
     names_files = False
-    lacks_unlisted_file = False
     tally = FieldTally()
     rows = scan_rows(
         part.source,
         part.file,
         part.container_kind,
         part.span,
-        _check_media_headers,
+        lambda row: _check_media_headers(row.sample),
         first_number=0,
         answers=part.answers,
         may_use_threads=True,
@@ -222,17 +239,14 @@ def _scan_part(part: Part) -> _PartSummary:
     )
     for row in rows:
         if row is None:
-            row_table.append((BLANK_LINE_DIGEST, 0, 0))
+            row_table.append((BLANK_LINE_DIGEST, 0, 0, 0))
             continue
         record = row.record
         digest = _row_digest(record.row) if isinstance(record.row, Row) else _UNPARSED_DIGEST
-        row_table.append((digest, record.offset, record.size))
+        row_table.append((digest, record.offset, record.size, record.checksum))
         files = row.sample.files if row.sample else []
         # A bad row's paths count too, so that the part is read again when a missing image turns up.
-        for file in files:
-            if file.content is None and not is_remote(file.name):
-                media_paths[file.name] = None
-        lacks_unlisted_file = lacks_unlisted_file or row.lacks_file_for_parsing
+        media_paths.update(dict.fromkeys(local_media_paths(row.sample)))
         if isinstance(row.result, BadSample):
             bad_rows.append((row.number, row.result.reason, row.result.kind))
             continue
@@ -248,8 +262,7 @@ def _scan_part(part: Part) -> _PartSummary:
         media_files=media_files,
         holds_media=holds_media,
         names_files=names_files,
-        # No stamp can tell when a file turns up whose path is not known, so such a part is read each time.
-        media_stamp=uuid.uuid4().hex if lacks_unlisted_file else _media_stamp(media_paths),
+        media_stamp=media_stamp(media_paths),
         tally=tally.stored(),
     )
     remove_drafts(part.folder.parent, part.folder.name)
@@ -258,28 +271,15 @@ def _scan_part(part: Part) -> _PartSummary:
         (draft / _SUMMARY_FILE).write_text(json.dumps(summary))
         (draft / BAD_ROWS_FILE).write_text(json.dumps(bad_rows))
         (draft / _MEDIA_PATHS_FILE).write_text(json.dumps(list(media_paths)))
+        seal_folder(draft)
     return summary
 
 
-def _check_media_headers(row: ParsedRow) -> None:
+def _check_media_headers(sample: Sample) -> None:
     """Raise `BadSample` unless the header of each image and video can be read."""
-    for image in row.sample.images:
+    for image in sample.images:
         image_size(image)
-    measure_videos(row.sample.videos)
-
-
-def _media_stamp(paths: Iterable[str]) -> str:
-    """Return a hash of the size, time and mode of each file, and of each frame in a folder. Files may be missing."""
-    digest = hashlib.sha256()
-    for path in map(Path, paths):
-        with suppress(OSError, ValueError):
-            statuses = [path.stat()]
-            if S_ISDIR(statuses[0].st_mode):
-                statuses += [frame.stat() for frame in sorted(path.iterdir())]
-            for status in statuses:
-                digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_mode},".encode())
-        digest.update(b"\n")
-    return digest.hexdigest()
+    measure_videos(sample.videos)
 
 
 def _row_digest(row: Row) -> int:

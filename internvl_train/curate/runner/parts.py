@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from internvl_train.config import Source
-from internvl_train.data.sources.containers import Record, Row, Span, container
+from internvl_train.data.sources.containers import Record, Row, Span
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.roots import root_of
 from internvl_train.data.sources.rows import Answers
 from internvl_train.errors import BadSample, RowFault
-from internvl_train.io.urls import redacted
 
 # This is in the key of all stored work. Raise it when rows are read, numbered or written out differently.
 WORK_VERSION = 2
 
-# For each row of a part, this table holds a digest of its content, and where the container finds it again.
+# For each row of a part, this table holds a digest of its content, and its record's place and checksum.
 ROW_TABLE_FILE = "places.npy"
-ROW_TABLE_DTYPE = np.dtype([("digest", "<u8"), ("offset", "<i8"), ("size", "<i8")])
+ROW_TABLE_DTYPE = np.dtype([("digest", "<u8"), ("offset", "<i8"), ("size", "<i8"), ("checksum", "<u4")])
 BLANK_LINE_DIGEST = 0
 # This lists [row index, reason, kind of fault] for each row that training could not read.
 BAD_ROWS_FILE = "bad.json"
+
+_MISSING: Any = object()
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Part:
     @property
     def file_name(self) -> str:
         """The file's name as users are shown it, without its folder or any credentials."""
-        return redacted(self.file.url).rstrip("/").rpartition("/")[2]
+        return self.file.url.rstrip("/").rpartition("/")[2]
 
     def row_number(self, row_index: int) -> int:
         """Return the row's number in its file, from 1."""
@@ -82,8 +84,12 @@ class Part:
         return f"row {self.row_number(row_index)} of {self.file_name} (source `{self.source_name}`)"
 
     def scan(self) -> Iterator[Record | None]:
-        """Yield the record of each row in order, or None for a blank line."""
-        return self.file.scan(self.container_kind, self.span, may_spill=False)
+        """Yield the record of each row in order, or None for a blank line. Refuse rows that have changed."""
+        records = self.file.scan(self.container_kind, self.span, may_spill=False)
+        for record, checksum in zip_longest(records, self.row_table()["checksum"].tolist(), fillvalue=_MISSING):
+            if record is _MISSING or checksum != (record.checksum if record else 0):
+                raise self.file.changed_error()
+            yield record
 
     def row_table(self) -> NDArray[Any]:
         """Return an array [rows] of `ROW_TABLE_DTYPE`."""
@@ -96,11 +102,4 @@ class Part:
 
     def fetch(self, row_index: int) -> Row:
         """Read one row, without scanning those before it."""
-        spill = self.file.spill(self.span.start)
-        if self.span.spill_bytes and not spill.exists():
-            # Some Parquet can be read by row only from a copy in the cache, which starting a scan makes.
-            next(self.file.scan(self.container_kind, self.span, may_spill=True))
-        location = self.row_table()[row_index]
-        offset = int(location["offset"])
-        size = int(location["size"])
-        return container(self.container_kind).fetch(self.file.rows_path(self.container_kind), offset, size, spill)
+        return self.file.fetch(self.container_kind, self.span.start, self.row_table()[row_index])

@@ -8,8 +8,6 @@ from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.phase import StepPhase
 from internvl_train.curate.step import READ, Verdict
 from internvl_train.data.sources.containers import Row
-from internvl_train.errors import UserError
-from internvl_train.io.urls import redacted
 
 
 @dataclass(slots=True)
@@ -62,6 +60,6 @@ def pair_with_rows(part: Part, states: Sequence[RowState]) -> Iterator[tuple[Row
         # All searches share one iterator, so each goes on from where the last one ended.
         record = next((record for row_index, record in records if row_index == state.row_index), None)
         if record is None:
-            raise UserError(f"{redacted(part.file.url)}: has changed during this run. Run the same command again.")
+            raise part.file.changed_error()
         row = record.row if isinstance(record.row, Row) else None
         yield state, row

@@ -5,17 +5,29 @@ changed setting or a new decision repeats only the work that it touches, and a r
 """
 
 import json
+from pathlib import Path
 from typing import Any
 
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.runner.phase import PhaseGroup
+from internvl_train.curate.runner.phase import PhaseGroup, StepPhase
 from internvl_train.curate.runner.row_state import RowState
 from internvl_train.curate.step import KEEP, SKIP, Verdict
-from internvl_train.io.atomic import atomic_file
 from internvl_train.io.cache import cache_key
+from internvl_train.io.seals import read_checked, write_checked
 
 # Most verdicts are one of these, and are stored as their position here. Any other is stored as a list of its fields.
 _COMMON_VERDICTS = (KEEP, SKIP)
+
+
+def _phases_for(part: Part, group: PhaseGroup) -> list[StepPhase]:
+    """Return the phases that examine the part's source."""
+    return [phase for phase in group if part.source_name in phase.sources]
+
+
+def store_path(part: Part, group: PhaseGroup) -> Path:
+    """Return the file of the group's verdicts. A model's took long, so they have a name that pruning passes over."""
+    prefix = "model-" if group[0].batch else ""
+    return part.folder / f"{prefix}{cache_key([phase.key for phase in _phases_for(part, group)])}.json"
 
 
 class VerdictStore:
@@ -26,12 +38,9 @@ class VerdictStore:
     """
 
     def __init__(self, part: Part, group: PhaseGroup) -> None:
-        # Only these phases examine the part's source.
-        self.phases = [phase for phase in group if part.source_name in phase.sources]
-        self._path = part.folder / f"{cache_key([phase.key for phase in self.phases])}.json"
-        self._verdicts_by_row_key: dict[str, list[Any]] = {}
-        if self._path.exists():
-            self._verdicts_by_row_key = json.loads(self._path.read_bytes())
+        self.phases = _phases_for(part, group)
+        self._path = store_path(part, group)
+        self._verdicts_by_row_key: dict[str, list[Any]] = json.loads(read_checked(self._path) or "{}")
         # A phase whose rows are given values is alone in its group.
         given_folder = group[0].context
         self._given_by_row_index: dict[int, Any] | None = None
@@ -60,8 +69,7 @@ class VerdictStore:
         ]
 
     def save(self) -> None:
-        with atomic_file(self._path) as file:
-            file.write(json.dumps(self._verdicts_by_row_key, separators=(",", ":")).encode())
+        write_checked(self._path, json.dumps(self._verdicts_by_row_key, separators=(",", ":")).encode())
 
     def _row_key(self, state: RowState) -> str:
         """Return the row's index, followed by a hash of anything else that the group's verdicts on it depend on."""

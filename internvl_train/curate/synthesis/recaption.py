@@ -21,6 +21,7 @@ from internvl_train.curate.step import Verdict, keep, review, rewrite
 from internvl_train.data.media.files import MediaFile
 from internvl_train.data.sources.sample import MEDIA_TAGS
 from internvl_train.distributed.workers import map_in_threads
+from internvl_train.safe_text import quoted
 
 PROMPTS = [
     "Describe this image.",
@@ -87,7 +88,7 @@ class Recaption(PromptedStep):
         from internvl_train.curate.models.encoders import caption_similarities
 
         requests = map_in_threads(self._request_for, items)
-        replies = self.ask(requests, items[0].part.cache)
+        replies = self.ask(requests, items[0].part.cache, is_usable=lambda reply: bool(_caption_of(reply)))
         captions = [_caption_of(reply) for reply in replies]
 
         verdicts = {}
@@ -136,7 +137,9 @@ def _rejection(reply: Reply, caption: str) -> Verdict | None:
     if reply.refusal:
         return review(f"the model did not take it: {reply.refusal}")
     if not caption or "<think>" in caption:
-        return review(f"the model's reply has no whole sentence: {reply.text!r:.200}")
+        return review(f"the model's reply has no whole sentence: {quoted(reply.text, 200)}")
+    if not reply.is_answer:
+        return review(f"the model's reply is an error: {quoted(reply.text, 200)}")
     if is_refusal(caption) or check_for_loop(reply.text).reason:
         return Verdict("keep", "the new caption is a refusal or a loop")
     return None

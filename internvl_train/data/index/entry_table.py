@@ -29,9 +29,9 @@ from internvl_train.data.tables import IntArray, Table, open_table
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup
 from internvl_train.distributed.workers import available_cores, map_in_processes
 from internvl_train.errors import EXCUSED_FAULTS, RowFault
-from internvl_train.io.atomic import build_once
 from internvl_train.io.cache import cache_folder, cache_key
 from internvl_train.io.progress import progress
+from internvl_train.io.seals import build_once
 
 # Samples are fitted to the limits in blocks of this many, so that memory does not grow with the source.
 SAMPLES_PER_BLOCK = 2**17
@@ -59,6 +59,10 @@ class EntryTable:
         return counts
 
     @property
+    def entries(self) -> Table:
+        return open_table(self.folder / "entries.bin", ENTRY)
+
+    @property
     def faults(self) -> int:
         """Count the skipped rows that a source may have only few of."""
         return self.counts["skipped"] - sum(self.index.fault_counts[kind] for kind in EXCUSED_FAULTS)
@@ -69,7 +73,7 @@ class EntryTable:
 
     def draw(self, numbers: IntArray, rng: np.random.Generator) -> Table:
         """Return copies of the entries with these numbers, each with a newly drawn number of frames."""
-        entries = open_table(self.folder / "entries.bin", ENTRY)[numbers]
+        entries = self.entries[numbers]
         if entries["videos"].any():
             draw_frames(entries, self.frame_limits, self.video_tokens, rng)
         return entries

@@ -7,7 +7,6 @@ An index is built in three phases, and each leaves its results in the cache:
 3. Rank 0 joins a source's spans into its index (`index_writer.py`).
 """
 
-import shutil
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -19,19 +18,21 @@ from typing import NamedTuple
 from internvl_train.config import Source
 from internvl_train.data.index.index_writer import write_index
 from internvl_train.data.index.measuring import measure_span
-from internvl_train.data.index.media_changes import MediaChanges, find_media_changes
+from internvl_train.data.index.media_changes import find_stale_spans
 from internvl_train.data.index.source_index import SourceIndex
-from internvl_train.data.index.span_tasks import SpanTask, read_summary, settings_key, span_tasks
+from internvl_train.data.index.span_tasks import SpanResult, SpanTask, read_result, settings_key, span_tasks
 from internvl_train.data.index.tokenizing import ChatFormat
-from internvl_train.data.sources.files import SourceFile, announce_copies, list_files
+from internvl_train.data.sources.files import SourceFile
+from internvl_train.data.sources.listing import announce_copies, list_files
 from internvl_train.data.sources.notes import file_notes
 from internvl_train.data.sources.skipped import SkippedRow, count_faults, refuse_if_too_many, refuse_unread_fields
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup, ranks_on_this_node, require_shared
 from internvl_train.distributed.workers import available_cores, map_in_processes
-from internvl_train.io.atomic import build_once
-from internvl_train.io.cache import announce_disk_cost, cache_key
-from internvl_train.io.progress import progress
-from internvl_train.io.urls import redacted
+from internvl_train.errors import UserError
+from internvl_train.io.atomic import remove_folder
+from internvl_train.io.cache import announce_disk_cost, cache_key, mark_as_used
+from internvl_train.io.progress import print_line, progress
+from internvl_train.io.seals import build_once, is_folder_intact
 
 # Fewer bytes than these are measured, or laid out, sooner than worker processes start.
 PARALLEL_FROM_BYTES = 2**19
@@ -69,13 +70,13 @@ class _IndexJob:
     def tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
         return span_tasks(self.name, self.source, self.files, chat)
 
-    def finished_tasks(self, chat: ChatFormat) -> Iterator[SpanTask]:
-        """Yield the tasks that have a result, without laying out any new file."""
+    def has_finished_tasks(self, chat: ChatFormat) -> bool:
+        """Return whether any task has a result, without laying out any new file."""
         laid_out = [file for file in self.files if file.has_cached_layout]
-        return (task for task in span_tasks(self.name, self.source, laid_out, chat) if task.is_done)
+        return any(task.is_done for task in span_tasks(self.name, self.source, laid_out, chat))
 
     def open_index(self) -> SourceIndex:
-        return SourceIndex(self.folder, self.name, self.source)
+        return SourceIndex(self.folder, self.name, self.source, self.files)
 
 
 def _index_job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _IndexJob:
@@ -87,28 +88,30 @@ def _index_job(name: str, source: Source, chat: ChatFormat, cache: Path) -> _Ind
 
 
 def _drop_stale_indexes(jobs: Sequence[_IndexJob], chat: ChatFormat) -> list[_IndexJob]:
-    """Delete what is cached of each source whose images or videos have changed since it was indexed.
+    """Delete each index that is damaged, or whose images or videos have changed, and the spans that are to blame.
 
-    It takes an index to tell. Return the jobs that have none yet, but do have spans from an earlier start.
+    It takes an index to tell the latter. Return the jobs that have none, but do have spans from an earlier start.
     """
     unchecked_jobs = []
     for job in jobs:
+        if job.is_done and not (is_folder_intact(job.folder) and all(file.has_cached_layout for file in job.files)):
+            print_line(f"Source `{job.name}`: a part of its cache is damaged or gone, and is built again.")
+            remove_folder(job.folder)
         if job.is_done:
-            _drop_if_changed(job, find_media_changes(job.open_index(), chat), chat)
-        elif any(job.finished_tasks(chat)):
+            mark_as_used(job.folder)
+            _drop_if_media_changed(job, chat)
+        elif job.has_finished_tasks(chat):
             unchecked_jobs.append(job)
     return unchecked_jobs
 
 
-def _drop_if_changed(job: _IndexJob, changes: MediaChanges, chat: ChatFormat) -> None:
-    """Delete the index if anything has changed, and with it each span that the change may concern."""
-    if not (changes.in_kept_rows or changes.in_skipped_rows):
-        return
-    shutil.rmtree(job.folder)
-    for task in job.finished_tasks(chat):
-        summary = read_summary(task)
-        if summary.has_outside_files and (changes.in_kept_rows or summary.skipped):
-            task.result_path.unlink()
+def _drop_if_media_changed(job: _IndexJob, chat: ChatFormat) -> None:
+    index = job.open_index()
+    stale_tasks = find_stale_spans(index, list(job.tasks(chat)), chat) if index.has_outside_files else []
+    for task in stale_tasks:
+        task.result_path.unlink(missing_ok=True)
+    if stale_tasks:
+        remove_folder(job.folder)
 
 
 def _build_indexes(jobs: Sequence[_IndexJob], chat: ChatFormat, cache: Path, distributed: RankGroup) -> None:
@@ -167,7 +170,7 @@ def _find_remaining_work(jobs: Sequence[_IndexJob], chat: ChatFormat, cache: Pat
     _announce_unpacking(remaining, cache)
     distinct_results = {task.result_path for task in tasks}
     if 0 < len(remaining) < len(distinct_results):
-        print(f"Indexing goes on: {len(remaining):,} of {len(tasks):,} parts are left.", flush=True)
+        print_line(f"Indexing goes on: {len(remaining):,} of {len(tasks):,} parts are left.")
     return _RemainingWork(remaining, max_rows)
 
 
@@ -196,7 +199,7 @@ def _measure_share(work: _RemainingWork, chat: ChatFormat, rank: int, world_size
             skipped_counts[name] += count_faults(skip.kind for skip in summary.skipped)
             # A refusal shows row numbers, and only those in a file's first span are known yet.
             if task.is_first_in_file and summary.skipped and name not in skipped_examples:
-                url = redacted(task.file.url)
+                url = task.file.url
                 skipped_examples[name] = [
                     SkippedRow(name, url, skip.row, skip.reason, skip.kind) for skip in summary.skipped
                 ]
@@ -208,15 +211,17 @@ def _measure_share(work: _RemainingWork, chat: ChatFormat, rank: int, world_size
 def _join_spans(jobs: Sequence[_IndexJob], chat: ChatFormat) -> None:
     """Write the index of each job that has none."""
 
-    def measured_tasks(job: _IndexJob) -> Iterator[SpanTask]:
+    def results(job: _IndexJob) -> Iterator[tuple[SpanTask, SpanResult]]:
         for task in job.tasks(chat):
-            if not task.is_done:  # A network file system may not show another node's file yet.
+            result = read_result(task)
+            if result is None:  # A network file system may not show another node's file yet.
                 measure_span(chat, task)
-            yield task
+                result = read_result(task)
+            if result is None:
+                raise UserError(f"{task.result_path}: does not read as it was just written. Check the cache's disk.")
+            yield task, result
 
     for job in jobs:
         if not job.is_done:
-            build_once(
-                job.folder,
-                partial(write_index, name=job.name, tasks=measured_tasks(job), file_notes=file_notes(job.files)),
-            )
+            notes = file_notes(job.files)
+            build_once(job.folder, partial(write_index, name=job.name, results=results(job), file_notes=notes))

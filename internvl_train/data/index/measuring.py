@@ -14,26 +14,28 @@ So a sample's last total always describes the whole of it.
 Next: `pack_limits.py` works out from these tables what each sample takes of a pack.
 """
 
-import json
 from typing import NamedTuple
 
 import numpy as np
 
-from internvl_train.data.index.span_tasks import SpanSummary, SpanTask, UnusableRow
+from internvl_train.data.index.media_checksums import check_media
+from internvl_train.data.index.span_tasks import SpanResult, SpanSummary, SpanTask, UnusableRow, write_result
 from internvl_train.data.index.tokenizing import IMAGE_TAG_TOKENS, ChatFormat
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.video import measure_videos
+from internvl_train.data.sources.media_stamps import local_media_paths, media_stamp
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.scanning import ParsedRow, scan_rows
+from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample
-from internvl_train.io.atomic import atomic_file
 
 # The cache stores these records, so a change needs a new `CACHE_VERSION`.
-# A location is a row's number, and what its container needs to fetch the row again.
-ROW_LOCATION = [("row", "<i8"), ("offset", "<i8"), ("size", "<i4")]
+# A location is a row's number, what its container needs to fetch the row again, and the checksum of what it must find.
+ROW_LOCATION = [("row", "<i8"), ("offset", "<i8"), ("size", "<i4"), ("checksum", "<u4")]
+SKIPPED = np.dtype([*ROW_LOCATION, ("names_outside_files", "?")])
 SAMPLE = np.dtype(
     [
         *ROW_LOCATION,
@@ -47,6 +49,8 @@ SAMPLE = np.dtype(
         # Whether the frames of all its videos have times.
         ("is_timed", "?"),
         ("is_document", "?"),
+        # This covers the files that it names (see `media_checksums.py`).
+        ("media_checksum", "<u4"),
     ]
 )
 TOTAL = np.dtype([("tokens", "<i4"), ("supervised", "<i4"), ("images", "<i2"), ("videos", "<i2")])
@@ -70,6 +74,7 @@ class Measurements(NamedTuple):
     frames: int
     is_timed: bool
     is_document: bool
+    media_checksum: int
 
 
 def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
@@ -78,7 +83,8 @@ def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
     A size comes from the file's header. No pixel is decoded, so an image that is cut short fails only in the loader.
     """
     media = sample.media
-    image_sizes = [image_size(part) for part in media if isinstance(part, MediaFile)]
+    media_checksum, held_images = check_media(sample, for_decoding=False)
+    image_sizes = [image_size(held_images.get(part, part)) for part in media if isinstance(part, MediaFile)]
     frames, is_timed = measure_videos([part for part in media if isinstance(part, Video)])
     if sample.is_document:
         totals = _document_totals(sample, chat)
@@ -87,7 +93,7 @@ def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
         totals = _chat_totals(sample.with_frame_labels(lambda video: [frame_label(1)]), chat)
     else:
         totals = _chat_totals(sample, chat)
-    return Measurements(totals, image_sizes, frames, is_timed, sample.is_document)
+    return Measurements(totals, image_sizes, frames, is_timed, sample.is_document, media_checksum)
 
 
 def _chat_totals(sample: Sample, chat: ChatFormat) -> list[Total]:
@@ -140,6 +146,8 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
     tables = _SpanTables()
     skipped = []
     has_outside_files = False
+    # The dict serves as an ordered set.
+    media_paths: dict[str, None] = {}
     row = checksum = weighted_checksum = 0
     for scanned in scanned_rows:
         row += 1
@@ -149,20 +157,18 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
         checksum += record.checksum
         weighted_checksum += record.checksum * row
         has_outside_files = has_outside_files or scanned.names_outside_files
-        if isinstance(scanned.result, BadSample):
-            skipped.append(UnusableRow(row, record.offset, record.size, scanned.result.reason, scanned.result.kind))
+        # A bad row's paths count too, so that the span is measured again when a missing image turns up.
+        media_paths.update(dict.fromkeys(local_media_paths(scanned.sample)))
+        location = (row, record.offset, record.size, record.checksum)
+        result = scanned.result
+        if isinstance(result, BadSample):
+            skipped.append(UnusableRow(*location, scanned.names_outside_files, result.reason, result.kind))
         else:
-            tables.add(row, record.offset, record.size, scanned.result)
+            tables.add(location, result)
 
-    summary = SpanSummary(row, has_outside_files, checksum, weighted_checksum, skipped, tally.stored())
-    with atomic_file(task.result_path) as file:
-        np.savez(
-            file,
-            samples=np.array(tables.samples, SAMPLE),
-            totals=np.array(tables.totals, TOTAL),
-            images=np.array(tables.images, IMAGE),
-            summary=np.frombuffer(json.dumps(summary).encode(), np.uint8),
-        )
+    stamp = media_stamp(media_paths)
+    summary = SpanSummary(row, has_outside_files, checksum, weighted_checksum, skipped, tally.stored(), stamp)
+    write_result(task, SpanResult(summary, tables.as_arrays(), list(media_paths)))
     return summary
 
 
@@ -174,10 +180,15 @@ class _SpanTables:
         self.totals: list[Total] = []
         self.images: list[tuple[int, int]] = []
 
-    def add(self, row: int, offset: int, size: int, measurements: Measurements) -> None:
-        totals, image_sizes, frames, is_timed, is_document = measurements
-        first_total = len(self.totals)
-        first_image = len(self.images)
-        self.samples.append((row, offset, size, first_total, len(totals), first_image, frames, is_timed, is_document))
+    def add(self, location: tuple[int, ...], measurements: Measurements) -> None:
+        totals, image_sizes, *last_fields = measurements
+        self.samples.append((*location, len(self.totals), len(totals), len(self.images), *last_fields))
         self.totals += totals
         self.images += image_sizes
+
+    def as_arrays(self) -> dict[str, Table]:
+        return {
+            "samples": np.array(self.samples, SAMPLE),
+            "totals": np.array(self.totals, TOTAL),
+            "images": np.array(self.images, IMAGE),
+        }

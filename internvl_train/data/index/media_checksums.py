@@ -1,37 +1,41 @@
-"""Takes checksums of a few of a source's image and video files, which the checksums of its rows do not cover."""
+"""Gives each sample one checksum for all the image and video files that it names, which its row's does not cover."""
 
+import struct
 import zlib
-from collections.abc import Iterable
-from functools import partial
+from typing import NamedTuple
 
-from internvl_train.data.index.source_index import SourceIndex
-from internvl_train.data.tables import evenly_spaced
-from internvl_train.distributed.workers import map_in_threads
-from internvl_train.errors import BadSample
-from internvl_train.io.storage import read_range
+from internvl_train.data.media.checksums import read_with_checksum, video_checksums
+from internvl_train.data.media.files import MediaFile, Video
+from internvl_train.data.sources.sample import Sample
 
-# Runs store these checksums, so a change to what they cover is a new run format.
-_ROWS_TO_CHECK = 32
-_BYTES_TO_CHECK = 2**16
+# This is the checksum of a sample that names no file.
+NO_FILES = 0
+# A document may have thousands of images, of which one pack needs only a few.
+_MAX_IMAGES_HELD = 64
 
 
-def media_checksums(index: SourceIndex, rows: Iterable[int] | None = None) -> dict[str, int]:
-    """Return, by row number, a checksum of the start of the row's first file outside the container.
+class CheckedMedia(NamedTuple):
+    """A sample's checksum, and what was read for it."""
 
-    A row is left out if it has no such file that can be read. By default the rows are spread evenly over the source.
-    """
-    if rows is None:
-        rows = evenly_spaced(index.samples, _ROWS_TO_CHECK)["row"].tolist() if index.has_outside_files else []
-    rows = list(rows)
-    checksums = map_in_threads(partial(_first_file_checksum, index), rows)
-    return {str(row): checksum for row, checksum in zip(rows, checksums, strict=True) if checksum is not None}
+    checksum: int
+    # These images were read whole, and have their content here. They are listed under the sample's own.
+    held_images: dict[MediaFile, MediaFile]
 
 
-def _first_file_checksum(index: SourceIndex, row: int) -> int | None:
-    try:
-        outside_files = [file for file in index.read(row).files if file.content is None]
-        if not outside_files:
-            return None
-        return zlib.crc32(read_range(outside_files[0].name, 0, _BYTES_TO_CHECK))
-    except (BadSample, OSError):
-        return None
+def check_media(sample: Sample, for_decoding: bool) -> CheckedMedia:
+    """Read what the checksum needs, or raise `BadSample`. `for_decoding` reads images whole, to spare a second read."""
+    checksums = []
+    held_images: dict[MediaFile, MediaFile] = {}
+    for part in sample.media:
+        if isinstance(part, Video):
+            checksums += video_checksums(part)
+        elif part.content is None:
+            has_room = len(held_images) < _MAX_IMAGES_HELD
+            image, checksum = read_with_checksum(part, whole=for_decoding and has_room)
+            checksums.append(checksum)
+            if has_room:
+                held_images[part] = image
+    if not checksums:
+        return CheckedMedia(NO_FILES, held_images)
+    joined = zlib.crc32(struct.pack(f"<{len(checksums)}I", *checksums))
+    return CheckedMedia(max(joined, NO_FILES + 1), held_images)

@@ -8,7 +8,8 @@ A pack, with every random choice made for it, is a function of its step and slot
 Of a step's packs, rank r loads the slots r, r + world size, and so on. A slot past the last pack gives a blank one.
 
 A sample that fails to load is left out of its pack, and nothing replaces it. The step corrects its loss for that, and
-the loop lists the row in skipped.jsonl. The run stops if a source loses too many (`sources/skipped.py`).
+the loop lists the row in skipped.jsonl. The run stops if a source loses too many (`sources/skipped.py`), if
+many files go at once (`outages.py`), or if a row is not the one that was indexed.
 
 Next: `rendering.py` turns each sample into token ids and tiles.
 """
@@ -21,11 +22,13 @@ import torch
 from internvl_train.config import Config
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
+from internvl_train.data.loader.outages import refuse_if_outage
 from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_passes
 from internvl_train.data.loader.passes import PackSplitter, SamplesByPass
 from internvl_train.data.loader.rendering import RenderedSample, RenderSettings, render
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.plan import Plan
+from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample, RowFault
 
 # A pack's seed, which the model's random choices start from, is a non-negative int64.
@@ -75,7 +78,7 @@ class PackReader:
     def load(self, entry: np.void, rng: np.random.Generator) -> RenderedSample:
         """Read an entry's row, and render the part that the entry keeps. Raise `BadSample` if it is not as planned."""
         index = self.index_of(entry)
-        sample = index.read(int(entry["row"]))
+        sample = _read_as_indexed(index, int(entry["row"]))
         if sample.is_document:
             piece = range(entry["start"], entry["stop"])
         else:
@@ -117,6 +120,16 @@ class PackReader:
         first_slot = slot - slot % self.world_size
         side_by_side = [self.plan.pack_entries(step, first_slot + rank) for rank in range(self.world_size)]
         return self.splitter.split(entries, side_by_side)
+
+
+def _read_as_indexed(index: SourceIndex, row: int) -> Sample:
+    """Read a row and its files. Raise `BadSample` if one of those alone has gone or changed."""
+    record = index.find(row)
+    try:
+        return index.read_with_media(record)
+    except BadSample as error:
+        refuse_if_outage(index, record, error)
+    return index.read_with_media(record)  # The fault may have passed.
 
 
 def _is_as_planned(rendered: RenderedSample, entry: np.void) -> bool:

@@ -5,8 +5,10 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -17,24 +19,102 @@ from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.workers import available_cores, hidden_main_module
 from internvl_train.errors import STOP_SIGNALS, UserError
+from internvl_train.io import remote
+
+# A worker that is told to end may be in the middle of a read that never returns.
+_SECONDS_TO_LEAVE = 1
 
 
-def load_packs(
-    reader: PackReader, steps: Iterable[int], rank: int, world_size: int, pin_memory: bool
-) -> Generator[list[Pack], None, None]:
-    """Yield this rank's packs, each as its passes. The workers start at once, and end when the result is closed."""
-    steps_and_slots = ((step, slot) for step in steps for slot in slots_of(reader.plan, step, rank, world_size))
-    loader = DataLoader(
-        _PacksOrErrors(reader),
-        batch_size=None,
-        sampler=steps_and_slots,
-        num_workers=min(reader.config.data.workers, available_cores()),
-        collate_fn=_unchanged,
-        pin_memory=pin_memory,
-        worker_init_fn=_start_worker,
-    )
-    with hidden_main_module():
-        return _raise_errors(iter(loader))
+class PackWorkers(Iterator[list[Pack]]):
+    """Yields this rank's packs of some steps, each as its passes. The workers start at once, and last until `close`."""
+
+    def __init__(self, reader: PackReader, steps: Iterable[int], rank: int, world_size: int, pin_memory: bool) -> None:
+        self._slots = _Slots(reader.plan, steps, rank, world_size)
+        num_workers = min(reader.config.data.workers, available_cores())
+        self._loader = DataLoader(
+            _PacksOrErrors(reader),
+            batch_size=None,
+            sampler=self._slots,
+            num_workers=num_workers,
+            collate_fn=_unchanged,
+            pin_memory=pin_memory,
+            worker_init_fn=_start_worker,
+            persistent_workers=num_workers > 0,
+            # Forking is seconds quicker, but would hand the workers a client without its threads.
+            multiprocessing_context="spawn" if num_workers and remote.has_client() else None,
+        )
+        with hidden_main_module(), _keeping_child_signal_handler():
+            self._results = iter(self._loader)
+
+    def restart(self, steps: Iterable[int]) -> None:
+        """Go on with these steps' packs, on the same workers."""
+        self._slots.steps = steps
+        self._results = iter(self._loader)
+
+    def __next__(self) -> list[Pack]:
+        try:
+            result: list[Pack] | UserError = next(self._results)
+            if isinstance(result, UserError):
+                raise result
+        except StopIteration:
+            raise
+        except Exception:
+            has_lost_worker = not all(worker.is_alive() for worker in self._workers)
+            self.close()
+            if has_lost_worker:
+                raise UserError(
+                    "A loader worker has died, most likely for lack of memory. Run the same command again, with "
+                    "fewer data.workers if it happens again."
+                ) from None
+            raise
+        return result
+
+    @property
+    def _workers(self) -> list[BaseProcess]:
+        return getattr(self._results, "_workers", [])
+
+    def close(self) -> None:
+        """End the workers. torch would only when it frees their iterator, which an error's traceback keeps alive."""
+        if not isinstance(self._results, _MultiProcessingDataLoaderIter):
+            return
+
+        def kill_workers() -> None:
+            for worker in self._workers:
+                worker.kill()  # They ignore SIGTERM.
+
+        deadline = threading.Timer(_SECONDS_TO_LEAVE, kill_workers)
+        deadline.start()
+        try:
+            self._results._shutdown_workers()
+        finally:
+            deadline.cancel()
+            deadline.join()
+
+
+@contextmanager
+def _keeping_child_signal_handler() -> Iterator[None]:
+    """Undo torch's handler, which raises a worker's death at any point, even within an update or a checkpoint.
+
+    Without it, the death is found while waiting for a pack.
+    """
+    may_set_handler = hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGCHLD) if may_set_handler else None
+    yield
+    if handler is not None:
+        signal.signal(signal.SIGCHLD, handler)
+
+
+@dataclass
+class _Slots:
+    """The sampler, which gives each of this rank's packs as its step and slot."""
+
+    plan: Plan
+    steps: Iterable[int]
+    rank: int
+    world_size: int
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return ((step, slot) for step in self.steps for slot in slots_of(self.plan, step, self.rank, self.world_size))
 
 
 def slots_of(plan: Plan, step: int, rank: int, world_size: int) -> range:
@@ -59,20 +139,6 @@ class _PacksOrErrors(Dataset[list[Pack] | UserError]):
             return error
         except OSError as error:
             return UserError(f"{error}. Restore the file, and run the same command again.")
-
-
-def _raise_errors(results: Iterator[list[Pack] | UserError]) -> Generator[list[Pack], None, None]:
-    """Yield the workers' packs, and raise an error that one of them has handed over. Stop the workers either way."""
-    try:
-        for result in results:
-            if isinstance(result, UserError):
-                raise result
-            yield result
-    finally:
-        # torch stops the workers only when it frees their iterator, which an error's traceback keeps alive. They
-        # ignore the SIGTERM that Python sends them at exit, so it would wait for them for ever.
-        if isinstance(results, _MultiProcessingDataLoaderIter):
-            results._shutdown_workers()
 
 
 def _unchanged(result: Any) -> Any:

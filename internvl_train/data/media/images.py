@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from io import BytesIO
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +20,12 @@ from internvl_train.data.media.image_quirks import (
 )
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import open_file, read_range, refuse_if_disk_fault
-from internvl_train.io.urls import is_remote, redacted
+from internvl_train.io.urls import is_remote
 
 # The formats are listed, because Pillow would also open PostScript, by running it.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 MAX_PIXELS = 175_000_000
-_MAX_FILE_BYTES = 2**30
+MAX_FILE_BYTES = 2**30
 _HEADER_BYTES = 2**16
 # Every other format's suffix is its name in lower case.
 _SUFFIX_OF_FORMAT = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
@@ -56,39 +55,48 @@ PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
 def refuse_if_huge(name: str, width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise BadSample(f"{redacted(name)} has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
+        raise BadSample(f"{name} has {width} x {height} pixels, over the limit of {MAX_PIXELS:,}")
 
 
-def fault_of_unreadable(error: Exception) -> RowFault:
-    """Return the kind of fault for an error that opening or decoding a file raised."""
-    return RowFault.FORBIDDEN_FILE if isinstance(error, PermissionError) else RowFault.DAMAGED_FILE
+@contextmanager
+def reporting_unreadable(name: str, noun: str) -> Iterator[None]:
+    """Turn an error from opening or decoding a file into a `BadSample`, unless the disk or the system has failed."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise BadSample(f"no {noun} at {name}", RowFault.MISSING_FILE) from None
+    except (OSError, ValueError) as error:
+        refuse_if_disk_fault(error, name)
+        kind = RowFault.FORBIDDEN_FILE if isinstance(error, PermissionError) else RowFault.DAMAGED_FILE
+        raise BadSample(f"{name} cannot be read: {error}", kind) from None
 
 
 @contextmanager
 def _open_image(file: MediaFile) -> Iterator[ImageFile.ImageFile]:
     """Yield the image, not yet decoded. A fault in the file, also one that shows later, becomes a `BadSample`."""
-    try:
-        is_in_place = file.content is None and not is_remote(file.name)
-        with Image.open(file.name if is_in_place else BytesIO(_content_of(file)), formats=FORMATS) as image:
-            refuse_if_huge(file.name, image.width, image.height)
-            yield image
-    except (FileNotFoundError, NotADirectoryError):
-        raise BadSample(f"no image at {redacted(file.name)}", RowFault.MISSING_FILE) from None
-    except UnidentifiedImageError:
-        raise BadSample(
-            f"{redacted(file.name)} is empty, damaged or not one of {', '.join(FORMATS)}", RowFault.DAMAGED_FILE
-        ) from None
-    except Image.DecompressionBombError:
-        raise BadSample(f"{redacted(file.name)} has more pixels than the limit of {MAX_PIXELS:,}") from None
-    except (OSError, ValueError, SyntaxError, RuntimeError, EOFError, struct.error) as error:
-        refuse_if_disk_fault(error, file.name)
-        raise BadSample(f"{redacted(file.name)} cannot be read: {error}", fault_of_unreadable(error)) from None
+    with reporting_unreadable(file.name, "image"):
+        try:
+            is_in_place = file.content is None and not is_remote(file.name)
+            with Image.open(file.name if is_in_place else BytesIO(content_of(file)), formats=FORMATS) as image:
+                refuse_if_huge(file.name, image.width, image.height)
+                yield image
+        except UnidentifiedImageError:
+            raise BadSample(
+                f"{file.name} is empty, damaged or not one of {', '.join(FORMATS)}", RowFault.DAMAGED_FILE
+            ) from None
+        except Image.DecompressionBombError:
+            raise BadSample(f"{file.name} has more pixels than the limit of {MAX_PIXELS:,}") from None
+        except (SyntaxError, RuntimeError, EOFError, struct.error) as error:
+            raise BadSample(f"{file.name} cannot be read: {error}", RowFault.DAMAGED_FILE) from None
 
 
-def _content_of(file: MediaFile) -> bytes:
+def content_of(file: MediaFile) -> bytes:
     if file.content is not None:
         return file.content
-    return read_range(file.name, 0, _MAX_FILE_BYTES) if is_remote(file.name) else Path(file.name).read_bytes()
+    if is_remote(file.name):
+        return read_range(file.name, 0, MAX_FILE_BYTES)
+    with open(file.name, "rb", buffering=0) as opened:  # noqa: PTH123 (A `Path` would take as long as the read.)
+        return opened.readall()
 
 
 def _orientation_of(image: Image.Image, file: MediaFile, holds_only_header: bool = False) -> int:
@@ -161,9 +169,9 @@ def read_image(file: MediaFile) -> Pixels:
         has_deep_colour = opened.mode.startswith(("RGB", "LA")) and any(";16" in str(tile.args) for tile in opened.tile)
         image = _decode(opened, file)
         if has_deep_colour:
-            refuse_unscaled_colour(image, redacted(file.name))
+            refuse_unscaled_colour(image, file.name)
         if image.mode.startswith(("I", "F")):
-            image = grey_to_8_bits(image, redacted(file.name))
+            image = grey_to_8_bits(image, file.name)
         if image.has_transparency_data:
             image = on_white(image)
         if orientation in _TO_UPRIGHT:
@@ -175,7 +183,7 @@ def _decode(image: Image.Image, file: MediaFile) -> Image.Image:
     try:
         image.load()
     except OSError:
-        whole = decode_unended_jpeg(_content_of(file)) if image.format == "JPEG" else None
+        whole = decode_unended_jpeg(content_of(file)) if image.format == "JPEG" else None
         if whole is None:
             raise
         return whole

@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol
 
 from internvl_train.data.media.files import FRAME_SUFFIXES, MediaFile, Video
 from internvl_train.data.media.frames import FrameClock
-from internvl_train.data.media.images import Pixels, fault_of_unreadable, read_image
-from internvl_train.errors import BadSample, RowFault
+from internvl_train.data.media.images import Pixels, read_image, reporting_unreadable
+from internvl_train.errors import BadSample
 from internvl_train.extras import require_extra
-from internvl_train.io.storage import list_folder, refuse_if_disk_fault
-from internvl_train.io.urls import natural_order, redacted
+from internvl_train.io.storage import list_folder
+from internvl_train.io.urls import natural_order
 
 # This share of a frame allows for rounding, where a clip starts or ends just as a frame does.
 _FRAME_TOLERANCE = 1e-3
@@ -71,8 +71,8 @@ class Clip:
 @contextmanager
 def open_video(video: Video) -> Iterator[Clip]:
     """Open a video, or raise `BadSample`. Only headers are read until frames are asked for."""
-    name = redacted(video.files[0].name)
-    try:
+    name = video.files[0].name
+    with reporting_unreadable(name, "video"):
         stills = still_frames(video)
         if stills:
             yield _cut_clip(_StillFrameReader(stills, video.fps), video.clip, name)
@@ -82,11 +82,6 @@ def open_video(video: Video) -> Iterator[Clip]:
 
             with open_video_file(video.files[0]) as reader:
                 yield _cut_clip(reader, video.clip, name)
-    except (FileNotFoundError, NotADirectoryError):
-        raise BadSample(f"no video at {name}", RowFault.MISSING_FILE) from None
-    except (OSError, ValueError) as error:
-        refuse_if_disk_fault(error, name)
-        raise BadSample(f"{name} cannot be read: {error}", fault_of_unreadable(error)) from None
 
 
 class VideoMeasures(NamedTuple):
@@ -120,7 +115,7 @@ def still_frames(video: Video) -> Sequence[MediaFile]:
         return []
     frame_paths = sorted(filter(_is_frame, paths), key=natural_order)
     if not frame_paths:
-        raise BadSample(f"the folder {redacted(video.source.name)} holds no frames")
+        raise BadSample(f"the folder {video.source.name} holds no frames")
     return [MediaFile(path) for path in frame_paths]
 
 

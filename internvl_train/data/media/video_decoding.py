@@ -19,7 +19,6 @@ from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, on_white, refuse_if_huge
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.io.storage import open_file
-from internvl_train.io.urls import redacted
 
 # FFmpeg would also open playlists, and with them any file or URL that they name.
 _CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,flv,asf,mpeg,mpegts,ogg,gif", "protocol_whitelist": "none"}
@@ -248,7 +247,7 @@ def _as_displayed(pixels: Pixels, matrix: _DisplayMatrix) -> Pixels:
 @contextmanager
 def open_video_file(file: MediaFile) -> Iterator[VideoFileReader]:
     """Open a video file. An error of FFmpeg's, also while frames are read, becomes a `BadSample`."""
-    name = redacted(file.name)
+    name = file.name
     with (
         open_file(file.name, _READ_BLOCK_BYTES) if file.content is None else BytesIO(file.content) as binary_file,
         ExitStack() as open_container,

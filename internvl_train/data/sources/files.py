@@ -1,19 +1,21 @@
-"""Lists a source's files, and finds each one's kind of container and the spans that it is read in."""
+"""Reads one of a source's files: finds its kind of container and its spans, and refuses rows that have changed."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
-from internvl_train.config import Source
+import numpy as np
+
 from internvl_train.data.sources.containers import (
     CONVERTED,
     DELIMITED,
     HEAD_BYTES,
-    TABLE_SUFFIXES,
     WORKBOOK,
     Record,
+    Row,
     Span,
     container,
     converted,
@@ -21,26 +23,18 @@ from internvl_train.data.sources.containers import (
 )
 from internvl_train.data.sources.conversions import coco, delimited, image_folders
 from internvl_train.data.sources.conversions.tables import TableSettings
-from internvl_train.data.sources.folders import find_data
-from internvl_train.data.sources.rows.fields import name_of
-from internvl_train.data.sources.rows.formats import known_keys
-from internvl_train.distributed.workers import map_in_threads
 from internvl_train.errors import DamagedFile, UserError
-from internvl_train.io.atomic import atomic_file
-from internvl_train.io.cache import announce_disk_cost, cache_key
+from internvl_train.io.seals import has_seal, read_checked, sealed_file, write_checked
 from internvl_train.io.storage import (
     copy_unpacked,
-    find_files,
-    has_random_access,
     read_range,
     size_of,
     unpacked_name,
     version_of,
 )
-from internvl_train.io.urls import is_remote, redacted
 
-# A local source up to this size is identified by all its bytes. A larger one would take too long to read at each start.
-READ_WHOLE_BYTES = 256 * 2**20
+# A job that meets other rows than it expects leaves this in the file's folder, so that the next start builds that anew.
+DISTRUSTED = "distrusted"
 
 
 @dataclass(frozen=True)
@@ -67,6 +61,9 @@ class SourceFile:
     table: TableSettings = TableSettings()  # noqa: RUF009
     # If the file was found in a folder, these say what else is there and is not read.
     folder_notes: tuple[str, ...] = ()
+    # A local file had this size and these times when it was listed. In a small source, its SHA-256 is known too.
+    stamp: str | None = None
+    digest: str | None = None
 
     def rows_path(self, kind: str) -> str:
         """Return the path or URL that this kind of container reads the rows from."""
@@ -92,9 +89,7 @@ class SourceFile:
 
     def layout(self) -> FileLayout:
         """Return the file's layout from the cache. The first call finds it, and may copy or convert the file."""
-        if not self.has_cached_layout:
-            self._write_layout()
-        kind, spans, notes = json.loads(self._layout_path.read_bytes())
+        kind, spans, notes = json.loads(read_checked(self._layout_path) or self._write_layout())
         return FileLayout(kind, [Span._make(span) for span in spans], notes)
 
     def scan(self, kind: str, span: Span, may_spill: bool) -> Iterator[Record | None]:
@@ -102,20 +97,66 @@ class SourceFile:
         spill = self.spill(span.start) if may_spill else None
         with self._naming_damaged_file():
             yield from container(kind).scan(self.rows_path(kind), span, spill)
+        if self.rows_path(kind) == self.url:
+            self._refuse_if_edited()
 
-    def _write_layout(self) -> None:
+    def fetch(self, kind: str, span_start: int, location: np.void) -> Row:
+        """Read one row again, by the `offset`, `size` and `checksum` of its record. Refuse one that has changed."""
+        spill = self.spill(span_start)
+        if kind == "parquet" and not spill.exists():
+            span = next(span for span in self.layout().spans if span.start == span_start)
+            next(self.scan(kind, span, may_spill=True))  # Starting a scan writes the spill.
+        path = self.rows_path(kind)
+        if self.digest and (kind == "parquet" or path != self.url):
+            # The copy would not show the edit, which would only keep the run from resuming later.
+            self._refuse_if_edited()
+        try:
+            record = container(kind).fetch(path, int(location["offset"]), int(location["size"]), spill)
+        except FileNotFoundError:
+            lost = "has gone. Restore it, and run" if path == self.url else "its copy in the cache has gone. Run"
+            raise UserError(f"{self.url}: {lost} the same command again.") from None
+        except DamagedFile:
+            raise self.changed_error() from None
+        if record.checksum != location["checksum"] or not isinstance(record.row, Row):
+            raise self.changed_error()
+        return record.row
+
+    def changed_error(self) -> UserError:
+        """Return the error for rows that are not those that were read before, and have the file's cache rebuilt."""
+        with suppress(OSError):
+            (self.folder / DISTRUSTED).touch()
+        return UserError(
+            f"{self.url}: has changed while it was in use, or what the cache holds of it is damaged. "
+            "Run the same command again. A training run needs the file as it was."
+        )
+
+    def _refuse_if_edited(self) -> None:
+        """Refuse a local file that is not as it was listed. A new time alone is no edit, where the digest can tell."""
+        if self.stamp is None:
+            return
+        try:
+            stamp = version_of(self.url, read_whole=False)
+        except FileNotFoundError:
+            raise UserError(f"{self.url}: has gone. Restore it, and run the same command again.") from None
+        if stamp != self.stamp and (self.digest is None or self.digest != _digest_at(self.url, stamp)):
+            # What was made of it since the edit may lie in the cache under its old version.
+            raise self.changed_error()
+
+    def _write_layout(self) -> bytes:
         notes: list[str] = []
         with self._naming_damaged_file():
-            if self.needs_copy and not Path(self._readable).exists():
-                with atomic_file(Path(self._readable)) as file:
+            if self.needs_copy and not has_seal(Path(self._readable)):
+                with sealed_file(Path(self._readable)) as file:
                     copy_unpacked(self.url, file)
             kind, rows = self._recognise(notes)
             if rows is not None:
-                with atomic_file(Path(self.rows_path(kind))) as file:
+                with sealed_file(Path(self.rows_path(kind))) as file:
                     converted.write(rows, file)
             spans = container(kind).split(self.rows_path(kind), size_of(self.rows_path(kind)))
-        with atomic_file(self._layout_path) as file:
-            file.write(json.dumps([kind, spans, notes]).encode())
+        self._refuse_if_edited()
+        layout = json.dumps([kind, spans, notes]).encode()
+        write_checked(self._layout_path, layout)
+        return layout
 
     def _recognise(self, notes: list[str]) -> tuple[str, Iterator[converted.ConvertedRow] | None]:
         """Return the kind of container that reads the file, and its rows if it has to be converted first."""
@@ -141,47 +182,10 @@ class SourceFile:
         try:
             yield
         except DamagedFile as error:
-            raise UserError(f"{redacted(self.url)}: {error}.") from None
+            raise UserError(f"{self.url}: {error}.") from None
 
 
-def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
-    """Expand the source's `annotation`, and give each file a cache folder that changes when the file does."""
-    error_prefix = f"source `{name}`"
-    urls = []
-    folder_versions = {}
-    folder_notes = []
-    try:
-        for url in find_files(source.annotation, error_prefix):
-            if is_remote(url) or not Path(url).is_dir():
-                urls.append(url)
-                continue
-            data = find_data(url, source.split)
-            urls += data.paths
-            folder_notes += [f"{url}: {note}" for note in data.notes]
-            if data.version:
-                folder_versions[data.paths[0]] = data.version
-        sizes = map_in_threads(size_of, urls)
-    except FileNotFoundError as error:
-        raise UserError(f"{error_prefix}: no file at {error.filename}. Correct its `annotation`.") from None
-    read_whole = sum(sizes) <= READ_WHOLE_BYTES
-    users_names = {name_of(key) for keys in source.columns.values() for key in keys}
-    table = TableSettings(tuple(sorted(known_keys() | users_names)), source.sheet, source.encoding)
-
-    def describe(index: int) -> SourceFile:
-        url = urls[index]
-        suffix = Path(unpacked_name(url)).suffix
-        # An Arrow file is mapped into memory.
-        needs_copy = not has_random_access(url) or (is_remote(url) and suffix == ".arrow")
-        version = folder_versions.get(url) or version_of(url, read_whole)
-        is_table = url in folder_versions or suffix in TABLE_SUFFIXES
-        folder = cache / "files" / cache_key(version, needs_copy, suffix, table if is_table else None)
-        return SourceFile(url, sizes[index], folder, needs_copy, table, tuple(folder_notes))
-
-    return map_in_threads(describe, range(len(urls)))
-
-
-def announce_copies(files: Sequence[SourceFile], cache: Path) -> None:
-    """Print how much disk space the copies that are still to be made will take, and raise if there is too little."""
-    to_copy = [file for file in files if file.needs_copy and not file.has_cached_layout]
-    description = f"Files that cannot be read by range ({len(to_copy):,}) are copied, unpacked,"
-    announce_disk_cost(description, "at least", sum(file.size for file in to_copy), cache)
+@lru_cache(maxsize=1024)
+def _digest_at(path: str, stamp: str) -> str:
+    """Return a file's SHA-256. `stamp` is only part of the cache's key."""
+    return version_of(path, read_whole=True)

@@ -6,7 +6,6 @@ from internvl_train.config import Source
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.errors import UserError
-from internvl_train.io.urls import redacted
 from internvl_train.wording import some_of
 
 _FIELDS_TO_NAME = 30
@@ -18,7 +17,7 @@ def file_notes(files: Iterable[SourceFile]) -> list[str]:
     notes: dict[str, None] = {}
     for file in files:
         notes |= dict.fromkeys(file.folder_notes)
-        notes |= dict.fromkeys(f"{redacted(file.url)}: {note}" for note in file.layout().notes)
+        notes |= dict.fromkeys(f"{file.url}: {note}" for note in file.layout().notes)
     shown = list(notes)[:_FILE_NOTES_TO_SHOW]
     return shown + ([f"there are {len(notes) - len(shown):,} more such notes"] if len(notes) > len(shown) else [])
 

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from internvl_train.config import Source
 from internvl_train.data.sources.containers import Span
-from internvl_train.data.sources.files import FileLayout, SourceFile, announce_copies, list_files
+from internvl_train.data.sources.files import FileLayout, SourceFile
+from internvl_train.data.sources.listing import announce_copies, list_files
 from internvl_train.data.sources.notes import field_notes, file_notes, for_source, refuse_missing_columns
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.scanning import ParsedRow, ScannedRow, scan_rows
@@ -19,8 +20,7 @@ from internvl_train.data.sources.skipped import (
     refuse_unread_fields,
 )
 from internvl_train.errors import BadSample
-from internvl_train.io.progress import progress
-from internvl_train.io.urls import redacted
+from internvl_train.io.progress import print_line, progress
 from internvl_train.wording import counted
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def read_source(
     refuse_if_nothing_left(name, samples, media, bad_rows)
     skipped.extend(bad_rows)
     for note in for_source(name, file_notes(files) + field_notes(source, tally)):
-        print(note, flush=True)
+        print_line(note)
 
 
 def _scan_files(
@@ -85,7 +85,7 @@ def _scan_files(
     total_bytes = sum(span.bytes for layout in layouts for span in layout.spans)
     bytes_done = 0
     for file, layout in zip(files, layouts, strict=True):
-        file_name = redacted(file.url)
+        file_name = file.url
         convert_row = partial(convert, file_name)
         rows_done = 0
         for span in layout.spans:

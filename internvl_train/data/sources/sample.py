@@ -85,6 +85,16 @@ class Sample:
         kept_ends = answer_ends[:count]
         return self.first_turns(kept_ends[-1])
 
+    def with_images(self, replacements: Mapping[MediaFile, MediaFile]) -> "Sample":
+        """Return the sample with other images in the places of some."""
+        if not replacements:
+            return self
+        turns = []
+        for turn in self.turns:
+            parts = tuple(replacements.get(part, part) if isinstance(part, MediaFile) else part for part in turn.parts)
+            turns.append(Turn(turn.role, parts, turn.supervised, turn.masked_parts))
+        return replace(self, turns=tuple(turns))
+
     def with_frame_labels(self, labels_of: Callable[[Video], Iterable[str]]) -> "Sample":
         """Return the sample with each video written out as `label, video, label, video, ...`.
 

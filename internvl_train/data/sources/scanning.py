@@ -45,15 +45,11 @@ class ScannedRow(Generic[T]):
     result: T | BadSample
 
     @property
-    def lacks_file_for_parsing(self) -> bool:
-        """Return whether the row could not be parsed for want of a file, as when its boxes need its image's size."""
-        return self.sample is None and isinstance(self.result, BadSample) and self.result.kind in FILE_FAULTS
-
-    @property
     def names_outside_files(self) -> bool:
         """Return whether what became of the row depends on a file that is not stored in it."""
         if self.sample is None:
-            return self.lacks_file_for_parsing
+            # Parsing needs a file too, where boxes are scaled by the size of their image.
+            return isinstance(self.result, BadSample) and self.result.kind in FILE_FAULTS
         return any(file.content is None for file in self.sample.files)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from internvl_train.errors import EXCUSED_FAULTS, RowFault, UserError
+from internvl_train.safe_text import escaped_line
 
 SKIPPED_FILE = "skipped.jsonl"
 # This keeps validation sources apart from training sources in that file and in messages.
@@ -36,7 +37,7 @@ _FIXES = {
         "A sample's files need one name up to the first dot, and must be neighbours (`tar --sort=name`)."
     ),
     RowFault.TOO_LARGE_FOR_A_PACK: "The packs are too small for this data.",
-    RowFault.CHANGED: "Clear data.cache_dir, and start a new run.",
+    RowFault.CHANGED: "Restore the files, or index them again after `internvl-train cache --prune --days 0`.",
     RowFault.OTHER: "Correct or remove these rows.",
 }
 
@@ -53,7 +54,7 @@ class SkippedRow:
     kind: RowFault = RowFault.OTHER
 
     def __str__(self) -> str:
-        return f"Skipped row {self.row} of {self.file} (source `{self.source}`): {self.reason}"
+        return escaped_line(f"Skipped row {self.row} of {self.file} (source `{self.source}`): {self.reason}")
 
     def stored(self) -> str:
         """Return a line for the cache. It omits the source, because sources of different names share a cached list."""
@@ -124,7 +125,7 @@ def refusal(skipped: Iterable[SkippedRow], problem: str) -> UserError:
             examples_by_kind.setdefault(row.kind, []).append(row)
     commonest_kind = max(counts, key=lambda kind: (kind not in EXCUSED_FAULTS, counts[kind]))
     examples = examples_by_kind[commonest_kind]
-    lines = "".join(f"\n  {row.file}, row {row.row}: {row.reason}" for row in examples)
+    lines = "".join(f"\n  {escaped_line(row.file)}, row {row.row}: {row.reason}" for row in examples)
     source = examples[0].source
     section = "validation" if source.startswith(VALIDATION_PREFIX) else "sources"
     fix = _FIXES[commonest_kind].format(setting=f"data.{section}.{source.removeprefix(VALIDATION_PREFIX)}.")

@@ -2,12 +2,15 @@
 
 import hashlib
 import json
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from internvl_train.errors import DamagedFile, UserError
+from internvl_train.io.atomic import remove_folder
+from internvl_train.io.owned_files import first_unexpected
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
@@ -50,8 +53,21 @@ def branch_override(run_folder: Path, step: int) -> str:
 
 def saved_steps(run_folder: Path) -> list[int]:
     """Return the steps that have a checkpoint, oldest first."""
-    suffixes = (path.name.removeprefix("step-") for path in (run_folder / CHECKPOINTS).glob("step-*"))
-    return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal())
+    try:
+        # `glob` would take a folder that fails to be read for an empty one, and the run would start over.
+        names = [path.name for path in (run_folder / CHECKPOINTS).iterdir()]
+    except FileNotFoundError:
+        return []
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))
+
+
+def remove_checkpoint(run_folder: Path, step: int) -> Path | None:
+    """Remove a checkpoint, unless someone has put a file into it. Return that file."""
+    folder = checkpoint_path(run_folder, step)
+    foreign_file = first_unexpected(folder, (MANIFEST, "shard-?????.safetensors"))
+    if foreign_file is None:
+        remove_folder(folder)
+    return foreign_file
 
 
 def file_checksum(file: Path) -> str:
@@ -68,13 +84,23 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     (folder / MANIFEST).write_text(json.dumps(fields | {"checksum": manifest_checksum(fields)}))
 
 
+def unreadable_error(file: Path, error: OSError) -> UserError:
+    """Return the error for a file that cannot be read. That may pass, so it is no damage, and nothing is touched."""
+    return UserError(
+        f"{file}: {error.strerror}. Check the disk and the permissions, and run the same command again. "
+        f"If the file is lost, move {file.parent.name} away, and the checkpoint before it is used."
+    )
+
+
 def read_manifest(folder: Path) -> Manifest:
     """Return a checkpoint's manifest. Raise `DamagedFile` if it is missing, or is not as it was written."""
     try:
         fields = json.loads((folder / MANIFEST).read_bytes())
     except FileNotFoundError:
         raise DamagedFile(f"{MANIFEST} is missing") from None
-    except ValueError:
+    except OSError as error:
+        raise unreadable_error(folder / MANIFEST, error) from None
+    except (ValueError, RecursionError):
         raise DamagedFile(f"{MANIFEST} is not JSON") from None
     if isinstance(fields, dict):
         stored_format = fields.get("format")

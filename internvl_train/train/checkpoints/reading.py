@@ -1,6 +1,5 @@
 """This finds the newest intact checkpoint, and reads from it only what this rank holds."""
 
-import errno
 import uuid
 from functools import cache, partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from safetensors import safe_open
 
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import DamagedFile, UserError
+from internvl_train.io.progress import print_line
 from internvl_train.model.weight_map import Shapes
 from internvl_train.train.checkpoints.disk_format import (
     CHECKPOINTS,
@@ -20,6 +20,7 @@ from internvl_train.train.checkpoints.disk_format import (
     saved_steps,
     shard_file,
     tensor_key,
+    unreadable_error,
 )
 from internvl_train.train.engines import Engine
 from internvl_train.train.optimizer import set_update_count
@@ -56,11 +57,10 @@ def open_checkpoint(folder: Path, distributed: DistributedContext) -> Checkpoint
 def _check_file(file: Path, expected_checksum: str) -> None:
     try:
         checksum = file_checksum(file)
+    except FileNotFoundError:
+        raise DamagedFile(f"{file.name} is missing") from None
     except OSError as error:
-        # Another error is no damage. It may be about a permission, which the user can grant.
-        if error.errno not in (errno.ENOENT, errno.EIO):
-            raise
-        raise DamagedFile(f"{file.name} cannot be read ({error.strerror})") from None
+        raise unreadable_error(file, error) from None
     if checksum != expected_checksum:
         raise DamagedFile(f"{file.name} does not match its checksum")
 
@@ -92,7 +92,7 @@ def newest_checkpoint(run_folder: Path, distributed: DistributedContext) -> Chec
 def _set_aside(damaged: dict[Path, DamagedFile]) -> None:
     for folder, damage in damaged.items():
         aside = folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:4]}"))
-        print(f"{folder} is damaged: {damage}. It is now {aside.name}, and the one before it is used.", flush=True)
+        print_line(f"{folder} is damaged: {damage}. It is now {aside.name}, and the one before it is used.")
 
 
 def load_checkpoint(checkpoint: Checkpoint, shapes: Shapes, engine: Engine) -> None:

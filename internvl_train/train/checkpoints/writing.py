@@ -15,12 +15,14 @@ from torch import Tensor
 from internvl_train.data.tables import IntArray
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
-from internvl_train.io.atomic import atomic_folder, flush_to_disk, remove_folder
+from internvl_train.io.atomic import atomic_folder, flush_to_disk
+from internvl_train.io.progress import print_line
 from internvl_train.model.weight_map import Shapes
 from internvl_train.train.checkpoints.disk_format import (
     Manifest,
     checkpoint_path,
     file_checksum,
+    remove_checkpoint,
     saved_steps,
     shard_file,
     tensor_key,
@@ -52,7 +54,7 @@ class _WrittenFile(NamedTuple):
 
 
 class CheckpointWriter:
-    """This writes one checkpoint at a time, and removes old ones. All ranks make the same calls of `save`."""
+    """This writes one checkpoint at a time, and removes old ones. All ranks make the same calls of `start`."""
 
     def __init__(
         self, run: Run, shapes: Shapes, engine: Engine, is_offloaded: bool, distributed: DistributedContext
@@ -60,39 +62,33 @@ class CheckpointWriter:
         self._run = run
         self._shapes = shapes
         self._engine = engine
-        self._is_offloaded = is_offloaded
+        # An offloaded state fills the host's memory already.
+        self.has_room_for_a_copy = not is_offloaded
         self._distributed = distributed.in_background()
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._pending: Future[None] | None = None
+        self._latest: Future[None] | None = None
 
-    def save(self, step: int, num_updates: int, in_background: bool) -> None:
-        """Write a checkpoint. In the background, it holds a copy of this rank's part in host memory until then."""
-        self.finish()
-        if self._is_offloaded:  # The state fills the host's memory already.
-            in_background = False
-        part = self._local_part(copy=in_background)
-        self._pending = self._thread.submit(self._write, step, num_updates, part)
-        if not in_background:
-            self.finish()
+    def start(self, step: int, num_updates: int, copy: bool) -> None:
+        """Start to write a checkpoint. With `copy`, the weights may change meanwhile, at the cost of host memory."""
+        self._latest = self._thread.submit(self._write, step, num_updates, self._local_part(copy))
 
     def raise_if_failed(self) -> None:
         """Raise the error of a checkpoint that has failed, without waiting for one that is under way."""
-        if self._pending and self._pending.done():
+        if self._latest and self._latest.done():
             self.finish()
 
     def finish(self) -> None:
-        """Wait for the checkpoint that is under way, and raise its error if it fails."""
-        if self._pending:
-            self._pending.result()
-            self._pending = None
+        """Wait for the latest checkpoint, and raise its error if it fails."""
+        if self._latest:
+            self._latest.result()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if self._pending and error_type is not KeyboardInterrupt:
-            wait([self._pending], timeout=_SECONDS_TO_FINISH)
-        self._thread.shutdown(wait=False)
+        if self._latest and error_type is not KeyboardInterrupt:
+            wait([self._latest], timeout=_SECONDS_TO_FINISH)
+        self._thread.shutdown(wait=self._latest is None or self._latest.done())
 
     def _local_part(self, copy: bool) -> _LocalPart:
         """Return what this rank writes. Replicas hold the same shards, so each takes an equal slice of every shard."""
@@ -152,7 +148,8 @@ class CheckpointWriter:
     def _remove_old_checkpoints(self) -> None:
         keep = self._run.config.train.keep_checkpoints
         for step in saved_steps(self._run.folder)[:-keep]:
-            remove_folder(checkpoint_path(self._run.folder, step))
+            if foreign_file := remove_checkpoint(self._run.folder, step):
+                print_line(f"The checkpoint of step {step:,} stays, as {foreign_file} is not from this run.")
 
 
 def _write_shard_file(part: _LocalPart, file: Path) -> _WrittenFile:

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from internvl_train.train.guards.failures import FailureReporter
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.guards.stopping import StopRequests
 
 
 @dataclass(frozen=True)
 class Guards:
-    """These are the two guards that a rank turns to before every pack."""
+    """These are the guards that watch a whole stage."""
 
     stop_requests: StopRequests
     stalls: StallWatch
+    failures: FailureReporter

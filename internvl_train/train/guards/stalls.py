@@ -50,17 +50,26 @@ class StallWatch:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Watch from another thread, and add the current activity to any error as a note."""
+        """Watch from another thread."""
         watcher = threading.Thread(target=self._watch, daemon=True)
         watcher.start()
         try:
-            yield
-        except Exception as error:
-            error.add_note(f"This rank was {self._activity.describe()}")
-            raise
+            with self.noting_activity():
+                yield
         finally:
             self._done.set()
             watcher.join()  # If it freed a tensor while Python shuts down, the process would abort.
+
+    @contextmanager
+    def noting_activity(self) -> Iterator[None]:
+        """Add the current activity to any error, as a note."""
+        try:
+            yield
+        except Exception as error:
+            note = f"This rank was {self._activity.describe()}"
+            if note not in getattr(error, "__notes__", []):
+                error.add_note(note)
+            raise
 
     def _watch(self) -> None:
         seconds_per_tick = parse_duration(self._limit) / _TICKS_PER_LIMIT

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from internvl_train.data.index import indexing, measuring
-from internvl_train.data.sources import files
+from internvl_train.data.sources import listing
 from internvl_train.data.sources.containers import jsonl
 from internvl_train.data.sources.rows import formats
 from internvl_train.errors import UserError
@@ -73,7 +73,7 @@ def test_the_index_is_reused_until_rows_images_or_chat_format_change(tmp_path, m
 
 @pytest.mark.parametrize("read_whole_bytes", [0, 2**20])
 def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path, monkeypatch, read_whole_bytes):
-    monkeypatch.setattr(files, "READ_WHOLE_BYTES", read_whole_bytes)
+    monkeypatch.setattr(listing, "READ_WHOLE_BYTES", read_whole_bytes)
     path = tmp_path / "rows.jsonl"
     supervised = []
     for texts in (("a", "bc"), ("ab", "c")):
@@ -84,7 +84,7 @@ def test_an_edit_that_keeps_size_and_time_is_noticed(tmp_path, monkeypatch, read
 
 
 def test_the_fingerprint_follows_the_rows_and_their_order_and_not_the_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(listing, "READ_WHOLE_BYTES", 0)
     rows = numbered_rows(3)
 
     def fingerprint(name, file_rows):

@@ -5,7 +5,7 @@ import pickle
 import pytest
 from PIL import Image
 
-from internvl_train.data.loader.workers import load_packs
+from internvl_train.data.loader.workers import PackWorkers
 from internvl_train.data.plan import planner
 from internvl_train.data.plan.loss_weights import total_weight
 from internvl_train.errors import UserError
@@ -122,7 +122,7 @@ def test_workers_ranks_and_the_starting_step_only_decide_who_loads_a_pack(tmp_pa
         steps = range(first_step, reader.plan.steps + 1)
         packs = []
         for rank in range(world_size):
-            packs += [pack for (pack,) in load_packs(reader, steps, rank, world_size, pin_memory=False)]
+            packs += [pack for (pack,) in PackWorkers(reader, steps, rank, world_size, pin_memory=False)]
         return contents(packs)
 
     source = REFERENCE_SOURCE | {"data_augment": True, "repeat_time": 2}

@@ -11,10 +11,10 @@ from io import BytesIO
 
 import pytest
 
-from internvl_train.data.loader.workers import load_packs
+from internvl_train.data.loader.workers import PackWorkers
 from internvl_train.data.sources.containers import json_array, jsonl, parquet, tar
 from internvl_train.errors import UserError
-from internvl_train.io import storage
+from internvl_train.io import remote, storage
 from tests.builders import REFERENCE_ROWS, REFERENCE_SOURCE, row, write_source
 from tests.data.preparing import assert_upstreams, contents, prepare
 from tests.data.sources.row_writers import (
@@ -70,7 +70,7 @@ def test_every_container_over_http(tmp_path, folder, expected, container, has_ra
     with serving(tmp_path, has_ranges) as server:
         _, reader = prepare(tmp_path, {"annotation": f"{server.url}/{folder.name}/{name}"}, "data.workers=1")
         assert contents(reader) == expected
-        assert [pack.samples for (pack,) in load_packs(reader, [1], 0, 1, False)] == [5]
+        assert [pack.samples for (pack,) in PackWorkers(reader, [1], 0, 1, False)] == [5]
 
 
 def test_a_zip_and_a_file_url(tmp_path, folder, expected):
@@ -97,7 +97,7 @@ def test_a_tar_is_read_by_range_and_not_cached(tmp_path, folder):
 
 
 def test_a_failing_store_is_retried_and_then_stops_the_run_without_costing_rows(tmp_path, folder, monkeypatch):
-    monkeypatch.setattr(storage, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
     rows = write_source(tmp_path / "rows.jsonl", [*REFERENCE_ROWS, row("?", "x", image="gone #1.png")])
     with serving(folder) as server:
         source = rows | {"root": server.url.replace("//", "//me:secret@")}
@@ -109,7 +109,7 @@ def test_a_failing_store_is_retried_and_then_stops_the_run_without_costing_rows(
         assert [skip.reason for skip in entries.skipped()] == [f"no image at {server.url}/gone%20%231.png"]
         server.failures = 1000
         with pytest.raises(UserError, match=r"^http://127\S+png: cannot be read"):
-            list(load_packs(reader, [1], 0, 1, False))
+            list(PackWorkers(reader, [1], 0, 1, False))
     assert "secret" not in str(refusal.value)
 
 

@@ -47,8 +47,11 @@ class Container(Protocol):
         `spill` is a path in the cache. A container that cannot read a single row may write the span there, for `fetch`.
         """
 
-    def fetch(self, url: str, offset: int, size: int, spill: Path) -> Row:
-        """Read one row again, by the `offset` and `size` of the record that `scan` gave for it."""
+    def fetch(self, url: str, offset: int, size: int, spill: Path) -> Record:
+        """Read one row again, by the `offset` and `size` of the record that `scan` gave for it.
+
+        If the file has changed, the checksum differs, or `DamagedFile` is raised.
+        """
 
 
 def container(kind: str) -> Container:

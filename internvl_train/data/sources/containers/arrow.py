@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from internvl_train.data.sources.containers.arrow_rows import BatchReader, plain_batch, reporting_damage
-from internvl_train.data.sources.containers.record import Record, Row, Span, span_bytes
+from internvl_train.data.sources.containers.arrow_rows import BatchReader, fetch_record, plain_batch, reporting_damage
+from internvl_train.data.sources.containers.record import Record, Span, span_bytes
 from internvl_train.errors import DamagedFile
 
 # Arrow's format for files is that for streams, after these bytes.
@@ -40,11 +40,11 @@ def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
             yield from BatchReader(plain_batch(batch)).records(offset)
 
 
-def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
+def fetch(url: str, offset: int, size: int, spill: Path) -> Record:
     with _open_arrow(url) as (file, schema):
         file.seek(offset)
         batch = pa.ipc.read_record_batch(pa.ipc.read_message(file), schema)
-        return BatchReader(plain_batch(batch.slice(size, 1))).row(0)
+        return fetch_record(batch, offset, index=size)
 
 
 @contextmanager

@@ -54,6 +54,17 @@ def plain_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
     return pa.record_batch(columns, batch.schema.names, metadata=metadata)
 
 
+def fetch_record(batch: pa.RecordBatch, offset: int, index: int) -> Record:
+    """Return one row of a batch, which may have been damaged since it was scanned."""
+    one_row = batch.slice(index, 1)
+    if not len(one_row):
+        raise DamagedFile("a row is missing")
+    one_row.validate()
+    # A batch from the cache is plain already.
+    is_plain = _TIME_COLUMNS in (batch.schema.metadata or {})
+    return BatchReader(one_row if is_plain else plain_batch(one_row)).record(0, offset)._replace(size=index)
+
+
 class BatchReader:
     """Reads the rows of a batch that `plain_batch` has made."""
 
@@ -68,7 +79,7 @@ class BatchReader:
             elif decoder := _decoder_for(field.type, drops_nulls=field.name in _FREE_FORM_FIELDS):
                 self._decoders[field.name] = decoder
 
-    def row(self, index: int) -> Row:
+    def _row(self, index: int) -> Row:
         try:
             stored = self._batch.slice(index, 1).to_pylist()[0]
         except (ValueError, OverflowError) as error:
@@ -85,12 +96,14 @@ class BatchReader:
             if may_have_oversized_row and self._batch.slice(index, 1).nbytes > MAX_ROW_BYTES:
                 yield oversized_record(offset, MAX_ROW_BYTES)
                 continue
-            try:
-                row = self.row(index)
-            except BadSample as error:
-                yield Record(offset, index, error)
-            else:
-                yield Record(offset, index, row, self._checksum_of(row), batch_bytes // len(self._batch))
+            yield self.record(index, offset, held_bytes=batch_bytes // len(self._batch))
+
+    def record(self, index: int, offset: int, held_bytes: int = 0) -> Record:
+        try:
+            row = self._row(index)
+        except BadSample as error:
+            return Record(offset, index, error)
+        return Record(offset, index, row, self._checksum_of(row), held_bytes)
 
     def _checksum_of(self, row: Row) -> int:
         """Cover what the run format does: the values as they are stored, without dates and times."""

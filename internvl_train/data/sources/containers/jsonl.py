@@ -16,12 +16,10 @@ from internvl_train.data.sources.containers.record import (
     MAX_JSON_BYTES,
     MIB,
     Record,
-    Row,
     Span,
     json_record,
     json_span,
     oversized_record,
-    parse_json,
     span_bytes,
 )
 from internvl_train.io.storage import open_file, read_range
@@ -56,10 +54,10 @@ def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
             offset += len(line)
 
 
-def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
+def fetch(url: str, offset: int, size: int, spill: Path) -> Record:
     """Read the one line at this offset."""
-    line = read_range(url, offset, offset + size)
-    return Row(parse_json(_strip(line)))
+    line = read_range(url, offset, offset + size, exact=True)
+    return json_record(offset, size, _strip(line))
 
 
 def _strip(line: bytes) -> bytes:

@@ -14,15 +14,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from internvl_train.data.sources.containers.arrow_rows import BatchReader, plain_batch, reporting_damage
+from internvl_train.data.sources.containers.arrow_rows import BatchReader, fetch_record, plain_batch, reporting_damage
 from internvl_train.data.sources.containers.record import (
     MIB,
     Record,
-    Row,
     Span,
     span_bytes,
 )
-from internvl_train.io.atomic import atomic_file
+from internvl_train.io.seals import has_seal, sealed_file
 from internvl_train.io.storage import open_file
 
 ROWS_PER_PART = 25_000
@@ -67,10 +66,9 @@ def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
         yield from BatchReader(batch).records(batch_number)
 
 
-def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
-    with pa.memory_map(str(spill)) as file:
-        batch = pa.ipc.open_file(file).get_batch(offset)
-        return BatchReader(batch).row(index=size)
+def fetch(url: str, offset: int, size: int, spill: Path) -> Record:
+    with pa.memory_map(str(spill)) as file, reporting_damage():
+        return fetch_record(pa.ipc.open_file(file).get_batch(offset), offset, index=size)
 
 
 @contextmanager
@@ -100,10 +98,10 @@ def _read_batches(url: str, span: Span) -> Iterator[pa.RecordBatch]:
 
 def _spilled_batches(url: str, span: Span, spill: Path) -> Iterator[pa.RecordBatch]:
     """Yield the batches of the span's Arrow file, and write that file first if it is missing."""
-    if not spill.exists():
+    if not has_seal(spill):
         batches = _read_batches(url, span)
         first_batch = next(batches)
-        with atomic_file(spill) as file, pa.ipc.new_file(file, first_batch.schema) as writer:
+        with sealed_file(spill) as file, pa.ipc.new_file(file, first_batch.schema) as writer:
             writer.write_batch(first_batch)
             for batch in batches:
                 writer.write_batch(batch)

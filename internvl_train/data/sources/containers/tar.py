@@ -24,7 +24,7 @@ from internvl_train.data.sources.containers.record import (
     oversized_record,
     parse_json,
 )
-from internvl_train.errors import BadSample, DamagedFile, RowFault
+from internvl_train.errors import BadSample, DamagedFile
 from internvl_train.io.storage import open_file, read_range
 from internvl_train.io.urls import is_remote
 
@@ -59,16 +59,12 @@ def scan(url: str, span: Span, spill: Path | None) -> Iterator[Record | None]:
         yield from _read_records(file, span.start, span.stop)
 
 
-def fetch(url: str, offset: int, size: int, spill: Path) -> Row:
+def fetch(url: str, offset: int, size: int, spill: Path) -> Record:
     """Read all of the row's files in one request. With an end mark, they are a tar of their own."""
-    file = BytesIO(read_range(url, offset, offset + size) + _END_MARK)
-    try:
-        record = next(_read_records(file, 0, size), None)
-    except DamagedFile:
-        record = None
-    if record is None or isinstance(record.row, BadSample):
-        raise BadSample("the tar has changed since it was indexed", RowFault.CHANGED)
-    return record.row
+    file = BytesIO(read_range(url, offset, offset + size, exact=True) + _END_MARK)
+    for record in _read_records(file, 0, size):
+        return record
+    raise DamagedFile(f"it has no row at byte {offset:,}")
 
 
 def _data_members(file: BinaryIO, start: int) -> Iterator[tarfile.TarInfo]:

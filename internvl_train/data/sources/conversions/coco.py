@@ -10,6 +10,7 @@ from internvl_train.data.sources.containers.converted import ConvertedRow
 from internvl_train.data.sources.containers.record import MAX_JSON_BYTES, MIB
 from internvl_train.errors import DamagedFile
 from internvl_train.io.storage import open_file
+from internvl_train.safe_text import quoted
 from internvl_train.wording import counted
 
 # The file is one JSON object, which is loaded whole.
@@ -68,7 +69,7 @@ def _rows_of(content: dict[str, Any], notes: list[str]) -> Iterator[ConvertedRow
     for annotation in annotations:
         image_id = annotation["image_id"]
         if image_id not in images:
-            yield f"an annotation is of the image {image_id!r:.40}, which the file does not list"
+            yield f"an annotation is of the image {quoted(image_id, 40)}, which the file does not list"
         elif "caption" in annotation:
             used_images.add(image_id)
             yield {"id": annotation.get("id"), "image": images[image_id]["file_name"], "caption": annotation["caption"]}
@@ -95,9 +96,8 @@ def _detection_row(image: dict[str, Any], objects: list[dict[str, Any]], names: 
     boxes_by_name: dict[str, list[list[float]]] = {}
     for annotation in sorted(objects, key=lambda annotation: annotation["bbox"][1::-1]):
         if annotation["category_id"] not in names:
-            return (
-                f"{image['file_name']} has a box of the category {annotation['category_id']!r:.40}, which is not listed"
-            )
+            category = quoted(annotation["category_id"], 40)
+            return f"{image['file_name']} has a box of the category {category}, which is not listed"
         left, top, width, height = map(float, annotation["bbox"])
         boxes_by_name.setdefault(names[annotation["category_id"]], []).append([left, top, left + width, top + height])
     return {

@@ -22,7 +22,9 @@ from internvl_train.data.sources.containers.record import member_extension
 from internvl_train.data.sources.rows.fields import Fields, RowFields
 from internvl_train.data.sources.rows.values import as_list, as_number, structured
 from internvl_train.errors import BadSample, RowFault
-from internvl_train.io.urls import is_http, is_remote, join, natural_order, redacted
+from internvl_train.io.location import Location
+from internvl_train.io.urls import is_http, is_remote, join, natural_order
+from internvl_train.safe_text import quoted
 
 IMAGE_KEYS = ("image", "images", "file_name", "file_names", "jpg", "png", "webp")
 VIDEO_KEYS = ("video", "videos")
@@ -47,7 +49,7 @@ _BETWEEN_PATHS = re.compile(r"[;,|\n]")
 
 def not_downloaded_error(url: str) -> BadSample:
     return BadSample(
-        f"{redacted(url):.200} is a URL, which is not fetched; download it and give its path", RowFault.NOT_DOWNLOADED
+        f"{Location(url):.200} is a URL, which is not fetched; download it and give its path", RowFault.NOT_DOWNLOADED
     )
 
 
@@ -151,7 +153,7 @@ class Attachments:
         if isinstance(value, bytes):
             return MediaFile("the file in the row", value)
         if not isinstance(value, str) or not value.strip():
-            raise BadSample(f"an image or video is given as {value!r:.40}, not a path")
+            raise BadSample(f"an image or video is given as {quoted(value, 40)}, not a path")
         if value.startswith(_BASE64_STARTS):
             return MediaFile("the data: URL", _decode_base64(value))
         path = value.strip().replace("\\", "/")  # The row may have been typed, or written on Windows.
@@ -227,7 +229,7 @@ def _take_clip(fields: Fields) -> tuple[float, float] | None:
     else:
         return None
     if start is None or end is None or not 0 <= start < end:
-        raise BadSample(f"{description} is {times!r:.40}, not [start, end] in seconds")
+        raise BadSample(f"{description} is {quoted(times, 40)}, not [start, end] in seconds")
     return start, end
 
 

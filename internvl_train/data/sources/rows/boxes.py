@@ -14,6 +14,7 @@ from internvl_train.data.sources.rows.fields import Fields, RowFields
 from internvl_train.data.sources.rows.messages import Message, substitute
 from internvl_train.data.sources.rows.values import as_list, as_number, as_objects, as_text, structured
 from internvl_train.errors import BadSample
+from internvl_train.safe_text import quoted
 from internvl_train.tokens import BOX_SCALE
 
 _REF_TAG = "<ref-object>"
@@ -57,11 +58,13 @@ class _Pictures:
 
     def frame(self, unit: str, number: Any, stated_size: tuple[float, float] | None = None) -> _Frame:
         if type(number) is not int or not 0 <= number < len(self._images):
-            raise BadSample(f"a box is on image {number!r:.20}, counted from 0, and the row has {len(self._images)}")
+            raise BadSample(
+                f"a box is on image {quoted(number, 20)}, counted from 0, and the row has {len(self._images)}"
+            )
         if unit in _SIZE_BY_UNIT:
             return _Frame(_SIZE_BY_UNIT[unit], _SIZE_BY_UNIT[unit])
         if unit not in _PIXEL_UNITS:
-            raise BadSample(f"`bbox_type` is {unit!r:.40}, not real, norm1 or norm1000")
+            raise BadSample(f"`bbox_type` is {quoted(unit, 40)}, not real, norm1 or norm1000")
         if number not in self._headers:
             self._headers[number] = read_header(self._images[number])
         header = self._headers[number]
@@ -155,7 +158,7 @@ def _take_size(objects: Fields) -> tuple[float, float] | None:
         return None
     width, height = map(as_number, stated)
     if not width or not height:
-        raise BadSample(f"the `width` and `height` of `objects` are {stated!r:.40}, not two numbers")
+        raise BadSample(f"the `width` and `height` of `objects` are {quoted(stated, 40)}, not two numbers")
     return width, height
 
 
@@ -167,7 +170,7 @@ def _boxes_in(item: Any) -> list[_Box]:
 def _as_box(value: Any) -> _Box:
     numbers = [number for number in map(as_number, as_list(value)) if number is not None]
     if len(numbers) not in (2, 4) or len(numbers) != len(value):
-        raise BadSample(f"a box is {value!r:.60}, not [x1, y1, x2, y2]")
+        raise BadSample(f"a box is {quoted(value, 60)}, not [x1, y1, x2, y2]")
     return _Box(*numbers) if len(numbers) == 4 else _Point(*numbers, *numbers)
 
 

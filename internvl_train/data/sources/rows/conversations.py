@@ -20,6 +20,7 @@ from internvl_train.data.sources.rows.tools import as_json, tool_calls_text, too
 from internvl_train.data.sources.rows.values import as_list, as_objects, as_text, as_weight
 from internvl_train.data.sources.sample import Role
 from internvl_train.errors import BadSample
+from internvl_train.safe_text import quoted
 
 _TOOL_CALLERS = ("tool_call", "function_call")
 _TOOLS = ("tool", "tool_response", "function", "observation")
@@ -167,7 +168,7 @@ class TurnReader:
                 return ""
             text = thought
         else:
-            raise BadSample(f"turn {number} has a part of type {part_type!r:.40}, not text, an image or a video")
+            raise BadSample(f"turn {number} has a part of type {quoted(part_type, 40)}, not text, an image or a video")
         return text if is_learned else MaskedText(text)
 
     def _read_media_part(self, part: Fields, is_image: bool) -> MediaFile | Video | Placeholder:
@@ -184,7 +185,9 @@ def _is_part(value: Any) -> bool:
 def _unknown_speaker_error(speaker: Any, number: int) -> BadSample:
     if speaker is None:
         return BadSample(f"turn {number} needs `from` and `value`, or `role` and `content`")
-    return BadSample(f"turn {number} is from {speaker!r:.40}, not from the user, the assistant, the system or a tool")
+    return BadSample(
+        f"turn {number} is from {quoted(speaker, 40)}, not from the user, the assistant, the system or a tool"
+    )
 
 
 def _take_is_learned(fields: Fields, role: Role) -> bool:

@@ -8,6 +8,7 @@ from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.data.sources.rows.messages import MaskedText, Message, Parts, on_separate_lines, texts_in
 from internvl_train.data.sources.rows.values import as_objects, structured
 from internvl_train.errors import BadSample
+from internvl_train.safe_text import quoted
 
 
 def read_parallel_lists(row: RowFields, attachments: Attachments) -> Message:
@@ -34,7 +35,7 @@ def read_matched_sentences(row: RowFields, attachments: Attachments) -> Message:
         image = row.nested(stored, "`image_info`")
         index = image.take("matched_text_index")
         if type(index) is not int or not 0 <= index < len(sentences):
-            raise BadSample(f"`matched_text_index` is {index!r:.40}, and there are {len(sentences)} sentences")
+            raise BadSample(f"`matched_text_index` is {quoted(index, 40)}, and there are {len(sentences)} sentences")
         images_before.setdefault(index, []).append(attachments.image(image.take("image_name")))
 
     parts: Parts = []
@@ -62,7 +63,7 @@ def finish_document(messages: list[Message]) -> None:
 
 def _read_text(value: Any) -> str:
     if not isinstance(value, str | None):
-        raise BadSample(f"a document's text is {value!r:.40}")
+        raise BadSample(f"a document's text is {quoted(value, 40)}")
     return value or ""
 
 

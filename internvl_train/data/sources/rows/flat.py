@@ -11,6 +11,7 @@ from internvl_train.data.sources.rows.messages import Message, text_of, texts_in
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.values import as_list, as_text, not_text_error, structured
 from internvl_train.errors import BadSample, RowFault
+from internvl_train.safe_text import quoted
 
 # Of each group, the first field that has a value is read.
 _QUESTION_NAMES = ("question", "query", "instruction", "prompt", "problem")
@@ -180,5 +181,5 @@ def _use_prompt(row: RowFields) -> str | None:
 def _take_history(row: RowFields) -> list[list[Any]]:
     history = structured(row.take("history")) or []
     if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadSample(f"`history` is {history!r:.40}, not a list of [question, answer] pairs")
+        raise BadSample(f"`history` is {quoted(history, 40)}, not a list of [question, answer] pairs")
     return history

@@ -47,6 +47,7 @@ from internvl_train.data.sources.rows.unread_fields import account_for_unread_fi
 from internvl_train.data.sources.rows.values import structured
 from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample, RowFault
+from internvl_train.safe_text import quoted
 
 MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 4096
@@ -176,7 +177,7 @@ def parse_row(
     if isinstance(stored, BadSample):
         raise stored
     if not isinstance(stored.fields, dict):
-        raise BadSample(f"the row is {stored.fields!r:.40}, not an object")
+        raise BadSample(f"the row is {quoted(stored.fields, 40)}, not an object")
     row = RowFields(stored.fields, source, tally or FieldTally())
     _refuse_rows_for_other_uses(row, stored)
 
@@ -244,7 +245,7 @@ def _with_system_message(messages: list[Message], row: RowFields) -> list[Messag
         return messages
     if messages[0].role != "system":
         if not isinstance(row.values[name], str):
-            raise BadSample(f"`{name}` is {row.values[name]!r:.40}, not text")
+            raise BadSample(f"`{name}` is {quoted(row.values[name], 40)}, not text")
         messages = [Message("system", [row.values[name]]), *messages]
     for name in SYSTEM_NAMES:
         if row.values.get(name) == text_of(messages[0]):

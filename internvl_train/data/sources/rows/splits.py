@@ -5,6 +5,7 @@ import re
 from internvl_train.config.sections import HELD_OUT_SPLIT
 from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.errors import BadSample, RowFault
+from internvl_train.safe_text import quoted
 
 _PURPOSES = {
     **dict.fromkeys(("train", "training", "训练", "训练集"), "train"),
@@ -33,6 +34,6 @@ def refuse_row_of_other_split(row: RowFields) -> None:
     if wanted and wanted != HELD_OUT_SPLIT:
         is_synonym = wanted == _PURPOSES.get(split.strip().lower())
         if split.strip().lower() != wanted.lower() and not is_synonym:
-            raise BadSample(f"its `split` is {split!r:.40}, and not `{wanted}`", RowFault.OTHER_SPLIT)
+            raise BadSample(f"its `split` is {quoted(split, 40)}, and not `{wanted}`", RowFault.OTHER_SPLIT)
     elif purpose_of(split) in (("train",) if wanted else ("validation", "test")):
         row.tally.notes.add(f"rows whose `split` is {purpose_of(split)} are used too; the setting `split` picks one")

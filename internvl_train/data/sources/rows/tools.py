@@ -7,6 +7,7 @@ from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.data.sources.rows.messages import Message, Parts, texts_in
 from internvl_train.data.sources.rows.values import as_objects, structured
 from internvl_train.errors import BadSample
+from internvl_train.safe_text import quoted
 
 
 def as_json(value: Any) -> str:
@@ -42,7 +43,7 @@ def tool_calls_text(calls: Any, row: RowFields) -> str:
         name = call.take("name")
         arguments = structured(call.take("arguments", "parameters", "args") or {})
         if not isinstance(name, str) or not isinstance(arguments, dict):
-            raise BadSample(f"a tool call is {stored!r:.80}, and needs a `name` and an object of `arguments`")
+            raise BadSample(f"a tool call is {quoted(stored, 80)}, and needs a `name` and an object of `arguments`")
         texts.append(f"<tool_call>\n{as_json({'name': name, 'arguments': arguments})}\n</tool_call>")
     return "\n".join(texts)
 

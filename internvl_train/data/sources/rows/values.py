@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from internvl_train.errors import BadSample
+from internvl_train.safe_text import quoted
 
 # A workbook's cell without a text is an object with this key. That makes its row bad only if its column is used.
 UNREADABLE_CELL = "unreadable cell"
@@ -50,7 +51,7 @@ def as_objects(value: Any, name: str) -> list[dict[str, Any]]:
         lengths = {len(column) for column in value.values()}
         if len(lengths) == 1:
             return [{key: column[index] for key, column in value.items()} for index in range(lengths.pop())]
-    raise BadSample(f"`{name}` is {value!r:.40}, not a list of objects")
+    raise BadSample(f"`{name}` is {quoted(value, 40)}, not a list of objects")
 
 
 def as_text(value: Any, description: str) -> str:
@@ -63,7 +64,7 @@ def as_text(value: Any, description: str) -> str:
 def not_text_error(value: Any, description: str) -> BadSample:
     if isinstance(value, dict) and UNREADABLE_CELL in value:
         return BadSample(f"{description} is the cell {value[UNREADABLE_CELL]!s:.100}; make it a text in the workbook")
-    return BadSample(f"{description} is {value!r:.60}, not one text")
+    return BadSample(f"{description} is {quoted(value, 60)}, not one text")
 
 
 def as_number(value: Any) -> float | None:

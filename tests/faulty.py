@@ -134,4 +134,7 @@ if __name__ == "__main__":
     stages = [stage for config, *overrides in orders["runs"] for stage in load_stages(Path(config), overrides)]
     sys.argv = ["internvl-train", "train", "unused"]
     with planted(orders["faults"]), tracing_once(), patch.object(api, "load_stages", lambda *_: stages):
-        main()
+        if any(fault["do"] == "call the api" for fault in orders["faults"]):
+            api.train("unused")
+        else:
+            main()

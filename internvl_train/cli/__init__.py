@@ -1,7 +1,5 @@
 """The command line's entry point, which turns a user's mistake or a stop into a message and an exit status."""
 
-import atexit
-import os
 import sys
 import time
 

@@ -28,6 +28,9 @@ _NO_TIMEOUT = timedelta(days=3650)
 # This is long, so that a stall is reported first by our stall guard, which can say where it is.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
+# These two gloo groups never time out. One is for the main thread, and one for a background thread.
+_cpu_groups: dict[str, Any] = {}
+
 
 @dataclass(frozen=True)
 class DistributedContext:
@@ -39,9 +42,11 @@ class DistributedContext:
     device: torch.device
     rank: int = 0
     world_size: int = 1
-    # Both are gloo groups that never time out. The second is for a background thread.
-    _cpu_group: Any = None
-    _background_group: Any = None
+    _is_in_background: bool = False
+
+    @property
+    def _cpu_group(self) -> Any:
+        return _cpu_groups["background" if self._is_in_background else "main"]
 
     @property
     def is_main(self) -> bool:
@@ -52,7 +57,7 @@ class DistributedContext:
 
         That thread must not call `sum` or `sum_by_name`, which use the default group.
         """
-        return replace(self, _cpu_group=self._background_group)
+        return replace(self, _is_in_background=True)
 
     def print_on_main(self, message: str) -> None:
         if self.is_main:
@@ -108,12 +113,12 @@ class DistributedContext:
         Unlike a collective on GPUs, this fails as soon as that rank's process is gone.
         """
         next_rank = (self.rank + 1) % self.world_size
-        dist.recv(torch.zeros(1), src=next_rank, group=self._background_group)
+        dist.recv(torch.zeros(1), src=next_rank, group=_cpu_groups["background"])
 
     def say_goodbye(self) -> None:
         """Tell the previous rank, which is in `wait_for_goodbye`, that this one is ending normally."""
         previous_rank = (self.rank - 1) % self.world_size
-        dist.send(torch.zeros(1), dst=previous_rank, group=self._background_group)
+        dist.send(torch.zeros(1), dst=previous_rank, group=_cpu_groups["background"])
 
     def start_all_reduce_max(self, value: int) -> Callable[[], int]:
         """Start an all-reduce without blocking, and return a function that waits for the largest value of any rank."""
@@ -175,8 +180,10 @@ def join_ranks() -> Iterator[DistributedContext]:
 
 
 def _disconnect_ranks() -> None:
+    """End the groups' threads. One that frees a tensor while Python shuts down would abort the process."""
     if dist.is_initialized():
         dist.destroy_process_group()
+    _cpu_groups.clear()  # A group joins its threads only when the last reference to it goes.
 
 
 @cache
@@ -187,6 +194,6 @@ def _connect_ranks(device: torch.device) -> DistributedContext:
     distributed_c10d.default_pg_nccl_timeout = _COLLECTIVE_TIMEOUT
     if not dist.is_initialized():  # A script that calls the API may have done it.
         dist.init_process_group(_backend(device))
-    cpu_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
-    background_group = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
-    return DistributedContext(device, dist.get_rank(), dist.get_world_size(), cpu_group, background_group)
+    for name in ("main", "background"):
+        _cpu_groups[name] = dist.new_group(backend="gloo", timeout=_NO_TIMEOUT)
+    return DistributedContext(device, dist.get_rank(), dist.get_world_size())

@@ -82,9 +82,11 @@ def _file_system_of(url: str) -> tuple[AbstractFileSystem, str]:
     global _has_client
     protocol, is_on_server, _ = url.rpartition("::")[2].partition("://")
     _has_client = _has_client or bool(is_on_server)
+    options: dict[str, Any] = {}
     if protocol in _EXTRA_BY_PROTOCOL:
         require_extra(_EXTRA_BY_PROTOCOL[protocol], Location(url))
-    options: dict[str, Any] = {}
+        # A remembered listing would give a notebook's next call a file's old size and version.
+        options[protocol] = {"use_listings_cache": False}
     if protocol in ("http", "https"):
         from aiohttp import ClientTimeout
 

@@ -224,4 +224,5 @@ def refuse_if_disk_fault(error: Exception, name: str) -> None:
 
 def _open_stream(fs: AbstractFileSystem, path: str) -> Any:
     """Open a file for reading once from start to end. Over HTTP, a block size of 0 does that without ranges."""
-    return fs.open(path, block_size=0) if is_http(path) else fs.open(path)
+    # A stream may return fewer bytes than it is asked for, which gzip takes for damage. The buffer waits for them.
+    return io.BufferedReader(fs.open(path, block_size=0)) if is_http(path) else fs.open(path)

@@ -1,6 +1,7 @@
 """Writes test data with each format's own library, and serves it on loopback."""
 
 import json
+import math
 import re
 import tarfile
 import threading
@@ -74,7 +75,13 @@ class _Handler(SimpleHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, Path(self.translate_path(self.path))
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if server.failures:
+        requests_left = server.missing_after.get(self.path, math.inf)
+        server.missing_after[self.path] = requests_left - 1
+        if server.demands and server.demands != (self.headers["Authorization"], self.path.partition("?")[2]):
+            self.send_error(403)
+        elif requests_left <= 0:
+            self.send_error(404)
+        elif server.failures:
             server.failures -= 1
             self.send_error(503)
         elif wanted and server.has_ranges and path.is_file() and int(wanted[1]) >= path.stat().st_size:
@@ -97,6 +104,10 @@ def serving(folder, has_ranges=True):
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=folder)) as server:
         server.url, server.has_ranges = f"http://127.0.0.1:{server.server_port}", has_ranges
         server.sent, server.failures = [], 0
+        # These are the `Authorization` header and the query that each request must have.
+        server.demands = None
+        # By path, so many more requests work, and the rest get a 404.
+        server.missing_after = {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -52,7 +52,7 @@ def test_the_first_builder_to_finish_wins(tmp_path):
 
     build_once(folder, build_slowly)
     build_once(folder, lambda _: pytest.fail("The folder was built again."))
-    assert names_in(folder) == ["fast"]
+    assert names_in(folder) == [".seal", "fast"]
     assert names_in(tmp_path) == ["folder"]
 
 

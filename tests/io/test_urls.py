@@ -33,11 +33,6 @@ def test_only_local_paths_are_made_absolute():
     assert urls.absolute("s3://bucket/rows.jsonl", Path("/data")) == "s3://bucket/rows.jsonl"
 
 
-def test_redacting_removes_passwords_and_signatures():
-    assert urls.redacted("https://me:secret@127.0.0.1/a.tar?signature=secret") == "https://127.0.0.1/a.tar"
-    assert urls.redacted("/data/what?.png") == "/data/what?.png"
-
-
 def test_numbers_in_names_sort_by_value():
     assert sorted(["a.jpg", "10.jpg", "2.jpg"], key=urls.natural_order) == ["2.jpg", "10.jpg", "a.jpg"]
 

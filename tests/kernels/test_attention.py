@@ -91,3 +91,11 @@ def test_attention_inside_tiles_equals_the_formula(device):
     gradients = [torch.autograd.grad(output, qkv, upstream)[0].float() for output in (found, expected)]
     for one, other in [(found, expected), gradients]:
         assert (one - other).norm() < tolerance * other.norm()
+
+
+def test_an_empty_flash_attn_package_is_not_taken_for_a_kernel(tmp_path, monkeypatch):
+    """flash-attn 4 installs only `flash_attn/cute/`, and runs on no GPU before Hopper."""
+    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    assert installed_flash_attention(torch.device("cuda")) is None

@@ -99,6 +99,12 @@ def test_the_slurm_script_saves_and_requeues_when_time_runs_out(tmp_path, alone)
     assert not (tmp_path / "request").exists()
 
 
+def test_the_slurm_script_hands_its_cpus_to_srun(tmp_path):
+    script, variables = slurm_job(tmp_path, SLURM | {"srun": "echo $SRUN_CPUS_PER_TASK"})
+    with started(*script, SLURM_CPUS_PER_TASK=6, **variables) as job:
+        assert job.result().stdout == "6\n"
+
+
 @pytest.mark.parametrize(("status", "requeued"), [(1, False), (138, True)])
 def test_the_slurm_script_does_not_requeue_a_job_that_fails_to_save(tmp_path, status, requeued):
     """138 is from ranks that the signal ended while they were still indexing."""

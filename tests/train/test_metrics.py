@@ -2,6 +2,8 @@
 
 import json
 import os
+import sys
+from unittest.mock import patch
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -18,6 +20,7 @@ from tests.builders import (
     read_metrics,
     row,
     run,
+    snapshot,
     weights,
     write_config,
     write_source,
@@ -98,13 +101,18 @@ def test_wandb_gets_the_metrics_under_one_id(tmp_path, monkeypatch):
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": tmp_path / "wandb"}.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     config = random_config(tmp_path, trackers="wandb")
+    monkeypatch.setattr(sys, "argv", ["internvl-train", "data.sources=http://me:Zx9SECRET@127.0.0.1/rows.jsonl"])
     try:
-        folder = run(config, f"output_dir={interrupted_copy(run(config), tmp_path / 'resumed')}")
+        with patch.object(wandb.Run, "log", autospec=True, side_effect=wandb.Run.log) as log:
+            folder = run(config, f"output_dir={interrupted_copy(run(config), tmp_path / 'resumed')}")
     finally:
         wandb.teardown()
     files = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{json.loads((folder / 'run.json').read_text())['id']}.wandb"}
     assert repr(read_metrics(folder)[-1]["loss/s"]).encode() in files[-1].read_bytes()
+    # W&B would ignore step 5 the second time, if it came as `step=`.
+    assert [(call.args[1]["step"], call.kwargs["step"]) for call in log.call_args_list[-2:]] == [(5, None)] * 2
+    assert [path for path, content in snapshot(folder).items() if b"Zx9SECRET" in content] == []
 
 
 def test_a_tracker_that_is_not_installed_is_refused_before_indexing(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ _RESULT_FILES = (REJECTED_FILE, UNDECIDED_FILE, REVIEW_PAGE, META_FILE, SUMMARY_
 _RESULT_NAMES = (KEPT_FOLDER, *_RESULT_FILES)
 _LISTED_NAMES = tuple(name for name in _RESULT_NAMES if name != SUMMARY_FILE)
 # A file that is younger than its summary by more than this has been edited.
-_NANOSECONDS_TO_COPY_A_RESULT = 10**9
+_NANOSECONDS_TO_COPY_A_RESULT = 60 * 10**9
 
 
 def claim_output_dir(output_dir: Path, curation: Curation) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
@@ -23,6 +24,7 @@ from internvl_train.io import remote
 
 # A worker that is told to end may be in the middle of a read that never returns.
 _SECONDS_TO_LEAVE = 1
+_SECONDS_TO_DIE = 0.5
 
 
 class PackWorkers(Iterator[list[Pack]]):
@@ -54,12 +56,12 @@ class PackWorkers(Iterator[list[Pack]]):
     def __next__(self) -> list[Pack]:
         try:
             result: list[Pack] | UserError = next(self._results)
-            if isinstance(result, UserError):
-                raise result
         except StopIteration:
             raise
         except Exception:
-            has_lost_worker = not all(worker.is_alive() for worker in self._workers)
+            # A dying worker's connection breaks a moment before its process is gone.
+            sentinels = [worker.sentinel for worker in self._workers]
+            has_lost_worker = sentinels and multiprocessing.connection.wait(sentinels, timeout=_SECONDS_TO_DIE)
             self.close()
             if has_lost_worker:
                 raise UserError(
@@ -67,6 +69,9 @@ class PackWorkers(Iterator[list[Pack]]):
                     "fewer data.workers if it happens again."
                 ) from None
             raise
+        if isinstance(result, UserError):
+            self.close()
+            raise result
         return result
 
     @property

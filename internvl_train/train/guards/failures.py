@@ -115,7 +115,7 @@ class FailureReporter:
             self._state = None
 
     def _fail_with(self, error: Exception) -> NoReturn:
-        if _LOST_PEER.search(str(error)):
+        if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
             time.sleep(_SECONDS_TO_BE_SEEN)  # The rank before the lost one can say which it is.
             self.fail(f"another rank {_IS_GONE}", may_save=False)
         explanation = user_message(error)

@@ -34,7 +34,10 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request | {"authorization": self.headers["Authorization"]})
         reply = self.server.answer(request["messages"][0]["content"])
-        if isinstance(reply, int):
+        if unsupported := [name for name in self.server.unsupported if name in request]:
+            status = 400
+            body = {"error": {"message": "No.", "param": unsupported[0], "code": "unsupported_parameter"}}
+        elif isinstance(reply, int):
             status = reply
             body = {"error": {"message": f"No, {self.headers['Authorization']}"}}
         else:
@@ -57,6 +60,7 @@ def serving(answer):
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer = answer
+        server.unsupported = ()
         server.requests = []
         server.settings = {"model": "m", "url": f"http://127.0.0.1:{server.server_port}/v1"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -141,8 +145,8 @@ def test_a_judge_keeps_drops_or_holds_back_and_pays_once(tmp_path):
         output = curated(
             tmp_path, [row("New?", "x"), *rows], [step | {"at_least": 1}], output_dir=str(tmp_path / "other")
         )
-        assert scores(output, "repetition") == [9, 3, 2, 9]
-        assert len(server.requests) == 2
+        assert scores(output, "repetition") == [9, 3, 2, 9, 9]
+        assert len(server.requests) == 3  # The new row, the reply without a score, and the refusal
 
 
 def test_quality_has_a_prompt_for_each_domain_and_leaves_pictures_alone(tmp_path):

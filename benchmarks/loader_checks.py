@@ -59,6 +59,7 @@ def without_checks() -> Iterator[None]:
     with (
         patch.object(SourceFile, "fetch", fetch),
         patch.object(SourceIndex, "read_with_media", SourceIndex.read_at),
+        patch.object(SourceIndex, "refuse_if_original_edited", lambda *_: None),
         patch.object(record, "zlib", no_zlib),
         patch.object(tar, "zlib", no_zlib),
         patch.object(arrow_rows.BatchReader, "_checksum_of", lambda *_: 0),

@@ -89,14 +89,20 @@ class SourceIndex:
     def read_with_media(self, record: np.void, for_decoding: bool = True) -> Sample:
         """Read a record of `samples`, with its images' bytes. Raise `BadSample` if a file is not as it was indexed."""
         sample = self.read_at(record)
-        if record["media_checksum"] == NO_FILES:
+        indexed_checksum = int(record["media_checksum"])
+        if indexed_checksum == NO_FILES:
             return sample
         checksum, held_images = check_media(sample, for_decoding)
-        if checksum != record["media_checksum"]:
+        if checksum != indexed_checksum:
             names = [file.name for file in sample.files if file.content is None]
             subject = names[0] if len(names) == 1 else f"one of {some_of(names)}"
             raise BadSample(f"{subject} has changed since it was indexed", RowFault.CHANGED)
         return sample.with_images(held_images)
+
+    def refuse_if_original_edited(self, row: int) -> None:
+        """Refuse an edit to this row's file that reading the row from the cache would not show."""
+        span = self._span_of(row)
+        self.files[span["file_number"]].refuse_if_original_edited(span["kind"].decode())
 
     def has_other_media(self, record: np.void) -> bool:
         """Return whether a file of this record of `samples` has gone or changed."""

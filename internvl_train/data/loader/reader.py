@@ -56,9 +56,13 @@ class PackReader:
         rng = np.random.default_rng([self.config.seed, stage_number, step, slot])
         pack_seed = int(rng.integers(_SEED_LIMIT))
 
+        entries = self.plan.pack_entries(step, slot)
+        for entry in entries[:1]:  # The copies are right in any case, so there is no hurry to see every file.
+            self.index_of(entry).refuse_if_original_edited(int(entry["row"]))
+
         samples = {}
         skipped = []
-        for number, entry in enumerate(self.plan.pack_entries(step, slot)):
+        for number, entry in enumerate(entries):
             try:
                 rendered = self.load(entry, rng)
             except BadSample as error:

@@ -107,9 +107,6 @@ class SourceFile:
             span = next(span for span in self.layout().spans if span.start == span_start)
             next(self.scan(kind, span, may_spill=True))  # Starting a scan writes the spill.
         path = self.rows_path(kind)
-        if self.digest and (kind == "parquet" or path != self.url):
-            # The copy would not show the edit, which would only keep the run from resuming later.
-            self._refuse_if_edited()
         try:
             record = container(kind).fetch(path, int(location["offset"]), int(location["size"]), spill)
         except FileNotFoundError:
@@ -117,9 +114,14 @@ class SourceFile:
             raise UserError(f"{self.url}: {lost} the same command again.") from None
         except DamagedFile:
             raise self.changed_error() from None
-        if record.checksum != location["checksum"] or not isinstance(record.row, Row):
+        if record.checksum != int(location["checksum"]) or not isinstance(record.row, Row):
             raise self.changed_error()
         return record.row
+
+    def refuse_if_original_edited(self, kind: str) -> None:
+        """Refuse an edit to a small file whose rows are read from a copy. It would keep a run from resuming later."""
+        if self.digest and (kind == "parquet" or self.rows_path(kind) != self.url):
+            self._refuse_if_edited()
 
     def changed_error(self) -> UserError:
         """Return the error for rows that are not those that were read before, and have the file's cache rebuilt."""

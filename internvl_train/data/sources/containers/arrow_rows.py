@@ -27,6 +27,7 @@ Decoder = Callable[[Any], Any]
 _TIME_COLUMNS = b"internvl_train.time_columns"
 # Arrow gives each of these objects the keys of all the others, as nulls, which would then be taught.
 _FREE_FORM_FIELDS = ("tools", "functions", "arguments")
+_encode_for_checksum = json.JSONEncoder(default=checksum_substitute, check_circular=False).encode
 
 
 @contextmanager
@@ -110,7 +111,7 @@ class BatchReader:
         fields = row.stored_fields
         if self._time_columns:
             fields = {key: value for key, value in fields.items() if key not in self._time_columns}
-        return zlib.crc32(json.dumps(fields, default=checksum_substitute).encode())
+        return zlib.crc32(_encode_for_checksum(fields).encode())
 
 
 def _decode_fields(fields: dict[str, Any], decoders: dict[str, Decoder]) -> dict[str, Any]:

@@ -4,12 +4,13 @@ import re
 from typing import NamedTuple
 
 # In a chain such as `zip://a.png::https://host/all.zip`, only the last link reaches a server.
-_UP_TO_SERVER = re.compile(r"(?:(?!https?:|s?ftp:)\w+(?:://(?:(?!::).)*)?::)*(?P<protocol>[\w+.-]+)://", re.I | re.S)
+_UP_TO_SERVER = re.compile(r"(?:(?!https?:|s?ftp:)\w+(?:://(?:(?!::).)*)?::)*+[\w+.-]+://", re.I | re.S)
 _LOGIN = re.compile(
     r"[^/?#:@\[]*:(?!\d*(?:[/?#]|$))[^@]*@(?:[^/?#]*@)?"  # What follows the colon is no port, so it is a password.
     r"|[^/?#]*@"
 )
-_QUERY_START = re.compile(r"\?")
+# A store's keys and patterns may hold a plain `?`.
+_QUERY_START = re.compile(r"\?(?=[\w-]+=)")
 _HTTP_QUERY_START = re.compile(r"[?#]")
 # Azure writes `CONTAINER@ACCOUNT` where others have a login.
 _PROTOCOLS_WITHOUT_LOGIN = ("abfs", "abfss", "az", "wasb", "wasbs")
@@ -34,19 +35,24 @@ class SplitUrl(NamedTuple):
     query: str
 
 
+def split_at_server(url: str) -> tuple[str, str]:
+    """Return a URL up to the `://` of its last link, and the rest. The first is empty if that link is a local path."""
+    start = _UP_TO_SERVER.match(url)
+    return (start[0], url[start.end() :]) if start else ("", url)
+
+
 def split_off_secrets(url: str) -> SplitUrl:
     """Take the login and the query string out of a URL. A local path has neither."""
-    start = _UP_TO_SERVER.match(url)
-    if not start:
+    protocols, rest = split_at_server(url)
+    protocol = protocols.rpartition("::")[2].removesuffix("://").lower()
+    if protocol in ("", "file"):
         return SplitUrl(url, "", "")
-    protocol = start["protocol"].lower()
-    rest = url[start.end() :]
     login_match = None if protocol in _PROTOCOLS_WITHOUT_LOGIN else _LOGIN.match(rest)
     login = login_match[0] if login_match else ""
     rest = rest.removeprefix(login)
     query_start = _HTTP_QUERY_START if protocol in ("http", "https") else _QUERY_START
     path = query_start.split(rest, maxsplit=1)[0]
-    return SplitUrl(start[0] + path, login, rest.removeprefix(path))
+    return SplitUrl(protocols + path, login, rest.removeprefix(path))
 
 
 def without_secrets(text: str) -> str:

@@ -69,8 +69,11 @@ def planted(faults):
     def checksum_with_faults(file):
         for fault in faults:
             here = file.parent.name.startswith(f".step-{fault['step']}.") and file.parents[2].name == fault.get("run")
-            if here and fault["do"] == "die while saving" and int(os.environ.get("RANK", 0)) == fault["slot"]:
-                os.kill(os.getpid(), signal.SIGKILL)
+            if here and int(os.environ.get("RANK", 0)) == fault["slot"]:
+                if fault["do"] == "die while saving":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                elif fault["do"] == "raise while saving":
+                    raise MemoryError
         return checksum(file)
 
     def measure_slowly(*arguments):

@@ -5,14 +5,14 @@ import re
 from typing import Any, Self
 from urllib.parse import quote
 
-from internvl_train.safe_text import split_off_secrets
+from internvl_train.safe_text import split_at_server, split_off_secrets
 
-# These parameters of S3, GCS, Azure and CloudFront grant access to a file, and do not say which file is meant.
+# These parameters of S3, GCS and CloudFront grant access to a file, and do not say which file is meant.
 _SIGNING_PARAMETER = re.compile(
-    r"(x-amz-.*|x-goog-.*|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|(access_)?token"
-    r"|sig|se|st|sp|spr|sv|sk\w+)=",
-    re.IGNORECASE,
+    r"(x-amz-[^=]*|x-goog-[^=]*|awsaccesskeyid|googleaccessid|signature|expires|key-pair-id)=", re.IGNORECASE
 )
+# Azure's have names that any server could use, so they count only beside its `sig`.
+_AZURE_PARAMETER = re.compile(r"(sig|se|st|sp|spr|sv|skoid|sktid|skt|ske|sks|skv)=")
 
 
 class Location(str):
@@ -62,6 +62,8 @@ class Location(str):
     def cache_identity(self) -> str:
         """Return a text that tells this file from any other, and that stays the same when a signature is renewed."""
         parameters = [parameter for parameter in self._query[1:].split("&") if not _SIGNING_PARAMETER.match(parameter)]
+        if any(parameter.startswith("sig=") for parameter in parameters):
+            parameters = [parameter for parameter in parameters if not _AZURE_PARAMETER.match(parameter)]
         user, has_password, _ = self._login.partition(":")
         selectors = (user if has_password else "") + "&".join(parameters)
         if not selectors:
@@ -72,12 +74,12 @@ class Location(str):
         """Return the whole URL, for a request. The result must not be stored or shown."""
         if not self.has_secrets:
             return str(self)
-        protocols, _, address = self.rpartition("://")
+        protocols, address = split_at_server(self)
         login = self._login
         query = self._query
-        if protocols.lower().endswith(("http", "https")):
+        if protocols.lower().endswith(("http://", "https://")):
             # People paste passwords as they are, and fsspec would take `::` for the start of another link.
             user_and_password = login.removesuffix("@").split(":", 1)
             login = login and ":".join(quote(part, safe="%") for part in user_and_password) + "@"
             query = query.replace("::", "%3A%3A")
-        return f"{protocols}://{login}{address}{query}"
+        return f"{protocols}{login}{address}{query}"

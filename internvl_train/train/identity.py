@@ -114,16 +114,24 @@ def _changes(stored: Identity, current: Identity) -> dict[str, str]:
     return changes
 
 
+def how_to_branch(folder: Path) -> str:
+    """Return the advice that follows "set another output_dir.", if the run has a checkpoint."""
+    steps = saved_steps(folder)
+    if not steps:
+        return ""
+    return (
+        f" To start that from this run's weights and optimizer state, also add\n  {branch_override(folder, steps[-1])}"
+    )
+
+
 def refuse_change(folder: Path, stored: Identity, current: Identity) -> None:
     """Refuse to go on in a folder whose run has another identity, and say how to branch if that would work."""
     changes = _changes(stored, current)
     if not changes:
         return
     advice = "For a new one, set another output_dir."
-    steps = saved_steps(folder)
-    if steps and not any(_binds_a_branch(key) for key in changes):
-        override = branch_override(folder, steps[-1])
-        advice += f" To start that from this run's weights and optimizer state, also add\n  {override}"
+    if not any(_binds_a_branch(key) for key in changes):
+        advice += how_to_branch(folder)
     shown = "".join(list(changes.values())[:_CHANGES_TO_SHOW])
     raise UserError(f"{folder}: holds a run with other settings:{shown}\nRestore them to go on with that run. {advice}")
 

@@ -84,6 +84,8 @@ def _check_finished_stage(stage: Stage, distributed: DistributedContext, compare
             sources = measure_sources(stage.config, blueprint, distributed)
     distributed.on_main(partial(check_finished_run, stage, blueprint, sources))
     distributed.print_on_main(f"{stage.name}: already finished. The model is in {stage.config.output_dir / 'model'}")
+    if compares_data and not sources:
+        distributed.print_on_main("  Its data cannot be read now, and was not compared with what it trained on.")
 
 
 def _read_blueprint_main_first(model: ModelConfig, distributed: DistributedContext) -> Blueprint:

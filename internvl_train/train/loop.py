@@ -89,6 +89,8 @@ class TrainingLoop:
                 if recorder:
                     seconds = time.perf_counter() - started
                     recorder.add_step(self._metrics_line(step, metrics, grad_norm, learning_rate, seconds))
+            if recorder:
+                recorder.show_step()
 
             if math.isfinite(grad_norm):
                 non_finite.end_streak()

@@ -47,12 +47,15 @@ class Recorder:
     _last_line: dict[str, Any] = field(default_factory=dict)
 
     def add_step(self, line: dict[str, Any]) -> None:
-        """Record a step, given its line of metrics.jsonl."""
-        step = line["step"]
-        json_line = _json_safe(line)
-        append_json_lines(self.folder / METRICS, [json_line])
-        self.log_to_trackers(json_line)
+        """Write a step's line of metrics.jsonl."""
+        append_json_lines(self.folder / METRICS, [_json_safe(line)])
         self._last_line = dict(line)
+
+    def show_step(self) -> None:
+        """Send the step that was added last to the trackers and the progress bar, either of which may hang."""
+        line = self._last_line
+        step = line["step"]
+        self.log_to_trackers(_json_safe(line))
         self.show_progress(step, _progress_note(line), always=step in (self.first_step, self.last_step))
 
     def add_validation(self, step: int, losses: dict[str, float]) -> None:

@@ -25,6 +25,10 @@ from internvl_train.safe_text import quoted, without_secrets
         ("zip://a@2x.png::https://me:SECRET@127.0.0.1/all.zip?SECRET", "zip://a@2x.png::https://127.0.0.1/all.zip"),
         ("simplecache::ftp://me:SECRET@127.0.0.1/a", "simplecache::ftp://127.0.0.1/a"),
         ("hf://datasets/org/name@main/a#1.jsonl", "hf://datasets/org/name@main/a#1.jsonl"),
+        ("https://me:SECRET@127.0.0.1/https://host/a", "https://127.0.0.1/https://host/a"),
+        ("zip://a::/data/me@corp/a.zip", "zip://a::/data/me@corp/a.zip"),
+        ("file:///data/why?a=b/c", "file:///data/why?a=b/c"),
+        ("memory://bucket/what?/*.jsonl", "memory://bucket/what?/*.jsonl"),
         ("abfs://container@account/a", "abfs://container@account/a"),
         ("/data/me:what@?.png", "/data/me:what@?.png"),
     ],
@@ -59,7 +63,7 @@ def test_errors_hide_secrets_and_spell_out_control_characters():
 
 def test_the_cache_tells_files_apart_by_their_query_but_not_by_their_signature():
     first, second, renewed = (
-        Location(f"http://127.0.0.1/get?id={number}&X-Amz-Signature={signature}")
+        Location(f"http://127.0.0.1/get?skip={number}&X-Amz-Signature={signature}")
         for number, signature in ((1, "a"), (2, "a"), (1, "b"))
     )
     assert first != second

@@ -24,6 +24,7 @@ from tests.builders import (
     snapshot,
     write_config,
     write_source,
+    write_truncated_image,
 )
 from tests.curate.curating import photo
 from tests.faulty import fault, planted
@@ -136,6 +137,15 @@ def test_one_replaced_image_of_many_keeps_a_run_from_resuming(tmp_path, keeps_ca
         shutil.rmtree(tmp_path / "cache")
     with pytest.raises(UserError, match=r"rows\.jsonl, row 102, has changed\."):
         run(config)
+
+
+def test_an_image_that_the_run_found_damaged_may_be_repaired(tmp_path):
+    rows = [*REFERENCE_ROWS, row("?", "x", image=write_truncated_image(tmp_path / "cut.png"))]
+    source = write_source(tmp_path / "rows.jsonl", rows)
+    config = write_config(tmp_path, {"s": source}, train={"max_steps": 2, "packs_per_step": 1})
+    stopped(config)
+    shutil.copyfile(REFERENCE / "images" / "a.png", tmp_path / "cut.png")
+    assert [line["samples"] for line in read_metrics(run(config))] == [5, 6]
 
 
 def test_a_run_of_format_2_checks_its_images_and_becomes_format_3(tmp_path):

@@ -10,7 +10,7 @@ from internvl_train.config.documents import read_mapping
 from internvl_train.curate.settings import Curation
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_file, flush_to_disk, remove_drafts, remove_folder
-from internvl_train.io.owned_files import OwnedFiles, files_under
+from internvl_train.io.owned_files import OwnedFiles, files_under, not_ours_error
 from internvl_train.io.storage import find_files
 from internvl_train.io.urls import is_remote
 from internvl_train.safe_text import quoted
@@ -39,14 +39,12 @@ def claim_output_dir(output_dir: Path, curation: Curation) -> None:
     _refuse_if_inputs_are_at_risk(output_dir, curation)
     summary_path = output_dir / SUMMARY_FILE
     if summary_path.exists():
-        summary = read_mapping(summary_path)
-        stored_format = summary.get("format")
+        stored_format = read_mapping(summary_path).get("format")
         if stored_format != OUTPUT_FORMAT:
             raise UserError(
                 f"{summary_path}: has format {quoted(stored_format, 20)}, not {OUTPUT_FORMAT}. "
                 "Upgrade, or name another output_dir."
             )
-        _list_files_of_unlisted_result(output_dir, summary)
         return
     for name in _RESULT_NAMES:
         if (output_dir / name).exists():
@@ -56,21 +54,27 @@ def claim_output_dir(output_dir: Path, curation: Curation) -> None:
     _mark_as_unfinished(output_dir)
 
 
-def _list_files_of_unlisted_result(output_dir: Path, summary: dict[str, Any]) -> None:
-    """Take as ours a result without a list of its files, as far as its summary vouches for it."""
-    owned_files = OwnedFiles(output_dir)
-    if owned_files.has_list or "key" not in summary:
-        return
-    latest_ns = (output_dir / SUMMARY_FILE).stat().st_mtime_ns + _NANOSECONDS_TO_COPY_A_RESULT
-    files = [file for file in files_under(output_dir, _RESULT_FILES) if file.stat().st_mtime_ns <= latest_ns]
-    if summary.get("kept_bytes") == kept_bytes(output_dir):
-        files += (output_dir / KEPT_FOLDER).rglob("[!.]*")
-    owned_files.add(output_dir, filter(Path.is_file, files))
-
-
 def refuse_foreign_files(output_dir: Path) -> None:
     """Refuse to replace a result that someone has edited or added to. Its summary is ours by its format."""
-    OwnedFiles(output_dir).refuse_foreign(_LISTED_NAMES)
+    owned_files = OwnedFiles(output_dir)
+    if not owned_files.has_list:
+        owned_files.add(output_dir, _files_of_unlisted_result(output_dir))
+    owned_files.refuse_foreign(_LISTED_NAMES)
+
+
+def _files_of_unlisted_result(output_dir: Path) -> list[Path]:
+    """Return the files that the summary vouches for, in a result whose list is lost, or from before there was one."""
+    summary_path = output_dir / SUMMARY_FILE
+    summary = read_mapping(summary_path)
+    if "kept_bytes" not in summary:
+        return []
+    kept_folder = output_dir / KEPT_FOLDER
+    kept_files = [*kept_folder.glob("*.jsonl"), *kept_folder.glob(f"*/{'[0-9]' * 6}.tar")]
+    if sum(file.stat().st_size for file in kept_files) > summary["kept_bytes"]:
+        raise not_ours_error(kept_folder)
+    latest_ns = summary_path.stat().st_mtime_ns + _NANOSECONDS_TO_COPY_A_RESULT
+    files = [*files_under(output_dir, _RESULT_FILES), *kept_files]
+    return [file for file in files if file.stat().st_mtime_ns <= latest_ns]
 
 
 def holds_result(output_dir: Path, result_key: str) -> bool:

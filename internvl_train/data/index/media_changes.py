@@ -28,7 +28,7 @@ SKIPPED_ROWS_TO_READ = 10_000
 
 def find_stale_spans(index: SourceIndex, tasks: Sequence[SpanTask], chat: ChatFormat) -> list[SpanTask]:
     """Return the spans that must be measured again. `tasks` are all those of the index, in order."""
-    stale_numbers = _spans_with_other_stamps(tasks, index.media_count)
+    stale_numbers = _spans_with_other_stamps(tasks, index.media_count) | index.stale_span_numbers()
     kept = [
         sample for sample in evenly_spaced(index.samples, KEPT_ROWS_TO_READ) if sample["media_checksum"] != NO_FILES
     ]

@@ -8,6 +8,7 @@ import json
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from internvl_train.data.sources.skipped import SkippedRow, read_cached_skipped_
 from internvl_train.data.tables import Table, open_table
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.wording import some_of
+
+_STALE_PREFIX = "stale-"
 
 
 class SourceIndex:
@@ -103,6 +106,14 @@ class SourceIndex:
         """Refuse an edit to this row's file that reading the row from the cache would not show."""
         span = self._span_of(row)
         self.files[span["file_number"]].refuse_if_original_edited(span["kind"].decode())
+
+    def mark_as_stale(self, row: int) -> None:
+        """Have the next start measure this row's span again."""
+        with suppress(OSError):
+            (self.folder / f"{_STALE_PREFIX}{self.span_number_of(row)}").touch()
+
+    def stale_span_numbers(self) -> set[int]:
+        return {int(path.name.removeprefix(_STALE_PREFIX)) for path in self.folder.glob(f"{_STALE_PREFIX}*")}
 
     def has_other_media(self, record: np.void) -> bool:
         """Return whether a file of this record of `samples` has gone or changed."""

@@ -38,9 +38,9 @@ def refuse_if_outage(index: SourceIndex, sample: np.void, error: BadSample) -> N
     rng = np.random.default_rng(int(sample["row"]))
     drawn = index.samples[rng.choice(len(index.samples), min(len(index.samples), _ROWS_DRAWN), replace=False)]
     others = list(drawn[drawn["media_checksum"] != NO_FILES][:_ROWS_FOR_A_CLOSER_LOOK])
-    if not any(map_in_threads(index.has_other_media, others[:_ROWS_FOR_A_FIRST_LOOK])):
-        return
-    lost = sum(map_in_threads(index.has_other_media, others))
+    lost = sum(map_in_threads(index.has_other_media, others[:_ROWS_FOR_A_FIRST_LOOK]))
+    if lost:
+        lost += sum(map_in_threads(index.has_other_media, others[_ROWS_FOR_A_FIRST_LOOK:]))
     if lost > ALWAYS_TOLERATED_ROWS:
         raise UserError(
             f"{where}. The files of {lost} of {len(others)} rows that were tried have gone or changed too. "

@@ -133,7 +133,11 @@ def _read_as_indexed(index: SourceIndex, row: int) -> Sample:
         return index.read_with_media(record)
     except BadSample as error:
         refuse_if_outage(index, record, error)
-    return index.read_with_media(record)  # The fault may have passed.
+    try:
+        return index.read_with_media(record)  # The fault may have passed.
+    except BadSample:
+        index.mark_as_stale(row)
+        raise
 
 
 def _is_as_planned(rendered: RenderedSample, entry: np.void) -> bool:

@@ -51,13 +51,23 @@ class PackWorkers(Iterator[list[Pack]]):
     def restart(self, steps: Iterable[int]) -> None:
         """Go on with these steps' packs, on the same workers."""
         self._slots.steps = steps
-        self._results = iter(self._loader)
+        with self._closing_on_error():
+            self._results = iter(self._loader)
 
     def __next__(self) -> list[Pack]:
+        with self._closing_on_error():
+            result: list[Pack] | UserError | None = next(self._results, None)
+        if result is None:
+            raise StopIteration
+        if isinstance(result, UserError):
+            self.close()
+            raise result
+        return result
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
         try:
-            result: list[Pack] | UserError = next(self._results)
-        except StopIteration:
-            raise
+            yield
         except Exception:
             # A dying worker's connection breaks a moment before its process is gone.
             sentinels = [worker.sentinel for worker in self._workers]
@@ -69,10 +79,6 @@ class PackWorkers(Iterator[list[Pack]]):
                     "fewer data.workers if it happens again."
                 ) from None
             raise
-        if isinstance(result, UserError):
-            self.close()
-            raise result
-        return result
 
     @property
     def _workers(self) -> list[BaseProcess]:

@@ -33,7 +33,9 @@ def read_with_checksum(file: MediaFile, whole: bool, noun: str = "image") -> tup
             first_read = _FIRST_REMOTE_READ if is_remote(file.name) else _FIRST_LOCAL_READ
             content = read_range(file.name, 0, first_read)
             if len(content) == first_read:
-                return file, _checksum(content, size_of(file.name), partial(read_range, file.name))
+                if size := size_of(file.name):
+                    return file, _checksum(content, size, partial(read_range, file.name))
+                content = content_of(file)  # Its server does not say how large it is.
     return MediaFile(file.name, content), _checksum(content, len(content), lambda start, stop: content[start:stop])
 
 

@@ -114,8 +114,8 @@ class CheckpointWriter:
                     return open_draft.enter_context(atomic_folder(path))
 
             def write_file(rank: int, _world_size: int) -> _WrittenFile:
-                _check_finite(part, path)
                 with _explaining_write_errors(path):
+                    _check_finite(part, path)
                     return _write_shard_file(part, draft / shard_file(rank))
 
             def commit() -> None:
@@ -173,10 +173,15 @@ def _check_finite(part: _LocalPart, path: Path) -> None:
 
 @contextmanager
 def _explaining_write_errors(path: Path) -> Iterator[None]:
+    """Make any error a `UserError`, which reaches all ranks. Another would leave them waiting for this one."""
     try:
         yield
+    except UserError:
+        raise
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"{path}: could not be written ({getattr(error, 'strerror', None) or error}). No earlier one is "
             "touched. Make room for one more than train.keep_checkpoints, and run the same command again."
         ) from None
+    except Exception as error:
+        raise UserError(f"{path}: could not be written ({error!r}). No earlier one is touched.") from error

@@ -154,15 +154,16 @@ class FailureReporter:
             state = self._state
             self._state = None  # The watcher and the main thread may both get here, and a rank has one vote.
             step = failure.step_to_save
-            if not step:
+            if not (step and state):
+                self._board.veto_saving()
                 return False
             try:
-                is_saved = bool(state and state.rescue(step, self._board.all_agree_to_save))
+                is_saved = state.rescue(step, self._board.all_agree_to_save)
                 outcome = "is saved. The same command goes on." if is_saved else "is not saved, as some rank lacks it."
             except Exception as error:
                 is_saved = False
                 outcome = f"is not saved: {user_message(error) or repr(error)}"
-            if state and failure.rank == self._distributed.rank:
+            if failure.rank == self._distributed.rank:
                 print_line(f"The run has failed. Step {step:,} {outcome}", sys.stderr)
             return is_saved
 
@@ -191,8 +192,6 @@ class FailureReporter:
         failed_on_this_node = 0 <= failure.rank - self._first_rank_on_node < ranks_on_this_node()
         if self._distributed.rank == self._first_rank_on_node and not failed_on_this_node:
             print_line(failure.message, sys.stderr)  # Each node may have a log of its own.
-        if self._state is None:
-            self._board.veto_saving()
         is_saved = self._rescue(failure)
         # A launcher blames the rank that leaves first.
         time.sleep(_POLL_SECONDS if is_saved else 2 * _SECONDS_TO_BE_SEEN)

@@ -1,6 +1,8 @@
 """Curation under edits, passing errors, damage and other people's files."""
 
+import os
 import shutil
+import time
 from unittest.mock import patch
 
 import pytest
@@ -113,6 +115,18 @@ def test_a_users_file_is_never_replaced(tmp_path, first_rows, name):
         curated(tmp_path, ROWS[1:])
     assert mine.read_text() == "mine"
     mine.unlink()
+    assert len(kept(curated(tmp_path, ROWS[1:]))) == 2
+
+
+@pytest.mark.parametrize("name", ["kept/mine.txt", "kept/s.jsonl", "meta.json"])
+def test_a_result_without_a_list_of_its_files_is_judged_by_its_summary(tmp_path, name):
+    output = curated(tmp_path, ROWS)
+    (output / ".written").unlink()
+    (output / name).touch()
+    os.utime(output / name, (time.time() + 3600,) * 2)
+    with pytest.raises(UserError, match=f"{name}: is not as"):
+        curated(tmp_path, ROWS[1:])
+    (output / name).unlink()
     assert len(kept(curated(tmp_path, ROWS[1:]))) == 2
 
 

@@ -11,11 +11,12 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
+from internvl_train.data.index import media_changes
 from internvl_train.data.media.checksums import read_with_checksum
 from internvl_train.data.media.files import MediaFile
 from internvl_train.errors import UserError
 from tests.builders import row, write_source
-from tests.curate.curating import photo
+from tests.curate.curating import photo, saved
 from tests.data.preparing import contents, prepare
 from tests.data.sources.row_writers import CONTAINERS
 from tests.data.writers import serving, write_video
@@ -70,6 +71,16 @@ def test_a_lone_replaced_file_is_skipped_and_a_new_run_trains_on_it(tmp_path):
     assert skipped_rows(prepare(tmp_path, source, *settings)[1]) == []
 
 
+def test_a_replaced_remote_image_is_skipped_only_until_the_next_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(media_changes, "KEPT_ROWS_TO_READ", 1)
+    rows = [row("?", "x", image=saved(tmp_path, f"{number}.png", photo(number))) for number in range(2)]
+    with serving(tmp_path) as server:
+        source = write_source(tmp_path / "rows.jsonl", rows, server.url)
+        prepare(tmp_path, source)
+        photo(9).save(tmp_path / "1.png")
+        assert [skipped_rows(prepare(tmp_path, source)[1]) for _ in range(2)] == [[2], []]
+
+
 def test_a_passing_404_is_not_remembered(tmp_path):
     for number in range(2):
         photo(number).save(tmp_path / f"{number}.png")
@@ -98,8 +109,10 @@ def test_a_checksum_sees_a_small_edit_and_is_the_same_however_the_file_is_read(t
     assert len(checksums) == len(set(checksums)) == 2
 
 
-def test_the_checksum_that_runs_store(tmp_path):
+def test_the_checksum_that_runs_store(tmp_path, monkeypatch):
     content = np.random.default_rng(0).bytes(200_000)
     (tmp_path / "a").write_bytes(content)
     expected = zlib.crc32(struct.pack("<Q", 200_000) + content[:32768] + content[-32768:])
+    assert read_with_checksum(MediaFile(f"{tmp_path}/a"), whole=False)[1] == expected
+    monkeypatch.setattr("internvl_train.data.media.checksums.size_of", lambda url: 0)  # As some servers say.
     assert read_with_checksum(MediaFile(f"{tmp_path}/a"), whole=False)[1] == expected

@@ -123,6 +123,13 @@ def test_one_ranks_failure_saves_on_all_while_the_other_is_stuck_in_a_collective
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
+def test_a_checkpoint_that_fails_on_one_rank_leaves_none_waiting(tmp_path, config):
+    runs = [[config, f"output_dir={tmp_path / 'run'}", "train.save_steps=2"]]
+    result = launch_runs("forked", runs, [fault("raise while saving", 2, slot=1, run="run")], check=False)
+    assert result.returncode == 1
+    assert "step-2: could not be written (MemoryError())" in result.stderr
+
+
 def test_a_program_that_calls_the_api_on_two_ranks_saves_too(tmp_path, config):
     runs = [[config, f"output_dir={tmp_path}", *ENGINES["fsdp"]]]
     result = launch_runs("forked", runs, [fault("raise", 3, slot=1), fault("call the api", 0)], check=False)

@@ -138,7 +138,7 @@ class Soak:
 
     def harm_one_run(self, total_faults: int, names: list[str]) -> None:
         """Take one run to its end. The rows of each finished stage are hidden from then on."""
-        hidden_rows = []
+        hidden_rows: list[Path] = []
         while (stage := self.unfinished_stage()) and self.faults.total() < total_faults:
             for name in list(STEPS_BY_STAGE)[len(hidden_rows) : list(STEPS_BY_STAGE).index(stage)]:
                 hidden_rows.append((self.folder / name / "rows.jsonl").rename(self.folder / name / "hidden"))

@@ -31,6 +31,7 @@ from internvl_train.errors import BadSample, Stopped, UserError
 from internvl_train.infer.metrics import Metric, Truth, metrics_by_name
 from internvl_train.infer.predictions_file import check_predictions_path, write_predictions
 from internvl_train.io.atomic import is_occupied
+from internvl_train.io.paths import local_path
 from internvl_train.process_setup import allow_many_open_files, importing_libraries
 from internvl_train.report.plan_result import PlanResult, StagePlan
 
@@ -195,7 +196,7 @@ def evaluate(
     )
     named_metrics = metrics_by_name(metrics)
     named_sources = {name: source.for_held_out_data() for name, source in load_sources(sources).items()}
-    output_path = Path(output).expanduser() if output else None
+    output_path = local_path(output) if output else None
     if output_path:
         check_predictions_path(output_path)
     with importing_libraries():
@@ -272,7 +273,7 @@ def export(
     )
     if output is None:
         raise UserError("export: output: must be a path, not None.")
-    folder = Path(output).expanduser()
+    folder = local_path(output)
     if is_occupied(folder):
         raise UserError(f"{folder}: exists, and an export replaces nothing. Name a new folder.")
     if code_from and layout != "original":

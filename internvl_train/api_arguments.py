@@ -10,6 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from internvl_train.config.error_messages import to_user_error
 from internvl_train.config.field_types import Name, PositiveCount, Section
 
+MAX_WORLD_SIZE = 2**16
+
 
 def _must_be(description: str, *classes: type) -> AfterValidator:
     """Return a type check with one plain message. For a union, pydantic would report on each of its types."""
@@ -55,7 +57,7 @@ class _Arguments(Section):
     code_from: _OptionalPath = None
     stage: str | None = None
     seed: int = 0
-    world_size: PositiveCount = 1
+    world_size: Annotated[PositiveCount, Field(le=MAX_WORLD_SIZE)] = 1
     gpu_memory: Annotated[float, Field(ge=1e-6, le=1e6)] = 80
     votes: Annotated[int, Field(ge=1, le=1024)] = 1
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1

@@ -21,6 +21,9 @@ _URL_IN_TEXT = re.compile(
     r"""|(?<=')\w{1,16}://(?:[^'\\\n]|\\.)*+"""
     r"""|\w{1,16}://[^\s`"]*"""
 )
+# A URL may have been mistyped, or made into a `Path`.
+_URL_AS_PATH = re.compile(r"\b(https?|s?ftp|s3|gs):/(?!/)")
+_QUERY_AFTER_PATH = re.compile(r"(?<=\w)\?[\w-]{1,64}=[^\s'\"`]*")
 # These are the control characters other than a tab and a line break, and those that turn the direction of text.
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -57,9 +60,10 @@ def split_off_secrets(url: str) -> SplitUrl:
 
 def without_secrets(text: str) -> str:
     """Take the login and the query string out of each URL in a text, such as a library's message or a row's JSON."""
-    if "://" not in text:
-        return text
-    return _URL_IN_TEXT.sub(lambda url: split_off_secrets(url[0]).public, text)
+    text = _URL_AS_PATH.sub(r"\1://", text)
+    if "://" in text:
+        text = _URL_IN_TEXT.sub(lambda url: split_off_secrets(url[0]).public, text)
+    return _QUERY_AFTER_PATH.sub("", text)
 
 
 def escaped(text: str) -> str:

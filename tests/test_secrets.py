@@ -4,7 +4,9 @@ import base64
 import shutil
 
 import pytest
+from typer.testing import CliRunner
 
+from internvl_train.cli.commands import app
 from internvl_train.errors import UserError
 from internvl_train.io import remote
 from tests.builders import REFERENCE, REFERENCE_ROWS, read_metrics, row, run, snapshot, write_config, write_source
@@ -20,7 +22,11 @@ def test_signed_urls_work_and_their_secrets_are_nowhere(tmp_path, capsys, login)
     served = tmp_path / "served"
     shutil.copytree(REFERENCE / "images", served / "im")
     signed_image = f"https://ann:{SECRET}@127.0.0.1/a.png?Signature=a {SECRET}"
-    bad_rows = [row("?", "x", image="gone.png"), row("?", "x", image=signed_image), [signed_image]]
+    bad_rows = [
+        row("?", "x", image="gone.png") | {"id": signed_image},
+        row("?", "x", image=signed_image),
+        [signed_image],
+    ]
     write_source(served / "r.jsonl", [*REFERENCE_ROWS, *bad_rows])
     out = tmp_path / "out"
     with serving(served) as server:
@@ -58,6 +64,10 @@ def test_signed_urls_work_and_their_secrets_are_nowhere(tmp_path, capsys, login)
         "http://me:{}@127.0.0.1/r.jsonl",
         "data.workers=http://me:" + "x" * 60 + "{}@127.0.0.1",
         "data.sources=http://127.0.0.1/{{a.jsonl?{}",
+        "output_dir=http://me:{}@127.0.0.1/run",
+        "model.path=http://me:{}@127.0.0.1/model",
+        "data.sources=http:/me:{}@127.0.0.1/r.jsonl",
+        "data.sources=127.0.0.1/r.jsonl?sig={}",
         "data.sources=nosuchstore://me:{}@127.0.0.1/r.jsonl",
         "data.sources=http://me:{}@127.0.0.1:port/r.jsonl",
     ],
@@ -67,6 +77,13 @@ def test_a_mistake_in_a_url_is_reported_without_its_secret(tmp_path, monkeypatch
     with pytest.raises(UserError) as refusal:
         command("plan", write_config(tmp_path), override.format(SECRET))
     assert SECRET[:3] not in str(refusal.value)
+
+
+def test_a_wrong_argument_is_quoted_without_its_secret():
+    result = CliRunner().invoke(app, ["chat", "model", "--image", f"http://me:{SECRET}@127.0.0.1/a.png?{SECRET}"])
+    assert result.exit_code == 2
+    assert "http://127.0.0.1/a.png" in result.output
+    assert SECRET not in result.output
 
 
 @pytest.mark.parametrize("bad_rows", [1, 30])

@@ -8,10 +8,11 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 from internvl_train import __version__, api
 from internvl_train.cli import inference
@@ -24,14 +25,31 @@ from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import INTERRUPTED_STATUS, UserError, exit_immediately
 from internvl_train.io.cache import cache_folder
 from internvl_train.io.cache_usage import measure_cache, prune_cache
+from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
 from internvl_train.process_setup import importing_libraries
 from internvl_train.report.plan_result import PlanResult, StepListing
+from internvl_train.safe_text import escaped, without_secrets
 
 _DAYS_UNUSED = 30
 _REPORT_TITLE_END = b": data report</title>"
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+class _Commands(TyperGroup):
+    """The commands, whose messages about a wrong argument quote it without a URL's secrets."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message"):  # typer does not export the base class of these errors.
+                error.message = escaped(without_secrets(error.message))  # type: ignore[attr-defined]
+            raise
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -110,11 +128,11 @@ def report(
 ) -> None:
     """Write one HTML file: the mix, some packs, samples as the model sees them, and the run's curves."""
     stages = select_stages(load_stages(config, overrides), stage)
-    path = output or stages[0].run_dir / "report.html"
+    path = local_path(output) if output else stages[0].run_dir / "report.html"
     if path.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output: {path} would be replaced by a web page. Give a name that ends in .html.")
     if path.exists() and _REPORT_TITLE_END not in path.read_bytes():
-        raise UserError(f"--output: {path} is not a report, and would be replaced. Name a new file.")
+        raise UserError(f"{path}: is not a report, and would be replaced. Name a new file with --output.")
     with importing_libraries():
         from internvl_train.report.page import write_report
 
@@ -179,6 +197,8 @@ def cache(
     if not prune and (days is not None or replies):
         raise UserError("--days and --replies say what to prune. Add --prune.")
     folder = cache_folder(cache_dir)
+    if cache_dir and not folder.is_dir():
+        raise UserError(f"--cache-dir: there is no folder {folder}. Give your config's data.cache_dir.")
     removed = prune_cache(folder, _DAYS_UNUSED if days is None else days, replies) if prune else None
     print_cache(folder, measure_cache(folder), removed)
 

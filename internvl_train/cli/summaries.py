@@ -63,7 +63,7 @@ def print_curation(result: CurationResult) -> None:
     if not result.meta:
         raise UserError(
             f"Nothing is left, so there is no meta.json. See the reasons in {result.review_page.name}, "
-            "and loosen the steps."
+            "and loosen the steps. If a server has failed, run the same command again."
         )
     print_line(f"Train with data.sources={result.meta}")
 

@@ -13,6 +13,7 @@ import yaml
 
 from internvl_train.config.size_limits import MAX_DOCUMENT_MIB, refuse_if_oversized, too_deep_error
 from internvl_train.errors import MissingFile, UserError
+from internvl_train.io.paths import local_path
 from internvl_train.safe_text import quoted
 from internvl_train.wording import first_line
 
@@ -55,7 +56,7 @@ def as_path(argument: object, origin: str) -> Path:
     """Return the path for an argument that must be a path or a mapping, and that is not a mapping."""
     if not isinstance(argument, str | os.PathLike):
         raise UserError(f"{origin}: must be a file's path or a dict, not {quoted(argument, 80)}.")
-    return Path(argument).expanduser()
+    return local_path(argument)
 
 
 def plain_copy(mapping: Mapping[str, Any], origin: str) -> dict[str, Any]:

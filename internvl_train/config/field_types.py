@@ -20,8 +20,10 @@ from pydantic import (
 )
 
 from internvl_train.io.location import Location
+from internvl_train.io.paths import checked_path
 
 _SECONDS_PER_UNIT = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
+_MAX_DAYS = 100_000
 _DECIMAL = r"\d+(?:\.\d+)?"
 _DURATION_WITH_UNITS = re.compile(
     rf"(?:(?P<days>{_DECIMAL})d ?)?"
@@ -45,6 +47,8 @@ def parse_duration(duration: str) -> float:
     seconds = sum(float(amount) * _SECONDS_PER_UNIT[unit] for unit, amount in amounts.items())
     if not seconds:
         raise ValueError("must be a time with its unit, such as 90m, 23h30m or 23:30:00")
+    if seconds > _MAX_DAYS * _SECONDS_PER_UNIT["days"]:
+        raise ValueError(f"must be at most {_MAX_DAYS} days")
     return seconds
 
 
@@ -104,12 +108,6 @@ def _refuse_empty(value: Any) -> Any:
     return value
 
 
-def _refuse_nul(value: Any) -> Any:
-    if isinstance(value, str) and "\0" in value:
-        raise ValueError("must not hold a NUL character")
-    return value
-
-
 def _text_accepted_by(parse: Callable[[str], Any]) -> BeforeValidator:
     """Return a validator that checks a text with `parse` and keeps the text, so that the resolved config shows it."""
 
@@ -123,7 +121,7 @@ def _text_accepted_by(parse: Callable[[str], Any]) -> BeforeValidator:
 
 def _as_location(value: Any, check_text: ValidatorFunctionWrapHandler) -> Location:
     # pydantic would make plain text of a `Location`, which lacks its secrets.
-    return value if isinstance(value, Location) else Location(_refuse_nul(check_text(value)))
+    return value if isinstance(value, Location) else Location(check_text(value))
 
 
 PARSE_INTEGER = BeforeValidator(_parse_integer)
@@ -133,8 +131,8 @@ PositiveCount = Annotated[int, Field(gt=0), PARSE_INTEGER]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1), AfterValidator(_refuse_nul)]
-Folder = Annotated[Path, BeforeValidator(_refuse_empty), BeforeValidator(_refuse_nul), AfterValidator(Path.expanduser)]
+Name = Annotated[str, Field(min_length=1)]
+Folder = Annotated[Path, BeforeValidator(_refuse_empty), AfterValidator(checked_path)]
 Duration = Annotated[str, _text_accepted_by(parse_duration)]
 StepRange = Annotated[str, _text_accepted_by(parse_step_range)]
 # This is always a list in Python. A list of one is read from, and written as, a plain text.

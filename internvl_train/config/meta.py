@@ -14,6 +14,7 @@ from internvl_train.config.sections import Source
 from internvl_train.config.size_limits import MAX_DOCUMENT_MIB
 from internvl_train.errors import MissingFile, UserError
 from internvl_train.io.location import Location
+from internvl_train.io.paths import local_path
 from internvl_train.io.urls import absolute, expand_braces, is_remote, local_matches
 
 # A source with this key looks for its files only beside the meta file. The meta files that we write have it,
@@ -71,7 +72,7 @@ def read_meta(location: str | Path, folder: Path = Path()) -> dict[str, Source]:
     Data that is not in the working directory is also looked for in `folder`.
     """
     location = Location(os.fspath(location))
-    meta_file = None if is_remote(location) else _meta_file_at(Path(location).expanduser())
+    meta_file = None if is_remote(location) else _meta_file_at(local_path(location))
     if meta_file is None:
         return parse_sources({_source_name_for(location): location}, location, folder)
     content = read_mapping(meta_file)
@@ -120,7 +121,7 @@ def _holds_rows(path: Path) -> bool:
 
 def _source_name_for(location: str) -> str:
     """Return `bills` for `data/bills.csv`, for `data/bills` and for `data/bills/*.tar`."""
-    parts = location.split("/") if is_remote(location) else Path(location).expanduser().resolve().parts
+    parts = location.split("/") if is_remote(location) else local_path(location).resolve().parts
     if not is_remote(location) and Path(location).name not in ("", ".."):
         parts = (*parts[:-1], Path(location).name)  # A link keeps its own name.
     names = [part.partition(".")[0] for part in parts if "*" not in part and "{" not in part]
@@ -160,6 +161,9 @@ def _parse_source(name: str, fields: Any, origin: str, folder: Path) -> Source:
     if fields.get(PATHS_FROM_META) not in (True, "true"):
         # The working directory comes first because upstream's meta files rely on it.
         search_folders.insert(0, Path.cwd())
+    for location in filter(None, [*source.annotation, source.root]):
+        if not is_remote(location):
+            local_path(location, where=f"{origin}: {name}: ")
     base = _first_folder_with(source.annotation[0], search_folders, f"{origin}: {name}.annotation")
     annotation = [absolute(pattern, base) for pattern in source.annotation]
     root = None if source.root is None else absolute(source.root, base)

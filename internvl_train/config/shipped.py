@@ -4,6 +4,7 @@ from pathlib import Path
 
 from internvl_train.config.error_messages import closest_match
 from internvl_train.errors import UserError
+from internvl_train.io.paths import local_path
 from internvl_train.io.urls import natural_order
 
 _PACKAGE = Path(__file__).parents[1]
@@ -23,7 +24,7 @@ def find_config(name: Path, start: Path = Path()) -> Path:
 
     A name with a folder or a config's suffix is returned even if it is missing, for the reader to report.
     """
-    path = start / name.expanduser()
+    path = start / local_path(name)
     shipped = shipped_configs()
     if not path.is_file() and str(name).lower() in shipped:
         return shipped[str(name).lower()]

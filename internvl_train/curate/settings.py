@@ -16,6 +16,7 @@ from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.runner.decisions import DECISIONS_FILE, Decisions, read_decisions
 from internvl_train.curate.step import Step
 from internvl_train.curate.step_config import build_steps, check_source_names
+from internvl_train.io.paths import local_path
 from internvl_train.io.urls import is_remote
 
 
@@ -130,7 +131,7 @@ def _use_typed_options(steps: Any, typed_steps: Any) -> None:
 
 def _find_meta_file(name: str | Path, document: Document) -> Path:
     """Return the path as it is written, unless the file is found only beside the config."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     beside_config = document.folder / path
     if not path.exists() and beside_config.exists():
         return beside_config

@@ -23,6 +23,7 @@ from internvl_train.data.sources.skipped import SKIPPED_FILE, SkippedRow
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.atomic import append_json_lines, atomic_folder, is_occupied, remove_drafts
 from internvl_train.io.cache import cache_folder
+from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
 from internvl_train.io.storage import read_range, size_of
 from internvl_train.wording import counted
@@ -41,7 +42,7 @@ class _Written(NamedTuple):
 
 def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: int, cache_dir: Path | None) -> None:
     """Write a folder of shards for each source, and a meta file for them. `output` appears whole or not at all."""
-    output = output.expanduser().absolute()
+    output = local_path(output).absolute()
     if is_occupied(output):
         raise UserError(f"{output}: already exists, and would be overwritten. Name a new folder.")
     remove_drafts(output.parent, output.name)

@@ -17,6 +17,7 @@ from internvl_train.infer.evaluation import EvaluationSettings, evaluate
 from internvl_train.infer.generation import AnswerGenerator
 from internvl_train.infer.result import EvaluationResult
 from internvl_train.io.atomic import atomic_folder
+from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.train.checkpoints.disk_format import remove_checkpoint, saved_steps
@@ -32,7 +33,7 @@ _CHARACTERS_SHOWN = 28
 def run_demo(folder: Path) -> None:
     """Run the demo in `folder`, and print the results and what to try next."""
     started = time.monotonic()
-    folder = folder.expanduser().absolute()
+    folder = local_path(folder).absolute()
     config_file = folder / "demo.yaml"
     data_dir = folder / "data"
     if not config_file.exists():  # A second run keeps the first one's files, which the user may have edited.

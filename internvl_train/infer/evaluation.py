@@ -25,6 +25,7 @@ from internvl_train.infer.result import EvaluationResult, Prediction
 from internvl_train.infer.voting import majority_answer
 from internvl_train.infer.vqa_normalization import normalize_vqa_answer
 from internvl_train.io.cache import cache_folder
+from internvl_train.io.location import shown_id
 
 _MIN_TOKENS_FOR_THOUGHT = 1024
 # Unlike exact match, other metrics may give credit to a whole sentence around a short answer.
@@ -138,7 +139,7 @@ def _prepare_question(
         source=source_name,
         file=file,
         row=row.number,
-        id=notes.take("id"),
+        id=shown_id(notes.take("id")),
         truth=truth,
         prompt=prompt,
         token_limit=settings.token_limit(expected_tokens),

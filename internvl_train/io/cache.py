@@ -11,6 +11,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from internvl_train.errors import UserError
+from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
 
 # This is part of every cache key. Raise it when the cached tables, a container, a row format or the chat format change.
@@ -22,7 +23,7 @@ KEY_PATTERN = "[0-9a-f]" * _KEY_LENGTH
 
 def cache_folder(configured: Path | None) -> Path:
     """Return the folder that the config names, or else the user's cache folder."""
-    return (configured or user_cache_path("internvl-train")).expanduser().absolute()
+    return local_path(configured or user_cache_path("internvl-train")).absolute()
 
 
 def cache_key(*parts: Any) -> str:

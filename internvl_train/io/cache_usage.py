@@ -12,6 +12,8 @@ from internvl_train.io.cache import KEY_PATTERN
 _SECONDS_PER_DAY = 86400
 # A younger draft may belong to a job that is running.
 _DAYS_FOR_A_DRAFT = 1
+# A folder of ours has one of these.
+_OUR_FILES = ("samples.bin", "layout.json", ".copy.seal", ".converted.jsonl.seal")
 REPLIES = "models' replies"
 _DRAFTS = "drafts"
 _PATTERNS_BY_KIND = {
@@ -57,7 +59,10 @@ def prune_cache(cache: Path, unused_days: float, with_replies: bool) -> Usage:
 
 def _entries(cache: Path, kind: str) -> Iterator[Path]:
     for pattern in _PATTERNS_BY_KIND[kind]:
-        yield from cache.glob(pattern)
+        for entry in cache.glob(pattern):
+            # Other programs also name folders by a hash.
+            if not pattern.endswith(KEY_PATTERN) or any((entry / name).exists() for name in _OUR_FILES):
+                yield entry
 
 
 def _size_of(entry: Path) -> int:

@@ -13,6 +13,7 @@ _SIGNING_PARAMETER = re.compile(
 )
 # Azure's have names that any server could use, so they count only beside its `sig`.
 _AZURE_PARAMETER = re.compile(r"(sig|se|st|sp|spr|sv|skoid|sktid|skt|ske|sks|skv)=")
+_ACCESS_PARAMETER = re.compile(r"(sig|signature|token|key|secret|password|credential|auth)=", re.IGNORECASE)
 
 
 class Location(str):
@@ -83,3 +84,11 @@ class Location(str):
             login = login and ":".join(quote(part, safe="%") for part in user_and_password) + "@"
             query = query.replace("::", "%3A%3A")
         return f"{protocols}{login}{address}{query}"
+
+
+def shown_id(identifier: Any) -> Any:
+    """Return a row's `id` for a report. A URL that grants access loses its secrets, and any other stays whole."""
+    if not isinstance(identifier, str):
+        return identifier
+    public, login, query = split_off_secrets(identifier)
+    return public if login or _ACCESS_PARAMETER.search(query) else identifier

@@ -50,7 +50,7 @@ def request(url: str, action: Callable[[AbstractFileSystem, str], T]) -> T:
             raise UserError(f"{location}: {problem}. Check the URL, and install what fsspec needs for it.") from None
         except Exception as error:  # Each store's client raises different errors.
             # Over HTTP, fsspec also reports a server that is down as a missing file. The cause tells them apart.
-            cause = (error.__cause__ or error) if is_http(url) else error
+            cause = (error.__cause__ or error) if is_http(location.rpartition("::")[2]) else error
             if isinstance(cause, FileNotFoundError) or getattr(cause, "status", None) == HTTPStatus.NOT_FOUND:
                 raise FileNotFoundError(errno.ENOENT, "No such file", str(location)) from None
             if not pauses:

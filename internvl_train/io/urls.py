@@ -16,6 +16,7 @@ from braceexpand import braceexpand
 
 from internvl_train.errors import UserError
 from internvl_train.io.location import Location
+from internvl_train.io.paths import local_path
 
 MAX_FILES = 1_000_000
 _MAX_BRACES = 100
@@ -36,7 +37,7 @@ def absolute(url: str, base: Path) -> str:
     """Return a local path resolved from the folder `base`. A remote URL stays as it is."""
     if url.startswith("file://"):
         url = url.removeprefix("file://")
-    return url if is_remote(url) else str(base / Path(url).expanduser())
+    return url if is_remote(url) else str(base / local_path(url))
 
 
 def _path_of(url: str) -> str:

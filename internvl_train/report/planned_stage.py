@@ -28,7 +28,10 @@ def temporary_plan(stage: Stage) -> Iterator[PlannedStage]:
     """Index the stage's data, and plan it in a folder that is deleted on exit."""
     config = stage.config
     if not config.data.sources:
-        raise UserError(f"{stage.name}: is finished, and its data has gone. Restore that, or name another --stage.")
+        raise UserError(
+            f"{stage.name}: is finished, and its data has gone from where the config says. Check its `annotation`, "
+            "or plan only another stage, with --stage."
+        )
     blueprint = read_blueprint(stage.planning_model)
     sources = measure_sources(config, blueprint)
     validation_sources = measure_validation(config, blueprint)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.io.atomic import draft_folder, remove_folder
 from internvl_train.io.owned_files import OwnedFiles, files_under
+from internvl_train.io.paths import local_path
 from internvl_train.model import lora
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats.saving import save_model
@@ -71,7 +71,7 @@ class FinalModel:
         base_model = self.config.model.model_dump(mode="json")
         for key in ("path", "vision", "llm"):
             if base_model[key]:
-                local_folder = Path(base_model[key]).expanduser()
+                local_folder = local_path(base_model[key])
                 if local_folder.is_dir():
                     base_model[key] = str(local_folder.absolute())
         record = {

@@ -173,7 +173,7 @@ def _write_config_yaml(config: Config, users_file: Path | None, owned_files: Own
 
 
 def _not_from_a_run(path: Path) -> UserError:
-    return UserError(f"{path}: not from a run, which would overwrite it. Set another output_dir.")
+    return UserError(f"{path}: not from a run, which would overwrite it. Move it away, or set another output_dir.")
 
 
 def _read_run_json(folder: Path) -> dict[str, Any]:

@@ -75,6 +75,23 @@ def test_overrides_and_dicts_have_the_same_limits(tmp_path):
             api.plan(write_config(tmp_path), overrides)
 
 
+@pytest.mark.parametrize(
+    "override",
+    [
+        "output_dir=~nobody-has-this-name/run",
+        "output_dir=s3://bucket/run",
+        "data.sources=~nobody-has-this-name/rows.jsonl",
+        "data.sources=a\0b",
+        "data.cache_dir=\ud800",
+        "data.sources.reference.annotation=/dev/zero",
+        f"train.stall_limit={10**30}d",
+    ],
+)
+def test_a_path_or_a_time_that_cannot_be_is_refused(tmp_path, override):
+    with pytest.raises(UserError, match=r"must |device"):
+        api.plan(write_config(tmp_path), [override])
+
+
 def test_ordinary_aliases_work(tmp_path):
     (tmp_path / "meta.yaml").write_text(f"a: &a {json.dumps(REFERENCE_SOURCE)}\nb: *a\nc: {{<<: *a, repeat_time: 2}}")
     (stage,) = api.plan(write_config(tmp_path, str(tmp_path / "meta.yaml"))).stages

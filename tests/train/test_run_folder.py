@@ -69,7 +69,9 @@ def test_a_users_files_in_a_checkpoint_and_an_edited_config_stay(tmp_path, capsy
     mine = [put(tmp_path / "run" / name) for name in ("checkpoints/step-1/scores.txt", "config.yaml")]
     assert saved_steps(run(config)) == [1, 5]
     assert [path.read_text() for path in mine] == ["mine", "mine"]
-    assert "step 1 stays" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "step 1 stays" in printed
+    assert "config.yaml is not as this run wrote it" in printed
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "plan/mine.txt"])

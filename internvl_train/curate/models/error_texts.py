@@ -25,9 +25,23 @@ _SHORT_ERROR = re.compile(
     r"|bad gateway|please try again|服务器?(?:内部)?(?:错误|繁忙|异常)|系统繁忙|请求(?:超时|失败)",
     re.IGNORECASE,
 )
+# These may come anywhere in a short text, unless it tells of a picture.
+_SERVICE_TALK = re.compile(
+    r"try again|your (?:current )?(?:request|quota|api key|plan|prompt)|(?:had|encountered|returned) an error"
+    r"|(?:network|server|connection|gateway|api) error|context (?:length|window)|rate.limit|timed out"
+    r"|model \S* ?is (?:currently |still )?(?:loading|overloaded)|server is (?:busy|overloaded|down)|稍后[再重]试",
+    re.IGNORECASE,
+)
+_TELLS_OF_A_PICTURE = re.compile(
+    r"\b(?:image|picture|photo|screen|dialog|window|page|sign|poster|show|display|say|read)\w*\b|图|显示", re.IGNORECASE
+)
 _MAX_SHORT_ERROR_LENGTH = 300
 
 
 def is_error_text(reply: str) -> bool:
     text = reply.strip()
-    return bool(_ERROR_OPENING.match(text) or (len(text) <= _MAX_SHORT_ERROR_LENGTH and _SHORT_ERROR.match(text)))
+    if _ERROR_OPENING.match(text):
+        return True
+    if len(text) > _MAX_SHORT_ERROR_LENGTH:
+        return False
+    return bool(_SHORT_ERROR.match(text) or (_SERVICE_TALK.search(text) and not _TELLS_OF_A_PICTURE.search(text)))

@@ -131,7 +131,7 @@ def _verdict_of(reply: Reply) -> Verdict:
 
 def parse_score(reply: Reply) -> float | None:
     """Return the score, or None unless the reply gives exactly one, on our scale."""
-    if not reply.is_answer:
+    if reply.is_still_thinking:
         return None
     text = reply.final_text
     if reply.is_cut_off:  # After `Score: 1`, it may have meant 10.

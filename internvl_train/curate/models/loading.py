@@ -3,16 +3,16 @@
 import gc
 import sys
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from internvl_train.errors import UserError
+from internvl_train.io.paths import local_path
 from internvl_train.wording import first_line
 
 
 def model_version(name: str) -> Any:
     """Return JSON that changes when a model's folder is trained into again. A hub name is taken at its word."""
-    folder = Path(name).expanduser()
+    folder = local_path(name)
     files = sorted(path for path in folder.iterdir() if path.is_file()) if folder.is_dir() else []
     return [name, [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]]
 
@@ -48,7 +48,7 @@ def _from_pretrained(auto_class: str, name: str, **options: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()
     try:
         return getattr(transformers, auto_class).from_pretrained(
-            str(Path(name).expanduser()), trust_remote_code=False, **options
+            str(local_path(name)), trust_remote_code=False, **options
         )
     except (OSError, ValueError, ImportError) as error:
         raise UserError(

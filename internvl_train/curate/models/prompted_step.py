@@ -62,11 +62,11 @@ class PromptedStep(Scorer):
         requests: list[Request],
         cache_dir: Path,
         max_new_tokens: int | None = None,
-        is_usable: Callable[[Reply], bool] = lambda reply: True,
+        is_usable: Callable[[Reply], bool] = lambda reply: reply.is_answer,
     ) -> list[Reply]:
         """Return a reply for each request, in order. Only those that are not in the cache are generated, once each.
 
-        The cache has only the replies that are answers, and that `is_usable` takes. The next run asks for the others.
+        The cache has only the replies that `is_usable` takes. The next run asks for the others.
         """
         requests = [request._replace(prompt=replace_surrogates(request.prompt)) for request in requests]
         max_new_tokens = max_new_tokens or self.max_new_tokens
@@ -78,14 +78,14 @@ class PromptedStep(Scorer):
         missing = []
         for request in dict.fromkeys(requests):
             stored_reply = cache.load(request)
-            if stored_reply is None or not (stored_reply.is_answer and is_usable(stored_reply)):
+            if stored_reply is None or not is_usable(stored_reply):
                 missing.append(request)
             else:
                 replies[request] = stored_reply
         if missing:
             for request, reply in self._generate(missing, max_new_tokens):
                 replies[request] = reply
-                if reply.is_answer and is_usable(reply):
+                if is_usable(reply):
                     cache.store(request, reply)
         return [replies[request] for request in requests]
 

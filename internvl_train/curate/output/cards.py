@@ -17,6 +17,7 @@ from internvl_train.curate.step import REVIEW
 from internvl_train.data.sources.rows.fields import Fields, name_of
 from internvl_train.data.sources.rows.writing import to_json
 from internvl_train.errors import BadSample
+from internvl_train.io.location import shown_id
 from internvl_train.safe_text import without_secrets
 from internvl_train.wording import shortened
 
@@ -97,7 +98,7 @@ def row_id(item: Item | None) -> Any:
     if item is None or not isinstance(item.fields, dict):
         return None
     id_keys = item.part.source.columns.get("id", ["id"])
-    return Fields(item.fields).take(*map(name_of, id_keys))
+    return shown_id(Fields(item.fields).take(*map(name_of, id_keys)))
 
 
 def _escape_surrogates(text: str) -> str:

@@ -1,6 +1,9 @@
 """The rules on an answer's length and characters."""
 
 import re
+from typing import Annotated
+
+from pydantic import Field
 
 from internvl_train.config.field_types import Count, PositiveCount
 from internvl_train.curate.item import Item
@@ -55,7 +58,7 @@ class Length(Step):
 class Zeros(Step):
     """Drops a sample with a long run of zeros in an answer, unless it is in code or the text explains it."""
 
-    run: PositiveCount = 40
+    run: Annotated[PositiveCount, Field(le=10**6)] = 40
 
     def examine(self, item: Item) -> Verdict:
         for answer in item.answers:

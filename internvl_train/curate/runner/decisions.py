@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationError
 
 from internvl_train.config.field_types import Section
+from internvl_train.config.size_limits import too_deep_error
 from internvl_train.curate.runner.parts import Part
 from internvl_train.errors import UserError
 from internvl_train.safe_text import quoted
@@ -64,11 +65,15 @@ def read_decisions(paths: Sequence[Path]) -> Decisions:
 
 def _read_file(path: Path) -> list[Decision]:
     fix = "Save it again from review.html."
-    if path.stat().st_size > _MAX_FILE_MIB * 2**20:
+    with path.open("rb") as file:
+        content = file.read(_MAX_FILE_MIB * 2**20 + 1)
+    if len(content) > _MAX_FILE_MIB * 2**20:
         raise UserError(f"{path}: over {_MAX_FILE_MIB} MiB, so it is not a decisions file. {fix}")
     try:
-        document: Any = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
+        document: Any = json.loads(content)
+    except RecursionError:
+        raise too_deep_error(str(path)) from None
+    except ValueError as error:
         raise UserError(f"{path}: not valid JSON: {error}. {fix}") from None
     if not isinstance(document, dict) or not isinstance(document.get("decisions"), list):
         raise UserError(f"{path}: has no list of `decisions`. {fix}")

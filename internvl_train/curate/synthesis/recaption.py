@@ -88,7 +88,9 @@ class Recaption(PromptedStep):
         from internvl_train.curate.models.encoders import caption_similarities
 
         requests = map_in_threads(self._request_for, items)
-        replies = self.ask(requests, items[0].part.cache, is_usable=lambda reply: bool(_caption_of(reply)))
+        replies = self.ask(
+            requests, items[0].part.cache, is_usable=lambda reply: reply.is_answer and bool(_caption_of(reply))
+        )
         captions = [_caption_of(reply) for reply in replies]
 
         verdicts = {}

@@ -6,6 +6,7 @@ size or one of the ends, so a large file's checksum covers those. An image that 
 Runs store these checksums, so a change to what they cover is a new run format.
 """
 
+import math
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -13,10 +14,12 @@ from functools import partial
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.images import MAX_FILE_BYTES, content_of, reporting_unreadable
 from internvl_train.data.media.video import still_frames
+from internvl_train.distributed.workers import map_in_threads
 from internvl_train.io.storage import read_range, size_of
 from internvl_train.io.urls import is_remote
 
 _END_BYTES = 2**15
+_MAX_FRAMES = 32
 # BMP, TIFF in both byte orders, and PPM start with these.
 _UNCOMPRESSED_STARTS = (b"BM", b"II", b"MM", b"P")
 # The first read takes this much. Most files are smaller, and a request to a server costs more than its bytes do.
@@ -49,12 +52,17 @@ def _checksum(start: bytes, size: int, read: Callable[[int, int], bytes]) -> int
 
 
 def video_checksums(video: Video) -> list[int]:
-    """Return the checksum of a video file, or the number of still frames and the checksums of three of them."""
+    """Return the checksum of a video file, or the number of still frames and the checksums of an even spread of them."""
     with reporting_unreadable(video.files[0].name, "video"):
         frames = still_frames(video)
-    files = [frames[0], frames[len(frames) // 2], frames[-1]] if frames else video.files
+    files = frames[:: math.ceil(len(frames) / _MAX_FRAMES)] if frames else video.files
     outside_files = [file for file in dict.fromkeys(files) if file.content is None]
     if not outside_files:
         return []
-    noun = "image" if frames else "video"
-    return [len(frames), *(read_with_checksum(file, whole=False, noun=noun)[1] for file in outside_files)]
+
+    def checksum_of(file: MediaFile) -> int:
+        return read_with_checksum(file, whole=False, noun="image" if frames else "video")[1]
+
+    waits_on_network = frames and is_remote(frames[0].name)
+    checksums = map_in_threads(checksum_of, outside_files) if waits_on_network else map(checksum_of, outside_files)
+    return [len(frames), *checksums]

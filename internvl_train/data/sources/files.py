@@ -129,7 +129,7 @@ class SourceFile:
             (self.folder / DISTRUSTED).touch()
         return UserError(
             f"{self.url}: has changed while it was in use, or what the cache holds of it is damaged. "
-            "Run the same command again. A training run needs the file as it was."
+            "Undo any edit if a started run trains on it, and run the same command again."
         )
 
     def _refuse_if_edited(self) -> None:

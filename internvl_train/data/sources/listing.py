@@ -39,6 +39,10 @@ def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
     folder_notes = []
     try:
         for url in find_files(source.annotation, error_prefix):
+            if not is_remote(url) and (Path(url).is_char_device() or Path(url).is_fifo()):
+                raise UserError(
+                    f"{error_prefix}: {url} is a device or a pipe, which cannot be read twice. Save it as a file."
+                )
             if is_remote(url) or not Path(url).is_dir():
                 urls.append(url)
                 continue

@@ -6,6 +6,7 @@ from internvl_train.config import Source
 from internvl_train.data.sources.files import SourceFile
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.errors import UserError
+from internvl_train.safe_text import escaped_line
 from internvl_train.wording import some_of
 
 _FIELDS_TO_NAME = 30
@@ -36,7 +37,7 @@ def field_notes(source: Source, tally: FieldTally) -> list[str]:
 
 def for_source(name: str, notes: Iterable[str]) -> list[str]:
     """Return the notes as sentences that name their source."""
-    return [f"Source `{name}`: {note}." for note in notes]
+    return [escaped_line(f"Source `{name}`: {note}.") for note in notes]
 
 
 def refuse_missing_columns(name: str, source: Source, tally: FieldTally) -> None:

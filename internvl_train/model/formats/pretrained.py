@@ -19,6 +19,7 @@ from torch import Tensor
 
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
+from internvl_train.io.paths import local_path
 from internvl_train.wording import first_line
 
 Tensors = dict[str, Tensor]
@@ -69,7 +70,7 @@ class PretrainedFiles:
 
     def _fetch(self, patterns: list[str]) -> Path:
         """Return the model's folder. For a hub name, first download the files that match the patterns."""
-        local = Path(self.name).expanduser()
+        local = local_path(self.name)
         if local.is_dir():
             return local
         try:

@@ -159,7 +159,11 @@ class FailureReporter:
                 return False
             try:
                 is_saved = state.rescue(step, self._board.all_agree_to_save)
-                outcome = "is saved. The same command goes on." if is_saved else "is not saved, as some rank lacks it."
+                outcome = (
+                    "is saved, and the same command resumes from it."
+                    if is_saved
+                    else "is not saved, as some rank lacks it."
+                )
             except Exception as error:
                 is_saved = False
                 outcome = f"is not saved: {user_message(error) or repr(error)}"

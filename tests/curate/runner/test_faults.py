@@ -69,9 +69,15 @@ def test_errors_are_told_from_captions_about_errors():
         "upstream connect error or disconnect/reset before headers",
         "The server is overloaded. Please try again later.",
         "null",
+        "The server had an error while processing your request. Sorry about that!",
+        "Sorry, the server is busy. Please try again later.",
+        "You exceeded your current quota, please check your plan and billing details.",
+        "Model is currently loading",
+        "This model's maximum context length is 4096 tokens.",
     ]
     captions = [
         'A browser that shows "Internal Server Error".',
+        "A dialog asks the user to try again.",
         "Error bars on a line chart.",
         "The server is carrying two plates.",
         "A gateway in a stone wall.",

@@ -66,7 +66,7 @@ def test_pruning_takes_what_is_ours_and_unused(tmp_path):
     used, unused = ({"annotation": f"{tmp_path}/{write(tmp_path, TEXT_ROWS)}"} for write in (in_gzip, in_jsonl))
     for source in (used, unused):
         prepare(tmp_path, source)
-    others = [cache / "mine.txt", cache / "files" / "mine" / "a", cache / "replies" / "abc" / f"{'0' * 29}.json"]
+    others = [cache / "mine.txt", cache / "files" / ("0" * 32) / "a", cache / "replies" / "abc" / f"{'0' * 29}.json"]
     for path in others:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(bytes(300_000))

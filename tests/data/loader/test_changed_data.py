@@ -65,9 +65,9 @@ def test_a_lone_replaced_file_is_skipped_and_a_new_run_trains_on_it(tmp_path):
     source = write_source(tmp_path / "rows.jsonl", rows, tmp_path)
     settings = ("data.pack_tiles=999", "train.packs_per_step=1")
     _, reader = prepare(tmp_path, source, *settings)
-    photo(99).save(tmp_path / "frames" / "10.png")
+    photo(99).save(tmp_path / "frames" / "3.png")
     write_video(tmp_path / "a.mp4", 10, keyframes=2)
-    assert sorted(skipped_rows(reader)) == [11, 21, 22]
+    assert sorted(skipped_rows(reader)) == [4, 21, 22]
     assert skipped_rows(prepare(tmp_path, source, *settings)[1]) == []
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from internvl_train.config import ModelConfig
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
+from internvl_train.io.paths import local_path
 from internvl_train.model.blueprint import Blueprint, read_blueprint
 from internvl_train.model.formats import internlm2
 from internvl_train.model.formats.loading import memory_map_model
@@ -42,7 +42,7 @@ class ExportedModel:
     @classmethod
     def open(cls, name: str, base: str | None, dtype: torch.dtype | None) -> Self:
         """Map the model or adapter called `name`. `base` says where an adapter's base model has moved to."""
-        folder = Path(name).expanduser()
+        folder = local_path(name)
         adapter = SavedAdapter.read(folder) if (folder / RECORD_FILE).is_file() else None
         if base and not (adapter and adapter.model.path):
             raise UserError(f"--base: {name} is not the `adapter` folder of a run on a whole model. Remove the option.")

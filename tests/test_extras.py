@@ -22,6 +22,6 @@ def test_an_installed_extra_passes(monkeypatch):
 
 def test_a_stores_url_names_its_extra(monkeypatch):
     monkeypatch.setattr(extras, "find_spec", lambda name: None)
-    monkeypatch.setattr("internvl_train.io.storage.url_to_fs", lambda url: pytest.fail("The store was opened."))
+    monkeypatch.setattr("internvl_train.io.remote.url_to_fs", lambda url: pytest.fail("The store was opened."))
     with pytest.raises(UserError, match=r"^gs://bucket/a.tar needs the `gcs` extra"):
         size_of("gs://bucket/a.tar")

@@ -8,7 +8,7 @@ from internvl_train import api
 from internvl_train.config import load_stages
 from internvl_train.demo import run as demo
 from tests.builders import REFERENCE_SOURCE, read_lines, write_config
-from tests.launching import launch, needs_deepspeed, started
+from tests.launching import launch, needs_deepspeed, program, started
 
 
 def test_a_mistake_ends_without_a_traceback(tmp_path):
@@ -45,18 +45,17 @@ def test_the_demo_runs_its_three_stages_on_tiny_parts(tmp_path, parts, monkeypat
         assert (folder / stage / "model" / "config.json").exists()
 
 
-@pytest.mark.parametrize(("arguments", "status"), [(["configs"], 0), (["configs", "none"], 1), (["nonsense"], 2)])
-def test_a_rank_that_has_finished_does_not_wait_for_pythons_shutdown(arguments, status):
-    program = """
-import os
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_finished_rank_has_ended_the_threads_of_its_groups_when_python_shuts_down(tmp_path):
+    """One that freed a tensor then would abort the process."""
+    (tmp_path / "rank.py").write_text("""
+import atexit
+from pathlib import Path
 from internvl_train.cli import main
-class Late:
-    def __del__(self, write=os.write):
-        write(1, b"shutting down")
-late = Late()
+atexit.register(lambda: print("threads:", [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]))
 main()
-"""
-    with started(sys.executable, "-c", program, *arguments, WORLD_SIZE=2) as job:
-        result = job.result(check=False)
-    assert result.returncode == status
-    assert ("shutting down" in result.stdout) == (status != 0)
+""")
+    with started(*program("torchrun")[:-1], tmp_path / "rank.py", "train", write_config(tmp_path)) as job:
+        printed = job.result().stdout
+    assert printed.count("threads:") == 2
+    assert "gloo" not in printed

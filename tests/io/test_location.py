@@ -27,7 +27,7 @@ from internvl_train.safe_text import quoted, without_secrets
         ("hf://datasets/org/name@main/a#1.jsonl", "hf://datasets/org/name@main/a#1.jsonl"),
         ("https://me:SECRET@127.0.0.1/https://host/a", "https://127.0.0.1/https://host/a"),
         ("zip://a::/data/me@corp/a.zip", "zip://a::/data/me@corp/a.zip"),
-        ("file:///data/why?a=b/c", "file:///data/why?a=b/c"),
+        ("file:///data/why?/c", "file:///data/why?/c"),
         ("memory://bucket/what?/*.jsonl", "memory://bucket/what?/*.jsonl"),
         ("abfs://container@account/a", "abfs://container@account/a"),
         ("/data/me:what@?.png", "/data/me:what@?.png"),

@@ -52,7 +52,7 @@ def _checksum(start: bytes, size: int, read: Callable[[int, int], bytes]) -> int
 
 
 def video_checksums(video: Video) -> list[int]:
-    """Return the checksum of a video file, or the number of still frames and the checksums of an even spread of them."""
+    """Return the checksum of a video file, or the number of still frames and the checksums of some of them."""
     with reporting_unreadable(video.files[0].name, "video"):
         frames = still_frames(video)
     files = frames[:: math.ceil(len(frames) / _MAX_FRAMES)] if frames else video.files

@@ -28,16 +28,17 @@ def stored_config(folder):
     return write_config(folder, sources, data={"pack_tokens": 300}, train=train)
 
 
+@pytest.mark.parametrize("name", ["format-2", "format-3"])
 @pytest.mark.parametrize("as_a_branch", [False, True])
-def test_a_stored_run_goes_on_to_the_same_losses(tmp_path, as_a_branch, capsys):
-    """The folder has the checkpoint of step 2, from two ZeRO-2 ranks, and the metrics of the whole run."""
+def test_a_stored_run_goes_on_to_the_same_losses(tmp_path, name, as_a_branch, capsys):
+    """Each folder has the checkpoint of step 2, and the metrics of the whole run. Two ZeRO-2 ranks wrote the first."""
     if as_a_branch:
-        folder = run(stored_config(tmp_path), f"branch.checkpoint={STORED / 'format-2' / 'checkpoints' / 'step-2'}")
+        folder = run(stored_config(tmp_path), f"branch.checkpoint={STORED / name / 'checkpoints' / 'step-2'}")
     else:
-        shutil.copytree(STORED / "format-2", tmp_path / "run")
+        shutil.copytree(STORED / name, tmp_path / "run")
         folder = run(stored_config(tmp_path))
     assert ("Branching from" if as_a_branch else "Resuming after step 2") in capsys.readouterr().out
-    for line, stored in zip(read_metrics(folder), read_metrics(STORED / "format-2")[2 * as_a_branch :], strict=True):
+    for line, stored in zip(read_metrics(folder), read_metrics(STORED / name)[2 * as_a_branch :], strict=True):
         assert {key: line[key] for key in stored} == pytest.approx(stored, rel=1e-3)
 
 

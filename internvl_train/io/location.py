@@ -20,7 +20,7 @@ class Location(str):
     """A path or a URL. As a string, it is the URL without its login and its query string.
 
     So a message, a report or a JSON file gets only that. The secrets ride along in the object, also into worker
-    processes, until `storage.py` opens it. String methods return plain text without them; `urls.py` keeps them.
+    processes, until `remote.py` opens it. String methods return plain text without them; `urls.py` keeps them.
     """
 
     _login: str

@@ -25,12 +25,13 @@ class OwnedFiles:
             path: list(map(FileRecord._make, records)) for path, records in json.loads(stored or "{}").items()
         }
 
-    def first_foreign(self, names: Iterable[str]) -> Path | None:
+    def first_foreign(self, names: Iterable[str], read_whole: bool = True) -> Path | None:
         """Return a file under these names that is not ours, or that has been edited since, if there is one."""
-        return next((file for file in files_under(self._folder, names) if not self._records_matching(file)), None)
+        files = files_under(self._folder, names)
+        return next((file for file in files if not self._records_matching(file, read_whole)), None)
 
-    def refuse_foreign(self, names: Iterable[str]) -> None:
-        if file := self.first_foreign(names):
+    def refuse_foreign(self, names: Iterable[str], read_whole: bool = True) -> None:
+        if file := self.first_foreign(names, read_whole):
             raise not_ours_error(file)
 
     def add(self, origin: Path, files: Iterable[Path]) -> None:
@@ -40,7 +41,7 @@ class OwnedFiles:
             self._records[path] = [*self._records_matching(self._folder / path, read_whole=False), FileRecord.of(file)]
         write_checked(self._folder / _LIST_FILE, json.dumps(self._records).encode())
 
-    def _records_matching(self, file: Path, read_whole: bool = True) -> list[FileRecord]:
+    def _records_matching(self, file: Path, read_whole: bool) -> list[FileRecord]:
         records = self._records.get(file.relative_to(self._folder).as_posix(), [])
         return [record for record in records if record.matches(file, read_whole)][-1:]
 

@@ -1,4 +1,4 @@
-"""Makes requests to remote stores, and retries them. Only here is a URL seen with its login and its signature."""
+"""Makes requests to remote stores, and retries them. Only here are a URL's login and signature sent anywhere."""
 
 import errno
 import os

@@ -54,12 +54,12 @@ def claim_output_dir(output_dir: Path, curation: Curation) -> None:
     _mark_as_unfinished(output_dir)
 
 
-def refuse_foreign_files(output_dir: Path) -> None:
+def refuse_foreign_files(output_dir: Path, read_whole: bool) -> None:
     """Refuse to replace a result that someone has edited or added to. Its summary is ours by its format."""
     owned_files = OwnedFiles(output_dir)
     if not owned_files.has_list:
         owned_files.add(output_dir, _files_of_unlisted_result(output_dir))
-    owned_files.refuse_foreign(_LISTED_NAMES)
+    owned_files.refuse_foreign(_LISTED_NAMES, read_whole)
 
 
 def _files_of_unlisted_result(output_dir: Path) -> list[Path]:
@@ -87,7 +87,7 @@ def holds_result(output_dir: Path, result_key: str) -> bool:
 
 def publish(draft_dir: Path, output_dir: Path) -> None:
     """Move a finished draft into the output folder. This can be repeated after a stop, while it has its summary."""
-    refuse_foreign_files(output_dir)
+    refuse_foreign_files(output_dir, read_whole=True)
     OwnedFiles(output_dir).add(draft_dir, files_under(draft_dir, _LISTED_NAMES))
     _mark_as_unfinished(output_dir)
     # A draft without its kept rows has already moved them, so those in the output folder are the new ones.

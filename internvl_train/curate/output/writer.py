@@ -42,7 +42,8 @@ def write_output(
     if distributed.on_main(partial(holds_result, output_dir, result_key)):
         return summary
 
-    distributed.on_main(partial(refuse_foreign_files, output_dir))
+    # This spares a draft that could not be published. `publish` reads the old result whole before it replaces that.
+    distributed.on_main(partial(refuse_foreign_files, output_dir, read_whole=False))
     drafts_dir = output_dir / WORK_FOLDER / "drafts"
     draft_dir = drafts_dir / result_key
     is_whole = distributed.on_main(partial(start_draft, draft_dir))

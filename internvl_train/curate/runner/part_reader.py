@@ -184,9 +184,8 @@ def _skipped_rows(source_parts: Sequence[_ReadPart]) -> Iterator[SkippedRow]:
     for part, summary in source_parts:
         if not summary.bad_rows:
             continue
-        url = part.file.url
         for row_index, error in part.bad_rows().items():
-            yield SkippedRow(part.source_name, url, part.row_number(row_index), error.reason, error.kind)
+            yield SkippedRow(part.source_name, part.file.url, part.row_number(row_index), error.reason, error.kind)
 
 
 def _read_part(part: Part) -> _PartSummary:

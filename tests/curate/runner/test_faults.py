@@ -159,3 +159,9 @@ def test_damage_to_stored_work_or_to_a_reply_changes_nothing(tmp_path):
                     shutil.rmtree(tmp_path / "out" / ".work")
                 (tmp_path / "out" / "meta.json").unlink()
                 assert results(run(config)) == expected, path
+
+
+def test_an_edit_that_keeps_size_and_time_is_not_replaced(tmp_path):
+    flip_a_bit(curated(tmp_path, ROWS) / "kept" / "s.jsonl")
+    with pytest.raises(UserError, match=r"s\.jsonl: is not as"):
+        curated(tmp_path, ROWS[1:])

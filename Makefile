@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-quick test-tutorial lint bench gpu-check
+.PHONY: install demo test test-quick test-tutorial test-outside lint bench gpu-check
 
 install: .venv/installed
 
@@ -16,7 +16,7 @@ demo: install
 
 # The variable spares each process that compiles a trial build for every kind of vector instruction.
 test: install
-	TORCHINDUCTOR_VEC_ISA_OK=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not tutorial"
+	TORCHINDUCTOR_VEC_ISA_OK=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not (tutorial or outside)"
 
 # The parts, and whole runs against the golden curves and the stored formats.
 QUICK_TESTS := $(addprefix tests/,config io distributed kernels model data curate infer/test_metrics.py test_docs.py \
@@ -26,6 +26,11 @@ test-quick: install
 
 test-tutorial: install
 	$(BIN)/pytest -m tutorial tests/test_docs.py
+
+# transformers 4, vLLM, LMDeploy and llama.cpp read saved models. Their environments take 3 GB.
+test-outside: install
+	tests/outside/install.sh .outside
+	$(BIN)/pytest -n 2 -m outside tests/outside
 
 bench: install
 	$(BIN)/python -m benchmarks.balance

@@ -7,6 +7,7 @@ from internvl_train.errors import UserError
 # The modules of each extra in pyproject.toml that our code imports.
 _MODULES_BY_EXTRA = {
     "curate": ("datasketch", "ftfy", "imagehash", "openai"),
+    "server": ("openai",),
     "video": ("av",),
     "s3": ("s3fs",),
     "gcs": ("gcsfs",),

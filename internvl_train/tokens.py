@@ -1,5 +1,7 @@
 """The special tokens that data and model must agree on."""
 
+from typing import Any
+
 TURN_START = "<|im_start|>"
 TURN_END = "<|im_end|>"
 IMAGE_START = "<img>"
@@ -19,3 +21,9 @@ BEFORE_TOOLS = "# Tools\n\nThese functions can be called:\n<tools>\n"
 AFTER_TOOLS = (
     "\n</tools>\n\nTo call one, write its name and its arguments as JSON between <tool_call> and </tool_call>."
 )
+
+
+def starting_token(tokenizer: Any) -> str:
+    """Return the BOS that a transformers tokenizer puts before a text, or "" if it adds none."""
+    adds_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
+    return str(tokenizer.bos_token) if adds_bos else ""

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, Dinov2Config, Dinov2Model, PreTrainedTokenizerFast
 
 from internvl_train.config import ModelConfig, load_stages
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.loading import load_model
+from internvl_train.model.formats.pretrained import PretrainedFiles
+from internvl_train.model.formats.readers import whole_tensors
 from internvl_train.model.formats.saving import save_model
 from internvl_train.model.weight_map import stored_shapes
 from internvl_train.train.job import train
@@ -161,7 +162,8 @@ def assert_close_metrics(folder, expected, tolerance):
 
 
 def weights(folder):
-    return load_file(folder / "model" / "model.safetensors")
+    """Under the names that they have in memory and in checkpoints."""
+    return whole_tensors(PretrainedFiles(str(folder / "model")))
 
 
 def snapshot(folder):

@@ -19,7 +19,8 @@ def stock_inputs(processor, row, root, max_tiles, generation=False):
         messages[0]["content"] = "<image>\n" * len(images) + messages[0]["content"]
     text = processor.apply_chat_template(messages[:-1] if generation else messages, add_generation_prompt=generation)
     pictures = {"images": [Image.open(root / name) for name in images], "max_patches": max_tiles // len(images or [0])}
-    return processor(text=text.replace("<image>", "<IMG_CONTEXT>"), return_tensors="pt", **(pictures if images else {}))
+    text = text.replace("<image>", "<IMG_CONTEXT>")
+    return processor(text=text, add_special_tokens=False, return_tensors="pt", **(pictures if images else {}))
 
 
 def answer_positions(ids, tokenizer):

@@ -54,13 +54,13 @@ def vqa_accuracy(answer: str, truth: Truth) -> float:
 
 
 def anls(answer: str, truth: Truth) -> float:
-    """Return ST-VQA's and DocVQA's ANLS: 1 less the normalized edit distance, or 0 if that is a half or more."""
+    """Return ST-VQA's and DocVQA's ANLS: 1 less the normalized edit distance, or 0 if that is over a half."""
     from rapidfuzz.distance import Levenshtein
 
     answer = _fold_case_and_spaces(answer)
     expected_answers = [_fold_case_and_spaces(expected) for expected in truth.answers]
     distance = min(Levenshtein.normalized_distance(answer, expected) for expected in expected_answers)
-    return 1 - distance if distance < _ANLS_MAX_DISTANCE else 0.0
+    return 1 - distance if distance <= _ANLS_MAX_DISTANCE else 0.0
 
 
 def relaxed_accuracy(answer: str, truth: Truth) -> float:

@@ -11,12 +11,15 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, InternVLConfig, PreTrainedConfig
 
 from internvl_train.config import ModelConfig
+from internvl_train.data.index.tokenizing import ChatFormat
+from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.errors import UserError
 from internvl_train.model.estimates.sizes import ModelSizes
 from internvl_train.model.formats import internlm2, original_layout, original_reader, readers
+from internvl_train.model.formats.chat_template import ChatStyle, read_chat_style
 from internvl_train.model.formats.preprocessing import Preprocessing, read_preprocessing
 from internvl_train.model.formats.pretrained import PretrainedFiles
-from internvl_train.model.formats.tokenizer import load_tokenizer, template_system_prompt, with_image_tokens
+from internvl_train.model.formats.tokenizer import load_tokenizer, with_image_tokens
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START
 
 _CONTROL_TOKENS = (TURN_START, TURN_END, IMAGE_START, IMAGE_END, IMAGE_CONTEXT)
@@ -29,7 +32,7 @@ class Blueprint:
 
     config: InternVLConfig
     tokenizer: Any
-    system_prompt: str
+    chat_style: ChatStyle
     preprocessing: Preprocessing
     # These are the files of the whole model, or of the model that gives an assembled one its ViT.
     base: PretrainedFiles
@@ -45,6 +48,18 @@ class Blueprint:
     @property
     def tokens_per_tile(self) -> int:
         return int(self.config.image_seq_length)
+
+    @property
+    def system_prompt(self) -> str:
+        return self.chat_style.system_prompt
+
+    @property
+    def tile_shape(self) -> TileShape:
+        return TileShape(self.tile_size, self.tokens_per_tile)
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat.of(self.tokenizer, *self.chat_style)
 
     @cached_property
     def sizes(self) -> ModelSizes:
@@ -66,7 +81,7 @@ def read_blueprint(settings: ModelConfig) -> Blueprint:
     _set_tile_size(config, settings.tile_size)
 
     stored_tokenizer = load_tokenizer(text_files)
-    system_prompt = _default_system_prompt(base, llm, stored_tokenizer)
+    chat_style = _stored_chat_style(base, llm, stored_tokenizer)
     tokenizer, new_token_ids = with_image_tokens(stored_tokenizer, settings.new_tokens)
     _set_token_ids(config, tokenizer, new_token_ids)
     if not llm:
@@ -75,13 +90,13 @@ def read_blueprint(settings: ModelConfig) -> Blueprint:
     # A checkpoint's config may name an attention kernel to download, which would run its code.
     config._attn_implementation = "sdpa"
     if settings.system_prompt is not None:
-        system_prompt = settings.system_prompt
-    if any(token in system_prompt for token in _CONTROL_TOKENS):
+        chat_style = chat_style._replace(system_prompt=settings.system_prompt)
+    if any(token in chat_style.system_prompt for token in _CONTROL_TOKENS):
         raise UserError("model.system_prompt: holds a control token, which a server would not keep as text. Remove it.")
     return Blueprint(
         config=config,
         tokenizer=tokenizer,
-        system_prompt=system_prompt,
+        chat_style=chat_style,
         preprocessing=read_preprocessing(base),
         base=base,
         llm=llm,
@@ -111,17 +126,18 @@ def _assembled_config(vision: PretrainedFiles, llm: PretrainedFiles) -> InternVL
     )
 
 
-def _default_system_prompt(base: PretrainedFiles, llm: PretrainedFiles | None, tokenizer: Any) -> str:
-    """Return the system prompt that applies unless `model.system_prompt` is set."""
+def _stored_chat_style(base: PretrainedFiles, llm: PretrainedFiles | None, tokenizer: Any) -> ChatStyle:
+    """Return the model's style, whose system prompt applies unless `model.system_prompt` is set."""
     if llm:
-        template_system_prompt(llm, tokenizer)  # This refuses a template that is not ChatML.
-        return ""  # An LLM's prompt introduces another assistant, one that cannot see images.
+        read_chat_style(llm, tokenizer)  # This refuses a template that is not ChatML.
+        return ChatStyle("")  # An LLM's prompt introduces another assistant, one that cannot see images.
     if base.model_type == original_layout.WHOLE_MODEL_TYPE:
-        return original_reader.system_prompt(base.config)
-    return template_system_prompt(base, tokenizer)
+        return original_reader.chat_style(base.config)
+    return read_chat_style(base, tokenizer)
 
 
 def _refuse_unpackable(text_config: PreTrainedConfig, files: PretrainedFiles) -> None:
+    original_reader.refuse_gpt_oss(files, text_config.model_type)
     layer_types = set(getattr(text_config, "layer_types", None) or ())
     unpackable = layer_types - _PACKABLE_LAYER_TYPES
     if unpackable:

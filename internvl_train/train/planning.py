@@ -12,9 +12,7 @@ from pathlib import Path
 from internvl_train.config import Config, TrainConfig
 from internvl_train.config.recipe import TrainedParts, recipe_packs_per_step, resolve_optimization
 from internvl_train.data.index.entry_table import EntryTable, build_entry_tables
-from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
@@ -33,14 +31,6 @@ _MORE_PACKS_THAN_ANY_DATA_HAS = 2**40
 _FILES_OF_A_PLAN = ("entries.bin", "packs.bin", "steps.bin", "plan.json", "media-*.bin", SEAL_SUFFIX, DRAFT_PATTERN)
 
 
-def chat_format(blueprint: Blueprint) -> ChatFormat:
-    return ChatFormat.of(blueprint.tokenizer, blueprint.system_prompt)
-
-
-def tile_shape(blueprint: Blueprint) -> TileShape:
-    return TileShape(blueprint.tile_size, blueprint.tokens_per_tile)
-
-
 def flop_cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> FlopCost:
     """Return the FLOPs that each token and tile costs when this stage trains this model."""
     return training_cost(blueprint.sizes, TrainedParts.of(config), drop_path)
@@ -48,7 +38,7 @@ def flop_cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> 
 
 def measure_sources(config: Config, blueprint: Blueprint, distributed: RankGroup = SINGLE_RANK) -> list[EntryTable]:
     """Return each training source's entries, which count every sample's tokens and tiles. The index is cached."""
-    return build_entry_tables(config.data, chat_format(blueprint), tile_shape(blueprint), distributed)
+    return build_entry_tables(config.data, blueprint.chat_format, blueprint.tile_shape, distributed)
 
 
 def validation_config(config: Config) -> Config:
@@ -94,7 +84,7 @@ def trial_plan(sources: list[EntryTable], config: Config, blueprint: Blueprint) 
 def pack_reader(plan: Plan, sources: list[EntryTable], config: Config, blueprint: Blueprint) -> PackReader:
     """Return a reader of the plan's packs, each in one pass."""
     indexes = {source.name: source.index for source in sources}
-    return PackReader(plan, indexes, config, chat_format(blueprint), tile_shape(blueprint))
+    return PackReader(plan, indexes, config, blueprint.chat_format, blueprint.tile_shape)
 
 
 def resolve_config(config: Config, blueprint: Blueprint, plan: Plan) -> Config:

@@ -27,7 +27,7 @@ from internvl_train.train.checkpoints.disk_format import CHECKPOINTS, saved_step
 from internvl_train.train.guards.memory_trial import heaviest_pack
 from internvl_train.train.identity import PRECISION_KEY, Identity, identity_of, refuse_change, without_unread_data
 from internvl_train.train.log_files import METRICS, NON_FINITE
-from internvl_train.train.planning import chat_format, flop_cost_of, refuse_overlong, replace_plan, resolve_config
+from internvl_train.train.planning import flop_cost_of, refuse_overlong, replace_plan, resolve_config
 from internvl_train.train.reread_rows import refuse_if_rows_read_differently
 from internvl_train.train.run_media import refuse_changed_media, refuse_changed_media_of_format_2, store_media_checksums
 
@@ -139,7 +139,7 @@ def _identify(
 ) -> tuple[Config, Identity]:
     """Return the stage's config with every default written in, and its identity."""
     config = resolve_config(stage.config, blueprint, plan)
-    chat_fingerprint = chat_format(blueprint).fingerprint
+    chat_fingerprint = blueprint.chat_format.fingerprint
     identity = identity_of(config, sources, blueprint.weights_fingerprint(), chat_fingerprint, precision)
     identity[_ORIGIN_KEY] = origin_fingerprint(stage.config.branch, stored_identity.get(_ORIGIN_KEY))
     return config, identity

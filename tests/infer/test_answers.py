@@ -188,7 +188,7 @@ def test_the_stock_processor_on_several_images_and_on_video(trained):
         has_same_ids = stock["input_ids"][0].tolist() == ours.ids.tolist()
         return has_same_ids and torch.allclose(stock["pixel_values"], pixels, atol=1e-5)
 
-    process = partial(processor, return_tensors="pt")
+    process = partial(processor, add_special_tokens=False, return_tensors="pt")
     several = AnswerGenerator(blueprint).prompt(question_sample("Compare.", files), max_tiles=6)
     listed = chat_text([*[{"type": "image"}] * 3, {"type": "text", "text": "Compare."}])
     assert are_equal(several, process(text=listed, images=images, max_patches=6 // 3))

@@ -51,8 +51,8 @@ def test_anls_takes_the_nearest_answer(answer, similarity):
     assert score("anls", answer, "Coca Cola", "Coca Cola Company") == pytest.approx(similarity)
 
 
-def test_anls_is_zero_from_a_distance_of_one_half():
-    assert [score("anls", "abxy", "abcd"), score("anls", "abcxy", "abcde"), score("anls", "", "")] == [0, 0.6, 1]
+def test_anls_is_zero_past_a_distance_of_one_half():
+    assert [score("anls", "ab", "ac"), score("anls", "abxyz", "abcde"), score("anls", "", "")] == [0.5, 0, 1]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ from internvl_train.tokens import (
     TURN_END,
     TURN_START,
     VIDEO,
+    starting_token,
 )
 
 # We tokenize in processes, and a thread pool would not survive the fork into a loader worker.
@@ -66,12 +67,18 @@ class ChatFormat:
     """Tokenizes samples for one tokenizer and one default system prompt. `ChatFormat.of` builds it."""
 
     def __init__(
-        self, tokenizer_json: str, prefix_ids: Sequence[int], control_tokens: Sequence[str], system_prompt: str
+        self,
+        tokenizer_json: str,
+        prefix_ids: Sequence[int],
+        control_tokens: Sequence[str],
+        system_prompt: str,
+        after_turn: str,
     ) -> None:
         """Each sample opens with `prefix_ids`, and none of the `control_tokens` ever comes out of its text."""
-        self._arguments = (tokenizer_json, tuple(prefix_ids), tuple(control_tokens), system_prompt)
+        self._arguments = (tokenizer_json, tuple(prefix_ids), tuple(control_tokens), system_prompt, after_turn)
         self._prefix_ids = list(prefix_ids)
         self._system_prompt = system_prompt
+        self._turn_end = f"{_MARK}{TURN_END}{after_turn}"
         self._tokenizer = _MarkupTokenizer(tokenizer_json, control_tokens)
         self._encode_turn_cached = lru_cache(_CACHED_TURNS)(self._encode_turn)
 
@@ -119,7 +126,7 @@ class ChatFormat:
     def _mask(self, answer: TokenizedText, pieces: list[str], masked_pieces: Sequence[int]) -> TokenizedText:
         """Return an answer in which the tokens of some pieces of its text are unsupervised. No token changes."""
         lead = f"{_MARK}{TURN_START}"
-        text = f"{lead}{''.join(pieces)}{_MARK}{TURN_END}\n"
+        text = f"{lead}{''.join(pieces)}{self._turn_end}"
         is_masked = [False] * len(lead)  # This is by character.
         for number, piece in enumerate(pieces):
             is_masked += [number in masked_pieces] * len(piece)
@@ -137,7 +144,7 @@ class ChatFormat:
 
     def _encode_turn(self, role: Role, body: str, is_supervised: bool, is_first: bool) -> TokenizedText:
         """Tokenize one turn. Of a supervised one, the text and the `<|im_end|>` are trained on."""
-        body_and_end = f"{body}{_MARK}{TURN_END}\n"
+        body_and_end = body + self._turn_end
         ids = self._tokenizer.encode(f"{_MARK}{TURN_START}{role}\n{body_and_end}")
         header = self.answer_header
         if role == "assistant" and ids[: len(header)] != header:
@@ -187,18 +194,19 @@ class ChatFormat:
         return self._tokenizer.decode(ids)
 
     @classmethod
-    def of(cls, tokenizer: Any, system_prompt: str) -> Self:
-        """Build the format from a transformers tokenizer that has the image tokens."""
-        starts_with_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
-        prefix_ids = [tokenizer.bos_token_id] if starts_with_bos else []
+    def of(cls, tokenizer: Any, system_prompt: str, after_turn: str = "\n") -> Self:
+        """Build the format from a transformers tokenizer that has the image tokens. `after_turn` follows a turn."""
+        prefix_ids = [tokenizer.bos_token_id] if starting_token(tokenizer) else []
         named_tokens = [token for token in (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token) if token]
         control_tokens = sorted({*_MARKUP, IMAGE_CONTEXT, VIDEO, *named_tokens})
-        return cls(tokenizer.backend_tokenizer.to_str(), prefix_ids, control_tokens, system_prompt)
+        return cls(tokenizer.backend_tokenizer.to_str(), prefix_ids, control_tokens, system_prompt, after_turn)
 
     @cached_property
     def fingerprint(self) -> str:
         """Return a hash of all that decides a sample's tokens, for the index's cache keys."""
-        tokenizer_json, *settings = self._arguments
+        tokenizer_json, *settings, after_turn = self._arguments
+        if after_turn != "\n":  # Runs store this hash, and most have the usual line break.
+            settings.append(after_turn)
         description = json.loads(tokenizer_json)
         parts = [description[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
         return hashlib.sha256(json.dumps([parts, settings], sort_keys=True).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """This module rebuilds InternLM2's tokenizer as a fast tokenizer, without running its code.
 
-That tokenizer is a SentencePiece BPE model, some of whose pieces are replaced by added tokens.
+That tokenizer is a SentencePiece BPE model, some of whose pieces are replaced by added tokens. InternLM3's, which
+InternVL3-9B has, works in the same way.
 """
 
 import re
@@ -24,7 +25,7 @@ _EXTRA_SPACES = r"\A +| +\z|(?<= ) +"
 
 def has_internlm2_tokenizer(files: PretrainedFiles) -> bool:
     tokenizer_class = str(files.read_optional_json("tokenizer_config.json").get("tokenizer_class"))
-    return tokenizer_class.startswith("InternLM2") and (files.folder / "tokenizer.model").is_file()
+    return tokenizer_class.startswith(("InternLM2", "InternLM3")) and (files.folder / "tokenizer.model").is_file()
 
 
 def load_internlm2_tokenizer(files: PretrainedFiles) -> Any:

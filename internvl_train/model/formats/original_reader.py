@@ -6,7 +6,9 @@ from transformers import AutoConfig, InternVLConfig, InternVLVisionConfig
 
 from internvl_train.errors import UserError
 from internvl_train.model.formats import internlm2
+from internvl_train.model.formats.chat_template import ChatStyle
 from internvl_train.model.formats.original_layout import (
+    FLASH_PREFIXES,
     LLM_CONFIG_KEYS,
     LLM_NAMES,
     LLM_PREFIX,
@@ -14,8 +16,7 @@ from internvl_train.model.formats.original_layout import (
     PIXEL_SHUFFLE_VERSION,
     PROJECTOR_NAMES,
     PROJECTOR_PREFIX,
-    TEMPLATE,
-    TEMPLATE_SYSTEM_PROMPT,
+    TEMPLATES,
     VISION_PREFIX,
     VIT_CONFIG_KEYS,
     VIT_NAMES,
@@ -34,12 +35,14 @@ from internvl_train.model.formats.tensor_names import (
 def whole_config(files: PretrainedFiles) -> InternVLConfig:
     """Return transformers' config for an `InternVLChatModel`, or refuse one that it cannot express."""
     text_config = llm_config(files, files.config["llm_config"])
-    for key, supported in {"ps_version": PIXEL_SHUFFLE_VERSION, "template": TEMPLATE}.items():
+    if files.config.get("flash_mode"):
+        raise _flash_error(files)
+    for key, supported in {"ps_version": [PIXEL_SHUFFLE_VERSION], "template": list(TEMPLATES)}.items():
         value = files.config.get(key)
-        if value != supported:
+        if value not in supported:
             raise UserError(
-                f"{files.name}: config.json has {key}={value!r}, and only {supported!r} is supported. "
-                "Use an InternVL 2.5 or later, or take this one's ViT with model.vision."
+                f"{files.name}: config.json has {key}={value!r}, and only {', '.join(supported)} can be read. "
+                "Use another InternVL, from 2 on, or take this one's ViT with model.vision."
             )
     return InternVLConfig(
         vision_config=vision_config_of_whole(files),
@@ -71,6 +74,7 @@ def vision_config_of_whole(files: PretrainedFiles) -> InternVLVisionConfig:
 def llm_config(files: PretrainedFiles, stored: dict[str, Any]) -> Any:
     """Return transformers' config for an LLM's stored one. An InternLM2 becomes a Llama."""
     model_type = stored.get("model_type")
+    refuse_gpt_oss(files, model_type)
     if model_type not in LLM_TYPES:
         raise UserError(
             f"{files.name}: its LLM is `{model_type}`, and the original layout is read with {', '.join(LLM_TYPES)}. "
@@ -86,15 +90,33 @@ def llm_config(files: PretrainedFiles, stored: dict[str, Any]) -> Any:
     return AutoConfig.for_model(model_type, **settings)
 
 
-def system_prompt(stored: dict[str, Any]) -> str:
-    """Return the system prompt that upstream's code uses for a whole model with this config."""
+def refuse_gpt_oss(files: PretrainedFiles, llm_type: str | None) -> None:
+    if llm_type == "gpt_oss":
+        raise UserError(
+            f"{files.name}: its LLM is GPT-OSS, which has attention sinks and is not ChatML, so it does not train here "
+            "in either layout. Use another InternVL, or take this one's ViT with model.vision."
+        )
+
+
+def _flash_error(files: PretrainedFiles) -> UserError:
+    return UserError(
+        f"{files.name}: is an InternVL3.5-Flash, whose router and second projector transformers' InternVL lacks. "
+        "Use the release of the same size without `-Flash` in its name."
+    )
+
+
+def chat_style(stored: dict[str, Any]) -> ChatStyle:
+    """Return the style in which upstream's code chats with a whole model of this config."""
+    style = TEMPLATES[stored["template"]]
     prompt = stored.get("system_message")
-    return TEMPLATE_SYSTEM_PROMPT if prompt is None else str(prompt)
+    return style if prompt is None else style._replace(system_prompt=str(prompt))
 
 
 def whole_tensors(files: PretrainedFiles) -> Tensors:
     """Return an `InternVLChatModel`'s tensors under transformers' names."""
     stored = files.tensors()
+    if any(name.startswith(FLASH_PREFIXES) for name in stored):
+        raise _flash_error(files)
     vision = vision_tensors(take_prefixed(VISION_PREFIX, stored))
     projector = add_prefix(PROJECTOR, rename_tensors(take_prefixed(PROJECTOR_PREFIX, stored), PROJECTOR_NAMES))
 

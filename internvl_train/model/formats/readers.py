@@ -9,14 +9,14 @@ from transformers import InternVLConfig, InternVLVisionConfig
 
 from internvl_train.errors import UserError
 from internvl_train.model.formats import original_layout, original_reader, plain_vits, timm_vits
+from internvl_train.model.formats.portable import MEMORY_TO_FILE_NAMES
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
 from internvl_train.model.formats.tensor_names import (
-    HEAD,
     LLM,
-    PROJECTOR,
     VISION,
     RenameRules,
     add_prefix,
+    invert_rules,
     rename_tensors,
     take_prefixed,
 )
@@ -25,14 +25,7 @@ from internvl_train.model.formats.tensor_names import (
 TRANSFORMERS_WHOLE_TYPE = "internvl"
 TRANSFORMERS_VIT_TYPE = "internvl_vision"
 
-# transformers gives the parts other names in the files that it writes than in memory.
-_SAVED_TO_MEMORY_NAMES: RenameRules = {
-    "^vision_tower.": "^" + VISION,
-    "^multi_modal_projector.": "^" + PROJECTOR,
-    "^language_model.lm_head.weight": "^" + HEAD,
-    "^language_model.model.": "^" + LLM,
-    "^language_model.": "^" + LLM,
-}
+_FILE_TO_MEMORY_NAMES: RenameRules = {**invert_rules(MEMORY_TO_FILE_NAMES), "^language_model.": "^" + LLM}
 _VIT_LAYER_NAME = re.compile(re.escape(VISION) + r"encoder\.layer\.(?P<number>\d+)")
 
 
@@ -58,7 +51,7 @@ def whole_tensors(files: PretrainedFiles) -> Tensors:
     if files.model_type == original_layout.WHOLE_MODEL_TYPE:
         tensors = original_reader.whole_tensors(files)
     else:
-        tensors = rename_tensors(files.tensors(), _SAVED_TO_MEMORY_NAMES)
+        tensors = rename_tensors(files.tensors(), _FILE_TO_MEMORY_NAMES)
     return _without_unused_vit_layers(files, tensors)
 
 

@@ -12,6 +12,7 @@ from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats import internlm2, original_layout
 from internvl_train.model.formats.pretrained import ORIGIN_FOLDER
 
+# The origin's `chat_template.*` are left out. A server would prefer them to the template that the model trained with.
 ORIGIN_FILE_PATTERNS = (
     "*.py",
     "config.json",
@@ -22,7 +23,6 @@ ORIGIN_FILE_PATTERNS = (
     "merges.txt",
     "added_tokens.json",
     "special_tokens_map.json",
-    "chat_template.*",
 )
 
 

@@ -1,7 +1,7 @@
 """This module writes a model folder that stock transformers loads with its processor, without any code of ours."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -15,10 +15,11 @@ from transformers import (
 
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.blueprint import Blueprint
+from internvl_train.model.formats.chat_template import chat_template
+from internvl_train.model.formats.portable import as_in_a_file, make_portable
 from internvl_train.model.formats.pretrained import ORIGIN_FOLDER
 from internvl_train.model.formats.remote_code import ORIGIN_FILE_PATTERNS, copy_files, find_origin
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_weights
-from internvl_train.model.formats.tokenizer import chat_template
 from internvl_train.model.weight_map import Shapes
 
 
@@ -35,9 +36,15 @@ def save_model(
 
     `model` gives only the configs. `tensors` yields the weights in the order of `shapes`, and one is held at a time.
     """
-    specs = {name: TensorSpec(shape, dtype) for name, shape in shapes.items()}
+
+    def file_tensors(in_memory: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in zip(shapes, in_memory, strict=True):
+            yield from as_in_a_file(name, tensor, model.config.text_config)
+
+    without_data = (torch.empty(shape, device="meta") for shape in shapes.values())
+    specs = {name: TensorSpec(tuple(tensor.shape), dtype) for name, tensor in file_tensors(without_data)}
     with atomic_folder(folder) as draft:
-        write_weights(draft, specs, tensors)
+        write_weights(draft, specs, (tensor for _, tensor in file_tensors(tensors)))
         write_config_files(model, dtype, blueprint, max_tiles, draft)
 
 
@@ -53,6 +60,7 @@ def write_config_files(
     config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
     _build_processor(blueprint, max_tiles).save_pretrained(folder)
+    make_portable(folder, config.text_config)
     origin = find_origin(blueprint)
     if origin:
         copy_files(origin, folder / ORIGIN_FOLDER, ORIGIN_FILE_PATTERNS)
@@ -70,5 +78,5 @@ def _build_processor(blueprint: Blueprint, max_tiles: int) -> InternVLProcessor:
         video_processor=InternVLVideoProcessor(**image_settings),
         tokenizer=blueprint.tokenizer,
         image_seq_length=blueprint.tokens_per_tile,
-        chat_template=chat_template(blueprint.system_prompt),
+        chat_template=chat_template(blueprint.tokenizer, blueprint.chat_style),
     )

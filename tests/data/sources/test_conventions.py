@@ -10,7 +10,8 @@ from internvl_train.data.media.files import MediaFile
 from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.data.sources.rows.writing import to_json, to_row
 from internvl_train.errors import BadSample
-from internvl_train.model.formats.tokenizer import chat_template, with_image_tokens
+from internvl_train.model.formats.chat_template import ChatStyle, chat_template
+from internvl_train.model.formats.tokenizer import with_image_tokens
 from tests.builders import make_tokenizer
 from tests.data.preparing import parse
 from tests.data.sources.plain_rows import TOKENIZER, decoded, messages, text, turn
@@ -220,7 +221,7 @@ def test_the_saved_chat_template_writes_tools_and_reasoning_as_training_does(mod
         turn("assistant", "Cold."),
     ]
     whole, learned = decoded(parse({"messages": turns, "tools": tools}), model_prompt)
-    template = chat_template(model_prompt)
+    template = chat_template(TOKENIZER, ChatStyle(model_prompt))
     assert whole == TOKENIZER.apply_chat_template(turns, tools=tools, chat_template=template, tokenize=False)
     assert json.dumps(tools[1], ensure_ascii=False) in whole.partition("<|im_end|>")[0]
     assert learned == f"<think>\nHmm.\n</think>\n\nWait.\n{SAID}\n{SAID}<|im_end|>Cold.<|im_end|>"

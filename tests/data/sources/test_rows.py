@@ -8,7 +8,7 @@ from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows import formats
 from internvl_train.data.sources.rows.writing import to_row
 from internvl_train.errors import BadSample
-from internvl_train.model.formats.tokenizer import chat_template
+from internvl_train.model.formats.chat_template import ChatStyle, chat_template
 from tests.builders import row
 from tests.data.preparing import parse
 from tests.data.sources.plain_rows import TOKENIZER, decoded, messages
@@ -112,7 +112,9 @@ def test_parts_are_joined_as_the_saved_chat_template_joins_them(seed):
     choices = [{"type": "image"}] * 3 + [{"type": "text", "text": text} for text in ("a", " b", "c\n", "", "\n", "条")]
     content = draws.choices(choices, k=draws.randint(1, 6))
     fields = messages(content, "x", images=["a.png"] * content.count({"type": "image"}))
-    served = TOKENIZER.apply_chat_template(fields["messages"], chat_template=chat_template(""), tokenize=False)
+    served = TOKENIZER.apply_chat_template(
+        fields["messages"], chat_template=chat_template(TOKENIZER, ChatStyle("")), tokenize=False
+    )
     assert decoded(parse(fields))[0] == served.replace("<IMG_CONTEXT>", "<img></img>")
 
 

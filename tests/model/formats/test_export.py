@@ -72,7 +72,13 @@ def test_there_and_back_is_bit_exact(tmp_path, reference, monkeypatch):
     assert_same_tensors(back, start)
     assert config_of(back) == config_of(start)
     for file in {*start.iterdir()} - {start / "config.json", start / "model.safetensors"}:
-        assert (back / file.name).read_bytes() == file.read_bytes()
+        if added_key := {"tokenizer_config.json": "chat_template", "generation_config.json": "eos_token_id"}.get(
+            file.name
+        ):
+            written = json.loads((back / file.name).read_bytes())
+            assert written == json.loads(file.read_bytes()) | {added_key: written[added_key]}
+        else:
+            assert (back / file.name).read_bytes() == file.read_bytes()
 
 
 def test_precision_is_each_tensors_own_unless_asked(tmp_path):
@@ -139,7 +145,7 @@ def test_an_assembled_model_in_the_original_layout(tmp_path, parts, kind):
 def test_the_flags_agree_with_the_weights(tmp_path, whole_model):
     folder = export(whole_model, tmp_path / "out", "transformers")
     config = config_of(folder)
-    is_tied = "lm_head.weight" not in load_file(whole_model / "model.safetensors")
+    is_tied = "language_model.lm_head.weight" not in load_file(whole_model / "model.safetensors")
     assert config["tie_word_embeddings"] == config["text_config"]["tie_word_embeddings"] == is_tied
     assert_same_tensors(folder, whole_model)
     assert AutoProcessor.from_pretrained(folder).image_processor.max_patches == 6

@@ -13,7 +13,13 @@ from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.model.formats import original_layout, original_reader
 from internvl_train.model.formats.export.exported_model import ExportedModel
-from internvl_train.model.formats.export.original_tokenizer_writer import add_new_tokens, write_json, write_tokenizer
+from internvl_train.model.formats.export.original_tokenizer_writer import (
+    add_new_tokens,
+    stop_at_turn_end,
+    write_chat_template,
+    write_tokenizer,
+)
+from internvl_train.model.formats.portable import llm_keys_for_others, write_json
 from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.formats.remote_code import ORIGIN_FILE_PATTERNS, copy_files, find_origin
 
@@ -56,6 +62,8 @@ def write_whole_files(model: ExportedModel, dtype: torch.dtype, code_folder: Pat
         add_new_tokens(model.blueprint, folder)
     else:
         write_tokenizer(model.blueprint, folder)
+    write_chat_template(model.blueprint, folder)
+    stop_at_turn_end(model.blueprint, folder)
     if code_folder:
         copy_files(code_folder, folder, ["*.py"])
         config["auto_map"] = read_mapping(code_folder / "config.json")["auto_map"]
@@ -79,7 +87,7 @@ def _whole_config(model: ExportedModel, dtype: torch.dtype) -> dict[str, Any]:
         "architectures": ["InternVLChatModel"],
         "model_type": original_layout.WHOLE_MODEL_TYPE,
         "ps_version": original_layout.PIXEL_SHUFFLE_VERSION,
-        "template": original_layout.TEMPLATE,
+        "template": _template_name(model),
         "downsample_ratio": model.vlm.config.downsample_ratio,
         "min_dynamic_patch": 1,
     }
@@ -99,9 +107,15 @@ def _whole_config(model: ExportedModel, dtype: torch.dtype) -> dict[str, Any]:
         "tie_word_embeddings": False,
     }
     config = defaults | _with_dtype(model.origin_config(), dtype) | overrides
-    if model.blueprint.system_prompt != original_reader.system_prompt(config):
+    if model.blueprint.system_prompt != original_reader.chat_style(config).system_prompt:
         config["system_message"] = model.blueprint.system_prompt
     return config
+
+
+def _template_name(model: ExportedModel) -> str:
+    """Return the first of upstream's templates that ends turns as the model's does."""
+    after_turn = model.blueprint.chat_style.after_turn
+    return next(name for name, style in original_layout.TEMPLATES.items() if style.after_turn == after_turn)
 
 
 def _vision_config(model: ExportedModel, dtype: torch.dtype) -> dict[str, Any]:
@@ -131,21 +145,8 @@ def _llm_config(model: ExportedModel, dtype: torch.dtype) -> dict[str, Any]:
         changed = {"vocab_size": llm.vocab_size, "tie_word_embeddings": llm.tie_word_embeddings}
         return _with_dtype(origin_config, dtype) | changed
     config = {key: getattr(llm, key) for key in original_layout.LLM_CONFIG_KEYS if hasattr(llm, key)}
-    rope_parameters = config.pop("rope_parameters")
-    architecture = type(model.vlm.model.language_model).__name__.removesuffix("Model") + "ForCausalLM"
-    return {"architectures": [architecture], "model_type": llm.model_type} | config | _legacy_rope(rope_parameters)
-
-
-def _legacy_rope(rope_parameters: dict[str, Any]) -> dict[str, Any]:
-    """Return the RoPE settings as transformers 4 spells them, which is what upstream's code runs on."""
-    scaling = dict(rope_parameters)
-    theta = scaling.pop("rope_theta")
-    rope_type = scaling.pop("rope_type")
-    if rope_type == "default":
-        return {"rope_theta": theta, "rope_scaling": None}
-    type_key = "type" if rope_type in ("linear", "dynamic") else "rope_type"
-    scaling[type_key] = rope_type
-    return {"rope_theta": theta, "rope_scaling": scaling}
+    del config["rope_parameters"]  # Upstream's code runs on transformers 4.
+    return {"model_type": llm.model_type} | config | llm_keys_for_others(llm)
 
 
 def _with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from internvl_train.model.formats import internlm2, original_layout
 from internvl_train.model.formats.export.exported_model import ExportedModel, NamedTensors, ReadTensor
+from internvl_train.model.formats.portable import split_experts
 from internvl_train.model.formats.tensor_names import (
     EMBEDDINGS,
     HEAD,
@@ -57,7 +58,7 @@ def _llm_tensors(model: ExportedModel, read: ReadTensor) -> NamedTensors:
 
     if model.original_llm_type() != internlm2.MODEL_TYPE:
         for name in names:
-            yield translate_name(name, _LLM_NAMES), read_untied(name)
+            yield from split_experts(translate_name(name, _LLM_NAMES), read_untied(name), model.vlm.config.text_config)
         return
     for name, tensors in _group_qkv(names, read_untied):
         tensor = internlm2.fuse_qkv(tensors, model.vlm.config.text_config) if len(tensors) > 1 else tensors[0]

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.model.formats.tokenizer import chat_template
+from internvl_train.model.formats.chat_template import chat_template
+from internvl_train.model.formats.original_layout import IMAGE_MARKER
+from internvl_train.model.formats.portable import read_json, write_json
 from internvl_train.tokens import VIDEO
 
 
 def write_tokenizer(blueprint: Blueprint, folder: Path) -> None:
-    """Write new tokenizer files and a generation config, for a model that has no origin to copy them from."""
+    """Write new tokenizer files, for a model that has no origin to copy them from."""
     tokenizer = blueprint.tokenizer
     tokenizer_json = json.loads(tokenizer.backend_tokenizer.to_str())
     _use_legacy_merges(tokenizer_json["model"])
@@ -22,10 +24,25 @@ def write_tokenizer(blueprint: Blueprint, folder: Path) -> None:
         "model_max_length": tokenizer.model_max_length,
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
-        "chat_template": chat_template(blueprint.system_prompt),
     }
     write_json(folder / "tokenizer_config.json", tokenizer_config)
-    write_json(folder / "generation_config.json", {"eos_token_id": tokenizer.eos_token_id})
+
+
+def write_chat_template(blueprint: Blueprint, folder: Path) -> None:
+    """Put our template into the tokenizer's config, where every version of transformers looks for one."""
+    template = chat_template(blueprint.tokenizer, blueprint.chat_style, IMAGE_MARKER)
+    config_file = folder / "tokenizer_config.json"
+    write_json(config_file, _read_if_present(config_file) | {"chat_template": template})
+
+
+def stop_at_turn_end(blueprint: Blueprint, folder: Path) -> None:
+    """List `<|im_end|>` among the tokens that end an answer. InternLM2's tokenizer has another EOS."""
+    config_file = folder / "generation_config.json"
+    config = _read_if_present(config_file)
+    listed = config.get("eos_token_id") or []
+    stop_ids = listed if isinstance(listed, list) else [listed]
+    if blueprint.tokenizer.eos_token_id not in stop_ids:
+        write_json(config_file, config | {"eos_token_id": [*stop_ids, blueprint.tokenizer.eos_token_id]})
 
 
 def _use_legacy_merges(bpe: dict[str, Any]) -> None:
@@ -72,13 +89,9 @@ def _added_tokens_after(tokenizer: Any, last_listed_id: int) -> list[dict[str, A
 
 
 def _read_if_present(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    return read_json(path) if path.exists() else {}
 
 
 def _replace_if_present(path: Path, content: dict[str, Any]) -> None:
     if path.exists():
         write_json(path, content)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False), encoding="utf-8")

@@ -14,6 +14,7 @@ from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.formats.export import original_config_writer, original_tensor_writer
 from internvl_train.model.formats.export.exported_model import ExportedModel, NamedTensors, ReadTensor
 from internvl_train.model.formats.loading import commonest_dtype
+from internvl_train.model.formats.portable import as_in_a_file
 from internvl_train.model.formats.preprocessing import VIT_PREPROCESSOR_FILE
 from internvl_train.model.formats.pretrained import PretrainedFiles
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_weights
@@ -22,7 +23,7 @@ from internvl_train.model.formats.tensor_names import PROJECTOR, VISION
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The keys of these two are the values of `--part`.
-_TRANSFORMERS_PREFIXES = {"all": "", "vision": VISION, "projector": PROJECTOR}
+_TRANSFORMERS_PREFIXES = {"vision": VISION, "projector": PROJECTOR}
 _ORIGINAL_CONVERTERS = {
     "all": original_tensor_writer.whole_tensors,
     "vision": original_tensor_writer.vision_tensors,
@@ -68,10 +69,11 @@ def _convert_tensors(model: ExportedModel, read: ReadTensor, layout: str, part: 
     if layout == "original":
         yield from _ORIGINAL_CONVERTERS[part](model, read)
         return
-    prefix = _TRANSFORMERS_PREFIXES[part]
     for name in model.base_tensors:
-        if name.startswith(prefix):
-            yield name.removeprefix(prefix), read(name)
+        if part == "all":
+            yield from as_in_a_file(name, read(name), model.vlm.config.text_config)
+        elif name.startswith(_TRANSFORMERS_PREFIXES[part]):
+            yield name.removeprefix(_TRANSFORMERS_PREFIXES[part]), read(name)
 
 
 def _check_fp16_range(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,99 @@
+"""Other projects' own code must make of a saved model what training did. `make test-outside` installs them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from internvl_train.infer.prompts import build_prompt
+
+from internvl_train import api
+from internvl_train.config import ModelConfig
+from internvl_train.data.media.files import MediaFile
+from internvl_train.data.sources.rows.placing import question_sample
+from internvl_train.model.blueprint import read_blueprint
+from internvl_train.model.formats.loading import load_model
+from internvl_train.model.pixel_normalization import Normalize
+from tests.builders import REFERENCE, save_llm, save_whole
+from tests.launching import TIMEOUT_SECONDS
+from tests.model.originals import INTERNLM2
+
+pytestmark = pytest.mark.outside
+ENVIRONMENTS = Path(os.environ.get("OUTSIDE_ENVIRONMENTS", ".outside")).absolute()
+IMAGE = REFERENCE / "images" / "a.png"
+QUESTION = "What is this?"
+# pillow and torchvision resize to within 2 of 255 of each other.
+PIXEL_TOLERANCE = 2 / 255 / 0.224 + 1e-5
+# Both servers need a release's code for the original layout, but their preprocessing reads only this class of it.
+CONFIG_CLASS = """
+from transformers import AutoConfig, PreTrainedConfig
+
+class Config(PreTrainedConfig):  # LlamaForCausalLM, Qwen2ForCausalLM
+    model_type = "internvl_chat"
+
+    def __init__(self, vision_config=None, llm_config=None, **others):
+        self.vision_config = PreTrainedConfig(**vision_config or {})
+        self.llm_config = self.text_config = AutoConfig.for_model(**llm_config or {"model_type": "llama"})
+        super().__init__(**others)
+"""
+
+
+def python(environment, *arguments):
+    program = ENVIRONMENTS / environment / "bin" / "python" if environment else sys.executable
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    result = subprocess.run(
+        [program, *arguments], env=variables, capture_output=True, text=True, timeout=TIMEOUT_SECONDS
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def assert_same_prompt(environment, script, served, trained):
+    """Return what the other side saw, and our inputs to the model."""
+    seen = json.loads(python(environment, Path(__file__).with_name(script), served, IMAGE, QUESTION).splitlines()[-1])
+    blueprint = read_blueprint(ModelConfig(path=str(trained)))
+    prompt = build_prompt(question_sample(QUESTION, [MediaFile(str(IMAGE))]), blueprint)
+    pixels = Normalize(blueprint.preprocessing)(prompt.tiles)
+    assert seen["ids"] == prompt.ids.tolist()
+    torch.testing.assert_close(torch.tensor(seen["pixels"]), pixels, atol=PIXEL_TOLERANCE, rtol=0)
+    return seen
+
+
+def saved(folder, kind):
+    """Return a model in the transformers layout, with a system prompt and a RoPE base that no default has."""
+    llms = {
+        "with a BOS": lambda: save_llm(folder / "llm", "llama", "pieces", rope_theta=5e5),
+        "experts": lambda: save_llm(
+            folder / "llm", "qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16, rope_theta=1e6
+        ),
+    }
+    wholes = {"qwen2": REFERENCE / "model", "internlm2": INTERNLM2 / "model"}
+    settings = {"path": str(wholes[kind])} if kind in wholes else {"vision": str(wholes["qwen2"]), "llm": llms[kind]()}
+    return save_whole(settings | {"system_prompt": "Be brief."}, folder / "model")
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "internlm2", "with a BOS", "experts"])
+def test_transformers_4_gets_our_ids_pixels_and_logits(tmp_path, kind):
+    folder = saved(tmp_path, kind)
+    seen = assert_same_prompt("transformers4", "in_transformers.py", folder, folder)
+    assert seen["version"].startswith("4.55")
+    model = load_model(read_blueprint(ModelConfig(path=str(folder))), torch.float32)
+    logits = model(input_ids=torch.tensor([seen["ids"]]), pixel_values=torch.tensor(seen["pixels"])).logits[0, -1]
+    torch.testing.assert_close(torch.tensor(seen["logits"]), logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["transformers", "original"])
+@pytest.mark.parametrize("kind", ["qwen2", "with a BOS"])
+@pytest.mark.parametrize("server", ["vllm", "lmdeploy"])
+def test_a_servers_preprocessing_gives_our_ids_and_pixels(tmp_path, server, kind, layout):
+    trained = served = saved(tmp_path, kind)
+    if layout == "original":
+        code = tmp_path / "code"
+        code.mkdir()
+        (code / "config.json").write_text(json.dumps({"auto_map": {"AutoConfig": "configuration.Config"}}))
+        (code / "configuration.py").write_text(CONFIG_CLASS)
+        served = api.export(trained, tmp_path / "served", layout="original", code_from=code).folder
+    assert_same_prompt(server, f"in_{server}.py", served, trained)

@@ -22,9 +22,8 @@ from benchmarks import stock, whole_command
 from benchmarks.ours import Ours
 from benchmarks.task import H100_RUNS, Step, Task
 from benchmarks.timing import median_seconds, profile_of
-from internvl_train.distributed.devices import local_device
+from internvl_train.distributed.devices import has_native_kernels, local_device
 from internvl_train.model.blocks.kernels import using_kernels
-from internvl_train.train.guards.fast_path import has_native_kernels
 from internvl_train.train.peak_rate import peak_rate
 
 PRECISIONS = ("bf16", "fp8")

@@ -14,6 +14,7 @@ from internvl_train.config import Config, DataConfig, EngineConfig, ModelConfig,
 from internvl_train.data.loader.pack import Pack, build_passes
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.distributed.context import DistributedContext
+from internvl_train.distributed.devices import has_native_kernels
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.activation_memory import trace_activations
 from internvl_train.model.formats.preprocessing import Preprocessing
@@ -22,7 +23,7 @@ from internvl_train.model.prepare import prepare_model
 from internvl_train.model.shallow import random_pack_format
 from internvl_train.train.engines import Engine, EngineLayout, build_engine
 from internvl_train.train.engines.layout_choice import Hardware, detect_hardware
-from internvl_train.train.guards.fast_path import FastPathCheck, has_native_kernels, wanted_kernels
+from internvl_train.train.guards.fast_path import FastPathCheck, wanted_kernels
 from internvl_train.train.guards.memory_trial import full_pass_size
 from internvl_train.train.memory_plan import MemoryPlan
 from internvl_train.train.objectives.supervised import SupervisedObjective

@@ -156,13 +156,13 @@ def _fail_in_model(where: str) -> None:
 
 
 def _fail_to_read_checkpoints() -> None:
-    from internvl_train.train.checkpoints import reading
+    from internvl_train.model.formats import checkpoints
 
     def file_checksum(file: Path) -> str:
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     if os.environ["RANK"] == "0":
-        reading.file_checksum = file_checksum
+        checkpoints.file_checksum = file_checksum
 
 
 def _in_model(where: str, *overrides: str) -> Fault:

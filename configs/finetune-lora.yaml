@@ -1,8 +1,8 @@
-# Fine-tunes a released model on your data by LoRA on its LLM, for one epoch. Nothing else trains.
+# Fine-tunes a released model on your data by LoRA on its LLM, for one epoch.
 #
-#   internvl-train train finetune-lora data.sources=meta.json [model.path=OpenGVLab/InternVL2_5-8B]
+#   internvl-train train finetune-lora data.sources=labels.csv [model.path=OpenGVLab/InternVL2_5-8B]
 #
-# The run writes a small adapter/, and model/ with the adapter merged in.
+# The run writes a small adapter/, and model/ with the adapter merged in unless train.merge_lora=false.
 base: finetune
 output_dir: runs/finetune-lora
 train:

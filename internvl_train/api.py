@@ -1,4 +1,4 @@
-"""What Python programs call: `train`, `plan`, `evaluate`, `curate` and `export`. The command line calls the same.
+"""What Python programs call: `train`, `plan`, `evaluate`, `predict`, `curate` and `export`. So does the command line.
 
     from internvl_train import api
 
@@ -17,55 +17,62 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from internvl_train.api_arguments import check_arguments
-from internvl_train.config import ModelConfig, load_stages
+from internvl_train.config import load_stages
 from internvl_train.config.documents import ConfigInput
 from internvl_train.config.meta import load_sources
 from internvl_train.config.overrides import Overrides
 from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_world_size
 from internvl_train.errors import BadSample, Stopped, UserError
+from internvl_train.extras import require_extra
+from internvl_train.infer.limits import BATCH_SIZE
 from internvl_train.infer.metrics import Metric, Truth, metrics_by_name
-from internvl_train.infer.predictions_file import check_predictions_path, write_predictions
+from internvl_train.infer.predictions_file import check_predictions_path, refuse_unwritable
 from internvl_train.io.atomic import is_occupied
 from internvl_train.io.paths import local_path
 from internvl_train.process_setup import allow_many_open_files, importing_libraries
+from internvl_train.report.pages import WORST_ANSWERS, check_page_path
 from internvl_train.report.plan_result import PlanResult, StagePlan
 
 if TYPE_CHECKING:
+    from internvl_train.answering import AnsweringJob
     from internvl_train.curate.result import CurationResult as CurationResult
-    from internvl_train.infer.result import EvaluationResult, Prediction
+    from internvl_train.infer.result import Answer, EvaluationResult, Prediction, PredictResult
     from internvl_train.model.formats.export.run import ExportResult
     from internvl_train.train.recorder import OnStep, StepReport
 else:
+    # These modules bring in NumPy or torch.
+    _MODULES_OF_TYPES = {
+        "Answer": "infer.result",
+        "CurationResult": "curate.result",
+        "EvaluationResult": "infer.result",
+        "ExportResult": "model.formats.export.run",
+        "Prediction": "infer.result",
+        "PredictResult": "infer.result",
+        "StepReport": "train.recorder",
+    }
 
     def __getattr__(name: str) -> type:
-        """Import a result's type when it is asked for, because these modules bring in NumPy or torch."""
-        if name == "CurationResult":
-            from internvl_train.curate.result import CurationResult as result_type
-        elif name == "EvaluationResult":
-            from internvl_train.infer.result import EvaluationResult as result_type
-        elif name == "Prediction":
-            from internvl_train.infer.result import Prediction as result_type
-        elif name == "ExportResult":
-            from internvl_train.model.formats.export.run import ExportResult as result_type
-        elif name == "StepReport":
-            from internvl_train.train.recorder import StepReport as result_type
-        else:
+        """Import a result's type when it is asked for."""
+        if name not in _MODULES_OF_TYPES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return result_type
+        return getattr(import_module(f"internvl_train.{_MODULES_OF_TYPES[name]}"), name)
 
 
 # `CurationResult` is public too. It is left out so that `import *` works without the `curate` extra.
 __all__ = [
+    "Answer",
     "BadSample",
     "EvaluationResult",
     "ExportResult",
     "Metric",
     "PlanResult",
+    "PredictResult",
     "Prediction",
     "StagePlan",
     "StageResult",
@@ -78,6 +85,7 @@ __all__ = [
     "evaluate",
     "export",
     "plan",
+    "predict",
     "train",
 ]
 
@@ -91,6 +99,8 @@ class StageResult:
     name: str
     folder: Path
     model: Path
+    # The best checkpoint by `train.best_by`, or None if the stage had no validation.
+    best: Path | None
     # The last step's line of metrics.jsonl.
     metrics: dict[str, Any]
 
@@ -99,9 +109,13 @@ class StageResult:
 class TrainResult:
     """A finished run."""
 
-    # The folder of the last stage's model.
+    # The folder of the last stage's model, or of its adapter if it wrote no merged model.
     model: Path
     stages: list[StageResult]
+
+    @property
+    def best(self) -> Path | None:
+        return self.stages[-1].best
 
 
 def train(
@@ -120,6 +134,7 @@ def train(
     stages = load_stages(config, overrides)
     allow_many_open_files()
     with importing_libraries():
+        from internvl_train.model.formats.checkpoints import BEST
         from internvl_train.train.job import train as train_stages
         from internvl_train.train.log_files import last_metrics
 
@@ -127,7 +142,8 @@ def train(
     stage_results = []
     for stage in stages:
         folder = stage.config.output_dir
-        stage_results.append(StageResult(stage.name, folder, folder / "model", last_metrics(folder)))
+        best = folder / BEST if (folder / BEST).exists() else None
+        stage_results.append(StageResult(stage.name, folder, stage.config.result_folder, best, last_metrics(folder)))
     return TrainResult(stage_results[-1].model, stage_results)
 
 
@@ -156,22 +172,27 @@ def plan(
 
 def evaluate(
     model: StrPath,
-    sources: ConfigInput,
+    sources: ConfigInput | None = None,
     *,
     metrics: Sequence[str | Metric] | str | Metric = (),
     cot: bool = False,
     votes: int = 1,
     temperature: float = 0.7,
     seed: int = 0,
-    batch_size: int = 16,
+    limit: int | None = None,
+    url: str | None = None,
+    batch_size: int = BATCH_SIZE,
     max_new_tokens: int | None = None,
     output: StrPath | None = None,
     cache_dir: StrPath | None = None,
 ) -> EvaluationResult:
     """Generate each sample's last answer, and score it by exact match and by `metrics`.
 
-    `sources` is a data file or folder, a meta file, or a dict like its content. `output` also gets the predictions.
-    Under a launcher the ranks share the rows, and each returns the whole result.
+    `sources` is a data file or folder, a meta file, or a dict like its content. By default it is the validation data
+    of the model's run. `limit` takes only so many rows of each source. `output` gets the predictions, and a page of the
+    worst goes beside it. Under a launcher the ranks share the rows, and each returns the whole result.
+
+    With `url`, an OpenAI-compatible server answers, and `model` is the name that it serves.
 
     A metric is the name of one of ours, or a function `(answer: str, truth: Truth) -> float`. A function is first
     called with an empty answer, so that it can raise `BadSample` to skip a row before that row is answered.
@@ -184,7 +205,9 @@ def evaluate(
     check_arguments(
         "evaluate",
         model=model,
-        sources=sources,
+        sources={} if sources is None else sources,
+        limit=limit,
+        url=url,
         metrics=metrics,
         votes=votes,
         temperature=temperature,
@@ -195,17 +218,22 @@ def evaluate(
         cache_dir=cache_dir,
     )
     named_metrics = metrics_by_name(metrics)
-    named_sources = {name: source.for_held_out_data() for name, source in load_sources(sources).items()}
+    named_sources = None
+    if sources is not None:
+        named_sources = {name: source.for_held_out_data() for name, source in load_sources(sources).items()}
     output_path = local_path(output) if output else None
+    page_path = None
     if output_path:
         check_predictions_path(output_path)
-    with importing_libraries():
-        from internvl_train.distributed.context import join_ranks
-        from internvl_train.infer.evaluation import EvaluationSettings
-        from internvl_train.infer.evaluation import evaluate as evaluate_rows
-        from internvl_train.infer.generation import AnswerGenerator
-        from internvl_train.infer.result import EvaluationResult
-        from internvl_train.model.blueprint import read_blueprint
+        page_path = output_path.with_suffix(".html")
+        if page_path == output_path:
+            raise UserError(
+                f"--output: {output_path} is the name that the page of worst answers gets. End it in .jsonl."
+            )
+        check_page_path(page_path, WORST_ANSWERS)
+    job = _answering_job(model, url, batch_size, limit, cache_dir)
+    from internvl_train.answering import run_evaluation
+    from internvl_train.infer.evaluation import EvaluationSettings
 
     settings = EvaluationSettings(
         metrics=named_metrics,
@@ -213,21 +241,63 @@ def evaluate(
         votes=votes,
         temperature=temperature,
         seed=seed,
-        batch_size=batch_size,
         max_new_tokens=max_new_tokens,
     )
-    cache_path = Path(cache_dir) if cache_dir else None
+    return run_evaluation(job, named_sources, settings, output_path, page_path)
 
-    def evaluate_on_rank(rank: int, world_size: int) -> EvaluationResult:
-        generator = AnswerGenerator(read_blueprint(ModelConfig(path=os.fspath(model))))
-        return evaluate_rows(generator, named_sources, settings, cache_path, rank, world_size)
 
-    with join_ranks() as distributed:
-        rank_results = distributed.on_each(evaluate_on_rank)
-    result = EvaluationResult.merge(rank_results, list(named_sources))
-    if output_path and distributed.is_main:
-        write_predictions(output_path, result.predictions)
-    return result
+def predict(
+    model: StrPath,
+    sources: ConfigInput,
+    output: StrPath | None = None,
+    *,
+    prompt: str | None = None,
+    limit: int | None = None,
+    url: str | None = None,
+    batch_size: int = BATCH_SIZE,
+    max_new_tokens: int | None = None,
+    cache_dir: StrPath | None = None,
+) -> PredictResult:
+    """Answer each row of `sources`, or each image of a folder. `prompt` is the question for those that have none.
+
+    `output` is a .jsonl or a .csv file. With one, the same call goes on where it was stopped.
+    The other arguments are as in `evaluate`.
+    """
+    check_arguments(
+        "predict",
+        model=model,
+        sources=sources,
+        output=output,
+        prompt=prompt,
+        limit=limit,
+        url=url,
+        batch_size=batch_size,
+        max_new_tokens=max_new_tokens,
+        cache_dir=cache_dir,
+    )
+    named_sources = {name: source.for_held_out_data() for name, source in load_sources(sources).items()}
+    output_path = local_path(output) if output else None
+    if output_path:
+        if output_path.suffix.lower() not in (".jsonl", ".csv"):
+            raise UserError(f"--output: {output_path} must end in .jsonl or .csv.")
+        refuse_unwritable(output_path)
+    job = _answering_job(model, url, batch_size, limit, cache_dir)
+    from internvl_train.answering import run_prediction
+
+    return run_prediction(job, named_sources, prompt, max_new_tokens, output_path)
+
+
+def _answering_job(
+    model: StrPath, url: str | None, batch_size: int, limit: int | None, cache_dir: StrPath | None
+) -> AnsweringJob:
+    if url:
+        require_extra("server", "--url")
+    else:
+        with importing_libraries():
+            import_module("internvl_train.infer.generation")
+    from internvl_train.answering import AnsweringJob
+
+    return AnsweringJob(os.fspath(model), url, batch_size, limit, Path(cache_dir) if cache_dir else None)
 
 
 def curate(config: ConfigInput, overrides: Overrides | None = None) -> CurationResult:
@@ -256,7 +326,7 @@ def export(
     base: StrPath | None = None,
     code_from: StrPath | None = None,
 ) -> ExportResult:
-    """Write a model, or an adapter merged into its model, to a new folder: in either layout, whole or in part.
+    """Write a model, or any state that a run has saved, to a new folder: in either layout, whole or in part.
 
     `precision` defaults to the model's own. `base` is where an adapter's model is, if that has moved. `code_from` is a
     released model, whose code for `trust_remote_code` is copied into an export in the original layout.

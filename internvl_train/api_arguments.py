@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from internvl_train.config.error_messages import to_user_error
-from internvl_train.config.field_types import Name, PositiveCount, Section
+from internvl_train.config.field_types import Name, PositiveCount, Section, ServerUrl
 
 MAX_WORLD_SIZE = 2**16
 
@@ -61,7 +61,10 @@ class _Arguments(Section):
     gpu_memory: Annotated[float, Field(ge=1e-6, le=1e6)] = 80
     votes: Annotated[int, Field(ge=1, le=1024)] = 1
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1
-    batch_size: PositiveCount = 1
+    batch_size: Annotated[PositiveCount, Field(le=2**16)] = 1
+    limit: PositiveCount | None = None
+    prompt: Name | None = None
+    url: ServerUrl | None = None
     max_new_tokens: PositiveCount | None = None
     layout: Literal["transformers", "original"] = "transformers"
     part: Literal["all", "vision", "projector"] = "all"

@@ -1,4 +1,4 @@
-"""Defines the commands, apart from `eval` and `chat`, which are in inference.py.
+"""Defines the commands, apart from `eval`, `predict` and `chat`, which are in inference.py.
 
 A command's docstring is its `--help`. Each checks its arguments before it imports anything heavy.
 """
@@ -16,7 +16,7 @@ from typer.core import TyperGroup
 
 from internvl_train import __version__, api
 from internvl_train.cli import inference
-from internvl_train.cli.options import AsJson, CacheDir, ConfigFile, Overrides, StageName, WorldSize
+from internvl_train.cli.options import AsJson, CacheDir, ConfigFile, Model, Overrides, StageName, WorldSize
 from internvl_train.cli.summaries import print_cache, print_curation
 from internvl_train.config import load_stages, read_meta
 from internvl_train.config.shipped import config_summary, shipped_configs
@@ -27,12 +27,13 @@ from internvl_train.io.cache import cache_folder
 from internvl_train.io.cache_usage import measure_cache, prune_cache
 from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
+from internvl_train.model.formats.run_states import stage_folders
 from internvl_train.process_setup import importing_libraries
+from internvl_train.report.pages import COMPARISON, DATA_REPORT, check_page_path
 from internvl_train.report.plan_result import PlanResult, StepListing
 from internvl_train.safe_text import escaped, without_secrets
 
 _DAYS_UNUSED = 30
-_REPORT_TITLE_END = b": data report</title>"
 
 
 class _Commands(TyperGroup):
@@ -120,23 +121,34 @@ def plan(
 
 @app.command()
 def report(
-    config: ConfigFile,
-    overrides: Overrides = None,
-    output: Annotated[Path | None, Option(dir_okay=False, help="Default: report.html in output_dir.")] = None,
+    config: Annotated[Path, Argument(metavar="CONFIG|RUN", help="A config, or the folder of a run.")],
+    others: Annotated[
+        list[str] | None, Argument(metavar="[KEY=VALUE|RUN]...", help="A config's overrides, or more runs.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option(dir_okay=False, help="Default: report.html in output_dir, or comparison.html in the first run."),
+    ] = None,
     world_size: WorldSize = 1,
     stage: StageName = None,
 ) -> None:
-    """Write one HTML file: the mix, some packs, samples as the model sees them, and the run's curves."""
-    stages = select_stages(load_stages(config, overrides), stage)
-    path = local_path(output) if output else stages[0].run_dir / "report.html"
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--output: {path} would be replaced by a web page. Give a name that ends in .html.")
-    if path.exists() and _REPORT_TITLE_END not in path.read_bytes():
-        raise UserError(f"{path}: is not a report, and would be replaced. Name a new file with --output.")
-    with importing_libraries():
-        from internvl_train.report.page import write_report
+    """Write one HTML file: a config's mix, packs and samples, or runs' curves and the settings in which they differ."""
+    if local_path(config).is_dir() and (
+        stage_folders(local_path(config)) or str(config).lower() not in shipped_configs()
+    ):
+        from internvl_train.report.comparison import write_comparison
 
-    write_report(stages, world_size, path)
+        path = local_path(output) if output else local_path(config) / "comparison.html"
+        check_page_path(path, COMPARISON)
+        write_comparison([local_path(run) for run in (config, *(others or ()))], stage, path)
+    else:
+        stages = select_stages(load_stages(config, others), stage)
+        path = local_path(output) if output else stages[0].run_dir / "report.html"
+        check_page_path(path, DATA_REPORT)
+        with importing_libraries():
+            from internvl_train.report.page import write_report
+
+        write_report(stages, world_size, path)
     print_line(f"Wrote {path}")
 
 
@@ -171,12 +183,12 @@ def curate(
 
 @app.command()
 def export(
-    model: Annotated[str, Argument(metavar="MODEL", help="A model's folder or hub name, or a run's adapter folder.")],
+    model: Model,
     output: Annotated[Path, Argument(metavar="OUT", help="A new folder.")],
     layout: Annotated[Literal["transformers", "original"], Option()] = "transformers",
     part: Annotated[Literal["all", "vision", "projector"], Option()] = "all",
     precision: Annotated[Literal["bf16", "fp16", "fp32"] | None, Option(help="Default: the source's.")] = None,
-    base: Annotated[str | None, Option(metavar="MODEL", help="Where an adapter's model is now.")] = None,
+    base: Annotated[str | None, Option(metavar="MODEL", help="Where a run's starting model is now.")] = None,
     code_from: Annotated[str | None, Option(metavar="MODEL", help="A released model whose code is copied in.")] = None,
 ) -> None:
     """Convert a model to either layout, merge a LoRA adapter, or extract the ViT or the projector."""
@@ -218,4 +230,5 @@ def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
 
 
 app.command(name="eval")(inference.evaluate)
+app.command()(inference.predict)
 app.command()(inference.chat)

@@ -1,11 +1,10 @@
-"""Defines the commands `eval` and `chat`. Each checks its arguments before it imports anything heavy."""
+"""Defines the commands `eval`, `predict` and `chat`. Each checks its arguments before it imports anything heavy."""
 
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import redirect_stdout, suppress
-from enum import StrEnum
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
 from typing import Annotated
@@ -17,34 +16,42 @@ from internvl_train.cli.options import AsJson, CacheDir, Model
 from internvl_train.cli.summaries import print_scores, print_scores_as_json
 from internvl_train.config import ModelConfig
 from internvl_train.distributed.ranks import launched_rank
-from internvl_train.errors import BadSample, UserError
+from internvl_train.errors import INTERRUPTED_STATUS, BadSample, UserError, exit_immediately
+from internvl_train.infer.limits import BATCH_SIZE, PREDICT_TOKEN_LIMIT
 from internvl_train.infer.metrics import METRICS
 from internvl_train.io.progress import print_line
 from internvl_train.process_setup import importing_libraries
+from internvl_train.wording import counted
 
-# Typer takes an option's choices from an enum.
-MetricName = StrEnum("MetricName", list(METRICS))  # type: ignore[misc]
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take only N rows of each source.")]
+Url = Annotated[str | None, Option(help="An OpenAI-compatible server that serves MODEL, as http://HOST:8000/v1.")]
+BatchSize = Annotated[int, Option(min=1, help="The most answers that are under way at once.")]
 
 
 def evaluate(
     model: Model,
-    meta: Annotated[str, Argument(metavar="META", help="A data file or folder, or a meta file.")],
-    metric: Annotated[list[MetricName] | None, Option(help="Beside exact match. May be repeated.")] = None,
+    meta: Annotated[
+        str | None,
+        Argument(metavar="[META]", help="A data file or folder, or a meta file. Default: the run's validation."),
+    ] = None,
+    metric: Annotated[
+        list[str] | None, Option(help=f"Beside exact match: {', '.join(METRICS)}, or MODULE:FUNCTION. May be repeated.")
+    ] = None,
     cot: Annotated[bool, Option("--cot", help="Ask for a chain of thought, and score its final answer.")] = False,
     votes: Annotated[int, Option(min=1, max=1024, help="Sample this many answers, and score the commonest.")] = 1,
     temperature: Annotated[float, Option(min=0.01, max=100, help="For --votes.")] = 0.7,
     seed: Annotated[int, Option(help="For --votes.")] = 0,
     output: Annotated[Path | None, Option(dir_okay=False, help="Default: runs/predictions/DATE-TIME.jsonl.")] = None,
-    batch_size: Annotated[int, Option(min=1)] = 16,
+    limit: Limit = None,
+    url: Url = None,
+    batch_size: BatchSize = BATCH_SIZE,
     max_new_tokens: Annotated[int | None, Option(min=1, help="Default: by the expected answer's length.")] = None,
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
     """Generate each sample's last answer, score it, and save it. Under torchrun the ranks share the rows."""
     predictions_path = output or _new_predictions_path()
-    is_main = launched_rank() == 0
-    # Rank 0's progress goes to standard error, so that standard output holds only the result.
-    with redirect_stdout(sys.stderr if is_main else StringIO()):
+    with _progress_on_standard_error():
         result = api.evaluate(
             model,
             meta,
@@ -53,20 +60,71 @@ def evaluate(
             votes=votes,
             temperature=temperature,
             seed=seed,
+            limit=limit,
+            url=url,
             batch_size=batch_size,
             max_new_tokens=max_new_tokens,
             output=predictions_path,
             cache_dir=cache_dir,
         )
-    if not is_main:
+        _print_what_is_missing(result.skipped, result.cut)
+        print_line(f"The predictions are in {predictions_path}, and the worst of them in {result.page}")
+    if launched_rank() != 0:
         return
-    for skipped_row in result.skipped:
-        print_line(str(skipped_row), sys.stderr)
-    print_line(f"The predictions are in {predictions_path}", sys.stderr)
     if as_json:
         print_scores_as_json(result)
     else:
         print_scores(result)
+
+
+def predict(
+    model: Model,
+    source: Annotated[str, Argument(metavar="INPUT", help="A folder of images, a data file or a meta file.")],
+    output: Annotated[Path, Option(dir_okay=False, metavar="FILE", help="A .jsonl or .csv file.")],
+    prompt: Annotated[str | None, Option(help="The question for each image, or row, that has none.")] = None,
+    limit: Limit = None,
+    url: Url = None,
+    batch_size: BatchSize = BATCH_SIZE,
+    max_new_tokens: Annotated[int | None, Option(min=1, help=f"Default: {PREDICT_TOKEN_LIMIT}.")] = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Answer each image or row into a file. The same command resumes, and under torchrun the ranks share the rows."""
+    with _progress_on_standard_error():
+        try:
+            result = api.predict(
+                model,
+                source,
+                output,
+                prompt=prompt,
+                limit=limit,
+                url=url,
+                batch_size=batch_size,
+                max_new_tokens=max_new_tokens,
+                cache_dir=cache_dir,
+            )
+        except KeyboardInterrupt:
+            print_line("\nStopped. The same command goes on from the answers so far.")
+            exit_immediately(INTERRUPTED_STATUS)
+        _print_what_is_missing(result.skipped, sum(answer.cut for answer in result.answers))
+        if result.reused:
+            print_line(f"An earlier start gave {result.reused:,} of the answers. To ask anew, delete {output} first.")
+    if launched_rank() == 0:
+        skipped = counted(len(result.skipped), "row")
+        print_line(f"Wrote {counted(len(result.answers), 'answer')} to {output} ({skipped} skipped)")
+
+
+def _progress_on_standard_error() -> AbstractContextManager[object]:
+    """Send what rank 0 prints to standard error, so that standard output holds only the result. Silence the others."""
+    return redirect_stdout(sys.stderr if launched_rank() == 0 else StringIO())
+
+
+def _print_what_is_missing(skipped_rows: Iterable[object], cut_answers: int) -> None:
+    for skipped_row in skipped_rows:
+        print_line(str(skipped_row))
+    if cut_answers:
+        print_line(
+            f"The token limit cut off {counted(cut_answers, 'answer')}, marked as `cut`. --max-new-tokens raises it."
+        )
 
 
 def _new_predictions_path() -> Path:
@@ -95,12 +153,15 @@ def chat(
 
     images = [MediaFile(str(path.absolute())) for path in image or []]
     videos = [Video(MediaFile(str(path.absolute()))) for path in video or []]
-    generator = AnswerGenerator(read_blueprint(ModelConfig(path=model)))
+    generator = AnswerGenerator.load(read_blueprint(ModelConfig(path=model)), batch_size=1)
     conversation = Conversation(generator, [*images, *videos], frames, max_new_tokens)
     questions = _read_questions() if prompt is None else [prompt]
     for question in questions:
         try:
-            print_line(conversation.ask(question))
+            reply = conversation.ask(question)
+            print_line(reply.text)
+            if reply.is_cut:
+                print_line("The token limit cut the answer off. --max-new-tokens raises it.", sys.stderr)
         except BadSample as error:
             if not conversation.turns:  # The fault may be in the media, which no later question would mend.
                 raise UserError(f"{error}. Check the question, --image and --video.") from None

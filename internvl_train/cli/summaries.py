@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from internvl_train.errors import UserError
+from internvl_train.infer.metrics import LOOPING, METRICS
 from internvl_train.io.cache_usage import Usage
 from internvl_train.io.progress import print_line
 from internvl_train.wording import counted
@@ -35,13 +36,16 @@ def print_scores_as_json(result: EvaluationResult) -> None:
         **result.scores(),
         "samples": len(result.predictions),
         "skipped": len(result.skipped),
+        "cut": result.cut,
         "sources": {name: result.scores(name) for name in result.sources},
     }
     print(json.dumps(summary, indent=2))  # noqa: T201
 
 
 def _format_scores(scores: dict[str, float]) -> str:
-    return ", ".join(f"{name.replace('_', ' ')} {score:.1%}" for name, score in scores.items())
+    """Show our scores as percentages. A user's own may have any scale."""
+    formats = {name: ".1%" if name in (*METRICS, LOOPING) else ".4g" for name in scores}
+    return ", ".join(f"{name.replace('_', ' ')} {score:{formats[name]}}" for name, score in scores.items())
 
 
 def print_curation(result: CurationResult) -> None:

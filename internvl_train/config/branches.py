@@ -19,7 +19,7 @@ def stages_of_branch(stages: list[Stage], checkpoint: Path) -> list[Stage]:
             "Name a folder like OUTPUT_DIR/STAGE/checkpoints/step-500."
         )
     start = names.index(stage_folder.name)
-    skipped_stage_by_model = {str(stage.config.output_dir / "model"): stage.name for stage in stages[:start]}
+    skipped_stage_by_model = {str(stage.config.result_folder): stage for stage in stages[:start]}
 
     remaining: list[Stage] = []
     for stage in stages[start:]:
@@ -41,14 +41,15 @@ def _stage_folder_of(checkpoint: Path) -> Path:
     return checkpoint.resolve().parent.parent
 
 
-def _find_saved_model(stage_name: str, run_dir: Path) -> Path:
+def _find_saved_model(stage: Stage, run_dir: Path) -> Path:
     """Return a stage's model in that run. If the run is a branch that skipped the stage too, follow it back."""
+    result = Path(stage.name, stage.config.result_folder.name)
     visited: set[Path] = set()
-    while not (run_dir / stage_name / "model").exists() and run_dir not in visited:
+    while not (run_dir / result).exists() and run_dir not in visited:
         visited.add(run_dir)
         # The stored config of a branch's first stage names the checkpoint that it came from.
         for config_file in sorted(run_dir.glob("*/config.yaml")):
             checkpoint = read_mapping(config_file).get("branch", {}).get("checkpoint")
             if checkpoint:
                 run_dir = _stage_folder_of(Path(checkpoint)).parent
-    return run_dir / stage_name / "model"
+    return run_dir / result

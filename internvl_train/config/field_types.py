@@ -5,8 +5,10 @@ Values from YAML and from the command line arrive as text, so these types also c
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -102,6 +104,23 @@ def _parse_integer(value: Any) -> Any:
     return int(number) if number.is_integer() else number
 
 
+def _parse_interval(value: Any) -> int | float:
+    with suppress(ValueError, TypeError, OverflowError):
+        number = float(value)
+        if 0 < number < 1:
+            return number
+        if number >= 1 and number.is_integer() and not isinstance(value, bool):
+            return int(number)
+    raise ValueError("must be a whole number of steps, or a share of the run below 1, such as 0.1")
+
+
+def _check_server_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
+        raise ValueError("must look like http://HOST:8000/v1, with no key in it: that comes from the environment")
+    return url
+
+
 def _refuse_empty(value: Any) -> Any:
     if value == "":
         raise ValueError("must not be empty")
@@ -131,7 +150,9 @@ PositiveCount = Annotated[int, Field(gt=0), PARSE_INTEGER]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 FractionBelowOne = Annotated[float, Field(ge=0, lt=1)]
+Interval = Annotated[int | float, BeforeValidator(_parse_interval)]
 Name = Annotated[str, Field(min_length=1)]
+ServerUrl = Annotated[Name, AfterValidator(_check_server_url)]
 Folder = Annotated[Path, BeforeValidator(_refuse_empty), AfterValidator(checked_path)]
 Duration = Annotated[str, _text_accepted_by(parse_duration)]
 StepRange = Annotated[str, _text_accepted_by(parse_step_range)]

@@ -1,5 +1,7 @@
 """Merges one stage's settings into a validated `Config`."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,13 @@ from internvl_train.config.documents import Document
 from internvl_train.config.error_messages import closest_match, to_user_error
 from internvl_train.config.meta import SOURCE_KEY_SYNONYMS, parse_sources, read_meta, refuse_unknown_names
 from internvl_train.config.recipe import TrainedParts
-from internvl_train.config.sections import Config, DataConfig, Source
+from internvl_train.config.sections import VALIDATION_LOSS, Config, DataConfig, Source, TrainConfig
 from internvl_train.config.settings import SECTIONS, Key, Setting, last_setting
 from internvl_train.errors import MissingFile, UserError
 
 _SOURCES = ("data", "sources")
 _VALIDATION = ("data", "validation")
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?%?")
 
 
 def merge_settings(settings: list[Setting], document: Document, stage_folder: str = "") -> Config:
@@ -37,14 +40,15 @@ def merge_settings(settings: list[Setting], document: Document, stage_folder: st
         raise to_user_error(error, origin_of) from None
     try:
         sources = _merge_sources(_SOURCES, settings, document)
-        validation = _merge_sources(_VALIDATION, settings, document)
+        validation = _held_out_share(settings) or _merge_sources(_VALIDATION, settings, document)
     except MissingFile:
-        if all((config.output_dir / stage_folder / name).exists() for name in ("run.json", "model")):
+        if all((config.output_dir / stage_folder / name).exists() for name in ("run.json", config.result_folder.name)):
             return config
         raise
     data = config.data.model_copy(update={"sources": sources, "validation": validation})
 
     _check_curriculum(data, origin_of(("data", "curriculum")))
+    _check_needs_of_validation(config.train, data, origin_of)
     trained = TrainedParts.of(config)
     if not trained.whole and not trained.ranks:
         origin = origin_of(("train", "freeze"))
@@ -70,6 +74,32 @@ def _nest_without_sources(settings: list[Setting]) -> dict[str, Any]:
     if has_sources and isinstance(nested["data"], dict):
         nested["data"]["sources"] = {}
     return nested
+
+
+def _held_out_share(settings: list[Setting]) -> float | None:
+    """Return `data.validation` if it is a number."""
+    setting = last_setting(settings, _VALIDATION)
+    if setting is None or not _NUMBER.fullmatch(str(setting.value)) or Path(str(setting.value)).exists():
+        return None
+    where = f"{setting.origin}: data.validation"
+    text = str(setting.value)
+    share = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 < share < 1:
+        raise UserError(f"{where}: a share must be above 0 and below 1, such as 0.05. For no validation, write null.")
+    for other in settings:
+        if other.is_under(_VALIDATION) and other.key != _VALIDATION:
+            raise UserError(f"{where}: is a share of data.sources, so {other.dotted_key} has no source. Remove it.")
+    return share
+
+
+def _check_needs_of_validation(train: TrainConfig, data: DataConfig, origin_of: Callable[[Key], str]) -> None:
+    has_default_best_by = train.best_by in (None, VALIDATION_LOSS)
+    is_set = {"metrics": train.metrics, "early_stopping": train.early_stopping, "best_by": not has_default_best_by}
+    for name, value in is_set.items():
+        if value and not data.validation:
+            raise UserError(f"{origin_of(('train', name))}: train.{name}: needs data.validation. Set that, as to 0.05.")
+    if train.early_stopping and not train.best_by:
+        raise UserError(f"{origin_of(('train', 'best_by'))}: train.best_by: early stopping needs one. Remove the null.")
 
 
 def _merge_sources(key: Key, all_settings: list[Setting], document: Document) -> dict[str, Source] | None:

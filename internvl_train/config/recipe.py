@@ -12,6 +12,11 @@ PARTS = ("vision", "projector", "llm", "embeddings")
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 MIN_STEPS_PER_EPOCH = 50
+# These two were chosen by the runs in docs/results.md.
+FINE_TUNING_SAMPLES_PER_STEP = 96
+LORA_LEARNING_RATE = 2e-4
+# A step that is sized in samples has a multiple of this many packs, so that each GPU of a node has work.
+GPUS_PER_NODE = 8
 
 _TRAINED_PARTS_BY_STAGE = {1: {"projector"}, 1.5: {"vision", "projector"}, 2: set(PARTS)}
 # These parameter counts lie between the released sizes: 4B and 8B, 8B and 26B, InternViT-300M and InternViT-6B.
@@ -50,6 +55,11 @@ class TrainedParts(NamedTuple):
         # Frozen embeddings stay frozen in an unfrozen LLM.
         parts -= frozen
         return cls(_in_model_order(parts), train.lora_ranks)
+
+    @property
+    def is_lora_alone(self) -> bool:
+        """Return whether there are adapters, and no layers that train whole, which LoRA's rate would ruin."""
+        return bool(self.ranks) and "vision" not in self.whole and "llm" not in self.whole
 
     def touches(self, part: str) -> bool:
         """Return whether the part trains at all, in full or by adapters."""
@@ -96,10 +106,12 @@ def _optimization_settings(train: TrainConfig) -> dict[str, Any]:
     return train.model_dump(include={field.name for field in fields(Optimization)})
 
 
-def resolve_optimization(train: TrainConfig, steps: int, parameters: int, vision_parameters: int) -> Optimization:
+def resolve_optimization(config: Config, steps: int, parameters: int, vision_parameters: int) -> Optimization:
     """Return the config's settings, and where it has none, the recipe's for a run and a model of that size."""
+    train = config.train
+    is_lora = TrainedParts.of(config).is_lora_alone
     defaults = Optimization(
-        learning_rate=_default_learning_rate(train.stage, parameters),
+        learning_rate=LORA_LEARNING_RATE if is_lora else recipe_learning_rate(train.stage, parameters),
         warmup_steps=_default_warmup_steps(train.stage, steps),
         weight_decay=0.01 if parameters < _MEDIUM_MODEL_PARAMETERS else 0.05,
         drop_path=_default_drop_path(train, vision_parameters),
@@ -108,7 +120,7 @@ def resolve_optimization(train: TrainConfig, steps: int, parameters: int, vision
     return replace(defaults, **configured)
 
 
-def _default_learning_rate(stage: float, parameters: int) -> float:
+def recipe_learning_rate(stage: float, parameters: int) -> float:
     if stage == 1:
         return 2e-4
     if stage == 1.5:
@@ -139,3 +151,8 @@ def default_packs_per_step(stage: float, packs_per_epoch: float) -> int:
     while packs > 1 and packs * MIN_STEPS_PER_EPOCH > packs_per_epoch:
         packs //= 2
     return packs
+
+
+def auto_samples_per_step(samples_per_epoch: int) -> int:
+    """Return a fine-tune's batch size. Small data gets less, so that an epoch has enough steps to learn from."""
+    return min(FINE_TUNING_SAMPLES_PER_STEP, max(GPUS_PER_NODE, samples_per_epoch // MIN_STEPS_PER_EPOCH))

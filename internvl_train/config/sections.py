@@ -3,6 +3,7 @@
 # pydantic copies a default for each instance, so a list is a safe one.
 # ruff: noqa: RUF012
 
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -14,6 +15,7 @@ from internvl_train.config.field_types import (
     Duration,
     Folder,
     FractionBelowOne,
+    Interval,
     Name,
     NonNegative,
     OneOrMany,
@@ -41,6 +43,9 @@ Column = Literal[
 ]
 # As a source's `split`, this means the validation split, or else the test split, or else the only one.
 HELD_OUT_SPLIT = "held_out"
+# The validation's figures have such keys in metrics.jsonl.
+VALIDATION_KEY_PREFIX = "validation_"
+VALIDATION_LOSS = "validation_loss"
 
 _CHAT_MARKUP = (TURN_START, TURN_END, VIDEO, "<image>", "assistant\n", IMAGE_START, IMAGE_END, IMAGE_CONTEXT)
 
@@ -117,6 +122,13 @@ class Source(RunSection):
         """Return the source for validating or testing. Of a folder with splits, that is not the training split."""
         return self.model_copy(update={"split": self.split or HELD_OUT_SPLIT})
 
+    def with_prompt(self, prompt: str | None) -> Self:
+        return self.model_copy(update={"prompt": prompt}) if prompt else self
+
+    def as_validation(self) -> Self:
+        """Return the source with each sample once, and as it is."""
+        return self.model_copy(update={"repeat_time": 1.0, "data_augment": False})
+
 
 class Phase(Section):
     """One phase of a curriculum, which changes the mix from some point of the run on."""
@@ -173,7 +185,8 @@ class DataConfig(RunSection):
     """The sources, and how they are tiled, mixed, packed and loaded."""
 
     sources: DecidesIndirectly[dict[str, Source]]
-    validation: FreeToChange[dict[str, Source] | None] = None
+    # Sources may change during a run. A share is taken out of `sources`, and so may not.
+    validation: DecidesIndirectly[dict[str, Source] | float | None] = None
     # The limit for all of a sample's images together, without thumbnails.
     max_tiles: DecidesResult[TileLimit] = 12
     # The most tokens and tiles that a pack holds.
@@ -193,6 +206,10 @@ class DataConfig(RunSection):
     @classmethod
     def _null_means_default(cls, value: Any, info: ValidationInfo) -> Any:
         return cls.model_fields[str(info.field_name)].default if value is None else value
+
+    @property
+    def held_out_share(self) -> float | None:
+        return self.validation if isinstance(self.validation, float) else None
 
     def frame_limits_of(self, name: str) -> FrameLimits:
         """Return a source's frame limits. `max_frames` wins over a larger `min_frames`."""
@@ -217,6 +234,10 @@ def _check_stage(stage: float) -> float:
     return stage
 
 
+def _as_validation_key(name: str) -> str:
+    return name if name.startswith(VALIDATION_KEY_PREFIX) else VALIDATION_KEY_PREFIX + name
+
+
 class TrainConfig(RunSection):
     """What trains, how and for how long. The recipe fills in optimizer settings and a batch size that are `None`."""
 
@@ -238,13 +259,26 @@ class TrainConfig(RunSection):
     max_grad_norm: DecidesResult[Positive] = 1.0
     # The batch size, counted over all ranks.
     packs_per_step: DecidesResult[PositiveCount | None] = None
+    # Unless `packs_per_step` is set, this chooses both the number of packs and their size. `auto` suits a fine-tune.
+    samples_per_step: DecidesResult[
+        Annotated[Annotated[int, Field(gt=0, le=2**24)] | Literal["auto"], PARSE_INTEGER] | None
+    ] = None
     epochs: DecidesResult[Annotated[float, Field(gt=0, le=1e5)]] = 1.0
     # If it is set, `epochs` is ignored.
     max_steps: DecidesResult[Annotated[int, Field(gt=0, le=10**8), PARSE_INTEGER] | None] = None
     loss_average: DecidesResult[LossAverage] = "square"
-    save_steps: FreeToChange[PositiveCount] = 500
+    save_steps: FreeToChange[Interval] = 500
     keep_checkpoints: FreeToChange[PositiveCount] = 2
-    validate_steps: FreeToChange[PositiveCount | None] = None
+    validate_steps: FreeToChange[Interval | None] = None
+    # Each validation generates answers to at most `metric_samples` samples, and scores them by these.
+    metrics: FreeToChange[Annotated[list[Name], BeforeValidator(as_list)]] = []
+    metric_samples: FreeToChange[PositiveCount] = 1000
+    # The key in metrics.jsonl that picks the best checkpoint.
+    best_by: FreeToChange[Annotated[Name, AfterValidator(_as_validation_key)] | None] = VALIDATION_LOSS
+    # The run ends after this many validations in a row that do not beat the best.
+    early_stopping: FreeToChange[PositiveCount | None] = None
+    # Whether a LoRA stage writes `model/` beside `adapter/`.
+    merge_lora: FreeToChange[bool] = True
     time_limit: FreeToChange[Duration | None] = None
     # How long a pack may take before it counts as a stall.
     stall_limit: FreeToChange[Duration] = "5m"
@@ -297,6 +331,8 @@ class EngineConfig(RunSection):
     recompute_llm_layers: FreeToChange[Count | None] = None
     compile: FreeToChange[bool | Literal["auto"]] = "auto"
     triton_loss: FreeToChange[bool | Literal["auto"]] = "auto"
+    # The most disk space that a frozen ViT's outputs may take, to spare later epochs the ViT.
+    vit_cache_gib: FreeToChange[Annotated[float, Field(ge=0, le=1e6)]] = 50
 
     @property
     def implied_backend(self) -> str:
@@ -344,3 +380,9 @@ class Config(RunSection):
     train: DecidesIndirectly[TrainConfig] = TrainConfig()
     engine: DecidesIndirectly[EngineConfig] = EngineConfig()
     branch: DecidesIndirectly[BranchConfig] = BranchConfig()
+
+    @property
+    def result_folder(self) -> Path:
+        """Return the folder that the stage writes last, and that the next stage starts from."""
+        writes_only_adapter = self.train.lora_ranks and not self.train.merge_lora
+        return self.output_dir / ("adapter" if writes_only_adapter else "model")

@@ -118,7 +118,7 @@ def _starting_model_setting(previous: Stage, stage_settings: list[Setting], docu
                 "and may only name another `llm`. Remove the key, or start a run of its own."
             )
     key = MODEL_VISION if named_models else MODEL_PATH
-    return Setting(key, str(previous.config.output_dir / "model"), str(document))
+    return Setting(key, str(previous.config.result_folder), str(document))
 
 
 def _stand_in_model(model: ModelConfig, previous_stand_in: ModelConfig) -> ModelConfig:

@@ -1,9 +1,6 @@
 """Turns the `steps` of a curation's config into `Step` objects."""
 
-import sys
 from collections.abc import Sequence
-from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -14,6 +11,7 @@ from internvl_train.config.error_messages import closest_match, to_user_error, u
 from internvl_train.config.field_types import as_list
 from internvl_train.config.meta import refuse_unknown_names
 from internvl_train.config.overrides import Override
+from internvl_train.config.user_code import import_named
 from internvl_train.curate.builtin_steps import BUILTIN_STEPS, DEFAULT_STEPS
 from internvl_train.curate.models.judges import Quality
 from internvl_train.curate.step import READ, REVIEW, Step
@@ -130,18 +128,11 @@ def _find_step_class(word: str, document: Document) -> type[Step]:
 
 def _import_step_class(word: str, document: Document) -> type[Step]:
     """Import a user's `MODULE:CLASS`, which is installed, or lies beside the config or in the working directory."""
-    module_name, _, class_name = word.partition(":")
-    if module_name == "__main__":
+    if word.startswith("__main__:"):
         raise UserError(
             f"{document}: steps: `{word}`: worker processes must import it. Move it into a module of its own."
         )
-    # These come last, so that a file beside the config cannot stand in for a library. Workers inherit the list.
-    folders = [str(document.folder.absolute()), str(Path.cwd())]
-    sys.path += [folder for folder in folders if folder not in sys.path]
-    try:
-        step_class = getattr(import_module(module_name), class_name, None)
-    except (ModuleNotFoundError, ValueError, TypeError) as error:
-        raise UserError(f"{document}: steps: `{word}`: {error}. Install it, or put it beside the config.") from None
+    step_class = import_named(word, document.folder, f"{document}: steps")
     if not (isinstance(step_class, type) and issubclass(step_class, Step)):
         raise UserError(
             f"{document}: steps: `{word}` must be a subclass of internvl_train.curate.Step. Correct the name."

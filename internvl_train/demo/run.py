@@ -11,20 +11,22 @@ from string import Template
 
 from internvl_train import api
 from internvl_train.config import load_stages, read_meta
+from internvl_train.data.sources.rows import Answers
 from internvl_train.demo.shapes_data import QUESTION, write_split
 from internvl_train.errors import UserError
 from internvl_train.infer.evaluation import EvaluationSettings, evaluate
 from internvl_train.infer.generation import AnswerGenerator
-from internvl_train.infer.result import EvaluationResult
+from internvl_train.infer.questions import Questions, source_readers
+from internvl_train.infer.result import EvaluationResult, join_results
 from internvl_train.io.atomic import atomic_folder
+from internvl_train.io.cache import cache_folder
 from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
 from internvl_train.model.blueprint import read_blueprint
-from internvl_train.train.checkpoints.disk_format import remove_checkpoint, saved_steps
+from internvl_train.model.formats.checkpoints import remove_checkpoint, saved_steps
 
 TRAINING_IMAGES = 1000
 HELD_OUT_IMAGES = 64
-_BATCH_SIZE = 32
 _ANSWERS_SHOWN = 5
 # The untrained model rambles, so only the start of its answer is shown.
 _CHARACTERS_SHOWN = 28
@@ -45,7 +47,7 @@ def run_demo(folder: Path) -> None:
     for stage in run.stages:  # Checkpoints take gigabytes, and only a branch of the run would need them.
         for step in saved_steps(stage.folder):
             remove_checkpoint(stage.folder, step)
-    after = api.evaluate(run.model, data_dir / "test.json", batch_size=_BATCH_SIZE)
+    after = api.evaluate(run.model, data_dir / "test.json")
 
     _print_comparison(before, after)
     print_line(f"That took {time.monotonic() - started:.0f} s.")
@@ -80,8 +82,10 @@ def _evaluate_untrained(config_file: Path, meta_file: Path) -> EvaluationResult:
     config = load_stages(config_file)[0].config
     sources = read_meta(meta_file)
     print_line("Asking the assembled model, whose projector is new, about the held-out pictures.")
-    generator = AnswerGenerator(read_blueprint(config.model), config.seed)
-    return evaluate(generator, sources, EvaluationSettings(batch_size=_BATCH_SIZE))
+    generator = AnswerGenerator.load(read_blueprint(config.model), seed=config.seed)
+    questions = Questions(source_readers(sources, cache_folder(None), Answers.TO_LEARN, limit=None))
+    predictions, _ = join_results([evaluate(generator, questions, EvaluationSettings())])
+    return EvaluationResult(predictions)
 
 
 def _print_comparison(before: EvaluationResult, after: EvaluationResult) -> None:

@@ -1,12 +1,14 @@
 """The device of this process: which it is, and the precision that suits it."""
 
+import psutil
 import torch
 
-from internvl_train.distributed.ranks import launched_local_rank
+from internvl_train.distributed.ranks import launched_local_rank, ranks_on_this_node
 from internvl_train.errors import UserError
 
 # Ada is the first generation of GPUs with FP8.
 _MIN_FP8_CAPABILITY = (8, 9)
+_AMPERE = (8, 0)
 
 
 def local_device() -> torch.device:
@@ -36,3 +38,16 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     """Return the dtype of weights and activations. FP8 is used only inside matrix products."""
     return torch.float32 if resolve_precision(precision, device) == "fp32" else torch.bfloat16
+
+
+def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether torch's own fast GPU kernels run on this device in this precision."""
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= _AMPERE
+
+
+def free_bytes(device: torch.device) -> int:
+    """Return how much memory this rank could still allocate on its device."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available) // ranks_on_this_node()
+    unused_in_torchs_cache = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused_in_torchs_cache

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
@@ -57,6 +57,23 @@ def map_in_threads(work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
         return list(pool.map(work, items))
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def map_ahead_in_threads(
+    work: Callable[[Item], T], items: Iterable[Item], threads: int, ahead: int
+) -> Generator[T, None, None]:
+    """Yield `work(item)` for each item, in order. The threads stay at most `ahead` items ahead of the reader."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        pending: deque[Future[T]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) >= ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def map_in_processes(work: Callable[[Item], T], items: Sequence[Item], workers: int) -> Generator[T, None, None]:

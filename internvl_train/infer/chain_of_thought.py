@@ -15,6 +15,16 @@ _MATH_DELIMITERS = re.compile(r"^\$+(.+?)\$+$|^\\[(\[](.+)\\[)\]]$")
 _MARKUP_CHARACTERS = " *`$\\[]:"
 
 
+def split_thought(text: str) -> tuple[str, str]:
+    """Return a reasoning model's `<think>` block, and the answer after it. An unfinished thought has no answer."""
+    thought, end, answer = text.rpartition("</think>")
+    if "<think>" in answer:
+        return text.strip().removeprefix("<think>").strip(), ""
+    if not end:
+        return "", text
+    return thought.strip().removeprefix("<think>").strip(), answer.strip()
+
+
 def final_answer(text: str) -> str:
     """Return what follows the last marker of an answer, or else the last `\\boxed{}`, or else the last line."""
     marked_text = _text_after_marker(text)

@@ -3,29 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from internvl_train.config import FrameLimits
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.data.sources.sample import Sample, Turn
-from internvl_train.infer.generation import AnswerGenerator
+from internvl_train.errors import BadSample
+from internvl_train.infer.questions import Question
+from internvl_train.infer.requests import Answerer, Reply, Request
 
 
 @dataclass
 class Conversation:
     """A conversation with a model about some images or videos, which go with the first question."""
 
-    generator: AnswerGenerator
+    answerer: Answerer
     media: Sequence[MediaFile | Video]
     max_frames: int
     max_new_tokens: int
     turns: tuple[Turn, ...] = field(default=(), init=False)
 
-    def ask(self, text: str) -> str:
+    def ask(self, text: str) -> Reply:
         """Return the model's answer. A question that raises `BadSample` leaves the conversation as it was."""
         media = () if self.turns else self.media
         sample = Sample(self.turns + question_sample(text, media).turns)
-        available_frames, _ = measure_videos(sample.videos)
-        prompt = self.generator.prompt(sample, frames=min(self.max_frames, available_frames))
-        (answer,) = self.generator.generate_greedily([prompt], [self.max_new_tokens])
-        self.turns = (*sample.turns, Turn("assistant", (answer,)))
-        return answer
+        question = Question(sample, FrameLimits(fewest=1, most=self.max_frames, timestamps=False))
+        ((_, replies),) = self.answerer.answer([Request(0, question, self.max_new_tokens)])
+        if isinstance(replies, BadSample):
+            raise replies
+        self.turns = (*sample.turns, Turn("assistant", (replies[0].text,)))
+        return replies[0]

@@ -1,92 +1,193 @@
-"""Generates answers from the same token ids and pixels that training gives the model."""
+"""Generates answers on this process's device, with the blocks that training uses.
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+Threads decode the images ahead. `batching.py` keeps the batch full, and `model/kv_cache.py` has the attention.
+"""
 
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Self
+
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from internvl_train.data.index.tokenizing import ChatFormat
-from internvl_train.data.loader.rendering import RenderSettings, render
-from internvl_train.data.media.tile_grids import TileShape, tiles_per_image
-from internvl_train.data.sources.sample import Sample
-from internvl_train.distributed.devices import compute_dtype, local_device
+from internvl_train.distributed.devices import compute_dtype, free_bytes, has_native_kernels, local_device
+from internvl_train.distributed.workers import available_cores, map_ahead_in_threads
+from internvl_train.errors import BadSample
+from internvl_train.infer.batching import RunningBatch, Sequence
+from internvl_train.infer.limits import BATCH_SIZE
+from internvl_train.infer.prompts import Prompt, build_prompt
+from internvl_train.infer.requests import Outcome, Reply, Request
+from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.model.formats.loading import load_model
-from internvl_train.model.pixel_normalization import Normalize
+from internvl_train.model.formats.loading import memory_map_model
+from internvl_train.model.kv_cache import GenerationPass
+from internvl_train.model.layers import attention_head_size
+from internvl_train.model.prepare import build_from_blocks
 
-_SAMPLING_BATCH_SIZE = 8
+# Prompts join a pass until it has this many of their tokens. A CPU gains nothing from more, and its caches lose.
+_PROMPT_TOKENS_PER_PASS = {"cuda": 16384, "cpu": 1024}
+# The cache may take this share of the memory that is free at the start. The rest is for activations.
+_CACHE_SHARE = 0.5
+_MAX_LOADING_THREADS = 8
 
 
-class Prompt(NamedTuple):
-    """A conversation up to the header of the answer that the model is to give."""
+class PassKind(IntEnum):
+    """What a rank's next pass must run. Under a sharding engine, all ranks run the highest kind that any needs."""
 
-    ids: Tensor  # [tokens]
-    tiles: list[Tensor]  # [tiles, 3, size, size] in uint8, for each image or frame
+    NOTHING = 0
+    LLM = 1
+    VIT_AND_LLM = 2
 
 
+@dataclass
 class AnswerGenerator:
-    """A whole model on this process's device, which answers prompts.
+    """An `Answerer` for a model in this process. `run_pass` returns the logits of a pass, without a gradient."""
 
-    `seed` initializes the projector of a model that is assembled from parts.
-    """
+    blueprint: Blueprint
+    run_pass: Callable[[GenerationPass], Tensor]
+    device: torch.device
+    dtype: torch.dtype
+    batch_size: int = BATCH_SIZE
+    # This is called before each pass, and returns the kind of pass that all ranks are to run.
+    agree: Callable[[int], int] = int
 
-    def __init__(self, blueprint: Blueprint, seed: int = 0) -> None:
-        self._blueprint = blueprint
-        self._device = local_device()
-        self._chat = ChatFormat.of(blueprint.tokenizer, blueprint.system_prompt)
-        self._model = load_model(blueprint, compute_dtype("auto", self._device), seed).to(self._device)
-        self._normalize = Normalize(blueprint.preprocessing).to(self._device)
-
-    def prompt(self, sample: Sample, max_tiles: int | None = None, frames: int = 0, timestamps: bool = False) -> Prompt:
-        """Tokenize and tile a sample that ends in a question. `max_tiles` defaults to the model's training limit."""
-        max_tiles = max_tiles or self._blueprint.preprocessing.max_tiles
-        rendering = RenderSettings(int(tiles_per_image(max_tiles, len(sample.images))), frames, timestamps)
-        tile_shape = TileShape(self._blueprint.tile_size, self._blueprint.tokens_per_tile)
-        rendered = render(sample, rendering, self._chat, tile_shape)
-        ids = torch.tensor(rendered.text.ids + self._chat.answer_header)
-        return Prompt(ids, [picture.tiles for picture in rendered.pictures])
+    @classmethod
+    def load(cls, blueprint: Blueprint, batch_size: int = BATCH_SIZE, seed: int = 0, precision: str = "auto") -> Self:
+        """Load a whole model. `seed` initializes the projector of one that is assembled from parts."""
+        device = local_device()
+        dtype = compute_dtype(precision, device)
+        vlm = memory_map_model(blueprint, seed).requires_grad_(False)
+        model = build_from_blocks(vlm, blueprint.preprocessing, Kernels(native=has_native_kernels(device, dtype)))
+        model.load_unsharded(device, dtype)
+        return cls(blueprint, torch.no_grad()(model.eval().next_token_logits), device, dtype, batch_size)
 
     def count_tokens(self, text: str) -> int:
-        return self._chat.count_tokens(text)
+        return self.blueprint.chat_format.count_tokens(text)
 
-    def generate_greedily(self, prompts: Sequence[Prompt], token_limits: Sequence[int]) -> list[str]:
-        """Answer the prompts in one batch. Each answer is cut at its own limit, so that no other prompt affects it."""
-        new_ids = self._generate(prompts, max_new_tokens=max(token_limits))
-        return [self._decode(ids[:limit]) for ids, limit in zip(new_ids, token_limits, strict=True)]
+    def fingerprint(self) -> str:
+        blueprint = self.blueprint
+        return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {blueprint.preprocessing}"
 
-    def sample_answers(self, prompt: Prompt, token_limit: int, count: int, temperature: float, seed: int) -> list[str]:
-        """Draw `count` answers to one prompt, from the whole vocabulary."""
-        torch.manual_seed(seed)
-        answers = []
-        for start in range(0, count, _SAMPLING_BATCH_SIZE):
-            batch = [prompt] * min(_SAMPLING_BATCH_SIZE, count - start)
-            new_ids = self._generate(
-                batch, max_new_tokens=token_limit, do_sample=True, temperature=temperature, top_k=0
-            )
-            answers += [self._decode(ids) for ids in new_ids]
-        return answers
+    def answer(self, requests: Iterable[Request]) -> Generator[Outcome, None, None]:
+        threads = min(_MAX_LOADING_THREADS, available_cores())
+        loaded = map_ahead_in_threads(self._load, requests, threads, ahead=max(threads, self.batch_size))
+        # These are the requests that have sequences left, with the replies so far.
+        votes: dict[Sequence, tuple[Request, list[Sequence]]] = {}
+        failures: list[Outcome] = []
 
-    def _generate(self, prompts: Sequence[Prompt], **options: Any) -> list[list[int]]:
-        """Run transformers' `generate` on a left-padded batch, and return each prompt's new token ids."""
-        prompt_ids = [prompt.ids for prompt in prompts]
-        pad_id = self._chat.turn_end_id
-        # Both are [batch, tokens of the longest prompt].
-        input_ids = pad_sequence(prompt_ids, batch_first=True, padding_value=pad_id, padding_side="left")
-        mask = pad_sequence([torch.ones_like(ids) for ids in prompt_ids], batch_first=True, padding_side="left")
-        inputs = {"input_ids": input_ids.to(self._device), "attention_mask": mask.to(self._device)}
-        tiles = [image_tiles for prompt in prompts for image_tiles in prompt.tiles]
-        if tiles:
-            inputs["pixel_values"] = self._normalize(torch.cat(tiles).to(self._device))
-        output_ids = self._model.generate(**inputs, **options)
-        new_ids: list[list[int]] = output_ids[:, input_ids.shape[1] :].tolist()
-        return new_ids
+        def sequences() -> Iterator[Sequence]:
+            for request, prompt in loaded:
+                if isinstance(prompt, BadSample):
+                    failures.append((request, prompt))
+                    continue
+                siblings = _sequences_for(request, prompt)
+                votes.update(dict.fromkeys(siblings, (request, siblings)))
+                yield from siblings
 
-    def _decode(self, ids: list[int]) -> str:
-        """Return the text up to the end of the turn."""
-        if self._chat.turn_end_id in ids:
-            ids = ids[: ids.index(self._chat.turn_end_id)]
+        with closing(loaded):
+            for sequence in self._generate(sequences()):
+                request, siblings = votes.pop(sequence)
+                if not any(sibling in votes for sibling in siblings):
+                    yield request, [self._reply(sibling) for sibling in siblings]
+                while failures:
+                    yield failures.pop(0)
+        yield from failures
+
+    def _load(self, request: Request) -> tuple[Request, Prompt | BadSample]:
+        question = request.question
+        try:
+            return request, build_prompt(question.sample, self.blueprint, question.max_tiles, question.frame_limits)
+        except BadSample as error:
+            return request, error
+
+    def _generate(self, sequences: Iterator[Sequence]) -> Iterator[Sequence]:
+        """Yield each sequence once it has ended."""
+        batch = RunningBatch(self.batch_size, self._cache_tokens(), self.device)
+        waiting = next(sequences, None)
+        while True:
+            prompt_tokens = 0
+            while waiting and prompt_tokens < _PROMPT_TOKENS_PER_PASS[self.device.type] and batch.try_to_add(waiting):
+                prompt_tokens += waiting.length
+                waiting = next(sequences, None)
+            if not batch.sequences:
+                break
+            inputs, slots = batch.next_pass()
+            kind = self.agree(PassKind.LLM if inputs.tiles is None else PassKind.VIT_AND_LLM)
+            tokens = _pick_tokens(self._run(inputs, kind), [batch.sequences[slot] for slot in slots])
+            for slot, token in zip(slots, tokens, strict=True):
+                batch.sequences[slot].new_ids.append(token)
+                if self._has_ended(batch.sequences[slot]):
+                    yield batch.sequences.pop(slot)
+        while kind := self.agree(PassKind.NOTHING):
+            self._run(self._idle_pass(), kind)
+
+    def _run(self, inputs: GenerationPass, kind: int) -> Tensor:
+        if kind == PassKind.VIT_AND_LLM and inputs.tiles is None:
+            inputs = replace(inputs, tiles=self._no_tiles)
+        return self.run_pass(inputs)
+
+    @property
+    def _no_tiles(self) -> Tensor:
+        size = self.blueprint.tile_size
+        return torch.empty(0, 3, size, size, dtype=torch.uint8, device=self.device)
+
+    def _idle_pass(self) -> GenerationPass:
+        """Return a pass of one token, with which a rank that has finished keeps in step with the others."""
+        ids = np.array([self.blueprint.chat_format.turn_end_id])
+        batch = RunningBatch(max_slots=1, max_tokens=1, device=self.device)
+        batch.try_to_add(Sequence(Prompt(ids, self._no_tiles, content=ids), token_limit=1))
+        return batch.next_pass()[0]
+
+    def _cache_tokens(self) -> int:
+        """Return how many tokens' keys and values there is memory for."""
+        llm = self.blueprint.config.text_config
+        key_heads = getattr(llm, "num_key_value_heads", None) or llm.num_attention_heads
+        bytes_per_token = 2 * llm.num_hidden_layers * key_heads * attention_head_size(llm) * self.dtype.itemsize
+        return int(_CACHE_SHARE * free_bytes(self.device) / bytes_per_token)
+
+    def _has_ended(self, sequence: Sequence) -> bool:
+        """Say whether the sequence is whole or at its limit. One that is thinking first gets its spare tokens."""
+        if sequence.new_ids[-1] == self.blueprint.chat_format.turn_end_id:
+            return True
+        if len(sequence.new_ids) == sequence.token_limit and "<think>" in self._reply(sequence).text:
+            sequence.token_limit += sequence.spare_tokens
+            sequence.spare_tokens = 0
+        return len(sequence.new_ids) == sequence.token_limit
+
+    def _reply(self, sequence: Sequence) -> Reply:
+        is_cut = sequence.new_ids[-1] != self.blueprint.chat_format.turn_end_id
         # Special tokens are kept: `<ref>` and `<box>` belong to the answer.
-        text: str = self._blueprint.tokenizer.decode(ids)
-        return text
+        return Reply(self.blueprint.tokenizer.decode(sequence.new_ids if is_cut else sequence.new_ids[:-1]), is_cut)
+
+
+def _sequences_for(request: Request, prompt: Prompt) -> list[Sequence]:
+    """Return a sequence for each vote. Each has its own seed, so that neither batches nor ranks change the draws."""
+    return [
+        Sequence(
+            prompt,
+            request.token_limit,
+            request.tokens_for_a_thought,
+            rng=np.random.default_rng([request.seed, vote]) if request.votes > 1 else None,
+            temperature=request.temperature,
+        )
+        for vote in range(request.votes)
+    ]
+
+
+def _pick_tokens(logits: Tensor, sequences: list[Sequence]) -> list[int]:
+    """Return each sequence's next token: the likeliest, or one that is drawn from the whole vocabulary."""
+    tokens = logits.argmax(dim=1)
+    draws = [
+        (row, sequence.rng.random(), sequence.temperature) for row, sequence in enumerate(sequences) if sequence.rng
+    ]
+    if draws:
+        rows, uniforms, temperatures = (
+            torch.tensor(column, device=logits.device) for column in zip(*draws, strict=True)
+        )
+        cumulative = (logits[rows].float() / temperatures[:, None]).softmax(dim=1).cumsum(dim=1)
+        tokens[rows] = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:])[:, 0]
+    picked: list[int] = tokens.tolist()
+    return picked

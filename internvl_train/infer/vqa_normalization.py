@@ -27,6 +27,11 @@ def normalize_vqa_answer(answer: str) -> str:
     return " ".join(_WITH_APOSTROPHE.get(word, word) for word in words)
 
 
+def normalize_textvqa_answer(answer: str) -> str:
+    """Return the same, after deleting commas and question marks, and making a word of each `'s`."""
+    return normalize_vqa_answer(re.sub("[,?]", "", answer.lower()).replace("'s", " 's"))
+
+
 def _without_punctuation(text: str) -> str:
     """Delete each mark that is beside a space somewhere, or all if the text has a `1,000`. Others become spaces."""
     has_thousands = re.search(r"\d,\d", text)

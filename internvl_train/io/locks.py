@@ -16,14 +16,14 @@ _SECONDS_BETWEEN_TRIES = 0.5
 
 
 @contextmanager
-def lock_folder(folder: Path, problem: str) -> Iterator[None]:
+def lock_folder(folder: Path, problem: str, other_way: str = "set another output_dir") -> Iterator[None]:
     """Hold the folder's lock. If another process keeps it for too long, raise a `UserError` that says `problem`."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
         deadline = time.monotonic() + SECONDS_TO_WAIT
         while not _try_lock(file):
             if time.monotonic() > deadline:
-                raise UserError(f"{folder}: {problem}, or set another output_dir.")
+                raise UserError(f"{folder}: {problem}, or {other_way}.")
             time.sleep(_SECONDS_BETWEEN_TRIES)
         yield
 

@@ -72,7 +72,10 @@ class Blueprint:
 
 def read_blueprint(settings: ModelConfig) -> Blueprint:
     """Read the config and tokenizer of the model that `settings` names, and refuse a model that cannot train."""
-    base = PretrainedFiles(settings.path or str(settings.vision))
+    # An adapter or a checkpoint is read through the blueprint of its starting model, so the imports form a cycle.
+    from internvl_train.model.formats.trained_files import open_model_files
+
+    base = open_model_files(settings.path or str(settings.vision))
     llm = PretrainedFiles(settings.llm) if settings.llm else None
     text_files = llm or base
 

@@ -1,35 +1,30 @@
-"""This module does LoRA through peft: it adds adapters, merges them one weight at a time, and saves and reads them.
+"""This module does LoRA through peft: it adds adapters, merges them one weight at a time, and saves them.
 
 A "part" is `vision`, `projector`, `llm` or `embeddings`. The ViT and the LLM can each have a LoRA rank.
 """
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from internvl_train.config import ModelConfig, TrainConfig
-from internvl_train.config.documents import read_mapping
+from internvl_train.config import TrainConfig
 from internvl_train.config.recipe import TrainedParts
-from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder
-from internvl_train.model.formats.pretrained import read_tensors
+from internvl_train.model.formats.checkpoints import RECORD_FILE
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_file
 from internvl_train.model.formats.tensor_names import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
 from internvl_train.model.layers import layers_of
 from internvl_train.model.weight_map import WeightMap
 
-# The record names the model that an adapter belongs to. The other two files of an adapter's folder are peft's.
-RECORD_FILE = "internvl_train.json"
-RECORD_FORMAT = 1
-_WEIGHTS_FILE = "adapter_model.safetensors"
-ADAPTER_FILES = (_WEIGHTS_FILE, "adapter_config.json", RECORD_FILE)
+ADAPTER_WEIGHTS_FILE = "adapter_model.safetensors"
+# The first two files of an adapter's folder are peft's.
+ADAPTER_FILES = (ADAPTER_WEIGHTS_FILE, "adapter_config.json", RECORD_FILE)
 # Every name in peft's weights file starts with this.
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 
 _PREFIXES_BY_PART = {"vision": [VISION], "projector": [PROJECTOR], "llm": [LLM], "embeddings": [EMBEDDINGS, HEAD]}
 _DEFAULT_ALPHA_PER_RANK = 2
@@ -99,7 +94,7 @@ def is_adapter(name: str) -> bool:
     return ".lora_" in name
 
 
-def _merge(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+def merge(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
     """Return weight + scale * B @ A in fp32. The weight is [out, in], A is [rank, in] and B is [out, rank]."""
     return torch.addmm(weight.float(), lora_b.float(), lora_a.float(), alpha=scale)
 
@@ -118,7 +113,7 @@ def merged_weights(
         if name in shapes:  # peft has not wrapped this module.
             yield whole(name)
         elif parameter_name == "weight":
-            yield _merge(
+            yield merge(
                 weight=whole(f"{module_name}.base_layer.weight"),
                 lora_a=whole(f"{module_name}.lora_A.default.weight"),
                 lora_b=whole(f"{module_name}.lora_B.default.weight"),
@@ -134,7 +129,7 @@ def adapter_names(weights: WeightMap) -> dict[str, str]:
     trains_llm_weights = any(part_of(name) == "llm" and not is_adapter(name) for name in names)
     if trains_llm_weights:
         names.append(EMBEDDINGS)  # peft loads the whole module that holds them, so they are saved even if frozen.
-    return {_PEFT_PREFIX + name.replace(".default.", "."): name for name in names}
+    return {PEFT_PREFIX + name.replace(".default.", "."): name for name in names}
 
 
 def save_adapter(
@@ -161,9 +156,9 @@ def save_adapter(
         specs[peft_name] = TensorSpec(shape, torch.float32)
 
     with atomic_folder(folder) as draft:
-        write_file(draft / _WEIGHTS_FILE, specs, tensors)
+        write_file(draft / ADAPTER_WEIGHTS_FILE, specs, tensors)
         config.save_pretrained(str(draft))
-        (draft / RECORD_FILE).write_text(json.dumps({"format": RECORD_FORMAT, **record}, indent=2))
+        (draft / RECORD_FILE).write_text(json.dumps(record, indent=2))
 
 
 def _modules_to_save(trained: TrainedParts) -> list[str]:
@@ -172,41 +167,3 @@ def _modules_to_save(trained: TrainedParts) -> list[str]:
     if "llm" in trained.whole:  # The embeddings lie inside the LLM's module.
         prefixes = [prefix for prefix in prefixes if prefix != EMBEDDINGS]
     return [prefix.removesuffix(".weight").rstrip(".") for prefix in prefixes]
-
-
-@dataclass(frozen=True)
-class SavedAdapter:
-    """This is a run's `adapter/` folder, as `save_adapter` wrote it."""
-
-    # These say which model it was trained on. The seed drew an assembled model's projector.
-    model: ModelConfig
-    seed: int
-    weights_fingerprint: str
-    max_tiles: int
-    # This is alpha / rank, by part.
-    scales: dict[str, float]
-    tensors: dict[str, Tensor]
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        record = read_mapping(folder / RECORD_FILE)
-        if record.get("format") != RECORD_FORMAT:
-            raise UserError(f"{folder / RECORD_FILE}: has format {record.get('format')}. Upgrade internvl-train.")
-        stored = read_tensors(folder / _WEIGHTS_FILE)
-        return cls(
-            model=ModelConfig(**record["model"]),
-            seed=record["seed"],
-            weights_fingerprint=record["weights_fingerprint"],
-            max_tiles=record["max_tiles"],
-            scales=record["scales"],
-            tensors={name.removeprefix(_PEFT_PREFIX): tensor for name, tensor in stored.items()},
-        )
-
-    def apply_to(self, name: str, base_tensor: Tensor) -> Tensor:
-        """Return the base model's tensor as training left it: merged with its adapter, replaced, or unchanged."""
-        module_prefix = name.removesuffix("weight")
-        lora_a = self.tensors.get(module_prefix + "lora_A.weight")
-        lora_b = self.tensors.get(module_prefix + "lora_B.weight")
-        if lora_a is None or lora_b is None:
-            return self.tensors.get(name, base_tensor)
-        return _merge(base_tensor, lora_a, lora_b, self.scales[part_of(name)])

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from internvl_train.data.loader.pack import Pack
+from internvl_train.data.loader.pack import Pack, PassOrigin
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.linear import Linear
@@ -25,6 +25,8 @@ from internvl_train.model.blocks.samples import PackedSamples
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
 from internvl_train.model.blocks.vision import Projector, VisionEncoder
 from internvl_train.model.blocks.vocabulary import Head
+from internvl_train.model.kv_cache import GenerationPass
+from internvl_train.model.vit_cache import VitCache
 from internvl_train.model.weight_map import WeightMap
 
 
@@ -67,6 +69,7 @@ class PackedModel(nn.Module):
         # `forward` does not call the head. The objective does.
         self.head = head
         self.choose_recomputed = choose_recomputed
+        self.vit_cache: VitCache | None = None
         self.weights = weights
         weights.attach(self)
 
@@ -74,17 +77,12 @@ class PackedModel(nn.Module):
         """Return the LLM's last hidden state at each position that predicts a target: [supervised, LLM width]."""
         recomputed = self.choose_recomputed(pack.size)
 
-        # Engines wait for a gradient of every trained weight on every rank. So a text-only pack runs one blank tile
-        # and uses none of its features, which gives the ViT and the projector a gradient of exactly zero.
-        is_text_only = len(pack.tiles) == 0
-        tiles = pack.tiles  # [tiles, 3, size, size], uint8
-        if is_text_only:
-            tiles = tiles.new_zeros(1, *tiles.shape[1:])
-        image_features = self.projector(self.vision(tiles, pack.origin, recomputed.vision))  # [image tokens, LLM width]
-        if is_text_only:
-            image_features = image_features[:0]
+        if self.vit_cache and pack.stored_tiles and len(pack.tiles):
+            image_features = self._cached_image_features(pack, self.vit_cache)
+        else:
+            image_features = self._image_features(pack.tiles, pack.origin, recomputed.vision)
 
-        # The image features take the places of the placeholder tokens.
+        # The image features take the places of the placeholder tokens. They are [image tokens, LLM width].
         embeddings = self.embeddings(pack.input_ids)  # [tokens, LLM width]
         embeddings = embeddings.index_put((pack.image_positions,), image_features)
 
@@ -96,6 +94,31 @@ class PackedModel(nn.Module):
         position_ids = samples.to_rows(pack.position_ids)  # [rows]
         hidden: Tensor = self.decoder(row_embeddings, position_ids, samples, predicting_rows, recomputed.llm)
         return hidden
+
+    def _image_features(self, tiles: Tensor, origin: PassOrigin | None = None, recomputed_blocks: int = 0) -> Tensor:
+        # Engines wait for a gradient of every trained weight on every rank. So a text-only pack runs one blank tile
+        # and uses none of its features, which gives the ViT and the projector a gradient of exactly zero.
+        is_text_only = len(tiles) == 0
+        if is_text_only:
+            tiles = tiles.new_zeros(1, *tiles.shape[1:])  # [1, 3, size, size], uint8
+        features: Tensor = self.projector(self.vision(tiles, origin, recomputed_blocks))
+        return features[:0] if is_text_only else features
+
+    def _cached_image_features(self, pack: Pack, cache: VitCache) -> Tensor:
+        if cache.includes_projector:
+            by_tile = cache.outputs(pack, lambda tiles: self._image_features(tiles).unflatten(0, (len(tiles), -1)))
+            return by_tile.flatten(0, 1)
+        features: Tensor = self.projector(cache.outputs(pack, lambda tiles: self.vision(tiles, pack.origin)))
+        return features
+
+    def next_token_logits(self, inputs: GenerationPass) -> Tensor:
+        """Run one pass of generation, and return each sequence's logits: [sequences, vocabulary]."""
+        image_features = None if inputs.tiles is None else self._image_features(inputs.tiles)
+        embeddings = self.embeddings(inputs.input_ids)
+        if image_features is not None:
+            embeddings = embeddings.index_put((inputs.image_positions,), image_features)
+        logits: Tensor = self.head(self.decoder(embeddings, inputs.position_ids, inputs.attention, inputs.last_rows))
+        return logits
 
     def sharding_units(self) -> list[nn.Module]:
         """Return the modules whose weights a sharding engine gathers together, inner ones first.

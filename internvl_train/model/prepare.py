@@ -34,11 +34,27 @@ def prepare_model(
     if trained.ranks:
         add_adapters(vlm, config.train, config.seed)
     freeze_untrained(vlm, trained)
+    fp8 = config.engine.precision == "fp8"
+    model = build_from_blocks(vlm, preprocessing, kernels, fp8, config.train.drop_path or 0, choose_recomputed)
+
+    # A frozen part stays in evaluation mode, without dropout or drop path.
+    for part, module in {"vision": model.vision, "projector": model.projector, "llm": model.decoder}.items():
+        module.train(trained.touches(part))
+    return model
+
+
+def build_from_blocks(
+    vlm: InternVLForConditionalGeneration,
+    preprocessing: Preprocessing,
+    kernels: Kernels,
+    fp8: bool = False,
+    drop_path: float = 0,
+    choose_recomputed: ChooseRecomputed = lambda _: RecomputedBlocks(),
+) -> PackedModel:
+    """Take `vlm` apart, and return the same model on our blocks."""
     weights = WeightMap(vlm)
 
     # The blocks compile themselves on their first pack, if `kernels` says so.
-    fp8 = config.engine.precision == "fp8"
-    drop_path = config.train.drop_path or 0
     vision = VisionEncoder(vlm.model.vision_tower, preprocessing, drop_path, kernels, fp8)
     projector = Projector(vlm.model.multi_modal_projector, vlm.config.downsample_ratio, kernels)
     decoder = _build_decoder(vlm.model.language_model, kernels, fp8)
@@ -48,10 +64,6 @@ def prepare_model(
         embeddings.weight = head.weight  # The head has padded its matrix, and the two must stay tied.
     if isinstance(decoder, Decoder):  # Another LLM's embeddings may do more than look up rows.
         embeddings = TokenEmbedding(embeddings)
-
-    # A frozen part stays in evaluation mode, without dropout or drop path.
-    for part, module in {"vision": vision, "projector": projector, "llm": decoder}.items():
-        module.train(trained.touches(part))
 
     # Otherwise `vlm` would keep alive each parameter that an engine replaces with a shard.
     del vlm.model, vlm.lm_head

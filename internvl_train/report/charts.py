@@ -1,7 +1,6 @@
 """Draws the page's charts as SVG. No text of the user's goes into them: names are in the page's own legend."""
 
-import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from io import BytesIO
 from itertools import pairwise
 from typing import Any
@@ -13,7 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
+from internvl_train.config.sections import VALIDATION_KEY_PREFIX
 from internvl_train.data.plan.plan import Plan
+from internvl_train.report.pages import data_url
 
 # The palette "tab20" has ten hues, each in a strong shade followed by a pale one.
 _HUES = 10
@@ -23,7 +24,6 @@ _MAX_SAMPLES_PER_RANGE = 50_000
 # By their key in metrics.jsonl. `speed` is computed here.
 _CURVE_TITLES = {
     "loss": "Loss",
-    "validation_loss": "Validation loss",
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
     "speed": "Tokens a second",
@@ -37,10 +37,6 @@ def source_colour(source_number: int) -> str:
     hue = source_number % _HUES
     shade = source_number // _HUES % 2
     return colors.to_hex(colormaps["tab20"](2 * hue + shade))
-
-
-def data_url(image_format: str, content: bytes) -> str:
-    return f"data:image/{image_format};base64,{base64.b64encode(content).decode()}"
 
 
 def mix_chart(plan: Plan) -> str:
@@ -68,18 +64,37 @@ def _source_shares(plan: Plan, first_step: int, last_step: int) -> NDArray[np.fl
     return np.bincount(source_numbers, minlength=len(plan.sources)) / len(source_numbers)
 
 
-def metric_charts(metric_lines: Iterable[dict[str, Any]]) -> dict[str, str]:
-    """Draw the curves of a run's metrics.jsonl, and return their data URLs by title."""
-    points_by_title: dict[str, list[tuple[int, float]]] = {title: [] for title in _CURVE_TITLES.values()}
-    for line in metric_lines:
-        values = line | {"speed": line["tokens"] / line["seconds"]}
-        for key, title in _CURVE_TITLES.items():
-            if values.get(key) is not None:  # A skipped step has no loss, and most steps have no validation.
-                points_by_title[title].append((line["step"], values[key]))
-    return {title: _curve_chart(points) for title, points in points_by_title.items() if points}
+def metric_charts(runs: Sequence[Iterable[dict[str, Any]]]) -> dict[str, str]:
+    """Draw the curves of each run's metrics.jsonl in that run's colour, and return the charts' data URLs by title."""
+    points_by_key: dict[str, list[list[tuple[int, float]]]] = {}
+    for number, metric_lines in enumerate(runs):
+        for line in metric_lines:
+            for key, value in (line | {"speed": line["tokens"] / line["seconds"]}).items():
+                # A skipped step has no loss, and most steps have no validation.
+                if value is not None and (key in _CURVE_TITLES or is_validation_figure(key)):
+                    points_by_key.setdefault(key, [[] for _ in runs])[number].append((line["step"], value))
+    keys = sorted(points_by_key, key=lambda key: (key != "loss", not is_validation_figure(key)))
+    return {
+        _CURVE_TITLES.get(key, key.replace("_", " ").capitalize()): _curve_chart(points_by_key[key]) for key in keys
+    }
 
 
-def _curve_chart(points: list[tuple[int, float]]) -> str:
+def is_validation_figure(key: str) -> bool:
+    """Return whether this key of metrics.jsonl is a figure of the whole validation, and not of one source."""
+    return key.startswith(VALIDATION_KEY_PREFIX) and "/" not in key
+
+
+def _curve_chart(points_by_run: list[list[tuple[int, float]]]) -> str:
+    axes = _new_axes(width=5.4, height=2.4)
+    for number, points in enumerate(points_by_run):
+        if points:
+            _draw_curve(axes, points, source_colour(number))
+    axes.set_ylim(bottom=min(0, *(value for points in points_by_run for _, value in points)))
+    axes.grid(alpha=0.25)
+    return _svg_url(axes)
+
+
+def _draw_curve(axes: Axes, points: list[tuple[int, float]], colour: str) -> None:
     """Draw values by step. A long run is averaged down, inside a band of its extremes, so that a spike still shows."""
     all_steps, all_values = np.array(points).T
     num_groups = min(len(points), _MAX_CURVE_POINTS)
@@ -88,16 +103,8 @@ def _curve_chart(points: list[tuple[int, float]]) -> str:
     lowest = [group.min() for group in value_groups]
     means = [group.mean() for group in value_groups]
     highest = [group.max() for group in value_groups]
-
-    strong_blue = source_colour(0)
-    pale_blue = source_colour(_HUES)
-    marker = "." if len(steps) < _MARK_POINTS_BELOW else None
-    axes = _new_axes(width=5.4, height=2.4)
-    axes.fill_between(steps, lowest, highest, color=pale_blue, linewidth=0)
-    axes.plot(steps, means, color=strong_blue, linewidth=1.2, marker=marker)
-    axes.set_ylim(bottom=0)
-    axes.grid(alpha=0.25)
-    return _svg_url(axes)
+    axes.fill_between(steps, lowest, highest, color=colour, alpha=0.3, linewidth=0)
+    axes.plot(steps, means, color=colour, linewidth=1.2, marker="." if len(steps) < _MARK_POINTS_BELOW else None)
 
 
 def _new_axes(width: float, height: float) -> Axes:

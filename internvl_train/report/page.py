@@ -6,13 +6,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
 from internvl_train.config import Stage
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.skipped import SKIPPED_FILE
-from internvl_train.io.atomic import atomic_file
 from internvl_train.report.charts import metric_charts, mix_chart, source_colour
+from internvl_train.report.pages import DATA_REPORT, write_page
 from internvl_train.report.plan_summary import summarise_stage
 from internvl_train.report.planned_stage import temporary_plan
 from internvl_train.report.sample_views import pack_views, sample_views
@@ -25,20 +23,9 @@ _SKIPPED_ROWS_SHOWN = 20
 
 def write_report(stages: Sequence[Stage], world_size: int, path: Path) -> None:
     """Write one self-contained page with a section for each stage."""
-    environment = Environment(
-        loader=PackageLoader(__package__, ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"number": "{:,}".format, "percent": "{:.1%}".format, "colour": source_colour}
-    page = environment.get_template("page.html").render(
-        title=(stages[0].config_file or stages[0].run_dir).name,
-        stages=[_stage_section(stage, world_size) for stage in stages],
-    )
-    with atomic_file(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+    title = (stages[0].config_file or stages[0].run_dir).name
+    sections = [_stage_section(stage, world_size) for stage in stages]
+    write_page(path, DATA_REPORT, {"colour": source_colour}, title=title, stages=sections)
 
 
 def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
@@ -61,7 +48,7 @@ def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
             "sample_views": sample_views(reader),
             "skipped_rows": [*skipped_by_index, *skipped_in_run],
             "steps_done": last_metrics(folder).get("step", 0),
-            "metric_charts": metric_charts(read_step_lines(folder / METRICS)),
+            "metric_charts": metric_charts([read_step_lines(folder / METRICS)]),
         }
 
 

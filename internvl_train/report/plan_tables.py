@@ -74,7 +74,9 @@ def _print_stage(stage: StagePlan) -> None:
             f"  {stage.world_size} ranks have no pack in {stage.idle_share:.1%} of their turns, "
             f"and are busy for {stage.busy_share:.1%} of a step"
         )
-    print_line("  " + ", ".join(f"{key} {stage.train[key]:g}" for key in _TRAIN_KEYS_SHOWN))
+    print_line(
+        "  " + ", ".join(f"{key} {stage.train[key]:g}" for key in _TRAIN_KEYS_SHOWN if stage.train[key] is not None)
+    )
     _print_memory(stage.memory)
     for line in stage.remarks + stage.skipped_examples:
         print_line(f"  {line}")

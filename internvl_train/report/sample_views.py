@@ -17,7 +17,7 @@ from internvl_train.data.plan.plan import Plan
 from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample
 from internvl_train.report.box_views import BoxView, boxes_in
-from internvl_train.report.charts import data_url
+from internvl_train.report.pages import data_url
 
 _PACKS_SHOWN = 12
 _SAMPLES_PER_SOURCE = 3

@@ -8,7 +8,7 @@ from internvl_train.config import BranchConfig, parse_step_range
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import DamagedFile, UserError
-from internvl_train.train.checkpoints.disk_format import manifest_checksum, read_manifest
+from internvl_train.model.formats.checkpoints import manifest_checksum, read_manifest
 from internvl_train.train.checkpoints.reading import Checkpoint, open_checkpoint
 from internvl_train.train.identity import Identity, refuse_unrelated_branch
 

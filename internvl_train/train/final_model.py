@@ -18,8 +18,29 @@ from internvl_train.io.paths import local_path
 from internvl_train.model import lora
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats.saving import save_model
+from internvl_train.model.formats.trained_weights import StartRecord
 from internvl_train.model.weight_map import Shapes, WeightMap
 from internvl_train.train.engines import Engine
+
+
+def start_record(config: Config, blueprint: Blueprint, plan: Plan, dtype: torch.dtype) -> StartRecord:
+    """Return what an adapter or a checkpoint needs beside its weights to be a model."""
+    # A run's folder and `best` stand for other weights later on, so the folder that they lead to now is recorded.
+    names = {"path" if config.model.path else "vision": blueprint.base.name}
+    if blueprint.llm:
+        names["llm"] = blueprint.llm.name
+    folders = {key: str(local_path(name).resolve()) for key, name in names.items() if local_path(name).is_dir()}
+    # A processor has only one tile limit. It gets that of the source that most tiles came from.
+    main_source = plan.sources[np.argmax(plan.totals["tiles"])]
+    return StartRecord(
+        model=config.model.model_copy(update=folders),
+        seed=config.seed,
+        weights_fingerprint=blueprint.weights_fingerprint(),
+        max_tiles=config.data.max_tiles_of(main_source),
+        scales=lora.adapter_scales(config.train),
+        dtype="float32" if dtype == torch.float32 else "bfloat16",
+        stage_folder=config.output_dir.resolve(),
+    )
 
 
 @dataclass(frozen=True)
@@ -28,7 +49,7 @@ class FinalModel:
 
     config: Config
     blueprint: Blueprint
-    plan: Plan
+    record: StartRecord
     # Only its settings are used. The engine has the weights.
     vlm: InternVLForConditionalGeneration
     weight_map: WeightMap
@@ -42,20 +63,18 @@ class FinalModel:
         if self.config.train.lora_ranks:
             adapter_tensors = (gather_tensor(name) for name in lora.adapter_names(self.weight_map).values())
             self._write_on_main(adapter_tensors, self._write_adapter)
+            if not self.config.train.merge_lora:
+                return
 
         def write_model(tensors: Iterator[Tensor]) -> None:
             folder = self.config.output_dir / "model"
-            save_model(self.vlm, shapes_without_adapters, tensors, self.dtype, self.blueprint, self._max_tiles, folder)
+            save_model(
+                self.vlm, shapes_without_adapters, tensors, self.dtype, self.blueprint, self.record.max_tiles, folder
+            )
 
         names = list(shapes_without_adapters)
         merged_tensors = lora.merged_weights(names, self.weight_map.shapes, gather_tensor, self.config.train)
         self._write_on_main(merged_tensors, write_model)
-
-    @property
-    def _max_tiles(self) -> int:
-        """Return the tile limit of the source that most tiles came from, as a processor has only one limit."""
-        source_name = self.plan.sources[np.argmax(self.plan.totals["tiles"])]
-        return self.config.data.max_tiles_of(source_name)
 
     def _write_on_main(self, tensors: Iterator[Tensor], write: Callable[[Iterator[Tensor]], None]) -> None:
         """Let rank 0 write the tensors. Each is gathered as it is drawn, so the other ranks must draw them too."""
@@ -68,19 +87,7 @@ class FinalModel:
         self.distributed.barrier()
 
     def _write_adapter(self, tensors: Iterator[Tensor]) -> None:
-        base_model = self.config.model.model_dump(mode="json")
-        for key in ("path", "vision", "llm"):
-            if base_model[key]:
-                local_folder = local_path(base_model[key])
-                if local_folder.is_dir():
-                    base_model[key] = str(local_folder.absolute())
-        record = {
-            "model": base_model,
-            "seed": self.config.seed,
-            "weights_fingerprint": self.blueprint.weights_fingerprint(),
-            "max_tiles": self._max_tiles,
-            "scales": lora.adapter_scales(self.config.train),
-        }
+        record = self.record.model_dump(mode="json")
         folder = self.config.output_dir / "adapter"
         owned_files = OwnedFiles(folder.parent)
         with draft_folder(folder) as draft:

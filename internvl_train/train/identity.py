@@ -9,14 +9,14 @@ from internvl_train.config import Config, Source
 from internvl_train.config.effects import Effect, deciding_values, effect_of
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.errors import UserError
+from internvl_train.model.formats.checkpoints import branch_override, saved_steps
+from internvl_train.model.formats.trained_weights import WEIGHTS_KEY
 from internvl_train.safe_text import quoted
-from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
 
 # Most of its keys are the dotted names of settings. Runs store them, and messages show them.
 Identity = dict[str, Any]
 
 PRECISION_KEY = "engine.precision"
-_WEIGHTS_KEY = "the model's weights"
 _CHAT_FORMAT_KEY = "the chat format"
 _SOURCES_PREFIX = "data.sources."
 _CONTENT = "content"
@@ -45,8 +45,9 @@ def identity_of(
         values_by_prefix[f"{_SOURCES_PREFIX}{source.name}."][_CONTENT] = source.index.fingerprint
 
     identity = {prefix + name: value for prefix, values in values_by_prefix.items() for name, value in values.items()}
+    identity["data.validation"] = config.data.held_out_share
     identity[PRECISION_KEY] = precision
-    identity[_WEIGHTS_KEY] = weights_fingerprint
+    identity[WEIGHTS_KEY] = weights_fingerprint
     identity[_CHAT_FORMAT_KEY] = chat_fingerprint[:_CHAT_FINGERPRINT_DIGITS]
     return identity
 
@@ -96,7 +97,7 @@ def _binds_a_branch(key: str) -> bool:
     """Return whether a branch must keep this value. A checkpoint lacks the frozen weights, so those must not change."""
     setting = _setting_of(key)
     if setting is None:
-        return key == _WEIGHTS_KEY
+        return key == WEIGHTS_KEY
     return effect_of(setting.section, setting.name) is Effect.WEIGHTS
 
 

@@ -8,17 +8,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from internvl_train.config import ModelConfig, Stage
+from internvl_train.config import Config, ModelConfig, Stage
 from internvl_train.distributed.context import DistributedContext, join_ranks
 from internvl_train.distributed.devices import resolve_precision
 from internvl_train.errors import Stopped, UserError
 from internvl_train.io.locks import lock_folder
 from internvl_train.model.blueprint import Blueprint, read_blueprint
+from internvl_train.train.answer_scores import metrics_of
+from internvl_train.train.defaults import settle_defaults
 from internvl_train.train.guards import Guards
 from internvl_train.train.guards.failures import FailureReporter
 from internvl_train.train.guards.stalls import StallWatch
 from internvl_train.train.guards.stopping import STOP_FILE, StopRequests
-from internvl_train.train.planning import measure_sources, measure_validation, refuse_overlong_sources
+from internvl_train.train.planning import measure_data, measure_sources, refuse_overlong_sources
 from internvl_train.train.recorder import OnStep
 from internvl_train.train.run_folder import check_finished_run, is_finished, open_run
 from internvl_train.train.stage import StageTrainer
@@ -30,11 +32,13 @@ def train(stages: Sequence[Stage], on_step: OnStep | None = None, owns_process: 
     # `accelerate launch` may set it, and transformers would then give all ranks but one blank weights.
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
     prepare_trackers(stages)
+    for stage in stages:
+        metrics_of(stage)  # A wrong name should not wait for the data to be indexed.
     with join_ranks() as distributed:
         failures = FailureReporter(distributed, owns_process)
         with failures.watching():
             stop_requests = StopRequests(distributed, owns_process)
-            finished = distributed.on_main(lambda: [is_finished(stage.config.output_dir) for stage in stages])
+            finished = distributed.on_main(lambda: [is_finished(stage.config) for stage in stages])
             unfinished = [stage for stage, is_done in zip(stages, finished, strict=True) if not is_done]
             # A fault in the last stage's data should not wait for the first stage to finish.
             for stage in unfinished[1:]:
@@ -67,8 +71,7 @@ def _freeing_the_model() -> Iterator[None]:
 def _check_data(stage: Stage, distributed: DistributedContext) -> None:
     """Index and check the sources of a stage whose starting model does not exist yet."""
     blueprint = _read_blueprint_main_first(stage.planning_model, distributed)
-    sources = measure_sources(stage.config, blueprint, distributed)
-    measure_validation(stage.config, blueprint, distributed)
+    sources, _ = measure_data(stage.config, blueprint, distributed)
     distributed.on_main(partial(refuse_overlong_sources, sources, stage.config, blueprint))
 
 
@@ -78,12 +81,13 @@ def _check_finished_stage(stage: Stage, distributed: DistributedContext, compare
     Someone who starts a whole finished run again may have changed its data, so that is compared if it can be read.
     """
     blueprint = _read_blueprint_main_first(stage.config.model, distributed)
+    stage = settle_defaults(stage, blueprint, distributed)
     sources = []
     if compares_data:
         with suppress(UserError):
             sources = measure_sources(stage.config, blueprint, distributed)
     distributed.on_main(partial(check_finished_run, stage, blueprint, sources))
-    distributed.print_on_main(f"{stage.name}: already finished. The model is in {stage.config.output_dir / 'model'}")
+    distributed.print_on_main(f"{stage.name}: already finished. The model is in {stage.config.result_folder}")
     if compares_data and not sources:
         distributed.print_on_main("  Its data cannot be read now, and was not compared with what it trained on.")
 
@@ -106,11 +110,12 @@ def _train_stage(
     """Index the stage's data, lock and open its folder, and train it."""
     folder = stage.config.output_dir
     blueprint = _read_blueprint_main_first(stage.config.model, distributed)
-    sources = measure_sources(stage.config, blueprint, distributed)
-    validation_sources = measure_validation(stage.config, blueprint, distributed)
+    sources, validation_sources = measure_data(stage.config, blueprint, distributed)
+    distributed.on_main(blueprint.weights_fingerprint)  # This downloads the weights, on which a default depends.
+    stage = settle_defaults(stage, blueprint, distributed)
     precision = resolve_precision(stage.config.engine.precision, distributed.device)
     with ExitStack() as held_locks:
-        if distributed.on_main(partial(_lock_and_see_if_finished, folder, held_locks)):
+        if distributed.on_main(partial(_lock_and_see_if_finished, stage.config, held_locks)):
             _check_finished_stage(stage, distributed, compares_data=True)
             return
         run = distributed.on_main(partial(open_run, stage, blueprint, sources, precision))
@@ -120,11 +125,12 @@ def _train_stage(
         trainer.train(is_last_stage)
 
 
-def _lock_and_see_if_finished(folder: Path, held_locks: ExitStack) -> bool:
+def _lock_and_see_if_finished(config: Config, held_locks: ExitStack) -> bool:
     """Take the folder's lock, and return whether the job that held it has finished the stage."""
+    folder = config.output_dir
     if_taken = f"another job is training there. Wait for it, stop it by creating {folder / STOP_FILE}"
     held_locks.enter_context(lock_folder(folder, if_taken))
-    return is_finished(folder)
+    return is_finished(config)
 
 
 def _check_nodes_agree(folder: Path, blueprint: Blueprint, distributed: DistributedContext) -> None:

@@ -36,13 +36,14 @@ def finite_or_none(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def read_step_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the lines that belong to a step, without the half line that a killed run may have left."""
+def read_step_lines(path: Path, with_key: str = "step") -> Iterator[dict[str, Any]]:
+    """Yield the lines that belong to a step and have the key, without the half line that a killed run may have left."""
     if not path.exists():
         return
+    marker = f"{json.dumps(with_key)}: ".encode()
     with path.open("rb") as lines:
         for line in lines:
-            if b'"step": ' in line and line.endswith(b"\n"):
+            if marker in line and line.endswith(b"\n"):
                 yield json.loads(line)
 
 

@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any
 
 from internvl_train.config.recipe import Optimization
+from internvl_train.config.sections import VALIDATION_LOSS
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import Stopped, UserError
+from internvl_train.train.checkpoints.best import BestCheckpoint
 from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.train.guards.non_finite import NonFiniteSteps
-from internvl_train.train.log_files import metrics_of_step
+from internvl_train.train.log_files import finite_or_none, metrics_of_step
 from internvl_train.train.objectives.supervised import SupervisedObjective
 from internvl_train.train.optimizer import set_learning_rate
 from internvl_train.train.pack_loader import PackLoader
@@ -37,6 +39,7 @@ class TrainingLoop:
     engine: Engine
     loader: PackLoader
     validation: Validation | None
+    best: BestCheckpoint | None
     state: TrainingState
     skip_log: SkipLog
     guards: Guards
@@ -64,14 +67,21 @@ class TrainingLoop:
         # A branch should not depend on the other run's pruning.
         if self.state.last_saved_step < self.state.last_updated_step:
             self._save(in_background=True)
+        if self.best:
+            self.state.checkpoints.mark_best(self.best.step)
         line = self.distributed.on_main(partial(metrics_of_step, self.run.folder, self.state.last_updated_step))
-        if line and "validation_loss" not in line:  # A stop may have cut the validation short.
+        if line and VALIDATION_LOSS not in line:  # A stop may have cut the validation short.
             self._validate_if_due(self.state.last_updated_step, recorder)
 
     def _take_steps(self, recorder: Recorder | None) -> None:
         state = self.state
         non_finite = NonFiniteSteps(self.run.folder, self.loader.reader, self.distributed)
         for step in self.run.steps_after(state.last_updated_step, self._plan.steps):
+            if self.best and self.best.has_run_out_of_patience:
+                self.distributed.print_on_main(
+                    f"Stopping early: {self.best.key} has not improved since step {self.best.step:,}."
+                )
+                return
             started = time.perf_counter()
             learning_rate = self._set_learning_rates(step)
             metrics = accumulate_step(step, self.objective, self.engine, self.loader, self.flop_cost, self.distributed)
@@ -142,9 +152,19 @@ class TrainingLoop:
         train_config = self.run.config.train
         interval = train_config.validate_steps or train_config.save_steps
         if self.validation and (step % interval == 0 or self._is_last(step)):
-            losses = self.validation.measure(self.objective, self.engine, step)
-            if recorder and losses:
-                recorder.add_validation(step, losses)
+            figures = self.validation.measure(self.objective, self.engine, step)
+            if recorder and figures:
+                recorder.add_validation(step, figures)
+            self._keep_if_best(step, figures)
+
+    def _keep_if_best(self, step: int, figures: dict[str, float]) -> None:
+        if not self.best or self.best.key not in figures:
+            return
+        # A step that was skipped has no checkpoint of its own.
+        was_update = step == self.state.last_updated_step
+        if self.best.add(step, finite_or_none(figures[self.best.key]), has_weights=was_update):
+            self._save(in_background=True)
+            self.state.checkpoints.mark_best(step)
 
     def _metrics_line(
         self, step: int, metrics: StepMetrics, grad_norm: float, learning_rate: float, seconds: float

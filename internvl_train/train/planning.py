@@ -3,15 +3,18 @@
 `train`, `plan` and `report` all go through these functions, so they agree on what a run will do.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from internvl_train.config import Config, TrainConfig
 from internvl_train.config.recipe import TrainedParts, recipe_packs_per_step, resolve_optimization
 from internvl_train.data.index.entry_table import EntryTable, build_entry_tables
+from internvl_train.data.index.holding_out import hold_out
 from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.plan import Plan
@@ -26,9 +29,19 @@ from internvl_train.io.seals import SEAL_SUFFIX, seal_folder
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
+from internvl_train.wording import counted
 
 _MORE_PACKS_THAN_ANY_DATA_HAS = 2**40
-_FILES_OF_A_PLAN = ("entries.bin", "packs.bin", "steps.bin", "plan.json", "media-*.bin", SEAL_SUFFIX, DRAFT_PATTERN)
+_FILES_OF_A_PLAN = (
+    "entries.bin",
+    "packs.bin",
+    "steps.bin",
+    "plan.json",
+    "media-*.bin",
+    "compared.json",
+    SEAL_SUFFIX,
+    DRAFT_PATTERN,
+)
 
 
 def flop_cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> FlopCost:
@@ -43,22 +56,26 @@ def measure_sources(config: Config, blueprint: Blueprint, distributed: RankGroup
 
 def validation_config(config: Config) -> Config:
     """Return the config of one step over every validation sample, unaugmented, and the same whatever the seed."""
-    sources = {
-        VALIDATION_PREFIX + name: source.for_held_out_data().model_copy(
-            update={"repeat_time": 1.0, "data_augment": False}
-        )
-        for name, source in (config.data.validation or {}).items()
-    }
+    if isinstance(config.data.validation, dict):
+        held_out = {name: source.for_held_out_data() for name, source in config.data.validation.items()}
+    else:
+        held_out = config.data.sources
+    sources = {VALIDATION_PREFIX + name: source.as_validation() for name, source in held_out.items()}
     data = config.data.model_copy(update={"sources": sources, "balance": "none", "curriculum": []})
     train = TrainConfig(packs_per_step=_MORE_PACKS_THAN_ANY_DATA_HAS, loss_average=config.train.loss_average)
     return config.model_copy(update={"seed": 0, "data": data, "train": train})
 
 
-def measure_validation(config: Config, blueprint: Blueprint, distributed: RankGroup = SINGLE_RANK) -> list[EntryTable]:
-    """Return each validation source's entries."""
-    if not config.data.validation:
-        return []
-    return measure_sources(validation_config(config), blueprint, distributed)
+def measure_data(
+    config: Config, blueprint: Blueprint, distributed: RankGroup = SINGLE_RANK
+) -> tuple[list[EntryTable], list[EntryTable]]:
+    """Return the entries of each source to train on, and of each source to validate on."""
+    sources = measure_sources(config, blueprint, distributed)
+    if config.data.held_out_share:
+        return distributed.on_main(partial(hold_out, sources, config.data.held_out_share))
+    if config.data.validation:
+        return sources, measure_sources(validation_config(config), blueprint, distributed)
+    return sources, []
 
 
 def replace_plan(folder: Path, sources: list[EntryTable], config: Config, flop_cost: FlopCost) -> None:
@@ -90,8 +107,15 @@ def pack_reader(plan: Plan, sources: list[EntryTable], config: Config, blueprint
 def resolve_config(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
     """Return the config with the recipe's and the model's choices written in."""
     sizes = blueprint.sizes
-    train_choices = asdict(resolve_optimization(config.train, plan.steps, sizes.count(), sizes.parameters["vision"]))
-    train_choices["packs_per_step"] = config.train.packs_per_step or plan.packs_per_step
+    train_choices = asdict(resolve_optimization(config, plan.steps, sizes.count(), sizes.parameters["vision"]))
+    # Only the setting that sized the steps is kept, so that the resolved config gives the same plan.
+    if config.train.packs_per_step or not config.train.samples_per_step:
+        train_choices["packs_per_step"] = config.train.packs_per_step or plan.packs_per_step
+        train_choices["samples_per_step"] = None
+    for name in ("save_steps", "validate_steps"):
+        interval = getattr(config.train, name)
+        if isinstance(interval, float):
+            train_choices[name] = math.ceil(round(interval * plan.steps, 6))
     model_choices = {"tile_size": blueprint.tile_size, "system_prompt": blueprint.system_prompt}
     train = config.train.model_copy(update=train_choices)
     model = config.model.model_copy(update=model_choices)
@@ -134,7 +158,13 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
     train = config.train
     lines = [note for source in sources for note in source.index.notes]
     recipe_packs = recipe_packs_per_step(train.stage)
-    if train.packs_per_step is None and plan.packs_per_step != recipe_packs:
+    if train.packs_per_step is None and train.samples_per_step:
+        samples = len(plan.entries) * min(plan.packs_per_step, plan.packs) / plan.packs
+        lines.append(
+            f"A step has about {samples:,.0f} samples in {counted(plan.packs_per_step, 'pack')}. "
+            "Set train.samples_per_step to choose."
+        )
+    elif train.packs_per_step is None and plan.packs_per_step != recipe_packs:
         lines.append(
             f"The data is small for the recipe's {recipe_packs} packs a step, so a step has {plan.packs_per_step}. "
             "Set train.packs_per_step to choose."
@@ -149,6 +179,9 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
         lines.append(
             "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."
         )
+    source_prompts = {source.system_prompt for source in config.data.sources.values()}
+    if None not in source_prompts and blueprint.system_prompt not in source_prompts:
+        lines.append("The saved model will not know the sources' `system_prompt`. It keeps model.system_prompt.")
     if config.engine.precision == "fp8" and not has_our_blocks(blueprint.config.text_config):
         lines.append("This LLM runs on transformers' layers, which stay in bf16. Only the ViT can use FP8.")
     # A curriculum's phases start at shares of the run, which counts in steps if it has a limit, and else in samples.

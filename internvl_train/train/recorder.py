@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from internvl_train.config.sections import VALIDATION_KEY_PREFIX
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.io.atomic import append_json_lines
 from internvl_train.io.progress import ProgressCallback, print_line, progress
@@ -58,13 +59,16 @@ class Recorder:
         self.log_to_trackers(_json_safe(line))
         self.show_progress(step, _progress_note(line), always=step in (self.first_step, self.last_step))
 
-    def add_validation(self, step: int, losses: dict[str, float]) -> None:
-        """Add validation losses to the line of the step that was added last."""
-        self._last_line |= losses
-        json_losses = _json_safe(losses)
-        extend_last_metrics(self.folder, step, json_losses)
-        self.log_to_trackers({"step": step} | json_losses)
-        print_line(f"{self.stage_name}: validation loss {losses['validation_loss']:.4f} after step {step:,}")
+    def add_validation(self, step: int, figures: dict[str, float]) -> None:
+        """Add the validation's figures to the line of the step that was added last."""
+        self._last_line |= figures
+        json_figures = _json_safe(figures)
+        extend_last_metrics(self.folder, step, json_figures)
+        self.log_to_trackers({"step": step} | json_figures)
+        overall = [
+            f"{key.removeprefix(VALIDATION_KEY_PREFIX)} {value:.4f}" for key, value in figures.items() if "/" not in key
+        ]
+        print_line(f"{self.stage_name}: validation {', '.join(overall)} after step {step:,}")
 
     def end_step(self) -> None:
         """Tell the caller of the step that was added last, once it is saved and validated where that is due."""

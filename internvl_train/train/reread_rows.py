@@ -14,7 +14,7 @@ from internvl_train.data.index.entry_table import SAMPLES_PER_BLOCK, EntryTable
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.tables import IntArray, Table
 from internvl_train.errors import FILE_FAULTS, UserError
-from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
+from internvl_train.model.formats.checkpoints import branch_override, saved_steps
 
 _MORE_TOKENS_THAN_ANY_ROW_HAS = 2**26
 

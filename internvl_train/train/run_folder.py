@@ -21,9 +21,9 @@ from internvl_train.io.owned_files import OwnedFiles, files_under
 from internvl_train.io.progress import print_line
 from internvl_train.io.seals import SEAL_SUFFIX, is_folder_intact
 from internvl_train.model.blueprint import Blueprint
+from internvl_train.model.formats.checkpoints import CHECKPOINTS, RECORD_FILE, saved_steps
 from internvl_train.model.lora import ADAPTER_FILES
 from internvl_train.train.branching import origin_fingerprint
-from internvl_train.train.checkpoints.disk_format import CHECKPOINTS, saved_steps
 from internvl_train.train.guards.memory_trial import heaviest_pack
 from internvl_train.train.identity import PRECISION_KEY, Identity, identity_of, refuse_change, without_unread_data
 from internvl_train.train.log_files import METRICS, NON_FINITE
@@ -65,13 +65,22 @@ class Run:
                 yield step
 
 
-def is_finished(folder: Path) -> bool:
-    """Return whether the run in this folder has saved its model. Refuse a folder that is not a run's."""
-    _read_run_json(folder)
-    model = folder / "model"
+def is_finished(config: Config) -> bool:
+    """Return whether the stage has saved its result. Refuse a folder that is not a run's."""
+    _read_run_json(config.output_dir)
+    model = config.output_dir / "model"
     if model.exists() and not (model / "config.json").exists():
         raise _not_from_a_run(model)
-    return model.exists()
+    return model.exists() or (config.result_folder / RECORD_FILE).exists()
+
+
+def started_identity(config: Config) -> Identity:
+    """Return the identity of the run in the stage's folder, if it has trained anything, and else nothing."""
+    folder = config.output_dir
+    if not (saved_steps(folder) or config.result_folder.exists()):
+        return {}
+    identity: Identity = _read_run_json(folder).get("identity", {})
+    return identity
 
 
 def check_finished_run(stage: Stage, blueprint: Blueprint, sources: list[EntryTable]) -> None:

@@ -13,25 +13,30 @@ from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.context import DistributedContext
-from internvl_train.distributed.devices import compute_dtype
+from internvl_train.distributed.devices import compute_dtype, has_native_kernels
 from internvl_train.distributed.host_memory import reusing_freed_memory
-from internvl_train.errors import Stopped
+from internvl_train.errors import DamagedFile, Stopped, UserError
 from internvl_train.model.blocks.kernels import Kernels, using_kernels
 from internvl_train.model.blocks.transformers_decoder import check_isolation
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.activation_memory import trace_activations
+from internvl_train.model.formats.checkpoints import BEST, checkpoint_path
 from internvl_train.model.formats.loading import memory_map_model
 from internvl_train.model.layers import has_our_blocks
 from internvl_train.model.prepare import prepare_model
+from internvl_train.model.vit_cache import VitCache
 from internvl_train.model.weight_map import Shapes, WeightMap, stored_shapes
 from internvl_train.train.announcement import describe_stage
+from internvl_train.train.answer_scores import metrics_of
+from internvl_train.train.checkpoints.best import BestCheckpoint
+from internvl_train.train.checkpoints.reading import load_checkpoint, open_checkpoint
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engine_startup import running_engine
 from internvl_train.train.engines import Engine, EngineLayout
 from internvl_train.train.engines.layout_choice import choose_layout, detect_hardware
-from internvl_train.train.final_model import FinalModel
+from internvl_train.train.final_model import FinalModel, start_record
 from internvl_train.train.guards import Guards
-from internvl_train.train.guards.fast_path import FastPathCheck, has_native_kernels, wanted_kernels
+from internvl_train.train.guards.fast_path import FastPathCheck, wanted_kernels
 from internvl_train.train.guards.memory_trial import full_pass_size
 from internvl_train.train.guards.out_of_memory import explaining_out_of_memory
 from internvl_train.train.log_files import start_logs
@@ -47,6 +52,7 @@ from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.starting_point import StartingPoint, find_starting_point
 from internvl_train.train.state import TrainingState
 from internvl_train.train.validation import Validation
+from internvl_train.train.vit_caching import caching_vit_outputs, describe_cache
 
 
 @dataclass
@@ -74,15 +80,19 @@ class StageTrainer:
             # 2. Start the loaders before the model exists: a forked worker keeps its own copy of all the memory that
             # is rewritten after it starts.
             validation = self._start_validation(cleanup)
-            loader = cleanup.enter_context(closing(self._start_loader(start, memory_plan)))
+            vit_cache = cleanup.enter_context(
+                caching_vit_outputs(self.run.config, self.blueprint, self._plan, self.sources, layout, self.distributed)
+            )
+            loader = cleanup.enter_context(closing(self._start_loader(start, memory_plan, vit_cache)))
 
             # 3. Build the model. Its weights stay in their files.
             vlm = self._map_model()
             shapes_without_adapters = stored_shapes(vlm)
-            self._announce(memory_plan)
+            self._announce(memory_plan, vit_cache)
             kernels = self._choose_kernels(memory_plan)
             cleanup.enter_context(using_kernels(kernels))
             objective = self._build_objective(vlm, kernels, memory_plan)
+            objective.model.vit_cache = vit_cache
 
             # 4. Rewind the logs, and load the weights and the checkpoint.
             self._start_logs(start)
@@ -95,7 +105,10 @@ class StageTrainer:
 
             # 5. Take the steps.
             weight_map = objective.model.weights
-            checkpoints = CheckpointWriter(self.run, weight_map.shapes, engine, layout.offload, self.distributed)
+            record = start_record(self.run.config, self.blueprint, self._plan, layout.dtype)
+            checkpoints = CheckpointWriter(
+                self.run, record, weight_map.shapes, engine, layout.offload, self.distributed
+            )
             cleanup.enter_context(checkpoints)
             cleanup.enter_context(self.guards.stop_requests.listening([self.run.folder, self.stage.run_dir]))
             loop = self._build_loop(start, objective, engine, loader, validation, checkpoints, layout)
@@ -104,7 +117,11 @@ class StageTrainer:
             self._run_loop(loop, layout)
 
             # 6. Save the model.
-            self._save_model(vlm, shapes_without_adapters, weight_map, engine, layout)
+            self._conclude_best(loop.best, weight_map, engine)
+            final_model = FinalModel(
+                self.run.config, self.blueprint, record, vlm, weight_map, engine, layout.dtype, self.distributed
+            )
+            self._save_model(final_model, shapes_without_adapters)
             self._stop_if_asked(is_last_stage)
 
     @cached_property
@@ -132,9 +149,14 @@ class StageTrainer:
         activations = trace_activations(self.blueprint.config, config, largest_pack, dtype, native)
         return MemoryPlan(config, sizes, activations, largest_pack, largest_sample, layout, hardware)
 
-    def _start_loader(self, start: StartingPoint, memory_plan: MemoryPlan) -> PackLoader:
+    def _start_loader(self, start: StartingPoint, memory_plan: MemoryPlan, vit_cache: VitCache | None) -> PackLoader:
         reader = pack_reader(self._plan, self.sources, self.run.config, self.blueprint)
-        reader = replace(reader, splitter=memory_plan.splitter, world_size=self.distributed.world_size)
+        reader = replace(
+            reader,
+            splitter=memory_plan.splitter,
+            world_size=self.distributed.world_size,
+            tile_store=vit_cache.store if vit_cache else None,
+        )
         steps = self.run.steps_after(start.step, self._plan.steps)
         return PackLoader(reader, steps, self.distributed, self.guards, step_label="step {step:,}")
 
@@ -145,10 +167,12 @@ class StageTrainer:
             check_isolation(vlm.model.language_model)
         return vlm
 
-    def _announce(self, memory_plan: MemoryPlan) -> None:
+    def _announce(self, memory_plan: MemoryPlan, vit_cache: VitCache | None) -> None:
         self.distributed.print_on_main(
             describe_stage(self.stage, self.blueprint, self._plan, memory_plan, self._all_sources, self.distributed)
         )
+        if vit_cache:
+            self.distributed.print_on_main(f"  {describe_cache(vit_cache, self.distributed.world_size)}")
 
     def _choose_kernels(self, memory_plan: MemoryPlan) -> Kernels:
         """Return the fastest kernels that agree with the plain ones on every rank."""
@@ -184,7 +208,14 @@ class StageTrainer:
     def _start_validation(self, cleanup: ExitStack) -> Validation | None:
         if not self.validation_sources:
             return None
-        validation = Validation(self.run.config, self.validation_sources, self.blueprint, self.distributed, self.guards)
+        validation = Validation(
+            self.run.config,
+            metrics_of(self.stage),
+            self.validation_sources,
+            self.blueprint,
+            self.distributed,
+            self.guards,
+        )
         return cleanup.enter_context(closing(validation))
 
     def _build_loop(
@@ -204,6 +235,7 @@ class StageTrainer:
             engine=engine,
             loader=loader,
             validation=validation,
+            best=validation.best_so_far(start.step) if validation else None,
             state=TrainingState(start, checkpoints, self.distributed.device),
             skip_log=SkipLog(self.run.folder, self.sources, self._plan),
             guards=self.guards,
@@ -229,20 +261,28 @@ class StageTrainer:
             self.distributed.print_on_main(f"{name}: stopped by {reason}; {saved}. The same command goes on.")
             raise
 
-    def _save_model(
-        self,
-        vlm: InternVLForConditionalGeneration,
-        shapes_without_adapters: Shapes,
-        weight_map: WeightMap,
-        engine: Engine,
-        layout: EngineLayout,
-    ) -> None:
-        self.guards.stalls.begin("saving the model.", may_be_slow=True)
-        final_model = FinalModel(
-            self.run.config, self.blueprint, self._plan, vlm, weight_map, engine, layout.dtype, self.distributed
+    def _conclude_best(self, best: BestCheckpoint | None, weight_map: WeightMap, engine: Engine) -> None:
+        """Name the best checkpoint. With early stopping, go back to its weights, so that they become the model."""
+        if best is None or best.step is None:
+            return
+        self.distributed.print_on_main(
+            f"{self.stage.name}: {self.run.folder / BEST} is step {best.step:,}, with {best.key} {best.value:.4f}"
         )
+        if best.patience and best.validations_since:
+            self.guards.stalls.begin("loading the best checkpoint.", may_be_slow=True)
+            folder = checkpoint_path(self.run.folder, best.step)
+            try:
+                checkpoint = open_checkpoint(folder, self.distributed)
+            except DamagedFile as damage:
+                raise UserError(
+                    f"{folder}: is damaged: {damage}. Restore it, or move it away for the next best."
+                ) from None
+            load_checkpoint(checkpoint, weight_map.shapes, engine)
+
+    def _save_model(self, final_model: FinalModel, shapes_without_adapters: Shapes) -> None:
+        self.guards.stalls.begin("saving the model.", may_be_slow=True)
         final_model.save(shapes_without_adapters)
-        self.distributed.print_on_main(f"{self.stage.name}: saved {self.run.folder / 'model'}")
+        self.distributed.print_on_main(f"{self.stage.name}: saved {self.run.config.result_folder}")
 
     def _stop_if_asked(self, is_last_stage: bool) -> None:
         """Obey a request to stop that came too late for this stage, if another stage follows."""

@@ -64,7 +64,7 @@ class MetricSums:
     _token_losses: list[Tensor] = field(default_factory=list)
     _skipped: list[SkippedRow] = field(default_factory=list)
     _tokens: int = 0
-    _tokens_not_run: int = 0
+    _flops_not_run: float = 0
 
     def add(self, pack: Pack, token_losses: Tensor) -> None:
         """Count one pass, given the weighted loss of each of its targets."""
@@ -72,7 +72,9 @@ class MetricSums:
         self._token_losses.append(token_losses)
         self._skipped += pack.skipped
         self._tokens += pack.size.tokens
-        self._tokens_not_run += pack.tokens_not_run
+        self._flops_not_run += self.flop_cost.per_token * pack.tokens_not_run
+        if pack.stored_tiles:
+            self._flops_not_run += self.flop_cost.per_stored_tile * len(pack.stored_tiles.found)
 
     def all_reduce(
         self, distributed: DistributedContext, seconds_waited: float, planned_weight: float = 0
@@ -93,7 +95,7 @@ class MetricSums:
             samples=len(entries),
             tokens=self._tokens,
             tiles=entries["tiles"].sum(),
-            flops=self.flop_cost.of(entries).sum() - self.flop_cost.per_token * self._tokens_not_run,
+            flops=self.flop_cost.of(entries).sum() - self._flops_not_run,
             skipped=len(self._skipped),
             seconds_waited=seconds_by_rank,
         )

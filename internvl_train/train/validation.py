@@ -1,5 +1,7 @@
-"""Validation measures the loss on held-out sources. It draws no randomness from training and leaves no state behind."""
+"""Validation measures the loss and `train.metrics` on held-out samples. It changes nothing in the training."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -7,11 +9,15 @@ from functools import partial
 from torch import nn
 
 from internvl_train.config import Config
+from internvl_train.config.sections import VALIDATION_KEY_PREFIX, VALIDATION_LOSS
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.skipped import VALIDATION_PREFIX
 from internvl_train.distributed.context import DistributedContext
+from internvl_train.infer.metrics import Metric, is_lower_better
 from internvl_train.model.blueprint import Blueprint
+from internvl_train.train.answer_scores import AnswerScores
+from internvl_train.train.checkpoints.best import BestCheckpoint
 from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.train.objectives import Objective
@@ -30,12 +36,16 @@ class Validation:
     def __init__(
         self,
         config: Config,
+        metrics: dict[str, Metric],
         sources: list[EntryTable],
         blueprint: Blueprint,
         distributed: DistributedContext,
         guards: Guards,
     ) -> None:
         self._config = validation_config(config)
+        self._run_config = config
+        self._metrics = metrics
+        self._sources = sources
         self._distributed = distributed
         self._flop_cost = flop_cost_of(self._config, blueprint)
         plan_folder = config.output_dir / "plan" / "validation"
@@ -43,23 +53,43 @@ class Validation:
         # The reader gets no splitter: no activations are kept, so no pack needs several passes.
         self._reader = pack_reader(Plan(plan_folder), sources, self._config, blueprint)
         self._skip_log = SkipLog(config.output_dir, sources, self._reader.plan)
+        self._scores = AnswerScores(config, metrics, sources, blueprint, distributed, guards) if metrics else None
         # The workers start now, and wait. A later fork could copy a lock that the checkpoint's thread holds.
         self._loader = PackLoader(self._reader, [], distributed, guards, step_label="the validation")
 
     def close(self) -> None:
         self._loader.close()
 
+    def best_so_far(self, steps_done: int) -> BestCheckpoint | None:
+        """Return the best checkpoint of the steps that are done, or None if the run keeps no best one."""
+        train = self._run_config.train
+        if not train.best_by:
+            return None
+        metric = self._metrics.get(train.best_by.removeprefix(VALIDATION_KEY_PREFIX).partition("/")[0])
+        lower_is_better = metric is None or is_lower_better(metric)
+        contents = [(source.name, source.index.fingerprint, source.counts["entries"]) for source in self._sources]
+        fingerprint = hashlib.sha256(
+            json.dumps([contents, train.metric_samples if metric else None]).encode()
+        ).hexdigest()
+        return self._distributed.on_main(
+            partial(BestCheckpoint.so_far, self._run_config, lower_is_better, fingerprint, steps_done)
+        )
+
     def measure(self, objective: Objective, engine: Engine, step: int) -> dict[str, float]:
-        """Return the losses after a training step, by their keys in metrics.jsonl, or none if no sample loaded."""
+        """Return the figures after a training step, by their keys in metrics.jsonl, or none if no sample loaded."""
+        with _evaluation_mode(objective):
+            losses = self._measure_losses(engine, step)
+            return losses | self._scores.measure(engine) if losses and self._scores else losses
+
+    def _measure_losses(self, engine: Engine, step: int) -> dict[str, float]:
         plan = self._reader.plan
         sums = MetricSums(len(plan.sources), self._config.train.loss_average, self._flop_cost)
         loader = self._loader
         loader.restart([_ONLY_STEP])
-        with _evaluation_mode(objective):
-            for pack, _ in loader.passes_of(_ONLY_STEP):
-                with engine.no_grad():
-                    output = engine.module(pack.to(self._distributed.device))
-                    sums.add(pack, output.token_losses)
+        for pack, _ in loader.passes_of(_ONLY_STEP):
+            with engine.no_grad():
+                output = engine.module(pack.to(self._distributed.device))
+                sums.add(pack, output.token_losses)
         metrics = sums.all_reduce(self._distributed, loader.seconds_waited)
         if metrics.skipped:
             self._distributed.on_main(partial(self._skip_log.add, metrics.skipped, step, plan.entries))
@@ -67,7 +97,7 @@ class Validation:
         by_source = metrics.loss_by_source([name.removeprefix(VALIDATION_PREFIX) for name in plan.sources])
         if not by_source:
             return {}
-        return {"validation_loss": metrics.loss} | {f"validation_loss/{name}": loss for name, loss in by_source.items()}
+        return {VALIDATION_LOSS: metrics.loss} | {f"{VALIDATION_LOSS}/{name}": loss for name, loss in by_source.items()}
 
 
 @contextmanager

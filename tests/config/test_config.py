@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from internvl_train.config import TrainConfig, load_stages, read_meta
+from internvl_train.config import Config, load_stages, read_meta
 from internvl_train.config.recipe import Optimization, default_packs_per_step, resolve_optimization
 from internvl_train.errors import UserError
 
@@ -156,7 +156,8 @@ def test_meta_paths_are_relative_to_the_working_directory_or_else_to_the_meta_fi
     ],
 )
 def test_defaults_are_the_recipes(stage, steps, parameters, vision, expected):
-    assert resolve_optimization(TrainConfig(stage=stage), steps, parameters, vision) == Optimization(*expected)
+    config = Config(output_dir="run", model={"path": "model"}, data={"sources": {}}, train={"stage": stage})
+    assert resolve_optimization(config, steps, parameters, vision) == Optimization(*expected)
 
 
 def test_the_default_batch_shrinks_only_for_small_data():

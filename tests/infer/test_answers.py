@@ -11,12 +11,14 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from internvl_train.config import ModelConfig
+from internvl_train.config import FrameLimits, ModelConfig
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.errors import UserError
 from internvl_train.infer.chain_of_thought import INSTRUCTION
 from internvl_train.infer.generation import AnswerGenerator
+from internvl_train.infer.prompts import build_prompt
+from internvl_train.infer.requests import Reply
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.pixel_normalization import Normalize
 from tests.builders import REFERENCE, read_lines, row, run, save_llm, write_config, write_source
@@ -70,16 +72,14 @@ def test_stock_transformers_gives_the_answers_and_stops(trained):
 def test_the_stock_processor_gives_our_ids_and_pixels(trained, image):
     blueprint = read_blueprint(ModelConfig(path=str(trained / "run" / "model")))
     assert blueprint.system_prompt == SYSTEM_PROMPT
-    ours = AnswerGenerator(blueprint).prompt(question_sample("What is this?", [MediaFile(str(IMAGES / image))]))
+    ours = build_prompt(question_sample("What is this?", [MediaFile(str(IMAGES / image))]), blueprint)
     content = [{"type": "image", "path": str(IMAGES / image)}, {"type": "text", "text": "What is this?"}]
     stock = AutoProcessor.from_pretrained(trained / "run" / "model").apply_chat_template(
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
     )
     assert list(stock["input_ids"][0]) == ours.ids.tolist()
-    assert len(ours.tiles[0]) <= 4
-    torch.testing.assert_close(
-        torch.stack(list(stock["pixel_values"])), Normalize(blueprint.preprocessing)(ours.tiles[0])
-    )
+    assert len(ours.tiles) <= 4
+    torch.testing.assert_close(torch.stack(list(stock["pixel_values"])), Normalize(blueprint.preprocessing)(ours.tiles))
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
@@ -89,7 +89,14 @@ def test_eval_scores_right_wrong_and_bad_rows(trained, tmp_path, batch_size):
     (tmp_path / "meta.json").write_text(json.dumps(meta))
     output = command("eval", trained / "run" / "model", tmp_path / "meta.json", "--json", "--batch-size", batch_size)
     by_source = {"s": {"exact_match": 1, "looping": 0}, "t": {"exact_match": 0.5, "looping": 0}}
-    assert json.loads(output) == {"exact_match": 5 / 6, "looping": 0, "samples": 6, "skipped": 1, "sources": by_source}
+    assert json.loads(output) == {
+        "exact_match": 5 / 6,
+        "looping": 0,
+        "samples": 6,
+        "skipped": 1,
+        "cut": 0,
+        "sources": by_source,
+    }
 
 
 def test_chat_answers_with_and_without_an_image(trained):
@@ -119,7 +126,7 @@ def test_eval_scores_by_other_metrics_and_saves_its_predictions(trained, tmp_pat
     figures = json.loads(command("eval", *arguments, "--json"))
     expected = {"exact_match": 0.5, "anls": (1 + 10 / 12) / 2, "vqa_accuracy": 0.5 / 2, "skipped": 1}
     assert {key: figures[key] for key in expected} == pytest.approx(expected)
-    (saved,) = (tmp_path / "runs" / "predictions").iterdir()
+    (saved,) = (tmp_path / "runs" / "predictions").glob("*.jsonl")
     assert [(line["id"], line["row"], line["answer"]) for line in read_lines(saved)] == [
         (7, 1, "blue"),
         (None, 2, "a red circle"),
@@ -161,12 +168,13 @@ def test_chat_holds_a_conversation(trained):
 
 
 def test_chat_takes_a_video_and_several_images(trained, tmp_path, monkeypatch):
-    def answer_with_tile_counts(generator, prompts, token_limits):
-        return [str([len(tiles) for tiles in prompts[0].tiles])]
+    def answer_with_tile_count(generator, requests):
+        for request, prompt in map(generator._load, requests):
+            yield request, [Reply(str(len(prompt.tiles)), is_cut=False)]
 
-    monkeypatch.setattr(AnswerGenerator, "generate_greedily", answer_with_tile_counts)
+    monkeypatch.setattr(AnswerGenerator, "answer", answer_with_tile_count)
     media = ["--video", write_video(tmp_path / "a.mp4", 9), "--image", IMAGES / "a.png", "--image", IMAGES / "b.png"]
-    assert command("chat", trained / "run" / "model", *media, "--frames", 3, "?") == f"{[1] * 5}\n"
+    assert command("chat", trained / "run" / "model", *media, "--frames", 3, "?") == "5\n"
 
 
 def test_the_stock_processor_on_several_images_and_on_video(trained):
@@ -184,17 +192,19 @@ def test_the_stock_processor_on_several_images_and_on_video(trained):
         return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
     def are_equal(ours, stock):
-        pixels = Normalize(blueprint.preprocessing)(torch.cat(ours.tiles))
+        pixels = Normalize(blueprint.preprocessing)(ours.tiles)
         has_same_ids = stock["input_ids"][0].tolist() == ours.ids.tolist()
         return has_same_ids and torch.allclose(stock["pixel_values"], pixels, atol=1e-5)
 
     process = partial(processor, add_special_tokens=False, return_tensors="pt")
-    several = AnswerGenerator(blueprint).prompt(question_sample("Compare.", files), max_tiles=6)
+    several = build_prompt(question_sample("Compare.", files), blueprint, max_tiles=6)
     listed = chat_text([*[{"type": "image"}] * 3, {"type": "text", "text": "Compare."}])
     assert are_equal(several, process(text=listed, images=images, max_patches=6 // 3))
     assert not are_equal(several, process(text=listed, images=images, max_patches=6))
 
-    video = AnswerGenerator(blueprint).prompt(question_sample("What happens?", [Video(tuple(files))]), frames=3)
+    video = build_prompt(
+        question_sample("What happens?", [Video(tuple(files))]), blueprint, frame_limits=FrameLimits(1, 3, False)
+    )
     frames = "".join(f"Frame-{number}: <IMG_CONTEXT>\n" for number in (1, 2, 3))
     assert are_equal(video, process(text=chat_text(frames + "What happens?"), images=images, crop_to_patches=False))
     native = process(

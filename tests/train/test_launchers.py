@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from internvl_train.train.checkpoints.disk_format import saved_steps
+from internvl_train.model.formats.checkpoints import saved_steps
 from tests.builders import assert_close_metrics, interrupted_copy, random_config, run
 from tests.faulty import fault
 from tests.launching import free_port, needs_deepspeed, started, started_runs

@@ -9,7 +9,7 @@ from PIL import Image
 
 from internvl_train import api
 from internvl_train.errors import Stopped, UserError
-from internvl_train.train.checkpoints.disk_format import saved_steps
+from internvl_train.model.formats.checkpoints import saved_steps
 from tests.builders import (
     REFERENCE,
     REFERENCE_ROWS,

@@ -4,11 +4,10 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
-from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue
 
-from internvl_train.config.field_types import Count, Name, NonNegative, Positive, PositiveCount
+from internvl_train.config.field_types import Count, NonNegative, Positive, PositiveCount, ServerUrl
 from internvl_train.curate.models.loading import model_version
 from internvl_train.curate.models.reply_cache import ReplyCache
 from internvl_train.curate.models.request import Reply, Request
@@ -27,7 +26,7 @@ class PromptedStep(Scorer):
     temperature: NonNegative = 0
     # These go to a local model's processor or chat template, or into the body of a server's requests.
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    url: Name | None = None
+    url: ServerUrl | None = None
     # The environment variable that holds the server's API key.
     key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"
     concurrency: Annotated[PositiveCount, Field(le=1024)] = 16
@@ -40,16 +39,6 @@ class PromptedStep(Scorer):
         "retries",
         "timeout",
     }
-
-    @field_validator("url")
-    @classmethod
-    def _require_plain_url(cls, url: str | None) -> str | None:
-        if not url:
-            return url
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or "@" in parts.netloc or parts.query:
-            raise ValueError("must look like http://HOST:8000/v1, with no key in it: that comes from the environment")
-        return url
 
     def batch(self) -> int:
         return self.concurrency * _REQUESTS_PER_SLOT if self.url else self.batch_size

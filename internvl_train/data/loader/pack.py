@@ -21,6 +21,7 @@ from internvl_train.config import LossAverage
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.shared_prefixes import find_positions_to_run
+from internvl_train.data.loader.tile_store import StoredTiles
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.media.tiles import join_tiles
 from internvl_train.data.plan.loss_weights import token_weights
@@ -99,6 +100,9 @@ class Pack:
     origin: PassOrigin
     # The samples that were planned for the pack, and failed to load.
     skipped: Sequence[SkippedRow] = ()
+    # With a store of a frozen ViT's outputs: which tiles it has, and their outputs as bytes, which go to the device.
+    stored_tiles: StoredTiles | None = None
+    stored_outputs: Tensor | None = None  # [found, bytes per tile], uint8
 
     @property
     def samples(self) -> int:

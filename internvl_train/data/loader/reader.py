@@ -26,7 +26,9 @@ from internvl_train.data.loader.outages import refuse_if_outage
 from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_passes
 from internvl_train.data.loader.passes import PackSplitter, SamplesByPass
 from internvl_train.data.loader.rendering import RenderedSample, RenderSettings, render
+from internvl_train.data.loader.tile_store import TileStore
 from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.media.tiles import tile_checksums
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample, RowFault
@@ -48,6 +50,7 @@ class PackReader:
     # Without a splitter, every pack is a single pass.
     splitter: PackSplitter | None = None
     world_size: int = 1
+    tile_store: TileStore | None = None
 
     def __getitem__(self, step_and_slot: tuple[int, int]) -> list[Pack]:
         """Return the passes of the pack at that step and slot. The first lists the samples that failed to load."""
@@ -77,7 +80,18 @@ class PackReader:
 
         passes = build_passes(samples, self._samples_by_pass(step, slot), self.pack_format, pack_seed)
         passes[0] = replace(passes[0], skipped=skipped)
-        return passes
+        return [self._with_stored_outputs(pack) for pack in passes]
+
+    def _with_stored_outputs(self, pack: Pack) -> Pack:
+        if self.tile_store is None:
+            return pack
+        entries = pack.entries
+        # A video's frames are drawn anew for each epoch.
+        comes_again = np.isin(entries["source"], list(self.tile_store.sources)) & (entries["videos"] == 0)
+        positions = np.flatnonzero(comes_again.repeat(entries["tiles"])).tolist()
+        keys = dict(zip(positions, tile_checksums(pack.tiles[positions]), strict=True))
+        stored_tiles, stored_outputs = self.tile_store.look_up(keys)
+        return replace(pack, stored_tiles=stored_tiles, stored_outputs=stored_outputs)
 
     def load(self, entry: np.void, rng: np.random.Generator) -> RenderedSample:
         """Read an entry's row, and render the part that the entry keeps. Raise `BadSample` if it is not as planned."""

@@ -188,3 +188,9 @@ def _decode(image: Image.Image, file: MediaFile) -> Image.Image:
             raise
         return whole
     return image
+
+
+def is_plain_jpeg(file: MediaFile) -> bool:
+    """Return whether the file is an upright JPEG in RGB, which any program reads as we do."""
+    with _open_image(file) as image:
+        return image.format == "JPEG" and image.mode == "RGB" and _orientation_of(image, file) == _UPRIGHT

@@ -4,6 +4,7 @@ Tiles have the shape [tiles, 3, size, size], but are channels-last in memory, as
 They are made channels-first only on the device.
 """
 
+import hashlib
 from io import BytesIO
 
 import numpy as np
@@ -51,3 +52,9 @@ def jpeg_augment(tiles: Tensor, random: np.random.Generator) -> Tensor:  # [tile
         Image.fromarray(tile).save(jpeg, "JPEG", quality=quality)
         results.append(np.asarray(Image.open(jpeg)))
     return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2)
+
+
+def tile_checksums(tiles: Tensor) -> list[int]:
+    """Return a 63-bit hash of each tile's pixels, by which work on equal tiles is shared."""
+    digests = (hashlib.sha256(tile.contiguous().numpy().data).digest() for tile in tiles.permute(0, 2, 3, 1))
+    return [int.from_bytes(digest[:8]) >> 1 for digest in digests]

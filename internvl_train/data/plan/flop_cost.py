@@ -19,6 +19,8 @@ class FlopCost:
     # A query and a key that meet cost this, by the attention window of the layers that they meet in.
     # Full attention has an infinite window.
     per_pair: dict[float, float]
+    # A tile costs this much less if the ViT's output for it is read from disk.
+    per_stored_tile: float = 0
 
     def of(self, entries: Table) -> NDArray[np.float64]:
         """Return the FLOPs of each entry."""

@@ -20,13 +20,13 @@ from typing import NamedTuple
 import numpy as np
 
 from internvl_train.config import Config, DataConfig
-from internvl_train.config.recipe import default_packs_per_step
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.mixture import Mixture, apportion, epoch_counts
 from internvl_train.data.plan.packer import flatten_packs, plan_packs
 from internvl_train.data.plan.plan_writer import PlanWriter, open_plan_writer
+from internvl_train.data.plan.step_size import choose_step_size
 from internvl_train.data.tables import IntArray, Table, positions_by_value, segment_sums
 from internvl_train.distributed.workers import available_cores, map_in_processes
 from internvl_train.io.progress import progress
@@ -34,7 +34,6 @@ from internvl_train.io.progress import progress
 # The packer's memory is that of one segment, whatever the size of the data.
 SAMPLES_PER_SEGMENT = 2**17
 _PARALLEL_FROM_SEGMENTS = 4
-_SAMPLES_FOR_AN_ESTIMATE = 1024
 # A run of more samples or steps than this shows its progress, even if its epochs are short.
 _LONG_RUN = 10_000
 # It ends the seed of the frame counts, and keeps their random stream apart from others with the same numbers.
@@ -48,12 +47,10 @@ def write_plan(folder: Path, sources: Sequence[EntryTable], config: Config, cost
     sizes = [source.counts["entries"] for source in sources]
     repeats = [data.sources[source.name].repeat_time for source in sources]
     counts = epoch_counts(sizes, repeats, square_root=data.balance == "sqrt")
-    packs_per_step = train.packs_per_step
-    if not packs_per_step:
-        packs_per_step = default_packs_per_step(train.stage, _estimate_packs_per_epoch(sources, counts, data))
+    packs_per_step, pack_tokens = choose_step_size(sources, counts, config)
 
     # A step's only pack keeps no other waiting, so its cost need not be evened.
-    packer = _SegmentPacker(sources, data, cost if packs_per_step > 1 else None)
+    packer = _SegmentPacker(sources, pack_tokens, data.pack_tiles, cost if packs_per_step > 1 else None)
     phases = _phases(sources, counts, data)
     with open_plan_writer(folder, [source.name for source in sources], packs_per_step, train.loss_average) as writer:
         _write_run(writer, packer, phases, np.array(sizes), int(counts.sum()), config)
@@ -153,7 +150,8 @@ class _SegmentPacker:
     """Draws a mixture's entries from the sources, and packs them. Worker processes get a pickled copy."""
 
     sources: Sequence[EntryTable]
-    data: DataConfig
+    pack_tokens: int
+    pack_tiles: int
     # With it, the packs also cost about the same.
     cost: FlopCost | None
 
@@ -168,10 +166,10 @@ class _SegmentPacker:
     def pack_segment(self, mixture: Mixture, positions: range) -> _Segment:
         entries = self._draw_entries(mixture, positions)
         packs = plan_packs(
-            entries["tokens"],
+            entries["tokens"].clip(max=self.pack_tokens),  # A longer sample gets a pack to itself.
             entries["tiles"],
-            max_tokens=self.data.pack_tokens,
-            max_tiles=self.data.pack_tiles,
+            max_tokens=self.pack_tokens,
+            max_tiles=self.pack_tiles,
             cost=self.cost.of(entries) if self.cost else None,
         )
         order, samples_per_pack = flatten_packs(list(packs))
@@ -198,17 +196,3 @@ def _phases(sources: Sequence[EntryTable], counts: IntArray, data: DataConfig) -
         counts_by_phase.append(apportion(int(counts.sum()), np.maximum(counts, 1) * weights))
     ends = [*(phase.start for phase in data.curriculum), 1]
     return [_Phase(end, phase_counts) for end, phase_counts in zip(ends, counts_by_phase, strict=True)]
-
-
-def _estimate_packs_per_epoch(sources: Sequence[EntryTable], counts: IntArray, data: DataConfig) -> float:
-    """Estimate, from some entries of each source, how many perfectly full packs an epoch would take."""
-    tokens = 0.0
-    tiles = 0.0
-    for source, count in zip(sources, counts, strict=True):
-        size = source.counts["entries"]
-        rng = np.random.default_rng(0)
-        numbers = rng.choice(size, min(size, _SAMPLES_FOR_AN_ESTIMATE), replace=False)
-        entries = source.draw(numbers, rng)
-        tokens += count * entries["tokens"].mean()
-        tiles += count * entries["tiles"].mean()
-    return max(tokens / data.pack_tokens, tiles / data.pack_tiles)

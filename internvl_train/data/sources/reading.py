@@ -10,6 +10,7 @@ from internvl_train.data.sources.containers import Span
 from internvl_train.data.sources.files import FileLayout, SourceFile
 from internvl_train.data.sources.listing import announce_copies, list_files
 from internvl_train.data.sources.notes import field_notes, file_notes, for_source, refuse_missing_columns
+from internvl_train.data.sources.rows import Answers
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.scanning import ParsedRow, ScannedRow, scan_rows
 from internvl_train.data.sources.skipped import (
@@ -33,11 +34,13 @@ def read_source(
     cache: Path,
     convert: Callable[[str, ParsedRow], T],
     skipped: list[SkippedRow],
+    answers: Answers = Answers.TO_LEARN,
+    quiet: bool = False,
 ) -> Iterator[T]:
     """Yield `convert(file name, row)` for each of the source's rows, under a progress bar with that title.
 
     A row that is bad, or that `convert` finds bad, is added to `skipped`. Too many raise an error, as in training.
-    What else is not used is printed.
+    What else is not used is printed, unless `quiet` is set, as for a second reading.
     """
     files = list_files(name, source, cache)
     announce_copies(files, cache)
@@ -48,8 +51,8 @@ def read_source(
     faults = 0
     samples = 0
     media = 0
-    with progress(f"{title} {name}", 100) as report:
-        for file_name, row, share_done in _scan_files(source, files, layouts, convert, tally):
+    with progress(f"{title} {name}", 100, visible=not quiet) as report:
+        for file_name, row, share_done in _scan_files(source, files, layouts, convert, tally, answers):
             if isinstance(row.result, BadSample):
                 bad_rows.append(SkippedRow(name, file_name, row.number, row.result.reason, row.result.kind))
                 faults += count_faults([row.result.kind])
@@ -70,8 +73,9 @@ def read_source(
     refuse_if_too_many(faults, len(bad_rows) + samples, bad_rows)
     refuse_if_nothing_left(name, samples, media, bad_rows)
     skipped.extend(bad_rows)
-    for note in for_source(name, file_notes(files) + field_notes(source, tally)):
-        print_line(note)
+    if not quiet:
+        for note in for_source(name, file_notes(files) + field_notes(source, tally)):
+            print_line(note)
 
 
 def _scan_files(
@@ -80,6 +84,7 @@ def _scan_files(
     layouts: list[FileLayout],
     convert: Callable[[str, ParsedRow], T],
     tally: FieldTally,
+    answers: Answers,
 ) -> Iterator[tuple[str, ScannedRow[T], float]]:
     """Yield each row that is not blank, with its file's name and the share of the source that has been read."""
     total_bytes = sum(span.bytes for layout in layouts for span in layout.spans)
@@ -89,7 +94,9 @@ def _scan_files(
         convert_row = partial(convert, file_name)
         rows_done = 0
         for span in layout.spans:
-            rows = scan_rows(source, file, layout.kind, span, convert_row, first_number=rows_done + 1, tally=tally)
+            rows = scan_rows(
+                source, file, layout.kind, span, convert_row, first_number=rows_done + 1, tally=tally, answers=answers
+            )
             for rows_in_span, row in enumerate(rows, 1):
                 rows_done += 1
                 if row is not None:

@@ -8,7 +8,7 @@ from internvl_kernels.pointwise import pass_through, rotate, swiglu
 from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
 from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.norms import RmsNorm, norm_like
-from internvl_train.model.blocks.samples import PackedSamples
+from internvl_train.model.blocks.samples import SampleAttention
 from internvl_train.model.layers import attention_windows
 
 
@@ -38,7 +38,7 @@ class DecoderBlock(nn.Module):
         hidden: Tensor,  # [rows, width]
         cos: Tensor,  # [rows, 1, head size / 2]
         sin: Tensor,
-        samples: PackedSamples,
+        samples: SampleAttention,
         read_rows: Tensor | None = None,
         recompute: bool = False,
     ) -> Tensor:
@@ -46,7 +46,7 @@ class DecoderBlock(nn.Module):
         return recomputed_if(recompute, self._run)(hidden, cos, sin, samples, read_rows)
 
     def _run(
-        self, hidden: Tensor, cos: Tensor, sin: Tensor, samples: PackedSamples, read_rows: Tensor | None
+        self, hidden: Tensor, cos: Tensor, sin: Tensor, samples: SampleAttention, read_rows: Tensor | None
     ) -> Tensor:
         hidden, query, key, value = self._before_attention(hidden, cos, sin)
         # Attention is not compiled: it depends on the samples' lengths, and is one kernel anyway.
@@ -86,7 +86,7 @@ class Decoder(nn.Module):
         self,
         hidden: Tensor,  # [rows, width]
         position_ids: Tensor,  # [rows]
-        samples: PackedSamples,
+        samples: SampleAttention,
         read_rows: Tensor,
         recomputed_blocks: int = 0,
     ) -> Tensor:  # [read rows, width]

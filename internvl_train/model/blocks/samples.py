@@ -1,13 +1,21 @@
 """Attention over a pack's samples, for our decoder and for transformers' layers alike."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Protocol, Self
 
 from torch import Tensor
 
 from internvl_kernels.attention import SampleBoundaries, varlen_attention
 from internvl_kernels.gather import share_rows
 from internvl_train.data.loader.pack import Pack
+
+
+class SampleAttention(Protocol):
+    """This is how a layer attends: within a pack's samples in training, and over a cache in generation."""
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None, native: bool
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)

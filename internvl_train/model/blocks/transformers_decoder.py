@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from internvl_kernels.attention import SampleBoundaries
 from internvl_train.errors import UserError
 from internvl_train.model.blocks.kernels import Kernels, recomputed_if
-from internvl_train.model.blocks.samples import PackedSamples
+from internvl_train.model.blocks.samples import PackedSamples, SampleAttention
 from internvl_train.model.layers import one_layer_of_each_kind
 
 _ATTENTION = "internvl_packed"
@@ -23,7 +23,7 @@ def _packed_attention(
     value: Tensor,
     attention_mask: None,
     *,
-    samples: PackedSamples | None = None,
+    samples: SampleAttention | None = None,
     native: bool = False,
     scaling: float | None = None,
     sliding_window: int | None = None,
@@ -87,7 +87,7 @@ class TransformersDecoder(nn.Module):
         self,
         hidden: Tensor,
         position_ids: Tensor,
-        samples: PackedSamples,
+        samples: SampleAttention,
         read_rows: Tensor,
         recomputed_blocks: int = 0,
     ) -> Tensor:

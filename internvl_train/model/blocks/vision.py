@@ -118,9 +118,9 @@ class VisionEncoder(nn.Module):
         self.blocks = nn.ModuleList(VisionBlock(layer, kernels, fp8) for layer in tower.encoder.layer)
         self.norm = norm_like(tower.layernorm)
 
-    def forward(self, tiles: Tensor, origin: PassOrigin, recomputed_blocks: int = 0) -> Tensor:
+    def forward(self, tiles: Tensor, origin: PassOrigin | None, recomputed_blocks: int = 0) -> Tensor:
         kept: Sequence[KeptTiles | None] = [None] * (2 * len(self.blocks))
-        if self.training and self.drop_path:
+        if self.training and self.drop_path and origin:
             kept = draw_kept_tiles(origin, self.drop_path, len(self.blocks), tiles.device)
         hidden = self.embedding(tiles)
         for number, block in enumerate(self.blocks):

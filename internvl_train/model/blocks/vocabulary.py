@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from internvl_kernels.gather import embed
 from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy, weighted_head_loss
+from internvl_kernels.products import product
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.linear import gradient_sum_of
 from internvl_train.model.weight_map import join_rows
@@ -39,8 +40,15 @@ class Head(nn.Module):
         self.chunk_size: int | None = None
         self.weight = join_rows([weight], ROW_MULTIPLE)
 
-    def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the weighted sum of the targets' cross-entropies, and its terms without a gradient."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Return the weighted sum of the targets' cross-entropies, and its terms without a gradient.
+
+        Without targets, return the logits, for generation. ZeRO-3 gathers the weight only for a call of `forward`.
+        """
+        if targets is None or weights is None:
+            return product(hidden, self.weight)[:, : self.vocabulary]
         cross_entropy: CrossEntropy = torch_cross_entropy
         if self.kernels.triton_loss:
             from internvl_kernels.cross_entropy import triton_cross_entropy as cross_entropy

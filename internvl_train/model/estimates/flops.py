@@ -25,6 +25,11 @@ def vision_layer_flops(sizes: ModelSizes) -> float:
     return _FLOPS_PER_MULTIPLY_ADD * positions * (sizes.vision.layer_matmul_parameters + attention)
 
 
+def vision_flops(sizes: ModelSizes) -> float:
+    """Return the FLOPs of one tile's forward pass through all layers of the ViT."""
+    return sizes.vision.layers * vision_layer_flops(sizes)
+
+
 def training_cost(sizes: ModelSizes, trained: TrainedParts, drop_path: float = 0) -> FlopCost:
     """Return the FLOPs of a forward and a backward pass for a tile, a token, a target and a query-key pair."""
     llm = sizes.llm
@@ -41,6 +46,7 @@ def training_cost(sizes: ModelSizes, trained: TrainedParts, drop_path: float = 0
         per_tile=_FLOPS_PER_MULTIPLY_ADD * _tile_multiply_adds(sizes, trained, drop_path),
         per_token=_FLOPS_PER_MULTIPLY_ADD * per_token,
         per_target=_FLOPS_PER_MULTIPLY_ADD * per_target,
+        per_stored_tile=vision_flops(sizes),
         per_pair={window: flops_per_pair_and_layer * layers for window, layers in layers_by_window.items()},
     )
 
@@ -62,7 +68,7 @@ def _tile_multiply_adds(sizes: ModelSizes, trained: TrainedParts, drop_path: flo
         layers = positions * (vision.layers * per_layer + _adapter_multiply_adds(trained, "vision", vision))
         layers *= 1 - drop_path / 2  # This is the mean, as the rate rises from 0 in the first layer.
     else:
-        layers = vision.layers * vision_layer_flops(sizes) / _FLOPS_PER_MULTIPLY_ADD
+        layers = vision_flops(sizes) / _FLOPS_PER_MULTIPLY_ADD
 
     projector_runs_backward = trained.touches("vision") or trained.touches("projector")
     projector_products = _products(trained, "projector") if projector_runs_backward else 1

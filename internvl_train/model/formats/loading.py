@@ -17,6 +17,7 @@ from internvl_train.model.formats import internlm2, original_reader, readers
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
 from internvl_train.model.formats.tensor_names import EMBEDDINGS, HEAD, LLM, PROJECTOR, add_prefix
 from internvl_train.model.layers import one_layer_of_each_kind
+from internvl_train.model.weight_map import stored_shapes
 
 # With these, `from_pretrained` reports every mismatch and raises for none, so that `_refuse_mismatch` can name them.
 _LOAD_OPTIONS = {"output_loading_info": True, "ignore_mismatched_sizes": True, "attn_implementation": "sdpa"}
@@ -58,6 +59,12 @@ def memory_map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalG
     tokenizer = blueprint.tokenizer
     model.generation_config = GenerationConfig(eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
     return model
+
+
+def stored_tensors(model: InternVLForConditionalGeneration) -> Tensors:
+    """Return the tensors that a saved model would hold, under their names in memory."""
+    state = model.state_dict()
+    return {name: state[name] for name in stored_shapes(model)}
 
 
 def commonest_dtype(tensors: Tensors) -> torch.dtype:

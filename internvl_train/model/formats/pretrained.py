@@ -35,6 +35,7 @@ _WEIGHT_FILE_PATTERNS = ["model*.safetensors"]
 # A pattern cannot say "every folder but `ORIGIN_FOLDER`", so these match all folders that do not start with "or".
 _IGNORED_FOLDER_PATTERNS = ["[!o]*/*", "o[!r]*/*"]
 _FINGERPRINT_ELEMENTS_PER_TENSOR = 256
+_EMBEDDINGS_ENDINGS = ("embed_tokens.weight", "tok_embeddings.weight")
 
 
 def read_tensors(file: Path) -> Tensors:
@@ -60,13 +61,9 @@ class PretrainedFiles:
     def _missing_config_error(self) -> UserError:
         if (self.folder / "adapter_config.json").is_file():
             return UserError(
-                f"{self.name}: is a LoRA adapter. Name the `model` folder beside it, or `export` it first."
+                f"{self.name}: is a LoRA adapter. Name a local folder that a run wrote, or merge it with peft."
             )
-        # The user may have named the folder of a run or a stage.
-        model_folders = sorted(str(path) for pattern in ("model", "*/model") for path in self.folder.glob(pattern))
-        if model_folders:
-            return UserError(f"{self.name}: has no config.json. Did you mean {' or '.join(model_folders)}?")
-        return UserError(f"{self.name}: has no config.json. Name a model's folder or its hub name.")
+        return UserError(f"{self.name}: has no config.json. Name the folder of a model or a run, or a hub name.")
 
     def _fetch(self, patterns: list[str]) -> Path:
         """Return the model's folder. For a hub name, first download the files that match the patterns."""
@@ -89,12 +86,20 @@ class PretrainedFiles:
         return read_mapping(file) if file.is_file() else {}
 
     @cached_property
+    def _weight_file_names(self) -> list[str]:
+        index = self.folder / WEIGHTS_INDEX_FILE
+        return sorted(set(read_mapping(index)["weight_map"].values())) if index.is_file() else [WEIGHTS_FILE]
+
+    @property
+    def _is_downloaded(self) -> bool:
+        return all((self.folder / name).is_file() for name in self._weight_file_names)
+
+    @cached_property
     def weight_files(self) -> list[Path]:
         """Return the safetensors files. They are downloaded only here, so that planning needs none."""
         folder = self.folder
-        index = folder / WEIGHTS_INDEX_FILE
-        names = sorted(set(read_mapping(index)["weight_map"].values())) if index.is_file() else [WEIGHTS_FILE]
-        if not all((folder / name).is_file() for name in names):
+        names = self._weight_file_names
+        if not self._is_downloaded:
             # The bars are on only here, or the hub would draw them for files that it already has.
             if sys.stderr.isatty():
                 enable_progress_bars()
@@ -111,6 +116,11 @@ class PretrainedFiles:
     def tensors(self) -> Tensors:
         """Return all tensors, memory-mapped, under their stored names."""
         return {name: tensor for file in self.weight_files for name, tensor in read_tensors(file).items()}
+
+    def embeddings_if_downloaded(self) -> Tensor | None:
+        """Return the LLM's input embeddings, unless that takes a download, which planning never starts."""
+        tensors = self.tensors() if self._is_downloaded else {}
+        return next((tensor for name, tensor in tensors.items() if name.endswith(_EMBEDDINGS_ENDINGS)), None)
 
     def fingerprint(self) -> str:
         """Return a checksum of the start of every tensor, which tells models apart without reading hundreds of GB."""

@@ -10,18 +10,17 @@ from safetensors import safe_open
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import DamagedFile, UserError
 from internvl_train.io.progress import print_line
-from internvl_train.model.weight_map import Shapes
-from internvl_train.train.checkpoints.disk_format import (
+from internvl_train.model.formats.checkpoints import (
     CHECKPOINTS,
     Manifest,
+    check_file,
     checkpoint_path,
-    file_checksum,
     read_manifest,
     saved_steps,
     shard_file,
     tensor_key,
-    unreadable_error,
 )
+from internvl_train.model.weight_map import Shapes
 from internvl_train.train.engines import Engine
 from internvl_train.train.optimizer import set_update_count
 
@@ -42,7 +41,7 @@ def open_checkpoint(folder: Path, distributed: DistributedContext) -> Checkpoint
         try:
             manifest = read_manifest(folder)
             for name, checksum in list(manifest.files.items())[rank::world_size]:
-                _check_file(folder / name, checksum)
+                check_file(folder / name, checksum)
         except DamagedFile as damage:
             return str(damage)
         return None
@@ -52,17 +51,6 @@ def open_checkpoint(folder: Path, distributed: DistributedContext) -> Checkpoint
         raise DamagedFile(damages[0])
     assert manifest
     return Checkpoint(folder, manifest)
-
-
-def _check_file(file: Path, expected_checksum: str) -> None:
-    try:
-        checksum = file_checksum(file)
-    except FileNotFoundError:
-        raise DamagedFile(f"{file.name} is missing") from None
-    except OSError as error:
-        raise unreadable_error(file, error) from None
-    if checksum != expected_checksum:
-        raise DamagedFile(f"{file.name} does not match its checksum")
 
 
 def newest_checkpoint(run_folder: Path, distributed: DistributedContext) -> Checkpoint | None:

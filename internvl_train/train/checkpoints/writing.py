@@ -17,17 +17,21 @@ from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_folder, flush_to_disk
 from internvl_train.io.progress import print_line
-from internvl_train.model.weight_map import Shapes
-from internvl_train.train.checkpoints.disk_format import (
+from internvl_train.model.formats.checkpoints import (
+    RECORD_FILE,
     Manifest,
     checkpoint_path,
     file_checksum,
+    linked_step,
     remove_checkpoint,
     saved_steps,
     shard_file,
     tensor_key,
     write_manifest,
 )
+from internvl_train.model.formats.trained_weights import StartRecord
+from internvl_train.model.weight_map import Shapes
+from internvl_train.train.checkpoints.best import link_best
 from internvl_train.train.engines import Engine
 from internvl_train.train.log_files import METRICS
 from internvl_train.train.run_folder import Run
@@ -57,9 +61,18 @@ class CheckpointWriter:
     """This writes one checkpoint at a time, and removes old ones. All ranks make the same calls of `start`."""
 
     def __init__(
-        self, run: Run, shapes: Shapes, engine: Engine, is_offloaded: bool, distributed: DistributedContext
+        self,
+        run: Run,
+        record: StartRecord,
+        shapes: Shapes,
+        engine: Engine,
+        is_offloaded: bool,
+        distributed: DistributedContext,
     ) -> None:
         self._run = run
+        self._record = record
+        # Once training runs, only the writing thread touches this.
+        self._best_step = linked_step(run.folder)
         self._shapes = shapes
         self._engine = engine
         # An offloaded state fills the host's memory already.
@@ -71,6 +84,20 @@ class CheckpointWriter:
     def start(self, step: int, num_updates: int, copy: bool) -> None:
         """Start to write a checkpoint. With `copy`, the weights may change meanwhile, at the cost of host memory."""
         self._latest = self._thread.submit(self._write, step, num_updates, self._local_part(copy))
+
+    def mark_best(self, step: int | None) -> None:
+        """Make this step's checkpoint the best one, as soon as it is written. With None, there is no best one."""
+        previous = self._latest
+
+        def link() -> None:
+            if previous:
+                previous.result()
+            self._best_step = step
+            if self._distributed.is_main:
+                link_best(self._run.folder, step)
+                self._remove_old_checkpoints()
+
+        self._latest = self._thread.submit(link)
 
     def raise_if_failed(self) -> None:
         """Raise the error of a checkpoint that has failed, without waiting for one that is under way."""
@@ -121,6 +148,7 @@ class CheckpointWriter:
             def commit() -> None:
                 with _explaining_write_errors(path):
                     write_manifest(draft, self._manifest(step, num_updates, list(part.spans), files))
+                    (draft / RECORD_FILE).write_text(self._record.model_dump_json(indent=2))
                     # After a power cut, the metrics must reach as far as the checkpoint.
                     flush_to_disk(self._run.folder / METRICS)
                     open_draft.close()  # This gives the draft its final name.
@@ -148,6 +176,8 @@ class CheckpointWriter:
     def _remove_old_checkpoints(self) -> None:
         keep = self._run.config.train.keep_checkpoints
         for step in saved_steps(self._run.folder)[:-keep]:
+            if step == self._best_step:
+                continue
             if foreign_file := remove_checkpoint(self._run.folder, step):
                 print_line(f"The checkpoint of step {step:,} stays, as {foreign_file} is not from this run.")
 

@@ -14,6 +14,7 @@ from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.random_packs import random_pack
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.distributed.context import DistributedContext
+from internvl_train.distributed.devices import has_native_kernels
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.vocabulary import ROW_MULTIPLE
 from internvl_train.model.formats.preprocessing import Preprocessing
@@ -41,12 +42,6 @@ _LARGEST_PACK = PackSize(tokens=16384, tiles=48, supervised=4096)
 _SAMPLE_DIVISORS = (2, 3, 6)
 _WEIGHT_NOISE = 0.01
 _MAX_REASON_LENGTH = 200
-_AMPERE = (8, 0)
-
-
-def has_native_kernels(device: torch.device, dtype: torch.dtype) -> bool:
-    """Return whether torch's own fast GPU kernels run on this device in this precision."""
-    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) >= _AMPERE
 
 
 def wanted_kernels(engine: EngineConfig, layout: EngineLayout, device: torch.device) -> Kernels:

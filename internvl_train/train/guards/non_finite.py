@@ -9,7 +9,7 @@ from internvl_train.data.loader.reader import PackReader
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import append_json_lines
-from internvl_train.train.checkpoints.disk_format import branch_override, saved_steps
+from internvl_train.model.formats.checkpoints import branch_override, saved_steps
 from internvl_train.train.log_files import NON_FINITE, finite_or_none
 from internvl_train.train.step_metrics import StepMetrics
 

@@ -47,7 +47,7 @@ class SupervisedObjective(Objective):
         """Return the total weight of these samples' targets. The plan gives it before any sample is loaded."""
         return total_weight(entries, self.loss_average)
 
-    def forward(self, pack: Pack) -> PackLoss:
+    def loss(self, pack: Pack) -> PackLoss:
         hidden = self.model(pack)  # [supervised, width], at the positions that predict a target
         loss_sum, token_losses = self.model.head(hidden, pack.targets, pack.weights)
         # An infinite loss can have a finite gradient, but engines skip a step only for a gradient that is not finite.

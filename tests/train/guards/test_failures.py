@@ -13,8 +13,8 @@ from PIL import Image
 
 from internvl_train import api
 from internvl_train.errors import UserError
-from internvl_train.train.checkpoints import reading
-from internvl_train.train.checkpoints.disk_format import saved_steps
+from internvl_train.model.formats import checkpoints
+from internvl_train.model.formats.checkpoints import saved_steps
 from internvl_train.train.engines.ddp import DdpEngine
 from tests.builders import (
     REFERENCE_SOURCE,
@@ -165,7 +165,7 @@ def test_a_read_error_is_no_damage(tmp_path):
     folder = interrupted_copy(run(config), tmp_path / "resumed", step=5)
     before = snapshot(folder / "checkpoints")
     with (
-        patch.object(reading, "file_checksum", side_effect=OSError(errno.EIO, "Input/output error")),
+        patch.object(checkpoints, "file_checksum", side_effect=OSError(errno.EIO, "Input/output error")),
         pytest.raises(UserError, match=r"step-5/shard-00000.safetensors: Input/output error"),
     ):
         run(config, f"output_dir={folder}")

@@ -11,8 +11,8 @@ from torch._subclasses.fake_tensor import is_fake
 
 from internvl_train.data.plan.plan import Plan
 from internvl_train.errors import UserError
+from internvl_train.model.formats.checkpoints import saved_steps
 from internvl_train.model.packed import PackedModel
-from internvl_train.train.checkpoints.disk_format import saved_steps
 from tests.builders import (
     REFERENCE,
     assert_same_run,

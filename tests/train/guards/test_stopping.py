@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 
 from internvl_train.errors import Stopped
-from internvl_train.train.checkpoints.disk_format import saved_steps
+from internvl_train.model.formats.checkpoints import saved_steps
 from tests.builders import (
     REFERENCE_SOURCE,
     assert_close_metrics,

@@ -12,6 +12,7 @@ from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.values import as_list, as_text, not_text_error, structured
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.safe_text import quoted
+from internvl_train.wording import some_of
 
 # Of each group, the first field that has a value is read.
 _QUESTION_NAMES = ("question", "query", "instruction", "prompt", "problem")
@@ -60,11 +61,27 @@ def read_question_and_answer(row: RowFields, reader: TurnReader) -> list[Message
         if not set(texts_in(prompt)).issubset(texts_in(answer)):
             raise BadSample("the answer is a whole chat, and the row has another question beside it")
         return answer
+    return _take_history_and_question(row, reader) + answer
+
+
+def is_unanswered(row: RowFields) -> bool:
+    """Return whether the row has no answer, label or caption. Beside a blank answer, its `text` is the question."""
+    other_names = ("label",) if has_answer(row) else ("label", *CAPTION_NAMES)
+    return not row.first_name((*_answer_names(row), *other_names))
+
+
+def read_question_alone(row: RowFields, reader: TurnReader) -> list[Message]:
+    if not (_question_name(row) or row.source.prompt):
+        raise BadSample(f"it has no `question`, only {some_of(list(row.keys.values()))}. Add one, or give --prompt")
+    return _take_history_and_question(row, reader)
+
+
+def _take_history_and_question(row: RowFields, reader: TurnReader) -> list[Message]:
     messages = []
     for exchange in _take_history(row):
         messages += reader.read_exchange(*exchange)
     default_question = DETECTION_PROMPT if "objects" in row.values else None
-    return messages + _take_question(row, reader, default_question) + answer
+    return messages + _take_question(row, reader, default_question)
 
 
 def read_label(row: RowFields, reader: TurnReader) -> list[Message]:

@@ -53,6 +53,7 @@ MAX_CHARACTERS = 4_000_000
 MAX_MEDIA = 4096
 
 SYSTEM_NAMES = ("system", "system_prompt", "system_message", "system_instruction")
+_KEYS_OF_WHOLE_TEXTS = ("conversations", "messages", "texts", "text_list")
 _FAILED_DOWNLOAD_STATUSES = ("failed_to_download", "failed_to_resize")
 
 
@@ -64,6 +65,8 @@ class Answers(Enum):
     TO_EXAMINE = auto()
     # A test set may have only questions.
     OPTIONAL = auto()
+    # A model is to give them, so a flat row needs only a question, or an image for the source's `prompt`.
+    TO_GENERATE = auto()
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,16 @@ CAPTION = RowFormat(
     read=flat.read_caption,
     task_names=flat.BESIDE_A_CAPTION,
     needs_media=lambda row: True,
+)
+
+# Only `predict` reads this one.
+_UNANSWERED = RowFormat(
+    name="question",
+    keys=flat.FLAT_NAMES,
+    matches=lambda row: not row.has_column(_KEYS_OF_WHOLE_TEXTS) and flat.is_unanswered(row),
+    read=flat.read_question_alone,
+    task_names=flat.BESIDE_AN_ANSWER,
+    needs_media=flat.lacks_question,
 )
 
 # The first format that matches a row reads it. docs/rows.md has an example of each.
@@ -183,7 +196,10 @@ def parse_row(
 
     # 1. Read all that the row says, and account for what is left.
     attachments = Attachments(row, stored.members, root)
-    row_format = _find_format(row, stored, attachments)
+    is_unanswered = answers is Answers.TO_GENERATE and _UNANSWERED.matches(row)
+    row_format = _UNANSWERED if is_unanswered else _find_format(row, stored, attachments)
+    if answers is Answers.TO_GENERATE and row_format is CAPTION and "text" in row.values:
+        row.tally.notes.add("`text` is taken for a caption. If it is the question, call it `question`")
     messages = row_format.read(row, TurnReader(row, attachments))
     messages = _with_system_message(messages, row)
     tools = take_tools(row, messages)
@@ -209,7 +225,7 @@ def parse_row(
         finish_document(messages)
     turns = to_turns(messages, keeps_empty_answers=answers is not Answers.TO_LEARN)
     sample = Sample(turns, is_document, source.system_prompt, tools, row.notes())
-    return sample if answers is Answers.OPTIONAL else sample.first_answers()
+    return sample if answers in (Answers.OPTIONAL, Answers.TO_GENERATE) else sample.first_answers()
 
 
 def _refuse_rows_for_other_uses(row: RowFields, stored: Row) -> None:
@@ -227,7 +243,7 @@ def _find_format(row: RowFields, stored: Row, attachments: Attachments) -> RowFo
         if row_format.matches(row):
             return row_format
     attachments.listed(row)  # As in a chat, a fault in the row's images or videos is the one to report.
-    if row.has_column(("conversations", "messages", "texts", "text_list", *flat.CAPTION_NAMES)):
+    if row.has_column((*_KEYS_OF_WHOLE_TEXTS, *flat.CAPTION_NAMES)):
         raise BadSample("no answer to learn from: the row's text is empty")
     if stored.members:
         raise BadSample(f"{next(iter(stored.members))} has no caption beside it", RowFault.UNPAIRED_TAR_MEMBER)

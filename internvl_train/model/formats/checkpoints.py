@@ -15,6 +15,10 @@ from internvl_train.io.owned_files import first_unexpected
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
 CHECKPOINT_FORMAT = 2
+# In a checkpoint and in an adapter's folder, this file names the model that the run started from.
+RECORD_FILE = "internvl_train.json"
+# In a stage's folder, this is a link to the best checkpoint.
+BEST = "best"
 
 
 @dataclass(frozen=True)
@@ -61,10 +65,17 @@ def saved_steps(run_folder: Path) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d+)", name)))
 
 
+def linked_step(folder: Path) -> int | None:
+    """Return the step that the stage's `best` leads to, if that is a link of ours."""
+    link = folder / BEST
+    match = re.fullmatch(r"checkpoints/step-(\d+)", link.readlink().as_posix()) if link.is_symlink() else None
+    return int(match[1]) if match else None
+
+
 def remove_checkpoint(run_folder: Path, step: int) -> Path | None:
     """Remove a checkpoint, unless someone has put a file into it. Return that file."""
     folder = checkpoint_path(run_folder, step)
-    foreign_file = first_unexpected(folder, (MANIFEST, "shard-?????.safetensors"))
+    foreign_file = first_unexpected(folder, (MANIFEST, RECORD_FILE, "shard-?????.safetensors"))
     if foreign_file is None:
         remove_folder(folder)
     return foreign_file
@@ -73,6 +84,18 @@ def remove_checkpoint(run_folder: Path, step: int) -> Path | None:
 def file_checksum(file: Path) -> str:
     with file.open("rb") as content:
         return hashlib.file_digest(content, "sha256").hexdigest()
+
+
+def check_file(file: Path, expected_checksum: str) -> None:
+    """Raise `DamagedFile` unless the file is as it was written."""
+    try:
+        checksum = file_checksum(file)
+    except FileNotFoundError:
+        raise DamagedFile(f"{file.name} is missing") from None
+    except OSError as error:
+        raise unreadable_error(file, error) from None
+    if checksum != expected_checksum:
+        raise DamagedFile(f"{file.name} does not match its checksum")
 
 
 def manifest_checksum(fields: dict[str, Any]) -> str:

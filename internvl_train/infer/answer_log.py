@@ -1,0 +1,109 @@
+"""Keeps each answer of `predict` as it comes, in a hidden folder beside the output, so that a later start goes on.
+
+An answer is found by what was asked: the text and the pictures' content. Rows may therefore be added, moved or changed.
+"""
+
+import hashlib
+import json
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from internvl_train.data.index.media_checksums import check_media
+from internvl_train.errors import UserError
+from internvl_train.infer.questions import Question
+from internvl_train.infer.requests import Reply
+from internvl_train.io.atomic import append_json_lines, atomic_file
+from internvl_train.io.seals import read_checked, write_checked
+
+# It is a part of the logs' names, so a release with another format answers again, and loses nothing.
+LOG_FORMAT = 1
+# This has the job and the checksum of each output that we wrote.
+_WRITTEN_FILE = "written"
+
+
+def question_key(question: Question) -> str:
+    """Return a hash of all that decides the prompt. Raise `BadSample` if one of its files cannot be read."""
+    sample = question.sample
+    return _hash(
+        [(turn.role, turn.text) for turn in sample.turns],
+        sample.system_prompt,
+        sample.tools,
+        check_media(sample, for_decoding=False).checksum,
+        [hashlib.sha256(file.content).hexdigest() for file in sample.files if file.content is not None],
+        [(video.clip, video.fps) for video in sample.videos],
+        question.max_tiles,
+        question.frame_limits,
+    )
+
+
+def log_folder_of(output: Path) -> Path:
+    return output.with_name(f".{output.name}.answers")
+
+
+def refuse_foreign_output(output: Path) -> None:
+    """Refuse to replace a file that is not as `predict` wrote it."""
+    if output.is_dir() or (output.exists() and output.stat().st_size and not _job_that_wrote(output)):
+        raise UserError(f"--output: {output} is not as `predict` wrote it, and would be replaced. Name a new file.")
+
+
+class AnswerLog:
+    """The answers for one output file. `job` is all else that decides them: the model, the input and the limits."""
+
+    def __init__(self, output: Path, job: Any) -> None:
+        self._output = output
+        self._folder = log_folder_of(output)
+        self._job = _hash(LOG_FORMAT, job)
+        # Each process has a file of its own, so none appends to a line that a killed one left unfinished.
+        self._own_file = self._folder / f"{self._job}-{uuid.uuid4().hex[:8]}.jsonl"
+
+    def prepare(self) -> None:
+        """Refuse an output of another job. If the user has deleted a finished output, forget its answers."""
+        if _job_that_wrote(self._output) not in (None, self._job):
+            raise UserError(
+                f"--output: {self._output} has the answers of another model, input, prompt or token limit. "
+                "Name a new file, or delete that one."
+            )
+        if not self._output.exists():
+            for job in _written_outputs(self._output).values():
+                for file in self._folder.glob(f"{job}-*.jsonl"):
+                    file.unlink()
+            (self._folder / _WRITTEN_FILE).unlink(missing_ok=True)
+
+    def read(self) -> dict[str, Reply]:
+        """Return the replies so far, by `question_key`."""
+        replies = {}
+        for file in self._folder.glob(f"{self._job}-*.jsonl"):
+            for line in file.read_bytes().splitlines():
+                with suppress(ValueError):  # A kill may have cut the last line short.
+                    record = json.loads(line)
+                    replies[record["key"]] = Reply(record["text"], record["cut"])
+        return replies
+
+    def add(self, key: str, reply: Reply) -> None:
+        append_json_lines(self._own_file, [{"key": key, "text": reply.text, "cut": reply.is_cut}])
+
+    def write_output(self, content: bytes) -> None:
+        refuse_foreign_output(self._output)  # The user may have saved over it meanwhile.
+        written = _written_outputs(self._output) | {hashlib.sha256(content).hexdigest(): self._job}
+        with atomic_file(self._output) as file:
+            file.write(content)
+            write_checked(self._folder / _WRITTEN_FILE, json.dumps(written).encode())
+
+
+def _written_outputs(output: Path) -> dict[str, str]:
+    """Return the job of each content that we wrote under this name, by its checksum."""
+    written: dict[str, str] = json.loads(read_checked(log_folder_of(output) / _WRITTEN_FILE) or "{}")
+    return written
+
+
+def _job_that_wrote(output: Path) -> str | None:
+    if not output.is_file():
+        return None
+    with output.open("rb") as file:
+        return _written_outputs(output).get(hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _hash(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]

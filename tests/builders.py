@@ -161,9 +161,13 @@ def assert_close_metrics(folder, expected, tolerance):
     assert found == [pytest.approx(line, rel=tolerance, nan_ok=True) for line in wanted]
 
 
-def weights(folder):
+def model_weights(model):
     """Under the names that they have in memory and in checkpoints."""
-    return whole_tensors(PretrainedFiles(str(folder / "model")))
+    return whole_tensors(PretrainedFiles(str(model)))
+
+
+def weights(folder):
+    return model_weights(folder / "model")
 
 
 def snapshot(folder):

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
@@ -31,6 +31,7 @@ with importing_libraries():
     from internvl_train.model.packed import RecomputedBlocks
     from internvl_train.train import job as train_stages
     from internvl_train.train import stage as train_stage
+    from internvl_train.train import vit_caching
     from internvl_train.train.checkpoints import writing
     from internvl_train.train.engines import gradient_sums
     from internvl_train.train.memory_plan import MemoryPlan
@@ -55,7 +56,7 @@ def act(action, pack, folder):
 
 @contextmanager
 def planted(faults):
-    read, checksum, measure = PackReader.__getitem__, writing.file_checksum, train_stages.measure_sources
+    read, checksum, measure = PackReader.__getitem__, writing.file_checksum, train_stages.measure_data
 
     def read_with_faults(reader, place):
         passes, folder = read(reader, place), reader.config.output_dir
@@ -87,9 +88,13 @@ def planted(faults):
         return sources
 
     with (
-        patch.object(train_stages, "measure_sources", measure_slowly),
+        patch.object(train_stages, "measure_data", measure_slowly),
         patch.object(PackReader, "__getitem__", read_with_faults),
         patch.object(writing, "file_checksum", checksum_with_faults),
+        # The tiny ViT then counts as worth the disk.
+        patch.multiple(vit_caching, _MIN_FLOPS_PER_TILE=0, _MIN_SHARE_OF_FLOPS=0)
+        if any(fault["do"] == "cache the vit" for fault in faults)
+        else nullcontext(),
         little_memory(faults),
     ):
         yield

@@ -65,7 +65,7 @@ def test_train_returns_the_model_and_the_last_metrics(config_file, finished):
     folder = config_file.parent / "run"
     last_line = read_lines(folder / "metrics.jsonl")[-1]
     assert finished == api.TrainResult(
-        folder / "model", [api.StageResult("stage 2", folder, folder / "model", last_line)]
+        folder / "model", [api.StageResult("stage 2", folder, folder / "model", None, last_line)]
     )
     assert last_line["step"] == STEPS
 

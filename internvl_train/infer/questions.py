@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from internvl_train.config import DataConfig, FrameLimits, Source
+from internvl_train.config.sections import HELD_OUT_SPLIT
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.media.files import VIDEO_SUFFIXES, MediaFile, Video
 from internvl_train.data.sources.folder_listing import list_folder_tree
@@ -168,7 +169,7 @@ def folder_readers(sources: dict[str, Source], prompt: str | None, limit: int | 
         return None
     listing = list_folder_tree(folder)
     has_rows = listing.data_files or listing.captions or listing.row_files
-    if not listing.media or source.split or (has_rows and not prompt):
+    if not listing.media or source.split != HELD_OUT_SPLIT or (has_rows and not prompt):
         return None
     question = prompt or source.prompt or CLASS_PROMPT
     print_line(f"Asking {question!r} about each of the {counted(len(listing.media), 'file')} in {folder}.")

@@ -47,6 +47,9 @@ def describe_stage(
             lines.append("The large products run in FP8, which a CPU emulates, more slowly than bf16.")
         if layout.shards_weights and num_parameters > num_trained:
             lines.append("Frozen weights are sharded in bf16, so they are quantized each time they are gathered.")
+    if stage.config.data.held_out_share:
+        held_out = sum(source.counts["entries"] for source in sources if source.name not in plan.sources)
+        lines.append(f"Held out for validation: {counted(held_out, 'sample')}")
     unusable_rows = sum(source.counts["skipped"] for source in sources)
     if unusable_rows:
         lines.append(f"Unusable rows: {unusable_rows:,}, listed in {stage.config.output_dir / SKIPPED_FILE}")

@@ -23,7 +23,7 @@ _GIB = 2**30
 _MIN_PASSES = 1.5
 # The ViT must take this share of a step, and a tile this many FLOPs, or reading its output would gain too little.
 _MIN_SHARE_OF_FLOPS = 0.2
-_MIN_FLOPS_PER_TILE = 1e9
+_MIN_FLOPS_PER_TILE = 2e10
 # The rest of the disk is left for checkpoints.
 _MAX_SHARE_OF_FREE_SPACE = 0.25
 

@@ -1,6 +1,8 @@
 """A tiny model learns four answers by heart; then every way of asking must give them."""
 
+import csv
 import json
+import shutil
 import subprocess
 import sys
 from functools import partial
@@ -11,10 +13,12 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
+from internvl_train import api
 from internvl_train.config import FrameLimits, ModelConfig
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.errors import UserError
+from internvl_train.infer.answer_log import AnswerLog
 from internvl_train.infer.chain_of_thought import INSTRUCTION
 from internvl_train.infer.generation import AnswerGenerator
 from internvl_train.infer.prompts import build_prompt
@@ -24,6 +28,7 @@ from internvl_train.model.pixel_normalization import Normalize
 from tests.builders import REFERENCE, read_lines, row, run, save_llm, write_config, write_source
 from tests.data.writers import write_tar, write_video
 from tests.launching import command, launch
+from tests.report.parsed_page import ParsedPage
 
 IMAGES = REFERENCE / "images"
 SYSTEM_PROMPT = 'Say "{{ 1 + 1 }}" \\n {% raw %} it\'s\n条纹.'
@@ -37,6 +42,8 @@ OTHER_ROWS = [
     row("<image>\nWhat is this?", "blue", "And now?", "still blue", image="c.png"),
     row("Count." + INSTRUCTION, "1 2\nAnswer: 2"),
     row("Go on.", "ab" * 30),
+    row("Think.", "<think>the answer is blue, or so it seems</think>\n\nred"),
+    row("Sum.", "=1+1"),
 ]
 
 
@@ -213,3 +220,96 @@ def test_the_stock_processor_on_several_images_and_on_video(trained):
         do_sample_frames=False,
     )
     assert processor.decode(native["input_ids"][0]) == processor.decode(video.ids).replace("Frame-", "Frame")
+
+
+only_one_tokenizer = pytest.mark.parametrize("trained", ["bytes"], indirect=True)
+
+
+@only_one_tokenizer
+def test_a_thought_gets_room_and_is_not_scored_and_a_cut_answer_is_marked(trained, tmp_path):
+    rows = [{"question": "Think.", "answers": ["red"]}, {"question": "Go on.", "answers": ["ab"]}, "never read"]
+    arguments = ["eval", trained / "run", write_meta(tmp_path, rows), "--limit", 2, "--json", "--output", "out.jsonl"]
+    figures = json.loads(command(*arguments))
+    assert [figures[key] for key in ("exact_match", "cut", "samples", "skipped")] == [0.5, 1, 2, 0]
+    thinking, endless = read_lines(tmp_path / "out.jsonl")
+    assert (thinking["answer"], thinking["cut"], endless["cut"]) == ("red", False, True)
+    assert json.loads(command(*arguments, "--max-new-tokens", 5))["cut"] == 2
+    assert read_lines(tmp_path / "out.jsonl")[0]["answer"] == ""
+
+
+@only_one_tokenizer
+def test_the_page_has_the_worst_answers_first_and_users_text_as_text(trained, tmp_path):
+    (tmp_path / "my_metrics.py").write_text("def length(answer, truth):\n    return len(answer)\n")
+    labels = ["blue", "blues", "<script>x</script>"]
+    meta = write_meta(tmp_path, [row("What is this?", label, image="c.png") for label in labels])
+    result = api.evaluate(trained / "run", meta, metrics=["cer", "my_metrics:length"], output="out.jsonl")
+    assert result.scores()["length"] == 4
+    page = ParsedPage(result.page)
+    assert [text.split(", ")[1][:5] for text in page.texts["p"] if ", row " in text] == ["row 3", "row 2"]
+    tags = [tag for tag, _ in page.elements]
+    assert (tags.count("img"), tags.count("script")) == (2, 0)
+    result.page.write_text("mine")
+    with pytest.raises(UserError, match="would be replaced"):
+        api.evaluate(trained / "run", meta, output="out.jsonl")
+
+
+@only_one_tokenizer
+def test_predict_answers_a_folder_and_rows_without_answers(trained, tmp_path):
+    folder = Path(shutil.copytree(IMAGES, tmp_path / "pictures"))
+    (folder / "deep").mkdir()
+    (folder / "c.png").rename(folder / "deep" / "c.png")
+    (folder / "broken.png").write_text("no picture")
+    for _ in range(2):  # The second time, the folder has a table in it.
+        printed = command(
+            "predict", trained / "run", folder, "--output", folder / "out.csv", "--prompt", "What is this?"
+        )
+        assert "3 answers" in printed
+        assert "1 row skipped" in printed
+    table = list(csv.DictReader((folder / "out.csv").read_text(encoding="utf-8-sig").splitlines()))
+    expected = [("a.png", "a red circle"), ("b.png", "<ref>stripes</ref> 条纹"), ("deep/c.png", "blue")]
+    assert [(line["image"], line["answer"]) for line in table] == expected
+
+    (folder / "rows.csv").write_text("id,image,question,answer\n7,a.png,What is this?,\n8,,Sum.,\n9,,Think.,old\n")
+    answers = api.predict(trained / "run", folder / "rows.csv", "rows.csv").answers
+    assert [(answer.id, answer.answer) for answer in answers] == [("7", "a red circle"), ("8", "=1+1"), ("9", "red")]
+    assert answers[2].reasoning.startswith("the answer is")
+    assert ",'=1+1," in (tmp_path / "rows.csv").read_text(encoding="utf-8-sig")
+
+    chat = {"image": "c.png", "conversations": OTHER_ROWS[0]["conversations"][:3]}
+    meta = write_meta(tmp_path, [{"image": "a.png"}, chat])
+    answers = api.predict(trained / "run", meta, prompt="What is this?").answers
+    assert [answer.answer for answer in answers] == ["a red circle", "still blue"]
+    assert "--prompt" in api.predict(trained / "run", meta).skipped[0].reason
+
+
+@only_one_tokenizer
+def test_predict_goes_on_after_a_stop_on_two_ranks_and_replaces_only_its_own_file(trained, tmp_path, monkeypatch):
+    output = tmp_path / "out.jsonl"
+    meta = write_meta(tmp_path, ROWS)
+    expected = [learned["conversations"][1]["value"] for learned in ROWS]
+    add = AnswerLog.add
+
+    def add_and_die(log, key, reply):
+        add(log, key, reply)
+        with log._own_file.open("a") as file:
+            file.write('{"key": "half a li')
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(AnswerLog, "add", add_and_die)
+        api.predict(trained / "run", meta, output)
+    assert not output.exists()
+    assert "gave 1 of the answers" in launch("torchrun", "predict", trained / "run", meta, "--output", output).stderr
+    assert [line["answer"] for line in read_lines(output)] == expected
+
+    write_meta(tmp_path, [row("Sum.", "?"), *ROWS[:2], ROWS[2] | {"image": "a.png"}])
+    result = api.predict(trained / "run", meta, output)
+    assert [answer.answer for answer in result.answers] == ["=1+1", *expected[:2], expected[0]]
+    assert result.reused == 3
+    with pytest.raises(UserError, match="another model"):
+        api.predict(REFERENCE / "model", meta, output)
+    output.write_text(output.read_text() + "a note\n")
+    with pytest.raises(UserError, match="not as `predict` wrote it"):
+        api.predict(trained / "run", meta, output)
+    output.unlink()
+    assert api.predict(trained / "run", meta, output).reused == 0

@@ -2,6 +2,7 @@
 
 import random
 
+import jiwer
 import pytest
 import torch
 from torchvision.ops import box_iou
@@ -10,6 +11,7 @@ from internvl_train.errors import BadSample
 from internvl_train.infer.chain_of_thought import final_answer
 from internvl_train.infer.looping import ends_in_loop
 from internvl_train.infer.metrics import METRICS, Truth
+from internvl_train.infer.result import EvaluationResult, Prediction
 from internvl_train.infer.voting import majority_answer
 from internvl_train.infer.vqa_normalization import normalize_vqa_answer
 
@@ -169,3 +171,54 @@ def test_only_a_long_repetition_at_the_end_is_a_loop():
         assert ends_in_loop(text), text
     for text in not_looping:
         assert not ends_in_loop(text), text
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "are_equal"),
+    [
+        ("mcdonald 's", "mcdonald's", True),
+        ("red,white", "redwhite", True),
+        ("1,000-2,000", "1000 2000", True),
+        ("red,white", "red white", False),
+        ("hes", "he's", False),
+    ],
+)
+def test_textvqa_normalises_otherwise_than_vqav2(left, right, are_equal):
+    assert score("textvqa_accuracy", left, *[right] * 10) == are_equal
+    assert score("vqa_accuracy", left, *[right] * 10) == (not are_equal)
+
+
+@pytest.mark.parametrize("name", ["cer", "wer"])
+def test_error_rates_are_jiwers_over_all_the_text(name):
+    draws = random.Random(0)
+    words = ["a", "cat", "Cat", "sat", "猫", "42,"]
+    pairs = [[" ".join(draws.choices(words, k=draws.randint(low, 9))) for low in (0, 1)] for _ in range(50)]
+    predictions = [
+        Prediction("s", "", 1, None, "", [expected], answer, [], {name: score(name, answer, expected)}, False, [])
+        for answer, expected in pairs
+    ]
+    answers, references = map(list, zip(*pairs, strict=True))
+    assert EvaluationResult(predictions).scores()[name] == pytest.approx(getattr(jiwer, name)(references, answers))
+
+
+@pytest.mark.parametrize(
+    ("answer", "f1"),
+    [
+        ('{"items": [{"name": "jam"}, {"name": "tea"}], "total": 12.50, "paid": true}', 1),
+        (
+            'Here:\n```json\n{"total": "12.5", "paid": true, "items": [{"name": " tea"}, {"name": "jam"}], "x":""}```',
+            1,
+        ),
+        ('{"total": 12.5}', 2 * 1 / (1 + 4)),
+        ('{"total": 125, "name": "tea", "items": [{"name": "tea"}, {"name": "tea"}]}', 2 * 1 / (4 + 4)),
+        ('{"total": 12.5, "items": [', 0),
+        ("[" * 100_000, 0),
+        ("12.5", 0),
+    ],
+    ids=range(7),
+)
+def test_json_f1_counts_fields(answer, f1):
+    expected = '{"total": 12.5, "paid": true, "note": null, "items": [{"name": "tea"}, {"name": "jam"}]}'
+    assert score("json_f1", answer, expected) == pytest.approx(f1)
+    with pytest.raises(BadSample, match="JSON"):
+        score("json_f1", answer, "no object")

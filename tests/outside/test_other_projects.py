@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from internvl_train.infer.prompts import build_prompt
 
 from internvl_train import api
 from internvl_train.config import ModelConfig
 from internvl_train.data.media.files import MediaFile
 from internvl_train.data.sources.rows.placing import question_sample
+from internvl_train.infer.prompts import build_prompt
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.loading import load_model
 from internvl_train.model.pixel_normalization import Normalize
@@ -29,14 +29,14 @@ QUESTION = "What is this?"
 PIXEL_TOLERANCE = 2 / 255 / 0.224 + 1e-5
 # Both servers need a release's code for the original layout, but their preprocessing reads only this class of it.
 CONFIG_CLASS = """
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-class Config(PreTrainedConfig):  # LlamaForCausalLM, Qwen2ForCausalLM
+class Config(PreTrainedConfig):  # InternLM2ForCausalLM, Qwen2ForCausalLM
     model_type = "internvl_chat"
 
     def __init__(self, vision_config=None, llm_config=None, **others):
         self.vision_config = PreTrainedConfig(**vision_config or {})
-        self.llm_config = self.text_config = AutoConfig.for_model(**llm_config or {"model_type": "llama"})
+        self.llm_config = self.text_config = PreTrainedConfig(**llm_config or {})
         super().__init__(**others)
 """
 
@@ -52,13 +52,16 @@ def python(environment, *arguments):
 
 
 def assert_same_prompt(environment, script, served, trained):
-    """Return what the other side saw, and our inputs to the model."""
+    """Return what the other side saw."""
     seen = json.loads(python(environment, Path(__file__).with_name(script), served, IMAGE, QUESTION).splitlines()[-1])
     blueprint = read_blueprint(ModelConfig(path=str(trained)))
     prompt = build_prompt(question_sample(QUESTION, [MediaFile(str(IMAGE))]), blueprint)
     pixels = Normalize(blueprint.preprocessing)(prompt.tiles)
     assert seen["ids"] == prompt.ids.tolist()
-    torch.testing.assert_close(torch.tensor(seen["pixels"]), pixels, atol=PIXEL_TOLERANCE, rtol=0)
+    their_pixels = torch.tensor(seen["pixels"])
+    if not their_pixels.is_floating_point():  # vLLM normalizes the original layout's on the GPU.
+        their_pixels = Normalize(blueprint.preprocessing)(their_pixels)
+    torch.testing.assert_close(their_pixels, pixels, atol=PIXEL_TOLERANCE, rtol=0)
     return seen
 
 
@@ -66,6 +69,7 @@ def saved(folder, kind):
     """Return a model in the transformers layout, with a system prompt and a RoPE base that no default has."""
     llms = {
         "with a BOS": lambda: save_llm(folder / "llm", "llama", "pieces", rope_theta=5e5),
+        "assembled": lambda: save_llm(folder / "llm", "qwen2"),
         "experts": lambda: save_llm(
             folder / "llm", "qwen3_moe", num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16, rope_theta=1e6
         ),
@@ -86,7 +90,7 @@ def test_transformers_4_gets_our_ids_pixels_and_logits(tmp_path, kind):
 
 
 @pytest.mark.parametrize("layout", ["transformers", "original"])
-@pytest.mark.parametrize("kind", ["qwen2", "with a BOS"])
+@pytest.mark.parametrize("kind", ["internlm2", "assembled"])
 @pytest.mark.parametrize("server", ["vllm", "lmdeploy"])
 def test_a_servers_preprocessing_gives_our_ids_and_pixels(tmp_path, server, kind, layout):
     trained = served = saved(tmp_path, kind)
@@ -97,3 +101,29 @@ def test_a_servers_preprocessing_gives_our_ids_and_pixels(tmp_path, server, kind
         (code / "configuration.py").write_text(CONFIG_CLASS)
         served = api.export(trained, tmp_path / "served", layout="original", code_from=code).folder
     assert_same_prompt(server, f"in_{server}.py", served, trained)
+
+
+def test_llama_cpp_converts_the_llm_of_both_layouts_and_the_vit_of_the_original(tmp_path, monkeypatch):
+    """Its converter takes only tokenizers that it knows, so this downloads a real LLM."""
+    parts = {"vision": str(REFERENCE / "model"), "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    trained = save_whole(parts | {"system_prompt": "Be brief."}, tmp_path / "model")
+    original = api.export(trained, tmp_path / "original", layout="original").folder
+    monkeypatch.syspath_prepend(ENVIRONMENTS / "llama.cpp" / "gguf-py")
+    from gguf import GGUFReader
+
+    def convert(folder, *options):
+        python(
+            None,
+            ENVIRONMENTS / "llama.cpp" / "convert_hf_to_gguf.py",
+            folder,
+            "--outfile",
+            tmp_path / "out.gguf",
+            *options,
+        )
+        return GGUFReader(tmp_path / "out.gguf")
+
+    for folder in (trained, original):
+        fields = convert(folder).fields
+        assert fields["llama.rope.freq_base"].contents() == 100_000
+        assert "Be brief." in fields["tokenizer.chat_template"].contents()
+    assert convert(original, "--mmproj").fields["clip.projector_type"].contents() == "internvl"

@@ -18,6 +18,7 @@ from tests.builders import (
     assert_close_metrics,
     assert_same_run,
     interrupted_copy,
+    model_weights,
     random_config,
     read_lines,
     row,
@@ -39,7 +40,7 @@ def stock(folder):
 
 def changes(folder, start):
     """By part, how far its furthest weight moved."""
-    before, after, moved = load_file(start / "model.safetensors"), weights(folder), {}
+    before, after, moved = model_weights(start), weights(folder), {}
     for name, tensor in before.items():
         if not torch.equal(tensor, after[name]):
             moved[part_of(name)] = max(moved.get(part_of(name), 0), (tensor - after[name]).abs().max().item())
@@ -53,7 +54,7 @@ def changes(folder, start):
         ({"freeze": ["embeddings", "projector"]}, "vision llm"),
         ({"stage": 1, "unfreeze": ["llm"]}, "projector llm embeddings"),
         ({"freeze": ["llm"], "unfreeze": ["embeddings"]}, "vision projector embeddings"),
-        ({"llm_lora_rank": 2, "freeze": ["vision", "projector"]}, "llm"),
+        ({"llm_lora_rank": 2, "freeze": ["vision", "projector", "embeddings"]}, "llm"),
         ({"stage": 1, "vision_lora_rank": 2}, "vision projector"),
     ],
 )
@@ -88,7 +89,9 @@ def test_contradictions_are_refused(tmp_path, override, message):
 
 
 def test_lora_is_stock_pefts_in_gradient_and_logits(tmp_path, whole_model):
-    train = BOTH | READABLE_GRADIENT | {"max_steps": 3, "keep_checkpoints": 3, "warmup_steps": 0}
+    train = (
+        BOTH | READABLE_GRADIENT | {"max_steps": 3, "keep_checkpoints": 3, "warmup_steps": 0, "freeze": ["embeddings"]}
+    )
     folder = run(write_config(tmp_path, model={"path": str(whole_model)}, train=train))
     processor, adapted = (
         AutoProcessor.from_pretrained(whole_model),
@@ -134,7 +137,7 @@ def test_an_adapter_is_merged_only_into_its_own_model(tmp_path):
     start = Path(shutil.copytree(REFERENCE / "model", tmp_path / "start"))
     folder = run(write_config(tmp_path, model={"path": str(start)}, train=BOTH))
     moved = start.rename(tmp_path / "moved")
-    for options, message in {(): "name it with --base", ("--base", folder / "model"): "other weights"}.items():
+    for options, message in {(): "with --base", ("--base", folder / "model"): "other weights"}.items():
         with pytest.raises(UserError, match=message):
             command("export", folder / "adapter", tmp_path / "out", *options)
     command("export", folder / "adapter", tmp_path / "out", "--base", moved, "--layout", "original")

@@ -38,6 +38,8 @@ from internvl_train.io.seals import build_once
 _SUBJECT = np.dtype([("row", "<i8"), ("checksum", "<u4")])
 _SAMPLES_PER_BLOCK = 2048
 _PARALLEL_FROM_BLOCKS = 16
+# A group of more samples than this, and than the whole share, always trains. One logo may tie most of the data.
+_LARGE_GROUP = 100
 # Multiplying by this odd number, 2**32 over the golden ratio, spreads similar checksums over all 32 bits.
 _MIXER = np.uint32(0x9E3779B1)
 
@@ -85,8 +87,10 @@ def _choose_sides(subjects: Sequence[Table], share: float) -> list[NDArray[np.bo
     subject_ids = first_positions[inverse]
     continues_sample = np.concatenate([np.diff(source["row"], prepend=0) == 0 for source in subjects])
     later_records = np.flatnonzero(continues_sample)
-    earliest = _earliest_tied(len(checksums), subject_ids[later_records - 1], subject_ids[later_records])
-    is_held_out = checksums[earliest[subject_ids]] * _MIXER < share * 2**32
+    groups = _earliest_tied(len(checksums), subject_ids[later_records - 1], subject_ids[later_records])[subject_ids]
+    is_held_out = checksums[groups] * _MIXER < share * 2**32
+    samples_by_group = np.bincount(groups[~continues_sample], minlength=len(checksums))
+    is_held_out &= samples_by_group[groups] <= max(_LARGE_GROUP, share * samples_by_group.sum())
     return np.split(is_held_out, np.cumsum([len(source) for source in subjects])[:-1])
 
 

@@ -1,11 +1,8 @@
 """The judges and `recaption` run against a scripted OpenAI-compatible server on loopback."""
 
 import base64
-import json
 import re
 import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 from unittest.mock import patch
 
@@ -18,56 +15,11 @@ from internvl_train.curate.models.request import Reply, Request
 from internvl_train.curate.synthesis.recaption import PROMPTS, Recaption
 from internvl_train.errors import UserError
 from tests.builders import read_lines, row, snapshot, write_source
+from tests.chat_server import serving
 from tests.curate.curating import LOOP, curated, kept, photo, rejected, saved, scores
 from tests.launching import free_port
 
 KEY = "sk-not-a-real-key-123"
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Records each request, and answers it as the server's `answer` says."""
-
-    def log_message(self, *arguments):
-        pass
-
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request | {"authorization": self.headers["Authorization"]})
-        reply = self.server.answer(request["messages"][0]["content"])
-        if unsupported := [name for name in self.server.unsupported if name in request]:
-            status = 400
-            body = {"error": {"message": "No.", "param": unsupported[0], "code": "unsupported_parameter"}}
-        elif isinstance(reply, int):
-            status = reply
-            body = {"error": {"message": f"No, {self.headers['Authorization']}"}}
-        else:
-            status = 200
-            message = {"role": "assistant", "content": reply.removesuffix("…")}
-            finish_reason = "length" if reply.endswith("…") else "stop"
-            body = {"choices": [{"message": message, "finish_reason": finish_reason}]}
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("retry-after-ms", "1")
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-
-@contextmanager
-def serving(answer):
-    """Yield a running server, whose `settings` point a step at it.
-
-    `answer` maps a prompt to an HTTP status or to a reply. A reply that ends in `…` counts as cut off.
-    """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.answer = answer
-        server.unsupported = ()
-        server.requests = []
-        server.settings = {"model": "m", "url": f"http://127.0.0.1:{server.server_port}/v1"}
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,12 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from tests.builders import run, write_config
 from tests.launching import ROOT
-from tests.tutorial import follow_tutorial
+from tests.tutorial import STAMPS, follow_tutorial
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
@@ -41,15 +42,34 @@ def test_the_files_that_pages_and_docstrings_name_exist():
             assert is_upstreams or any(path.endswith(f"/{name}") for path in paths), f"{text.name} names {name}"
 
 
-@pytest.mark.tutorial
-def test_the_tutorial_runs_to_a_served_answer(tmp_path, parts):
-    # A folder takes the place of a hub model of its name, so the commands run as they are written, on tiny models.
+@pytest.fixture
+def stamps(tmp_path, parts):
+    """Return a few drawn stamps. The folders beside them take the places of the hub's models of the same names."""
     shutil.copytree(parts["vision"], tmp_path / "facebook" / "dinov2-small")
     shutil.copytree(parts["llm"], tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct")
-    printed = follow_tutorial(tmp_path)
-    assert "stage 1: saved runs/shapes/model" in printed
-    assert "on 90 samples (0 rows skipped)" in printed
-    assert '"POST /v1/chat/completions HTTP/1.1" 200 OK' in printed
+    for kind, count in (("animals", 40), ("food", 3)):
+        (tmp_path / "stamps" / kind).mkdir(parents=True)
+        for number in range(count):
+            Image.new("RGBA", (30, 20), (count, number, 0, 200)).save(tmp_path / "stamps" / kind / f"{number}.png")
+    return tmp_path / "stamps"
+
+
+@pytest.mark.tutorial
+def test_the_tutorial_runs_to_a_served_answer(tmp_path, stamps):
+    printed = follow_tutorial(tmp_path, stamps)
+    assert "stage 1: saved runs/stamps/model" in printed
+    assert "Wrote 3 answers to served.csv (0 rows skipped)" in printed
+    assert "The server gives the same answers." in printed
+
+
+def test_the_notebook_runs(tmp_path, stamps, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    cells = json.loads((ROOT / "examples" / "fine_tune.ipynb").read_bytes())["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    defined = {}
+    exec(code.replace(STAMPS, str(stamps)).replace("%matplotlib inline", ""), defined)
+    assert len(defined["predicted"].answers) == 3
+    assert (tmp_path / "served" / "model.safetensors").exists()
 
 
 def test_the_documented_reader_gives_a_checkpoints_tensors(tmp_path):

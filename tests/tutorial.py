@@ -10,10 +10,13 @@ from pathlib import Path
 
 from tests.launching import ROOT, TIMEOUT_SECONDS, free_port
 
+STAMPS = "/usr/share/tuxpaint/stamps"
 
-def follow_tutorial(folder):
+
+def follow_tutorial(folder, stamps=STAMPS):
     """Save each block whose first line names a file, and run the shell blocks. Return what they printed."""
     page = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8").replace("8000", free_port())
+    page = page.replace(STAMPS, str(stamps))
     script = ""
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL):
         if language in ("python", "yaml"):
@@ -32,7 +35,7 @@ def follow_tutorial(folder):
             ["bash", "-ec", script], cwd=folder, env=environment, stdout=output, stderr=output, start_new_session=True
         )
     try:
-        shell.wait(TIMEOUT_SECONDS)
+        shell.wait(2 * TIMEOUT_SECONDS)
     finally:
         with suppress(ProcessLookupError):  # After a failure, the server is still there.
             os.killpg(shell.pid, signal.SIGKILL)

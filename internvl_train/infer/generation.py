@@ -4,7 +4,7 @@ Threads decode the images ahead. `batching.py` keeps the batch full, and `model/
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Self
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from internvl_train.distributed.devices import compute_dtype, free_bytes, has_native_kernels, local_device
+from internvl_train.distributed.host_memory import reusing_freed_memory
 from internvl_train.distributed.workers import available_cores, map_ahead_in_threads
 from internvl_train.errors import BadSample
 from internvl_train.infer.batching import RunningBatch, Sequence
@@ -53,6 +54,7 @@ class AnswerGenerator:
     batch_size: int = BATCH_SIZE
     # This is called before each pass, and returns the kind of pass that all ranks are to run.
     agree: Callable[[int], int] = int
+    around_generation: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @classmethod
     def load(cls, blueprint: Blueprint, batch_size: int = BATCH_SIZE, seed: int = 0, precision: str = "auto") -> Self:
@@ -62,7 +64,14 @@ class AnswerGenerator:
         vlm = memory_map_model(blueprint, seed).requires_grad_(False)
         model = build_from_blocks(vlm, blueprint.preprocessing, Kernels(native=has_native_kernels(device, dtype)))
         model.load_unsharded(device, dtype)
-        return cls(blueprint, torch.no_grad()(model.eval().next_token_logits), device, dtype, batch_size)
+        return cls(
+            blueprint,
+            torch.inference_mode()(model.eval().next_token_logits),
+            device,
+            dtype,
+            batch_size,
+            around_generation=reusing_freed_memory if device.type == "cpu" else nullcontext,
+        )
 
     def count_tokens(self, text: str) -> int:
         return self.blueprint.chat_format.count_tokens(text)
@@ -87,7 +96,7 @@ class AnswerGenerator:
                 votes.update(dict.fromkeys(siblings, (request, siblings)))
                 yield from siblings
 
-        with closing(loaded):
+        with closing(loaded), self.around_generation():
             for sequence in self._generate(sequences()):
                 request, siblings = votes.pop(sequence)
                 if not any(sibling in votes for sibling in siblings):

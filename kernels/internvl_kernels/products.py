@@ -49,7 +49,9 @@ def _is_large(rows: Tensor, weight: Tensor) -> bool:
 @torch.library.custom_op("internvl_kernels::cpu_product", mutates_args=[])
 def _cpu_product(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     is_dense = weight.is_contiguous() or weight.T.is_contiguous()
-    if not (is_dense and _is_large(rows, weight)):
+    # Generation multiplies few rows, but in the same shapes for token after token, so the setup pays there too.
+    is_generating = torch.is_inference_mode_enabled() and rows.shape[1] >= _SHORTEST_INNER_DIMENSION
+    if not (is_dense and (is_generating or _is_large(rows, weight))):
         return F.linear(rows, weight, bias)
     output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
     return output

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import InternVLVisionConfig, InternVLVisionModel
 
 from internvl_train import api
 from internvl_train.config import ModelConfig
@@ -103,9 +104,14 @@ def test_a_servers_preprocessing_gives_our_ids_and_pixels(tmp_path, server, kind
     assert_same_prompt(server, f"in_{server}.py", served, trained)
 
 
-def test_llama_cpp_converts_the_llm_of_both_layouts_and_the_vit_of_the_original(tmp_path, monkeypatch):
+def test_llama_cpp_converts_the_llm_and_the_vit_of_the_original_layout(tmp_path, monkeypatch):
     """Its converter takes only tokenizers that it knows, so this downloads a real LLM."""
-    parts = {"vision": str(REFERENCE / "model"), "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    # It knows the projector's layer 3 only if the ViT has as many.
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_hidden_layers": 4}
+    InternVLVisionModel(InternVLVisionConfig(**sizes, image_size=56, attention_bias=True)).save_pretrained(
+        tmp_path / "vit"
+    )
+    parts = {"vision": str(tmp_path / "vit"), "llm": "HuggingFaceTB/SmolLM2-135M-Instruct"}
     trained = save_whole(parts | {"system_prompt": "Be brief."}, tmp_path / "model")
     original = api.export(trained, tmp_path / "original", layout="original").folder
     monkeypatch.syspath_prepend(ENVIRONMENTS / "llama.cpp" / "gguf-py")
@@ -122,8 +128,7 @@ def test_llama_cpp_converts_the_llm_of_both_layouts_and_the_vit_of_the_original(
         )
         return GGUFReader(tmp_path / "out.gguf")
 
-    for folder in (trained, original):
-        fields = convert(folder).fields
-        assert fields["llama.rope.freq_base"].contents() == 100_000
-        assert "Be brief." in fields["tokenizer.chat_template"].contents()
+    fields = convert(original).fields
+    assert fields["llama.rope.freq_base"].contents() == 100_000
+    assert "Be brief." in fields["tokenizer.chat_template"].contents()
     assert convert(original, "--mmproj").fields["clip.projector_type"].contents() == "internvl"

@@ -68,6 +68,8 @@ def test_the_bos_comes_once_and_each_layout_has_its_image_marker(tmp_path):
     for folder, marker in ((saved, "<IMG_CONTEXT>"), (original, "<image>")):
         text = AutoTokenizer.from_pretrained(folder).apply_chat_template(IMAGE_AND_QUESTION, tokenize=False)
         assert text == f"<s><|im_start|>user\n{marker}\nHi<|im_end|>\n"
+    rows = read_json(original / "config.json")["llm_config"]["vocab_size"]
+    assert len(AutoTokenizer.from_pretrained(original)) == rows
     as_parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in MESSAGES]
     (ids,) = AutoProcessor.from_pretrained(saved).apply_chat_template(as_parts, tokenize=True)
     assert list(ids) == blueprint_of(saved).chat_format.outline(CHAT).ids

@@ -20,7 +20,7 @@ from internvl_train.model.formats.export.original_tokenizer_writer import (
     write_tokenizer,
 )
 from internvl_train.model.formats.portable import llm_keys_for_others, write_json
-from internvl_train.model.formats.preprocessing import Preprocessing
+from internvl_train.model.formats.preprocessing import VIT_PREPROCESSOR_FILE, Preprocessing
 from internvl_train.model.formats.remote_code import ORIGIN_FILE_PATTERNS, copy_files, find_origin
 
 _VIT_FILE_PATTERNS = ("*intern_vit.py", "flash_attention.py", "preprocessor_config.json")
@@ -64,6 +64,11 @@ def write_whole_files(model: ExportedModel, dtype: torch.dtype, code_folder: Pat
         write_tokenizer(model.blueprint, folder)
     write_chat_template(model.blueprint, folder)
     stop_at_turn_end(model.blueprint, folder)
+    if not (folder / VIT_PREPROCESSOR_FILE).exists():  # llama.cpp takes the pixel statistics from it.
+        size = model.blueprint.tile_size
+        statistics = {"image_mean": Preprocessing.mean, "image_std": Preprocessing.std}
+        settings = {"image_processor_type": "CLIPImageProcessor", "size": size, "crop_size": size, **statistics}
+        write_json(folder / VIT_PREPROCESSOR_FILE, settings)
     if code_folder:
         copy_files(code_folder, folder, ["*.py"])
         config["auto_map"] = read_mapping(code_folder / "config.json")["auto_map"]

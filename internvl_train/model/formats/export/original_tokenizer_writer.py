@@ -16,6 +16,9 @@ def write_tokenizer(blueprint: Blueprint, folder: Path) -> None:
     tokenizer = blueprint.tokenizer
     tokenizer_json = json.loads(tokenizer.backend_tokenizer.to_str())
     _use_legacy_merges(tokenizer_json["model"])
+    # Only transformers' processor needs `<video>`. It has no embedding row, for which llama.cpp refuses the model.
+    if tokenizer_json["added_tokens"][-1]["content"] == VIDEO:
+        tokenizer_json["added_tokens"].pop()
     write_json(folder / "tokenizer.json", tokenizer_json)
     tokenizer_config = {
         "bos_token": tokenizer.bos_token,

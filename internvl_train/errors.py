@@ -59,6 +59,7 @@ class RowFault(StrEnum):
     TOO_LARGE_FOR_A_PACK = auto()
     # The row's image or video has changed since it was indexed.
     CHANGED = auto()
+    REFUSED_BY_SERVER = auto()
     OTHER = auto()
 
 

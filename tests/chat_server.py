@@ -19,6 +19,9 @@ class Handler(BaseHTTPRequestHandler):
         if unsupported := [name for name in self.server.unsupported if name in request]:
             status = 400
             body = {"error": {"message": "No.", "param": unsupported[0], "code": "unsupported_parameter"}}
+            if unsupported[0] == "skip_special_tokens":  # This is how `transformers serve` says it.
+                status = 422
+                body = {"detail": f"Unexpected fields in the request: {set(unsupported)}"}
         elif isinstance(reply, int):
             status = reply
             body = {"error": {"message": f"No, {self.headers['Authorization']}"}}

@@ -60,10 +60,14 @@ def map_in_threads(work: Callable[[Item], T], items: Sequence[Item]) -> list[T]:
 
 
 def map_ahead_in_threads(
-    work: Callable[[Item], T], items: Iterable[Item], threads: int, ahead: int
+    work: Callable[[Item], T],
+    items: Iterable[Item],
+    threads: int,
+    ahead: int,
+    start_thread: Callable[[], object] | None = None,
 ) -> Generator[T, None, None]:
     """Yield `work(item)` for each item, in order. The threads stay at most `ahead` items ahead of the reader."""
-    pool = ThreadPoolExecutor(threads)
+    pool = ThreadPoolExecutor(threads, initializer=start_thread)
     try:
         pending: deque[Future[T]] = deque()
         for item in items:

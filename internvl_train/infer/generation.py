@@ -81,8 +81,7 @@ class AnswerGenerator:
         return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {blueprint.preprocessing}"
 
     def answer(self, requests: Iterable[Request]) -> Generator[Outcome, None, None]:
-        threads = min(_MAX_LOADING_THREADS, available_cores())
-        loaded = map_ahead_in_threads(self._load, requests, threads, ahead=max(threads, self.batch_size))
+        loaded = self._load_ahead(requests)
         # These are the requests that have sequences left, with the replies so far.
         votes: dict[Sequence, tuple[Request, list[Sequence]]] = {}
         failures: list[Outcome] = []
@@ -104,6 +103,15 @@ class AnswerGenerator:
                 while failures:
                     yield failures.pop(0)
         yield from failures
+
+    def _load_ahead(self, requests: Iterable[Request]) -> Generator[tuple[Request, Prompt | BadSample], None, None]:
+        """Build the prompts on other threads. Those get no pools of their own, which would slow a model on a CPU."""
+        threads = min(_MAX_LOADING_THREADS, available_cores())
+        models_threads = torch.get_num_threads()
+        try:
+            yield from map_ahead_in_threads(self._load, requests, threads, max(threads, self.batch_size), _use_one_core)
+        finally:
+            torch.set_num_threads(models_threads)  # The setting is each thread's own, but new ones take the latest.
 
     def _load(self, request: Request) -> tuple[Request, Prompt | BadSample]:
         question = request.question
@@ -170,6 +178,11 @@ class AnswerGenerator:
         is_cut = sequence.new_ids[-1] != self.blueprint.chat_format.turn_end_id
         # Special tokens are kept: `<ref>` and `<box>` belong to the answer.
         return Reply(self.blueprint.tokenizer.decode(sequence.new_ids if is_cut else sequence.new_ids[:-1]), is_cut)
+
+
+def _use_one_core() -> None:
+    torch.get_num_threads()  # A thread's first call resets its setting.
+    torch.set_num_threads(1)
 
 
 def _sequences_for(request: Request, prompt: Prompt) -> list[Sequence]:

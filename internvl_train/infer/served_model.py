@@ -14,7 +14,7 @@ from internvl_train.data.media.files import MediaFile
 from internvl_train.data.media.images import content_of, is_plain_jpeg, read_image, reporting_unreadable
 from internvl_train.data.sources.sample import Sample
 from internvl_train.distributed.workers import map_ahead_in_threads
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, RowFault
 from internvl_train.infer.requests import Outcome, Reply, Request
 from internvl_train.io.chat_server import ChatServer, ServerAddress, image_part
 
@@ -74,7 +74,7 @@ def _ask(server: ChatServer, request: Request) -> Outcome:
             )
             completion = ask(request.token_limit)
             if completion.refusal:
-                raise BadSample(f"the server refused it: {completion.refusal}")
+                raise BadSample(f"the server refused it: {completion.refusal}", RowFault.REFUSED_BY_SERVER)
             # A server that parses thoughts gives no text while the model is still thinking.
             is_thinking = "<think>" in completion.text or not completion.text
             if completion.is_cut_off and is_thinking and request.tokens_for_a_thought:

@@ -92,8 +92,8 @@ class ChatServer:
             return Completion(text, is_cut_off=choice.finish_reason == "length")
         except openai.APIError as error:
             if getattr(error, "status_code", None) in _REFUSAL_STATUSES:
-                return Completion("", refusal=f"{self._redact(error.message):.300}")
-            problem = error.message.rstrip(".")
+                return Completion("", refusal=f"{self._redact(_message_of(error)):.300}")
+            problem = _message_of(error).rstrip(".")
         except (AttributeError, TypeError, IndexError, ValueError):  # The client does not check what it is sent.
             problem = "the reply is not a chat completion"
         raise self.failure(problem)
@@ -136,9 +136,15 @@ class ChatServer:
         )
 
 
+def _message_of(error: openai.APIError) -> str:
+    """Return the error's text. A server built on FastAPI gives its reason as `detail`, which the client omits."""
+    detail = error.body.get("detail") if isinstance(error.body, dict) else None
+    return f"{error.message} - {detail}" if detail else error.message
+
+
 def _rejected_parameters(error: openai.APIStatusError) -> set[str]:
     """Return which of the parameters that we can do without the server says it does not support."""
     # A proxy passes on only the message, without the `code` and the `param`.
-    text = f"{error.code} {error.param} {error.message}".lower()
+    text = f"{error.code} {error.param} {_message_of(error)}".lower()
     names = (_KEEP_TAGS, "max_tokens", "temperature") if "support" in text else (_KEEP_TAGS,)
     return {name for name in names if name in text}

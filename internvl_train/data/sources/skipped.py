@@ -38,6 +38,7 @@ _FIXES = {
     ),
     RowFault.TOO_LARGE_FOR_A_PACK: "The packs are too small for this data.",
     RowFault.CHANGED: "Restore the files, or index them again after `internvl-train cache --prune --days 0`.",
+    RowFault.REFUSED_BY_SERVER: "Check the server's log, its limits, and that it serves MODEL under that name.",
     RowFault.OTHER: "Correct or remove these rows.",
 }
 

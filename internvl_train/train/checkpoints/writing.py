@@ -194,7 +194,9 @@ def _write_shard_file(part: _LocalPart, file: Path) -> _WrittenFile:
 def _check_finite(part: _LocalPart, path: Path) -> None:
     for key, piece in part.pieces.items():
         # Unlike `isfinite`, the extremes need no mask as large as the tensor.
-        if not all(math.isfinite(extreme) for extreme in piece.aminmax()):
+        # torch would give this thread a pool of its own, which slows every later step on a CPU.
+        values = piece.detach().numpy()
+        if not (math.isfinite(values.min()) and math.isfinite(values.max())):
             raise UserError(
                 f"{path}: not written, as {key} is not finite. Branch from an earlier checkpoint with a lower "
                 "train.learning_rate."

@@ -35,7 +35,7 @@ TRIALS = [
     *(Trial("finetune-lora", 600, 16, rate) for rate in (4e-5, 2e-4, 4e-4, 1e-3)),
     Trial("finetune-lora", 600, 96, 2e-4),
     *(Trial("finetune", 600, step, 4e-5) for step in (16, 96)),
-    *(Trial("finetune-lora", 4800, 96, rate) for rate in (4e-5, 2e-4, 1e-3)),
+    *(Trial("finetune-lora", 4800, 96, rate) for rate in (4e-5, 2e-4)),
     Trial("finetune-lora", 4800, 480, 2e-4),
 ]
 

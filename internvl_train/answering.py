@@ -11,10 +11,10 @@ from internvl_train.config import ModelConfig, Source, load_stages
 from internvl_train.data.sources.rows import Answers
 from internvl_train.distributed.context import DistributedContext, join_ranks
 from internvl_train.errors import UserError
-from internvl_train.infer.answer_log import AnswerLog, log_folder_of, refuse_foreign_output
+from internvl_train.infer.answer_log import AnswerLog, refuse_foreign_output
 from internvl_train.infer.evaluation import EvaluationSettings, evaluate
 from internvl_train.infer.prediction import predict
-from internvl_train.infer.predictions_file import as_csv, as_json_lines, write_predictions
+from internvl_train.infer.predictions_file import as_csv, as_json_lines, log_folder_of, write_predictions
 from internvl_train.infer.questions import Questions, Reader, folder_readers, source_readers, validation_readers
 from internvl_train.infer.requests import Answerer
 from internvl_train.infer.result import EvaluationResult, PredictResult, RankResult, join_results
@@ -83,11 +83,13 @@ def _readers_of_run(job: AnsweringJob, distributed: DistributedContext) -> dict[
 
     stage_folder = None if job.url else stage_of(job.model)
     if stage_folder is None:
-        raise UserError(f"{job.model}: is not in a run's folder, so it has no validation data. Name the data after it.")
+        raise UserError(f"{job.model}: is no run's folder, nor in one. Check the path, or name the data after it.")
     overrides = {"data.cache_dir": job.cache_dir} if job.cache_dir else None
     config = load_stages(stage_folder / "config.yaml", overrides)[-1].config
-    if not (config.data.sources and config.data.validation):
-        raise UserError(f"{stage_folder}: has no data.validation, or its data has gone. Name the data after the model.")
+    if not config.data.sources:
+        raise UserError(f"{stage_folder / 'config.yaml'}: the data is no longer where this says. Correct its paths.")
+    if not config.data.validation:
+        raise UserError(f"{stage_folder}: has no data.validation. Name the data after the model.")
     _, tables = measure_data(config, read_blueprint(ModelConfig(path=job.model)), distributed)
     return validation_readers(tables, config.data, job.limit)
 
@@ -110,7 +112,7 @@ def run_prediction(
         log = None
         if output:
             inputs = [source.annotation for source in sources.values()]
-            log = AnswerLog(output, [answerer.fingerprint(), inputs, prompt, max_new_tokens])
+            log = AnswerLog(output, [answerer.fingerprint(), inputs, prompt, max_new_tokens], job.limit)
             distributed.on_main(log.prepare)
 
         def predict_share(rank: int, world_size: int) -> RankResult[Any]:

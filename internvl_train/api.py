@@ -195,7 +195,7 @@ def evaluate(
     With `url`, an OpenAI-compatible server answers, and `model` is the name that it serves.
 
     A metric is the name of one of ours, or a function `(answer: str, truth: Truth) -> float`. A function is first
-    called with an empty answer, so that it can raise `BadSample` to skip a row before that row is answered.
+    called with the expected answer, so that it can raise `BadSample` to skip a row before that row is answered.
 
     `cot` asks for a chain of thought, and scores its final answer. With several `votes`, that many answers are sampled
     at `temperature` from `seed`, and the commonest is scored.

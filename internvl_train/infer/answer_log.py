@@ -1,17 +1,19 @@
 """Keeps each answer of `predict` as it comes, in a hidden folder beside the output, so that a later start goes on.
 
-An answer is found by what was asked: the text and the pictures' content. Rows may therefore be added, moved or changed.
+An answer is found by what was asked: the text, and the files' names and content. So rows may be added or changed.
 """
 
 import hashlib
 import json
+import math
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from internvl_train.data.index.media_checksums import check_media
 from internvl_train.errors import UserError
+from internvl_train.infer.predictions_file import log_folder_of
 from internvl_train.infer.questions import Question
 from internvl_train.infer.requests import Reply
 from internvl_train.io.atomic import append_json_lines, atomic_file
@@ -19,8 +21,15 @@ from internvl_train.io.seals import read_checked, write_checked
 
 # It is a part of the logs' names, so a release with another format answers again, and loses nothing.
 LOG_FORMAT = 1
-# This has the job and the checksum of each output that we wrote.
+# This has the job, the limit and the checksum of each output that we wrote.
 _WRITTEN_FILE = "written"
+
+
+class _Writer(NamedTuple):
+    """This is the command that wrote an output."""
+
+    job: str
+    limit: float
 
 
 def question_key(question: Question) -> str:
@@ -30,6 +39,8 @@ def question_key(question: Question) -> str:
         [(turn.role, turn.text) for turn in sample.turns],
         sample.system_prompt,
         sample.tools,
+        # Among thousands of files, two may well have the same 32-bit checksum. Under one name it tells a change.
+        [file.name for file in sample.files if file.content is None],
         check_media(sample, for_decoding=False).checksum,
         [hashlib.sha256(file.content).hexdigest() for file in sample.files if file.content is not None],
         [(video.clip, video.fps) for video in sample.videos],
@@ -38,20 +49,17 @@ def question_key(question: Question) -> str:
     )
 
 
-def log_folder_of(output: Path) -> Path:
-    return output.with_name(f".{output.name}.answers")
-
-
 def refuse_foreign_output(output: Path) -> None:
     """Refuse to replace a file that is not as `predict` wrote it."""
-    if output.is_dir() or (output.exists() and output.stat().st_size and not _job_that_wrote(output)):
+    if output.is_dir() or (output.exists() and output.stat().st_size and not _writer_of(output)):
         raise UserError(f"--output: {output} is not as `predict` wrote it, and would be replaced. Name a new file.")
 
 
 class AnswerLog:
     """The answers for one output file. `job` is all else that decides them: the model, the input and the limits."""
 
-    def __init__(self, output: Path, job: Any) -> None:
+    def __init__(self, output: Path, job: Any, limit: int | None) -> None:
+        self._limit = limit or math.inf
         self._output = output
         self._folder = log_folder_of(output)
         self._job = _hash(LOG_FORMAT, job)
@@ -60,14 +68,17 @@ class AnswerLog:
 
     def prepare(self) -> None:
         """Refuse an output of another job. If the user has deleted a finished output, forget its answers."""
-        if _job_that_wrote(self._output) not in (None, self._job):
+        writer = _writer_of(self._output)
+        if writer and writer.job == self._job and writer.limit > self._limit:
+            raise UserError(f"--limit: {self._output} was written for more rows, which it would lose. Name a new file.")
+        if writer and writer.job != self._job:
             raise UserError(
                 f"--output: {self._output} has the answers of another model, input, prompt or token limit. "
                 "Name a new file, or delete that one."
             )
         if not self._output.exists():
-            for job in _written_outputs(self._output).values():
-                for file in self._folder.glob(f"{job}-*.jsonl"):
+            for earlier in _written_outputs(self._output).values():
+                for file in self._folder.glob(f"{earlier.job}-*.jsonl"):
                     file.unlink()
             (self._folder / _WRITTEN_FILE).unlink(missing_ok=True)
 
@@ -86,19 +97,21 @@ class AnswerLog:
 
     def write_output(self, content: bytes) -> None:
         refuse_foreign_output(self._output)  # The user may have saved over it meanwhile.
-        written = _written_outputs(self._output) | {hashlib.sha256(content).hexdigest(): self._job}
+        written = _written_outputs(self._output) | {
+            hashlib.sha256(content).hexdigest(): _Writer(self._job, self._limit)
+        }
         with atomic_file(self._output) as file:
             file.write(content)
             write_checked(self._folder / _WRITTEN_FILE, json.dumps(written).encode())
 
 
-def _written_outputs(output: Path) -> dict[str, str]:
-    """Return the job of each content that we wrote under this name, by its checksum."""
-    written: dict[str, str] = json.loads(read_checked(log_folder_of(output) / _WRITTEN_FILE) or "{}")
-    return written
+def _written_outputs(output: Path) -> dict[str, _Writer]:
+    """Return the writer of each content that we wrote under this name, by its checksum."""
+    written = json.loads(read_checked(log_folder_of(output) / _WRITTEN_FILE) or "{}")
+    return {checksum: _Writer(*fields) for checksum, fields in written.items()}
 
 
-def _job_that_wrote(output: Path) -> str | None:
+def _writer_of(output: Path) -> _Writer | None:
     if not output.is_file():
         return None
     with output.open("rb") as file:

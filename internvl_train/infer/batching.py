@@ -23,8 +23,8 @@ class Sequence:
     token_limit: int
     # The token limit may yet rise by this much.
     spare_tokens: int = 0
-    # Without a generator of random numbers, the sequence is greedy.
-    rng: np.random.Generator | None = None
+    # Without a seed, the sequence is greedy.
+    seed: tuple[int, ...] | None = None
     temperature: float = 1
     new_ids: list[int] = field(default_factory=list)
 
@@ -53,11 +53,19 @@ class RunningBatch:
         """Give the sequence the lowest free slot, if there is room for it and for all others until they end."""
         slot = next(slot for slot in range(len(self.sequences) + 1) if slot not in self.sequences)
         extended = self.sequences | {slot: sequence}
-        places = (max(extended) + 1) * max(other.final_length for other in extended.values())
-        if self.sequences and (slot >= self._max_slots or places > self._max_tokens):
+        if self.sequences and (slot >= self._max_slots or _places_needed(extended) > self._max_tokens):
             return False
         self.sequences = extended
         return True
+
+    def make_room(self) -> list[Sequence]:
+        """After token limits have risen, give up the highest slots, and return their sequences to be started again."""
+        removed = []
+        while max(self.sequences, default=0) > 0 and _places_needed(self.sequences) > self._max_tokens:
+            sequence = self.sequences.pop(max(self.sequences))
+            sequence.new_ids.clear()
+            removed.append(sequence)
+        return removed
 
     def next_pass(self) -> tuple[GenerationPass, list[int]]:
         """Return the inputs for one more token of every sequence, and their slots in the order of the logits."""
@@ -122,6 +130,11 @@ class RunningBatch:
 
     def _to_device(self, numbers: NDArray[np.int64]) -> torch.Tensor:
         return torch.from_numpy(numbers).to(self._device)
+
+
+def _places_needed(sequences: dict[int, Sequence]) -> int:
+    """Return the size of a cache that holds these sequences, in their slots, until all have ended."""
+    return (max(sequences) + 1) * max(sequence.final_length for sequence in sequences.values())
 
 
 def _common_length(left: NDArray[np.int64], right: NDArray[np.int64]) -> int:

@@ -1,5 +1,6 @@
 """Has a model give each sample's last answer from the turns before it, and scores the answers."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from internvl_train.data.sources.sample import Sample
-from internvl_train.errors import BadSample
+from internvl_train.errors import BadSample, UserError
 from internvl_train.infer.chain_of_thought import INSTRUCTION, final_answer, split_thought
 from internvl_train.infer.limits import TOKENS_FOR_A_THOUGHT
 from internvl_train.infer.looping import ends_in_loop
@@ -18,6 +19,7 @@ from internvl_train.infer.requests import Answerer, Reply, Request
 from internvl_train.infer.result import Prediction, RankResult
 from internvl_train.infer.voting import majority_answer
 from internvl_train.infer.vqa_normalization import normalize_textvqa_answer, normalize_vqa_answer
+from internvl_train.safe_text import quoted
 
 _MIN_TOKENS_FOR_THOUGHT = 1024
 # Unlike exact match, other metrics may give credit to a whole sentence around a short answer.
@@ -52,8 +54,9 @@ class EvaluationSettings:
 
     def check(self, question: Question) -> None:
         """Let each metric refuse a row that it cannot score, before the work of answering it."""
-        for metric in self.metrics.values():
-            metric("", _truth_of(question))
+        truth = _truth_of(question)
+        for name, metric in self.metrics.items():
+            _apply_metric(name, metric, truth.answers[0], truth, question)
 
 
 def evaluate(
@@ -107,6 +110,22 @@ def _truth_of(question: Question) -> Truth:
     return Truth(question.text.removesuffix(INSTRUCTION), [split_thought(text)[1] for text in question.expected])
 
 
+def _apply_metric(name: str, metric: Metric, answer: str, truth: Truth, question: Question) -> float:
+    """Return the score. A fault in a user's function becomes a message that names it, the row and the answer."""
+    try:
+        score = float(metric(answer, truth))
+        if not math.isfinite(score):
+            raise ValueError(f"it returned {score}")
+    except (BadSample, UserError):
+        raise
+    except Exception as error:
+        raise UserError(
+            f"metric `{name}`: {error!r}, for {quoted(answer, 60)} in row {question.row} of {question.file}. "
+            "It must take (answer, truth) and return a number, or raise api.BadSample to skip the row."
+        ) from error
+    return score
+
+
 def _score(question: Question, replies: list[Reply], settings: EvaluationSettings) -> Prediction:
     """Pick the answer among the replies, and score it by every metric."""
     truth = _truth_of(question)
@@ -127,7 +146,7 @@ def _score(question: Question, replies: list[Reply], settings: EvaluationSetting
         candidates = [final_answer(text) for text in candidates]
     answer = majority_answer(candidates, vote_key)
     metrics = {"exact_match": exact_match, **settings.metrics}
-    scores = {name: float(metric(answer, truth)) for name, metric in metrics.items()}
+    scores = {name: _apply_metric(name, metric, answer, truth, question) for name, metric in metrics.items()}
     scores[LOOPING] = fmean(1 if ends_in_loop(text) else 0 for text in generated)
     return Prediction(
         source=question.source,

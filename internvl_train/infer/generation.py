@@ -3,10 +3,12 @@
 Threads decode the images ahead. `batching.py` keeps the batch full, and `model/kv_cache.py` has the attention.
 """
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -123,12 +125,15 @@ class AnswerGenerator:
     def _generate(self, sequences: Iterator[Sequence]) -> Iterator[Sequence]:
         """Yield each sequence once it has ended."""
         batch = RunningBatch(self.batch_size, self._cache_tokens(), self.device)
-        waiting = next(sequences, None)
+        waiting = deque(islice(sequences, 1))
         while True:
+            waiting.extendleft(batch.make_room())
             prompt_tokens = 0
-            while waiting and prompt_tokens < _PROMPT_TOKENS_PER_PASS[self.device.type] and batch.try_to_add(waiting):
-                prompt_tokens += waiting.length
-                waiting = next(sequences, None)
+            while (
+                waiting and prompt_tokens < _PROMPT_TOKENS_PER_PASS[self.device.type] and batch.try_to_add(waiting[0])
+            ):
+                prompt_tokens += waiting.popleft().length
+                waiting.extend(islice(sequences, 0 if waiting else 1))
             if not batch.sequences:
                 break
             inputs, slots = batch.next_pass()
@@ -192,7 +197,7 @@ def _sequences_for(request: Request, prompt: Prompt) -> list[Sequence]:
             prompt,
             request.token_limit,
             request.tokens_for_a_thought,
-            rng=np.random.default_rng([request.seed, vote]) if request.votes > 1 else None,
+            seed=(request.seed, vote) if request.votes > 1 else None,
             temperature=request.temperature,
         )
         for vote in range(request.votes)
@@ -203,7 +208,9 @@ def _pick_tokens(logits: Tensor, sequences: list[Sequence]) -> list[int]:
     """Return each sequence's next token: the likeliest, or one that is drawn from the whole vocabulary."""
     tokens = logits.argmax(dim=1)
     draws = [
-        (row, sequence.rng.random(), sequence.temperature) for row, sequence in enumerate(sequences) if sequence.rng
+        (row, np.random.default_rng([*sequence.seed, len(sequence.new_ids)]).random(), sequence.temperature)
+        for row, sequence in enumerate(sequences)
+        if sequence.seed
     ]
     if draws:
         rows, uniforms, temperatures = (

@@ -4,14 +4,13 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any
 
 # A field is the keys that lead to a value, and the value's text. Places in lists do not count.
 Field = tuple[tuple[str, ...], str]
 
 _CODE_BLOCK = re.compile(r"```\w*(.*?)```", re.DOTALL)
-_TRAILING_ZEROS = re.compile(r"(\.\d*?)0+$")
+_DECIMAL_FRACTION = re.compile(r"-?\d+\.\d+")
 
 
 def json_fields(text: str) -> Counter[Field] | None:
@@ -22,9 +21,9 @@ def json_fields(text: str) -> Counter[Field] | None:
     if start is None:
         return None
     try:
-        value, _ = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal).raw_decode(text, start.start())
+        value, _ = json.JSONDecoder(parse_float=str, parse_int=str).raw_decode(text, start.start())
         return Counter(_fields_of(value, keys=()))
-    except (ValueError, ArithmeticError, RecursionError):
+    except (ValueError, RecursionError):
         return None
 
 
@@ -36,9 +35,8 @@ def _fields_of(value: Any, keys: tuple[str, ...]) -> Iterator[Field]:
     elif isinstance(value, list):
         for item in value:
             yield from _fields_of(item, keys)
-    elif isinstance(value, Decimal):
-        yield keys, _TRAILING_ZEROS.sub(r"\1", str(value)).removesuffix(".")
     elif isinstance(value, bool):
         yield keys, json.dumps(value)
     elif value is not None and str(value).strip():
-        yield keys, " ".join(str(value).split())
+        text = " ".join(str(value).split())
+        yield keys, text.rstrip("0").rstrip(".") if _DECIMAL_FRACTION.fullmatch(text) else text

@@ -25,9 +25,16 @@ _NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 def check_predictions_path(path: Path) -> None:
     """Refuse a path that cannot be written, or that holds something else, before hours are spent on answering."""
+    if path.suffix.lower() == ".csv":
+        raise UserError(f"--output: `eval` writes JSON lines, so end {path} in .jsonl. `predict` can write a table.")
     if path.exists() and not _holds_predictions(path):
         raise UserError(f"--output: {path} holds something other than predictions. Name a new file.")
     refuse_unwritable(path)
+
+
+def log_folder_of(output: Path) -> Path:
+    """Return the hidden folder in which `predict` keeps the answers for this output (see `answer_log.py`)."""
+    return output.with_name(f".{output.name}.answers")
 
 
 def refuse_unwritable(path: Path) -> None:

@@ -29,6 +29,7 @@ from internvl_train.data.sources.skipped import (
     refuse_if_too_many,
 )
 from internvl_train.errors import BadSample, UserError
+from internvl_train.infer.predictions_file import log_folder_of
 from internvl_train.io.location import shown_id
 from internvl_train.io.progress import print_line
 from internvl_train.io.urls import is_remote, natural_order
@@ -161,19 +162,23 @@ def validation_readers(tables: Sequence[EntryTable], data: DataConfig, limit: in
 def folder_readers(sources: dict[str, Source], prompt: str | None, limit: int | None) -> dict[str, Reader] | None:
     """Return a reader for every image and video in a folder, or None if the sources are to be read by their rows.
 
-    A folder that has files of rows, or captions, is read by those unless there is a `prompt`.
+    A folder that has files of rows, or a caption for each image, is read by those unless there is a `prompt`.
     """
     (name, source), *others = sources.items()
     folder = source.annotation[0]
     if others or len(source.annotation) > 1 or is_remote(folder) or not Path(folder).is_dir():
         return None
     listing = list_folder_tree(folder)
-    has_rows = listing.data_files or listing.captions or listing.row_files
+    outputs = [name for name in listing.data_files if log_folder_of(Path(folder, name)).is_dir()]
+    all_have_texts = len(listing.captions.keys() | listing.row_files.keys()) == len(listing.media)
+    has_rows = len(listing.data_files) > len(outputs) or all_have_texts
     if not listing.media or source.split != HELD_OUT_SPLIT or (has_rows and not prompt):
+        if outputs:
+            raise UserError(f"{folder}: holds {outputs[0]}, which `predict` wrote. Name the file of rows to answer.")
         return None
     question = prompt or source.prompt or CLASS_PROMPT
     print_line(f"Asking {question!r} about each of the {counted(len(listing.media), 'file')} in {folder}.")
-    if unread := sorted([*listing.data_files, *listing.other_files]):
+    if unread := sorted(listing.data_files.keys() - outputs) + sorted(listing.other_files):
         print_line(f"It has {counted(len(unread), 'other file')}, not read: {some_of(unread)}.")
     frame_limits = DataConfig(sources=sources).frame_limits_of(name)
 

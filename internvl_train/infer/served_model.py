@@ -80,7 +80,8 @@ def _ask(server: ChatServer, request: Request) -> Outcome:
             if completion.is_cut_off and is_thinking and request.tokens_for_a_thought:
                 longer = ask(request.token_limit + request.tokens_for_a_thought)
                 completion = completion if longer.refusal else longer
-            replies.append(Reply(completion.text, completion.is_cut_off))
+            thought = f"<think>{completion.reasoning}</think>" if completion.reasoning else ""
+            replies.append(Reply(thought + completion.text, completion.is_cut_off))
         return request, replies
     except BadSample as error:
         return request, error

@@ -49,6 +49,8 @@ class Completion(NamedTuple):
     is_cut_off: bool = False
     # Why the server did not take this request.
     refusal: str | None = None
+    # A server that parses `<think>` blocks gives their text apart.
+    reasoning: str = ""
 
 
 def image_part(image_format: str, content: bytes) -> dict[str, Any]:
@@ -86,10 +88,10 @@ class ChatServer:
             choice = self._first_choice(messages, max_tokens, temperature, seed, options, keeps_tags)
             if choice.finish_reason in _UNFINISHED:
                 return Completion("", refusal=f"its reply ended with `{choice.finish_reason}`")
-            text = choice.message.content or ""
-            if len(self._key) >= _MIN_REAL_KEY_LENGTH:
-                text = self._redact(text)
-            return Completion(text, is_cut_off=choice.finish_reason == "length")
+            message = choice.message
+            reasoning = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
+            is_cut_off = choice.finish_reason == "length"
+            return Completion(self._as_text(message.content), is_cut_off, reasoning=self._as_text(reasoning))
         except openai.APIError as error:
             if getattr(error, "status_code", None) in _REFUSAL_STATUSES:
                 return Completion("", refusal=f"{self._redact(_message_of(error)):.300}")
@@ -122,6 +124,11 @@ class ChatServer:
                     asker = self._address.asker
                     print_line(f"{asker[0].upper()}{asker[1:]}: the model takes no `temperature`, and uses its own.")
                 self._unsupported |= rejected
+
+    def _as_text(self, content: object) -> str:
+        if not isinstance(content, str | None):
+            raise TypeError(content)
+        return self._redact(content or "") if len(self._key) >= _MIN_REAL_KEY_LENGTH else content or ""
 
     def _redact(self, text: str) -> str:
         if not self._key:

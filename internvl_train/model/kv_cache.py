@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from internvl_kernels.attention import SampleBoundaries, varlen_attention
 
@@ -113,9 +114,11 @@ class CachedAttention:
         used = (slice(len(distances)), slice(None), slice(distances.shape[-1]))
         all_queries = query.new_zeros(len(distances), *query.shape[1:])
         all_queries[slots] = query
-        return F.scaled_dot_product_attention(all_queries, cache.keys[used], cache.values[used], is_seen, scale=scale)[
-            slots
-        ]
+        # cuDNN would build a graph for each new length.
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            keys = cache.keys[used]
+            attended = F.scaled_dot_product_attention(all_queries, keys, cache.values[used], is_seen, scale=scale)
+        return attended[slots]
 
     def _store_prompts(self, cache: Tensor, new_rows: Tensor) -> Tensor:
         """Fill the starting prompts' slots, and return the whole prompts' rows: [tokens, key heads, head size]."""

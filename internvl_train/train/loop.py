@@ -67,7 +67,7 @@ class TrainingLoop:
         # A branch should not depend on the other run's pruning.
         if self.state.last_saved_step < self.state.last_updated_step:
             self._save(in_background=True)
-        if self.best:
+        if self.best and self.best.step:  # Otherwise any earlier best stays until there is a new one.
             self.state.checkpoints.mark_best(self.best.step)
         line = self.distributed.on_main(partial(metrics_of_step, self.run.folder, self.state.last_updated_step))
         if line and VALIDATION_LOSS not in line:  # A stop may have cut the validation short.

@@ -25,9 +25,11 @@ from internvl_train.errors import UserError
 from internvl_train.io.atomic import DRAFT_PATTERN, atomic_folder, draft_folder, remove_folder
 from internvl_train.io.cache import cache_folder
 from internvl_train.io.owned_files import first_unexpected, not_ours_error
+from internvl_train.io.paths import local_path
 from internvl_train.io.seals import SEAL_SUFFIX, seal_folder
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost
+from internvl_train.model.formats.checkpoints import MANIFEST
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
 from internvl_train.wording import counted
 
@@ -178,6 +180,11 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
     if config.model.new_tokens and "embeddings" not in TrainedParts.of(config).whole:
         lines.append(
             "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."
+        )
+    if (local_path(blueprint.base.name) / MANIFEST).is_file():
+        lines.append(
+            f"This run's checkpoints will need {blueprint.base.name}, which its own run may prune. "
+            "To be safe from that, `export` it, and start from the export."
         )
     source_prompts = {source.system_prompt for source in config.data.sources.values()}
     if None not in source_prompts and blueprint.system_prompt not in source_prompts:

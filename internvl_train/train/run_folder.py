@@ -118,6 +118,11 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[EntryTable], prec
         if record.get("cache_version") != CACHE_VERSION:
             refuse_if_rows_read_differently(stage, plan, sources)
     else:
+        if (folder / "adapter" / RECORD_FILE).exists():
+            raise UserError(
+                f"{folder}: has a finished adapter/, and no checkpoint. For a merged model, `export` the adapter. "
+                "To train it again, set another output_dir."
+            )
         origin_fingerprint(stage.config.branch, recorded=None)  # A wrong origin should leave nothing behind.
         if not record:
             _write_run_json(folder, {})  # This claims the folder, in case planning is interrupted.

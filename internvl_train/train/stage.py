@@ -20,7 +20,7 @@ from internvl_train.model.blocks.kernels import Kernels, using_kernels
 from internvl_train.model.blocks.transformers_decoder import check_isolation
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.activation_memory import trace_activations
-from internvl_train.model.formats.checkpoints import BEST, checkpoint_path
+from internvl_train.model.formats.checkpoints import BEST, checkpoint_path, linked_step
 from internvl_train.model.formats.loading import memory_map_model
 from internvl_train.model.layers import has_our_blocks
 from internvl_train.model.prepare import prepare_model
@@ -265,8 +265,9 @@ class StageTrainer:
         """Name the best checkpoint. With early stopping, go back to its weights, so that they become the model."""
         if best is None or best.step is None:
             return
+        name = self.run.folder / BEST if linked_step(self.run.folder) == best.step else "the best checkpoint"
         self.distributed.print_on_main(
-            f"{self.stage.name}: {self.run.folder / BEST} is step {best.step:,}, with {best.key} {best.value:.4f}"
+            f"{self.stage.name}: {name} is step {best.step:,}, with {best.key} {best.value:.4f}"
         )
         if best.patience and best.validations_since:
             self.guards.stalls.begin("loading the best checkpoint.", may_be_slow=True)

@@ -306,6 +306,8 @@ def test_predict_goes_on_after_a_stop_on_two_ranks_and_replaces_only_its_own_fil
     result = api.predict(trained / "run", meta, output)
     assert [answer.answer for answer in result.answers] == ["=1+1", *expected[:2], expected[0]]
     assert result.reused == 3
+    with pytest.raises(UserError, match="written for more rows"):
+        api.predict(trained / "run", meta, output, limit=1)
     with pytest.raises(UserError, match="another model"):
         api.predict(REFERENCE / "model", meta, output)
     output.write_text(output.read_text() + "a note\n")

@@ -15,7 +15,7 @@ from internvl_train.infer import batching
 from internvl_train.infer.generation import AnswerGenerator
 from internvl_train.infer.prompts import build_prompt
 from internvl_train.infer.questions import Question
-from internvl_train.infer.requests import Request
+from internvl_train.infer.requests import Reply, Request
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.loading import load_model
 from internvl_train.model.kv_cache import CachedAttention
@@ -109,3 +109,27 @@ def test_votes_are_drawn_from_the_models_distribution(blueprint):
     drawn = Counter(reply.text for reply in replies)
     for text, probability in expected.most_common(3):
         assert drawn[text] / 1000 == pytest.approx(probability, abs=4 * (probability / 1000) ** 0.5)
+
+
+def test_room_for_thoughts_stays_within_the_cache_and_changes_no_answer(blueprint, monkeypatch):
+    reply = AnswerGenerator._reply
+    monkeypatch.setattr(AnswerGenerator, "_reply", lambda *given: Reply("<think>" + reply(*given).text, True))
+    monkeypatch.setattr(batching, "_LENGTH_MULTIPLE", 1)
+    generator = AnswerGenerator.load(blueprint)
+    sizes = []
+
+    def run_pass(inputs):
+        sizes.append(inputs.attention._cache.slots * inputs.attention._cache.length)
+        return generator.run_pass(inputs)
+
+    def answers(cache_tokens):
+        sizes.clear()
+        monkeypatch.setattr(AnswerGenerator, "_cache_tokens", lambda _: cache_tokens)
+        requests = [Request(number, question(f"{number}?"), 2, 30, votes=2, temperature=1) for number in range(3)]
+        return {request.number: replies for request, replies in replace(generator, run_pass=run_pass).answer(requests)}
+
+    roomy = answers(10**6)
+    limit = 6 * (len(build_prompt(question("0?").sample, blueprint).ids) + 2)
+    assert max(sizes) > limit
+    assert answers(limit) == roomy
+    assert max(sizes) <= limit

@@ -206,7 +206,7 @@ def test_error_rates_are_jiwers_over_all_the_text(name):
     [
         ('{"items": [{"name": "jam"}, {"name": "tea"}], "total": 12.50, "paid": true}', 1),
         (
-            'Here:\n```json\n{"total": "12.5", "paid": true, "items": [{"name": " tea"}, {"name": "jam"}], "x":""}```',
+            'Here:\n```json\n{"total":"12.50", "paid": true, "items": [{"name": " tea"}, {"name": "jam"}], "x":""}```',
             1,
         ),
         ('{"total": 12.5}', 2 * 1 / (1 + 4)),

@@ -1,13 +1,16 @@
 """`eval` and `predict` with `--url`, against a stand-in. The tutorial's test asks a real server."""
 
 import base64
+import math
 from io import BytesIO
 
 import pytest
 from PIL import Image
 
 from internvl_train import api
+from internvl_train.data.index.media_checksums import CheckedMedia
 from internvl_train.errors import UserError
+from internvl_train.infer import answer_log
 from tests.builders import read_lines, row, write_source
 from tests.chat_server import serving
 
@@ -49,3 +52,32 @@ def test_predict_keeps_its_answers_when_the_server_fails(tmp_path):
     with pytest.raises(UserError, match="no key in it") as error:
         api.predict("m", sources, url="http://user:hunter2@127.0.0.1/v1")
     assert "hunter2" not in str(error.value)
+
+
+def test_two_files_with_one_checksum_keep_their_own_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr(answer_log, "check_media", lambda *_, **__: CheckedMedia(1, {}))
+    (tmp_path / "scans").mkdir()
+    for name in ("red", "blue"):
+        Image.new("RGB", (8, 8), name).save(tmp_path / "scans" / f"{name}.png")
+        with serving(lambda _, name=name: name) as server:
+            result = api.predict("m", tmp_path / "scans", tmp_path / "out.csv", url=server.settings["url"])
+    assert {answer.image: answer.answer for answer in result.answers} == {"red.png": "red", "blue.png": "blue"}
+
+
+def test_predict_takes_neither_its_own_output_nor_a_stray_text_for_the_folders_rows(tmp_path):
+    (tmp_path / "0.txt").write_text("A note.")
+    with serving(lambda _: "a square") as server:
+        for names in (["0.png", "1.png"], ["2.png"]):
+            for name in names:
+                Image.new("RGB", (8, 8)).save(tmp_path / name)
+            result = api.predict("m", tmp_path, tmp_path / "out.csv", url=server.settings["url"])
+    assert ([answer.question for answer in result.answers], result.reused) == (["What is this?"] * 3, 2)
+
+
+@pytest.mark.parametrize(
+    "metric", [lambda answer, _: 1 / len(answer), lambda *_: None, lambda *_: math.nan, lambda _: 1]
+)
+def test_a_fault_in_a_users_metric_names_the_row(tmp_path, metric):
+    sources = {"s": write_source(tmp_path / "rows.jsonl", [row("What?", "This.")])}
+    with serving(lambda _: "") as server, pytest.raises(UserError, match=r"`<lambda>`.*row 1 of .*rows\.jsonl"):
+        api.evaluate("m", sources, metrics=[metric], url=server.settings["url"])

@@ -1,5 +1,7 @@
 """Validation scores generated answers, keeps the best checkpoint, and may end the run."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -49,8 +51,10 @@ def test_the_best_checkpoint_outlives_pruning_and_resuming(scripted_config, tmp_
         api.train(scripted_config, on_step=stop_after(5))
     assert kept(folder) == ("step-2", ["step-2", "step-5"])
     (folder / "best").unlink()
+    shutil.copytree(folder / "checkpoints" / "step-2", folder / "best")  # As `scp -r` leaves it.
     assert api.train(scripted_config).best == folder / "best"
     assert kept(folder) == ("step-6", ["step-6", "step-7"])
+    assert list(folder.glob("earlier-best-*/checkpoint.json"))
     assert api.train(scripted_config, {"output_dir": tmp_path / "off", "train.best_by": None}).best is None
     assert_same_run(tmp_path / "off", folder)
 
@@ -71,6 +75,10 @@ def test_figures_on_other_data_are_not_compared_and_a_users_best_stays(scripted_
     with pytest.raises(ZeroDivisionError):
         api.train(scripted_config, on_step=stop_after(6))
     other = write_source(tmp_path / "other.jsonl", REFERENCE_ROWS[:1])
+    (tmp_path / "run" / "STOP").touch()
+    with pytest.raises(api.Stopped):
+        api.train(scripted_config, {"data.validation": {"v": other}})
+    assert (tmp_path / "run" / "best" / "checkpoint.json").exists()
     assert api.train(scripted_config, {"data.validation": {"v": other}}).best.resolve().name == "step-7"
 
     (tmp_path / "mine" / "best").mkdir(parents=True)

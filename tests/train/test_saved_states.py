@@ -60,6 +60,9 @@ def test_stages_go_on_from_an_adapter_as_from_its_merged_model(tmp_path, parts):
     assert result.model == tmp_path / "run" / "a" / "adapter"
     assert not list(tmp_path.glob("run/*/model"))
     assert read_metrics(result.model.parent) == read_metrics(merged)
+    shutil.rmtree(tmp_path / "run" / "a" / "checkpoints")
+    with pytest.raises(UserError, match="`export` the adapter"):
+        api.train(config, {"train.merge_lora": False, "stages.a.train.merge_lora": True})
     assert_same_model((tmp_path / "run").rename(tmp_path / "moved"), merged / "model")
 
 
@@ -92,5 +95,5 @@ def test_what_is_no_model_says_why(tmp_path):
         api.evaluate(folder)
     for name in ("model", "checkpoints"):
         shutil.rmtree(folder / name)
-    with pytest.raises(UserError, match="saved nothing yet"):
+    with pytest.raises(UserError, match="no model, adapter or checkpoint"):
         api.evaluate(folder, sources)

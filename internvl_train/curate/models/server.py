@@ -89,11 +89,10 @@ class _Batch:
         settings = self._settings
         messages = [{"role": "user", "content": _message_content(request)}]
         try:
-            return Reply(
-                *self._server.complete(
-                    messages, settings.max_new_tokens, settings.temperature, request.seed, settings.options
-                )
+            completion = self._server.complete(
+                messages, settings.max_new_tokens, settings.temperature, request.seed, settings.options
             )
+            return Reply(completion.text, completion.is_cut_off, completion.refusal)
         except UserError as failure:
             self._has_failed.set()
             return failure

@@ -38,7 +38,7 @@ from internvl_train.io.seals import build_once
 _SUBJECT = np.dtype([("row", "<i8"), ("checksum", "<u4")])
 _SAMPLES_PER_BLOCK = 2048
 _PARALLEL_FROM_BLOCKS = 16
-# A group of more samples than this, and than the whole share, always trains. One logo may tie most of the data.
+# Tied subjects with more samples than this always train. One logo may tie most of the data.
 _LARGE_GROUP = 100
 # Multiplying by this odd number, 2**32 over the golden ratio, spreads similar checksums over all 32 bits.
 _MIXER = np.uint32(0x9E3779B1)
@@ -90,7 +90,8 @@ def _choose_sides(subjects: Sequence[Table], share: float) -> list[NDArray[np.bo
     groups = _earliest_tied(len(checksums), subject_ids[later_records - 1], subject_ids[later_records])[subject_ids]
     is_held_out = checksums[groups] * _MIXER < share * 2**32
     samples_by_group = np.bincount(groups[~continues_sample], minlength=len(checksums))
-    is_held_out &= samples_by_group[groups] <= max(_LARGE_GROUP, share * samples_by_group.sum())
+    has_ties = np.isin(groups, groups[groups != subject_ids])
+    is_held_out &= ~(has_ties & (samples_by_group[groups] > _LARGE_GROUP))
     return np.split(is_held_out, np.cumsum([len(source) for source in subjects])[:-1])
 
 

@@ -25,7 +25,7 @@ def find_state(name: str) -> str:
         found = stage / BEST
         if not found.exists():
             raise UserError(
-                f"{name}: the run has no best checkpoint. That needs data.validation and one finished validation. "
+                f"{name}: the run has no best checkpoint: it has not validated (data.validation), or that was deleted. "
                 f"Name {path.parent} for its newest weights."
             )
     elif stage := _last_stage(path):
@@ -58,7 +58,9 @@ def stage_folders(folder: Path) -> list[Path]:
 def _newest_state(stage: Path) -> Path:
     states = _states_of(stage)
     if not states:
-        raise UserError(f"{stage}: the run has saved nothing yet. Wait for its first checkpoint (train.save_steps).")
+        raise UserError(
+            f"{stage}: has no model, adapter or checkpoint. If it is training, wait for the first (train.save_steps)."
+        )
     return states[0]
 
 

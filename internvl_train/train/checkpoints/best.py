@@ -4,6 +4,7 @@ It stores no scores. They are in metrics.jsonl, which a resume rewinds together 
 """
 
 import json
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,7 +12,7 @@ from typing import Self
 from internvl_train.config import Config
 from internvl_train.io.atomic import atomic_file, draft_folder
 from internvl_train.io.progress import print_line
-from internvl_train.model.formats.checkpoints import BEST, checkpoint_path, linked_step, saved_steps
+from internvl_train.model.formats.checkpoints import BEST, MANIFEST, checkpoint_path, linked_step, saved_steps
 from internvl_train.train.log_files import METRICS, read_step_lines
 
 # This says which validation data the run has, and from which step on.
@@ -69,22 +70,23 @@ def _first_comparable_step(folder: Path, data_fingerprint: str, steps_done: int)
         stored = json.loads(file.read_bytes())
         first_step = min(stored["first_step"], steps_done + 1)
         if stored["data"] != data_fingerprint:
-            print_line("  The validation data has changed, so the best checkpoint is chosen anew from here on.")
+            print_line(
+                "  The samples that train.best_by is measured on have changed, so the next validation starts anew."
+            )
             first_step = steps_done + 1
     with atomic_file(file) as output:
         output.write(json.dumps({"data": data_fingerprint, "first_step": first_step}).encode())
     return first_step
 
 
-def link_best(folder: Path, step: int | None) -> None:
+def link_best(folder: Path, step: int) -> None:
     """Make `best` lead to this step's checkpoint. Where that cannot be done, say which checkpoint it is."""
     link = folder / BEST
     is_ours = linked_step(folder) is not None
-    if step is None:
-        if is_ours:
-            link.unlink()
-        return
     checkpoint = checkpoint_path(folder, step)
+    if not link.is_symlink() and (link / MANIFEST).is_file():  # The run was copied by a program that follows links.
+        aside = link.rename(link.with_name(f"earlier-best-{uuid.uuid4().hex[:4]}"))
+        print_line(f"{link} was a copy of a checkpoint, and not a link. It is now {aside.name}.")
     if not is_ours and (link.exists() or link.is_symlink()):
         print_line(f"{link} is not this run's link, and stays as it is. The best checkpoint is {checkpoint}")
         return

@@ -85,8 +85,8 @@ class CheckpointWriter:
         """Start to write a checkpoint. With `copy`, the weights may change meanwhile, at the cost of host memory."""
         self._latest = self._thread.submit(self._write, step, num_updates, self._local_part(copy))
 
-    def mark_best(self, step: int | None) -> None:
-        """Make this step's checkpoint the best one, as soon as it is written. With None, there is no best one."""
+    def mark_best(self, step: int) -> None:
+        """Make this step's checkpoint the best one, as soon as it is written."""
         previous = self._latest
 
         def link() -> None:

@@ -12,7 +12,6 @@ from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.values import as_list, as_text, not_text_error, structured
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.safe_text import quoted
-from internvl_train.wording import some_of
 
 # Of each group, the first field that has a value is read.
 _QUESTION_NAMES = ("question", "query", "instruction", "prompt", "problem")
@@ -72,7 +71,7 @@ def is_unanswered(row: RowFields) -> bool:
 
 def read_question_alone(row: RowFields, reader: TurnReader) -> list[Message]:
     if not (_question_name(row) or row.source.prompt):
-        raise BadSample(f"it has no `question`, only {some_of(list(row.keys.values()))}. Add one, or give --prompt")
+        raise BadSample("its `question` is missing or blank. Add one, or give --prompt")
     return _take_history_and_question(row, reader)
 
 

@@ -217,7 +217,7 @@ def parse_row(
     # 2. Put the sample together.
     if lacks_media:
         raise _no_image_error(stored)
-    if not all_media and row_format.task_names and row.has_column(IMAGE_KEYS):
+    if not all_media and answers is not Answers.TO_GENERATE and row_format.task_names and row.has_column(IMAGE_KEYS):
         row.tally.notes.add("some rows have a question and an answer but a blank image, and train as text")
     place_media(messages, listed, row.has_column(VIDEO_KEYS), answers_may_have_tags=not needs_media)
     is_document = any(message.is_document for message in messages)

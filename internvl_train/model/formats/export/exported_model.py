@@ -45,13 +45,15 @@ class ExportedModel:
         """Map the model or the saved state called `name`. `base` says where its starting model has moved to."""
         name = find_state(name)
         trained = TrainedWeights.open(local_path(name))
-        if base and not (trained and trained.record.model.path):
-            raise UserError(f"--base: {name} is no adapter or checkpoint of a run on a whole model. Remove the option.")
         if trained:
+            if base and not trained.record.model.path:
+                raise UserError(f"--base: {name} started from a ViT and an LLM, and no whole model. Remove the option.")
             blueprint = read_starting_blueprint(name, trained, moved_to=base)
             dtype = dtype or trained.dtype
         else:
             blueprint = read_blueprint(ModelConfig(path=name))
+        if base and not trained:
+            raise UserError(f"--base: {name} is no adapter or checkpoint. Remove the option.")
         vlm = memory_map_model(blueprint, seed=trained.record.seed if trained else 0)
         return cls(
             name=name, blueprint=blueprint, vlm=vlm, base_tensors=stored_tensors(vlm), trained=trained, dtype=dtype

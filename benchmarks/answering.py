@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", type=Path, help="A model in the transformers layout.")
     parser.add_argument("--samples", type=int, default=32)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 16])
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 4, 8, 16, 32])
     parser.add_argument("--kinds", nargs="+", default=list(QUESTIONS), choices=list(QUESTIONS))
     parser.add_argument("--same-products", action="store_true", help="Also time ours without oneDNN's fp32 products.")
     options = parser.parse_args()

@@ -79,6 +79,18 @@ def test_answers_are_stock_generates(blueprint_and_answers, batch_size, cache_to
     assert {request.number: reply.text for request, (reply,) in outcomes} == dict(enumerate(expected))
 
 
+@pytest.mark.gpu
+def test_answers_on_a_gpu_are_the_same_in_fp32_and_start_alike_in_bf16(blueprint_and_answers):
+    blueprint, expected = blueprint_and_answers
+
+    def answers(precision):
+        outcomes = AnswerGenerator.load(blueprint, 5, precision=precision).answer(random_requests(len(expected)))
+        return {request.number: reply.text for request, (reply,) in outcomes}
+
+    assert answers("fp32") == dict(enumerate(expected))
+    assert sum(text[:2] == expected[number][:2] for number, text in answers("bf16").items()) > len(expected) / 2
+
+
 @pytest.fixture(scope="module")
 def blueprint():
     return read_blueprint(ModelConfig(path=str(REFERENCE / "model")))

@@ -161,9 +161,10 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
     lines = [note for source in sources for note in source.index.notes]
     recipe_packs = recipe_packs_per_step(train.stage)
     if train.packs_per_step is None and train.samples_per_step:
-        samples = len(plan.entries) * min(plan.packs_per_step, plan.packs) / plan.packs
+        packs = min(plan.packs_per_step, plan.packs)
+        samples = round(len(plan.entries) * packs / plan.packs)
         lines.append(
-            f"A step has about {samples:,.0f} samples in {counted(plan.packs_per_step, 'pack')}. "
+            f"A step has about {counted(samples, 'sample')} in {counted(packs, 'pack')}. "
             "Set train.samples_per_step to choose."
         )
     elif train.packs_per_step is None and plan.packs_per_step != recipe_packs:

@@ -30,7 +30,7 @@ from internvl_train.model.kv_cache import GenerationPass
 from internvl_train.model.layers import attention_head_size
 from internvl_train.model.prepare import build_from_blocks
 
-# Prompts join a pass until it has this many of their tokens. A CPU gains nothing from more, and its caches lose.
+# Prompts join a pass until it has this many of their tokens. This bounds the activations.
 _PROMPT_TOKENS_PER_PASS = {"cuda": 16384, "cpu": 1024}
 # The cache may take this share of the memory that is free at the start. The rest is for activations.
 _CACHE_SHARE = 0.5

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 
+from internvl_train.data.sources.sample import MEDIA_TAGS
 from internvl_train.distributed.workers import map_ahead_in_threads
 from internvl_train.errors import BadSample
 from internvl_train.infer.answer_log import AnswerLog, question_key
@@ -68,11 +69,13 @@ def _with_key(numbered: tuple[int, Question]) -> tuple[int, Question, str | BadS
 def _answer_of(question: Question, reply: Reply) -> Answer:
     reasoning, answer = split_thought(reply.text)
     images = list(question.images)
+    text = question.text
+    if len(images) == 1:
+        for tag in MEDIA_TAGS.values():
+            text = text.removeprefix(f"{tag}\n")
     return Answer(
         image=images[0] if len(images) == 1 else images or None,
-        question=question.text.removeprefix("<image>\n").removeprefix("<video>\n")
-        if len(images) == 1
-        else question.text,
+        question=text,
         answer=answer,
         reasoning=reasoning,
         cut=reply.is_cut,

@@ -9,7 +9,7 @@ import torch
 from transformers import InternVLConfig
 
 from internvl_train.config import Config, EngineConfig
-from internvl_train.config.recipe import TrainedParts
+from internvl_train.config.recipe import GPUS_PER_NODE, TrainedParts
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.estimates.activation_memory import ActivationMemory, trace_activations
 from internvl_train.model.estimates.sizes import ModelSizes
@@ -21,7 +21,6 @@ from internvl_train.train.memory_plan import MemoryPlan
 # Values by their key in the config's `engine` section.
 EngineSettings = dict[str, Any]
 
-_GPUS_PER_NODE = 8
 # Advice sets these back to their defaults, so that a line of it works when it is pasted after any config.
 _CONFLICTING_KEYS = (
     "activation_checkpointing",
@@ -46,7 +45,7 @@ def memory_advice(
 ) -> MemoryAdvice:
     """Return what one of `world_size` GPUs would hold under `config`, and the settings that fit such a GPU."""
     sizes = ModelSizes.of(model_config)
-    hardware = Hardware(world_size, min(world_size, _GPUS_PER_NODE), round(gpu_gibibytes * 2**30))
+    hardware = Hardware(world_size, min(world_size, GPUS_PER_NODE), round(gpu_gibibytes * 2**30))
     dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
     layout = choose_layout(config, dtype, sizes.count(), sizes.count_trained(TrainedParts.of(config)), hardware)
     trace = cache(partial(trace_activations, model_config, config, dtype=dtype, native=dtype == torch.bfloat16))

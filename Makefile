@@ -27,7 +27,7 @@ test-quick: install
 test-tutorial: install
 	$(BIN)/pytest -m tutorial tests/test_docs.py
 
-# transformers 4, vLLM, LMDeploy and llama.cpp read saved models. Their environments take about 2 GB.
+# transformers 4, vLLM, LMDeploy and llama.cpp read saved models, and TRL trains on pairs. Their environments take about 2 GB.
 test-outside: install
 	tests/outside/install.sh .outside
 	$(BIN)/pytest -n 2 -m outside tests/outside

@@ -63,8 +63,9 @@ def main() -> None:
     load = PackReader.load
 
     def counting_load(reader: PackReader, entry: np.void, generator: np.random.Generator) -> RenderedSample:
-        text, pictures = rendered = load(reader, entry, generator)
-        tiles = sum(len(picture.tiles) for picture in pictures)
+        rendered = load(reader, entry, generator)
+        text = rendered.text
+        tiles = sum(len(picture.tiles) for picture in rendered.pictures)
         realised[reader.index_of(entry).name].update(
             samples=1, tokens=len(text.ids), tiles=tiles, supervised=text.supervised
         )

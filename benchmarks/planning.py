@@ -30,6 +30,7 @@ from internvl_train.data.index.entry_table import build_entry_table
 from internvl_train.data.index.indexing import index_sources
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
+from internvl_train.data.loader.reader import PackOrder
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
@@ -118,7 +119,9 @@ def measure(indexes: list[SourceIndex], config: Config, chat: ChatFormat, folder
     multiprocessing.set_start_method("fork", force=True)  # As in training. This process inherited "spawn".
     reader = PackReader(plan, {index.name: index for index in indexes}, config, chat, TILE)
     others, worker = family(os.getpid()), 0.0
-    packs = PackWorkers(reader, range(plan.steps // 2, plan.steps + 1), 0, 1, pin_memory=False)
+    steps = range(plan.steps // 2, plan.steps + 1)
+    orders = (PackOrder(step, slot) for step in steps for slot in range(plan.packs_in(step)))
+    packs = PackWorkers(reader, orders, pin_memory=False)
     for (pack,) in islice(packs, PACKS_TO_LOAD):
         assert not pack.skipped, pack.skipped
         (process,) = set(family(os.getpid())) - set(others)

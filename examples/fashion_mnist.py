@@ -7,6 +7,7 @@ https://github.com/zalandoresearch/fashion-mnist.
 import argparse
 import gzip
 import json
+import random
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,15 +31,19 @@ class Split(NamedTuple):
 SPLITS = (Split("train", "train", 4000), Split("test", "t10k", 300))
 
 
-def convert(images_file: Path, labels_file: Path, count: int, folder: Path) -> None:
+def convert(images_file: Path, labels_file: Path, count: int, folder: Path, scramble: bool = False) -> None:
     """Put the first `count` photos in `folder`, with FOLDER.jsonl and the meta file FOLDER.json beside it."""
     folder.mkdir(parents=True, exist_ok=True)
+    pixel_order = list(range(IMAGE_SIZE * IMAGE_SIZE))
+    if scramble:
+        random.Random(0).shuffle(pixel_order)
     annotation = folder.with_suffix(".jsonl")
     with gzip.open(images_file) as images, gzip.open(labels_file) as labels, annotation.open("w") as rows:
         images.seek(IMAGES_HEADER_BYTES)
         labels.seek(LABELS_HEADER_BYTES)
         for number, label in enumerate(labels.read(count)):
             pixels = images.read(IMAGE_SIZE * IMAGE_SIZE)
+            pixels = bytes(pixels[position] for position in pixel_order)
             Image.frombytes("L", (IMAGE_SIZE, IMAGE_SIZE), pixels).save(folder / f"{number}.png")
             turns = [
                 {"from": "human", "value": "<image>\nWhat is this?"},
@@ -53,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--scramble", action="store_true", help="Shuffle the pixels, alike in every photo.")
     arguments = parser.parse_args()
     for split in SPLITS:
         images_file = arguments.source / f"{split.file_prefix}-images-idx3-ubyte.gz"
@@ -60,7 +66,7 @@ def main() -> None:
         for file in (images_file, labels_file):
             if not file.is_file():
                 parser.error(f"no {file}. Run `apt-get install dataset-fashion-mnist`, or give --source.")
-        convert(images_file, labels_file, split.photos, arguments.output.absolute() / split.name)
+        convert(images_file, labels_file, split.photos, arguments.output.absolute() / split.name, arguments.scramble)
 
 
 if __name__ == "__main__":

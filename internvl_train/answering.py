@@ -1,8 +1,8 @@
-"""Carries out `eval` and `predict` for `api.py`: it reads the questions, opens the model, and joins the ranks."""
+"""Carries out `eval`, `predict` and `pairs` for `api.py`: it reads the questions, opens the model, and joins ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,21 @@ from typing import Any
 from internvl_train.config import ModelConfig, Source, load_stages
 from internvl_train.data.sources.rows import Answers
 from internvl_train.distributed.context import DistributedContext, join_ranks
-from internvl_train.errors import UserError
-from internvl_train.infer.answer_log import AnswerLog, refuse_foreign_output
+from internvl_train.errors import BadSample, UserError
+from internvl_train.infer.answer_log import AnswerLog, ReplyLog, refuse_foreign_output
 from internvl_train.infer.evaluation import EvaluationSettings, evaluate
+from internvl_train.infer.pair_folder import PairsResult, refuse_foreign_folder, write_pairs
+from internvl_train.infer.pairing import PairMaker, PairSettings
 from internvl_train.infer.prediction import predict
 from internvl_train.infer.predictions_file import as_csv, as_json_lines, log_folder_of, write_predictions
-from internvl_train.infer.questions import Questions, Reader, folder_readers, source_readers, validation_readers
+from internvl_train.infer.questions import (
+    Question,
+    Questions,
+    Reader,
+    folder_readers,
+    source_readers,
+    validation_readers,
+)
 from internvl_train.infer.requests import Answerer
 from internvl_train.infer.result import EvaluationResult, PredictResult, RankResult, join_results
 from internvl_train.io.cache import cache_folder
@@ -23,10 +32,13 @@ from internvl_train.io.locks import lock_folder
 from internvl_train.io.progress import progress
 from internvl_train.report.worst_answers import write_worst_answers
 
+# `pairs` keeps its log of answers in this folder.
+_REPLIES = ".answers"
+
 
 @dataclass(frozen=True)
 class AnsweringJob:
-    """The arguments that `api.evaluate` and `api.predict` have in common."""
+    """The arguments that `api.evaluate`, `api.predict` and `api.pairs` have in common."""
 
     model: str
     url: str | None
@@ -101,11 +113,7 @@ def run_prediction(
     with join_ranks() as distributed, ExitStack() as held_locks:
         if output:
             distributed.on_main(partial(_claim_output, output, held_locks))
-        readers = folder_readers(sources, prompt, job.limit)
-        if readers is None:
-            prompted = {name: source.with_prompt(prompt) for name, source in sources.items()}
-            readers = source_readers(prompted, cache_folder(job.cache_dir), Answers.TO_GENERATE, job.limit)
-        questions = Questions(readers)
+        questions = Questions(_open_readers(job, sources, prompt, keeps_answers=False))
         questions.refuse_if_too_many()
 
         answerer = job.open_model()
@@ -126,6 +134,59 @@ def run_prediction(
             encode = as_csv if output.suffix.lower() == ".csv" else as_json_lines
             distributed.on_main(lambda: log.write_output(encode(answers)))
     return PredictResult(answers, questions.skipped + failed, sum(result.reused for result in rank_results))
+
+
+def run_pairing(
+    job: AnsweringJob, sources: dict[str, Source], prompt: str | None, settings: PairSettings, folder: Path
+) -> PairsResult:
+    """Make pairs of the model's answers to the sources, and write them into the folder."""
+    with join_ranks() as distributed, ExitStack() as held_locks:
+        distributed.on_main(partial(refuse_foreign_folder, folder, sources))
+        methods: set[str] = set()
+
+        def check(question: Question) -> None:
+            settings.check(question)
+            methods.add(settings.method_for(question))
+
+        questions = Questions(_open_readers(job, sources, prompt, keeps_answers=True), check)
+        questions.refuse_if_too_many()
+        answerer = job.open_model()
+        if "completion" in methods:
+            answerer.check_continues_answers()
+        lock = lock_folder(folder / _REPLIES, "another job is making pairs there. Wait for it", "name another folder")
+        distributed.on_main(lambda: held_locks.enter_context(lock))
+        log = ReplyLog(folder / _REPLIES, answerer.fingerprint())
+
+        def pair_share(rank: int, world_size: int) -> int:
+            """Put this rank's answers into the log. Return how many requests it had already."""
+            maker = PairMaker(answerer, settings, log)
+            done: RankResult[None] = RankResult()
+            with _watching(questions, distributed) as watch:
+                for row in maker.pair_rows(questions.share_of(rank, world_size)):
+                    if isinstance(row.outcome, BadSample):
+                        done.failed.append(row.question.skipped(row.outcome))
+                    else:
+                        done.answers[row.number] = None
+                    watch(done)
+            return maker.reused
+
+        def write() -> PairsResult:
+            """Pair all the rows again, from the log, so that no rank has to send its texts or pictures."""
+            rows = PairMaker(answerer, settings, log).pair_rows(enumerate(questions))
+            return write_pairs(folder, rows, sources, job.model, questions.skipped)
+
+        reused = sum(distributed.on_each(pair_share))
+        return replace(distributed.on_main(write), reused=reused)
+
+
+def _open_readers(
+    job: AnsweringJob, sources: dict[str, Source], prompt: str | None, keeps_answers: bool
+) -> dict[str, Reader]:
+    """Return readers for rows that need no answer, or for the images of a folder."""
+    prompted = {name: source.with_prompt(prompt) for name, source in sources.items()}
+    return folder_readers(sources, prompt, job.limit, keeps_answers) or source_readers(
+        prompted, cache_folder(job.cache_dir), Answers.TO_GENERATE, job.limit
+    )
 
 
 def _claim_output(output: Path, held_locks: ExitStack) -> None:

@@ -1,4 +1,4 @@
-"""What Python programs call: `train`, `plan`, `evaluate`, `predict`, `curate` and `export`. So does the command line.
+"""What programs and the command line call: `train`, `plan`, `evaluate`, `predict`, `pairs`, `curate` and `export`.
 
     from internvl_train import api
 
@@ -30,7 +30,7 @@ from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_world_size
 from internvl_train.errors import BadSample, Stopped, UserError
 from internvl_train.extras import require_extra
-from internvl_train.infer.limits import BATCH_SIZE
+from internvl_train.infer.limits import ANSWERS_TO_SAMPLE, BATCH_SIZE, PAIRS_PER_ROW
 from internvl_train.infer.metrics import Metric, Truth, metrics_by_name
 from internvl_train.infer.predictions_file import check_predictions_path, refuse_unwritable
 from internvl_train.io.atomic import is_occupied
@@ -42,6 +42,7 @@ from internvl_train.report.plan_result import PlanResult, StagePlan
 if TYPE_CHECKING:
     from internvl_train.answering import AnsweringJob
     from internvl_train.curate.result import CurationResult as CurationResult
+    from internvl_train.infer.pair_folder import PairsResult
     from internvl_train.infer.result import Answer, EvaluationResult, Prediction, PredictResult
     from internvl_train.model.formats.export.run import ExportResult
     from internvl_train.train.recorder import OnStep, StepReport
@@ -52,6 +53,7 @@ else:
         "CurationResult": "curate.result",
         "EvaluationResult": "infer.result",
         "ExportResult": "model.formats.export.run",
+        "PairsResult": "infer.pair_folder",
         "Prediction": "infer.result",
         "PredictResult": "infer.result",
         "StepReport": "train.recorder",
@@ -71,6 +73,7 @@ __all__ = [
     "EvaluationResult",
     "ExportResult",
     "Metric",
+    "PairsResult",
     "PlanResult",
     "PredictResult",
     "Prediction",
@@ -84,6 +87,7 @@ __all__ = [
     "curate",
     "evaluate",
     "export",
+    "pairs",
     "plan",
     "predict",
     "train",
@@ -285,6 +289,63 @@ def predict(
     from internvl_train.answering import run_prediction
 
     return run_prediction(job, named_sources, prompt, max_new_tokens, output_path)
+
+
+def pairs(
+    model: StrPath,
+    sources: ConfigInput,
+    output_dir: StrPath,
+    *,
+    method: Literal["auto", "correctness", "completion"] = "auto",
+    metric: str | Metric | None = None,
+    threshold: float = 0.5,
+    samples: int = ANSWERS_TO_SAMPLE,
+    pairs_per_row: int = PAIRS_PER_ROW,
+    temperature: float = 1.0,
+    seed: int = 0,
+    cot: bool = False,
+    prompt: str | None = None,
+    limit: int | None = None,
+    url: str | None = None,
+    batch_size: int = BATCH_SIZE,
+    max_new_tokens: int | None = None,
+    cache_dir: StrPath | None = None,
+) -> PairsResult:
+    """Make preference pairs from the model's own answers, and write them with a meta file. The same call resumes.
+
+    `correctness` draws `samples` answers to a row, and sets those that reach `threshold` under `metric`, by default
+    exact match, against the others. `completion` sets an answer against its first half, completed without the pictures.
+    `auto` takes the first for a row whose answer can be checked. The rest is as in `evaluate` and `predict`.
+    """
+    check_arguments(
+        "pairs",
+        model=model,
+        sources=sources,
+        output_dir=output_dir,
+        method=method,
+        threshold=threshold,
+        samples=samples,
+        pairs_per_row=pairs_per_row,
+        temperature=temperature,
+        seed=seed,
+        prompt=prompt,
+        limit=limit,
+        url=url,
+        batch_size=batch_size,
+        max_new_tokens=max_new_tokens,
+        cache_dir=cache_dir,
+    )
+    metrics = metrics_by_name([metric] if metric else [], where="metric")
+    named_sources = load_sources(sources)
+    folder = local_path(output_dir).absolute()
+    refuse_unwritable(folder / "meta.json", "--output-dir")
+    job = _answering_job(model, url, batch_size, limit, cache_dir)
+    from internvl_train.answering import run_pairing
+    from internvl_train.infer.evaluation import EvaluationSettings
+    from internvl_train.infer.pairing import PairSettings
+
+    sampling = EvaluationSettings(metrics, cot, samples, temperature, seed, max_new_tokens)
+    return run_pairing(job, named_sources, prompt, PairSettings(sampling, method, threshold, pairs_per_row), folder)
 
 
 def _answering_job(

@@ -52,6 +52,7 @@ class _Arguments(Section):
     metrics: Annotated[Any, _must_be("a list of names and functions", Iterable)] = ()
     model: Annotated[Name, BeforeValidator(_path_as_text)] = ""
     output: _OptionalPath = None
+    output_dir: Annotated[Any, _must_be("a path", str, os.PathLike)] = ""
     cache_dir: _OptionalPath = None
     base: _OptionalPath = None
     code_from: _OptionalPath = None
@@ -60,6 +61,10 @@ class _Arguments(Section):
     world_size: Annotated[PositiveCount, Field(le=MAX_WORLD_SIZE)] = 1
     gpu_memory: Annotated[float, Field(ge=1e-6, le=1e6)] = 80
     votes: Annotated[int, Field(ge=1, le=1024)] = 1
+    samples: Annotated[int, Field(ge=2, le=1024)] = 2
+    pairs_per_row: PositiveCount = 1
+    method: Literal["auto", "correctness", "completion"] = "auto"
+    threshold: Annotated[float, Field(allow_inf_nan=False)] = 0
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1
     batch_size: Annotated[PositiveCount, Field(le=2**16)] = 1
     limit: PositiveCount | None = None

@@ -60,11 +60,17 @@ class RowFault(StrEnum):
     # The row's image or video has changed since it was indexed.
     CHANGED = auto()
     REFUSED_BY_SERVER = auto()
+    # A pair's two answers are the same, or it is marked as a tie.
+    NO_PREFERENCE = auto()
+    # The stage learns from pairs, and the row has one answer.
+    NOT_A_PAIR = auto()
+    # The stage distils a ViT, and the row has only text.
+    NO_PICTURE = auto()
     OTHER = auto()
 
 
 # These rows were never meant to train, so a source may have any number of them.
-EXCUSED_FAULTS = (RowFault.FAILED_DOWNLOAD, RowFault.OTHER_SPLIT)
+EXCUSED_FAULTS = (RowFault.FAILED_DOWNLOAD, RowFault.OTHER_SPLIT, RowFault.NO_PREFERENCE, RowFault.NO_PICTURE)
 # These are about a file that a row names, and may pass while the row stays as it is.
 FILE_FAULTS = (RowFault.MISSING_FILE, RowFault.FORBIDDEN_FILE, RowFault.DAMAGED_FILE)
 

@@ -62,8 +62,9 @@ def planted(faults):
         passes, folder = read(reader, place), reader.config.output_dir
         is_validation = reader.plan.sources[0].startswith("validation/")
         for fault in faults:
-            here = (fault["step"], fault["slot"]) == place and fault.get("validation", False) == is_validation
-            if here and fault.get("run") in (None, folder.name):
+            here = (fault["step"], fault["slot"]) == place[:2] and fault.get("validation", False) == is_validation
+            is_reference = len(place) > 2 and place.wanted is not None
+            if here and fault.get("run") in (None, folder.name) and fault.get("reference", False) == is_reference:
                 act(fault["do"], passes[0], folder)
         return passes
 

@@ -1,4 +1,4 @@
-"""Defines the commands, apart from `eval`, `predict` and `chat`, which are in inference.py.
+"""Defines the commands, apart from `eval`, `predict`, `pairs` and `chat`, which are in inference.py.
 
 A command's docstring is its `--help`. Each checks its arguments before it imports anything heavy.
 """
@@ -231,4 +231,5 @@ def configs(name: Annotated[str | None, Argument(metavar="[NAME]", help="Print t
 
 app.command(name="eval")(inference.evaluate)
 app.command()(inference.predict)
+app.command()(inference.pairs)
 app.command()(inference.chat)

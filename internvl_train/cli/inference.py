@@ -1,23 +1,23 @@
-"""Defines the commands `eval`, `predict` and `chat`. Each checks its arguments before it imports anything heavy."""
+"""Defines the commands `eval`, `predict`, `pairs` and `chat`. Each checks its arguments before any heavy import."""
 
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, redirect_stdout, suppress
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from internvl_train import api
 from internvl_train.cli.options import AsJson, CacheDir, Model
-from internvl_train.cli.summaries import print_scores, print_scores_as_json
+from internvl_train.cli.summaries import print_pairs, print_scores, print_scores_as_json
 from internvl_train.config import ModelConfig
 from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import INTERRUPTED_STATUS, BadSample, UserError, exit_immediately
-from internvl_train.infer.limits import BATCH_SIZE, PREDICT_TOKEN_LIMIT
+from internvl_train.infer.limits import ANSWERS_TO_SAMPLE, BATCH_SIZE, PAIRS_PER_ROW, PREDICT_TOKEN_LIMIT
 from internvl_train.infer.metrics import METRICS
 from internvl_train.io.progress import print_line
 from internvl_train.process_setup import importing_libraries
@@ -25,6 +25,7 @@ from internvl_train.wording import counted
 
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Take only N rows of each source.")]
 Url = Annotated[str | None, Option(help="An OpenAI-compatible server that serves MODEL, as http://HOST:8000/v1.")]
+Prompt = Annotated[str | None, Option(help="The question for each image, or row, that has none.")]
 BatchSize = Annotated[int, Option(min=1, help="The most answers that are under way at once.")]
 
 
@@ -81,7 +82,7 @@ def predict(
     model: Model,
     source: Annotated[str, Argument(metavar="INPUT", help="A folder of images, a data file or a meta file.")],
     output: Annotated[Path, Option(dir_okay=False, metavar="FILE", help="A .jsonl or .csv file.")],
-    prompt: Annotated[str | None, Option(help="The question for each image, or row, that has none.")] = None,
+    prompt: Prompt = None,
     limit: Limit = None,
     url: Url = None,
     batch_size: BatchSize = BATCH_SIZE,
@@ -90,7 +91,7 @@ def predict(
 ) -> None:
     """Answer each image or row into a file. The same command resumes, and under torchrun the ranks share the rows."""
     with _progress_on_standard_error():
-        try:
+        with _stopping_at_ctrl_c():
             result = api.predict(
                 model,
                 source,
@@ -102,15 +103,68 @@ def predict(
                 max_new_tokens=max_new_tokens,
                 cache_dir=cache_dir,
             )
-        except KeyboardInterrupt:
-            print_line("\nStopped. The same command goes on from the answers so far.")
-            exit_immediately(INTERRUPTED_STATUS)
         _print_what_is_missing(result.skipped, sum(answer.cut for answer in result.answers))
         if result.reused:
             print_line(f"An earlier start gave {result.reused:,} of the answers. To ask anew, delete {output} first.")
     if launched_rank() == 0:
         skipped = counted(len(result.skipped), "row")
         print_line(f"Wrote {counted(len(result.answers), 'answer')} to {output} ({skipped} skipped)")
+
+
+def pairs(
+    model: Model,
+    meta: Annotated[str, Argument(metavar="META", help="A data file or folder, or a meta file.")],
+    output_dir: Annotated[Path, Option(file_okay=False, metavar="DIR", help="It gets the pairs and meta.json.")],
+    method: Annotated[
+        Literal["auto", "correctness", "completion"],
+        Option(help="A right answer against a wrong one, or a whole one against one completed without the image."),
+    ] = "auto",
+    metric: Annotated[str | None, Option(help="What tells right from wrong. Default: exact match.")] = None,
+    threshold: Annotated[float, Option(help="A right answer scores this, or has at most this error rate.")] = 0.5,
+    samples: Annotated[int, Option(min=2, max=1024, help="Answers to sample for each row.")] = ANSWERS_TO_SAMPLE,
+    pairs_per_row: Annotated[int, Option(min=1, help="The most pairs to make of those.")] = PAIRS_PER_ROW,
+    temperature: Annotated[float, Option(min=0.01, max=100)] = 1.0,
+    seed: Annotated[int, Option()] = 0,
+    cot: Annotated[bool, Option("--cot", help="Ask for a chain of thought, and judge its final answer.")] = False,
+    prompt: Prompt = None,
+    limit: Limit = None,
+    url: Url = None,
+    batch_size: BatchSize = BATCH_SIZE,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="Default: as in `eval`, or else `predict`.")] = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Make preference pairs from a model's own answers. The same command resumes, and runs under torchrun."""
+    with _progress_on_standard_error(), _stopping_at_ctrl_c():
+        result = api.pairs(
+            model,
+            meta,
+            output_dir,
+            method=method,
+            metric=metric,
+            threshold=threshold,
+            samples=samples,
+            pairs_per_row=pairs_per_row,
+            temperature=temperature,
+            seed=seed,
+            cot=cot,
+            prompt=prompt,
+            limit=limit,
+            url=url,
+            batch_size=batch_size,
+            max_new_tokens=max_new_tokens,
+            cache_dir=cache_dir,
+        )
+    if launched_rank() == 0:
+        print_pairs(result)
+
+
+@contextmanager
+def _stopping_at_ctrl_c() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print_line("\nStopped. The same command goes on from the answers so far.")
+        exit_immediately(INTERRUPTED_STATUS)
 
 
 def _progress_on_standard_error() -> AbstractContextManager[object]:

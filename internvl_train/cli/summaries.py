@@ -1,4 +1,4 @@
-"""Prints the results of `eval` and `curate`."""
+"""Prints the results of `eval`, `pairs` and `curate`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from internvl_train.wording import counted
 
 if TYPE_CHECKING:
     from internvl_train.curate.result import CurationResult
+    from internvl_train.infer.pair_folder import PairsResult
     from internvl_train.infer.result import EvaluationResult
 
 # These are fields of a curation step's counts.
@@ -46,6 +47,21 @@ def _format_scores(scores: dict[str, float]) -> str:
     """Show our scores as percentages. A user's own may have any scale."""
     formats = {name: ".1%" if name in (*METRICS, LOOPING) else ".4g" for name in scores}
     return ", ".join(f"{name.replace('_', ' ')} {score:{formats[name]}}" for name, score in scores.items())
+
+
+def print_pairs(result: PairsResult) -> None:
+    """Print what became of the rows, and what to do next."""
+    by_method = ", ".join(f"{count:,} by {method}" for method, count in result.pairs.items())
+    print_line(f"Made {counted(result.pairs.total(), 'pair')} of {counted(result.paired_rows, 'row')}: {by_method}.")
+    for reason, count in result.unpaired_rows.most_common():
+        print_line(f"  {counted(count, 'row')} gave none: {reason}")
+    if result.skipped:
+        print_line(f"Unusable rows: {len(result.skipped):,}, listed in {result.meta.with_name('skipped.jsonl')}")
+    if result.reused:
+        print_line(
+            f"An earlier start had answered {counted(result.reused, 'request')}. To ask anew, name a new folder."
+        )
+    print_line(f"Train with train.objective=mpo data.sources={result.meta}")
 
 
 def print_curation(result: CurationResult) -> None:

@@ -1,6 +1,6 @@
 """The typed config. Nothing here imports torch, so that mistakes are reported at once.
 
-`sections.py` lists every setting. `loading.py` turns a config and its overrides into the stages to run.
+`sections.py` and `source.py` list every setting. `loading.py` turns a config and its overrides into the stages to run.
 """
 
 from internvl_train.config.field_types import parse_duration, parse_step_range
@@ -15,9 +15,10 @@ from internvl_train.config.sections import (
     LossAverage,
     ModelConfig,
     Phase,
-    Source,
     TrainConfig,
+    Weighting,
 )
+from internvl_train.config.source import Source
 from internvl_train.config.stages import Stage
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "Source",
     "Stage",
     "TrainConfig",
+    "Weighting",
     "load_stages",
     "parse_duration",
     "parse_step_range",

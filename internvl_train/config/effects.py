@@ -5,6 +5,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel
 
+from internvl_train.config.field_types import Section
+
 T = TypeVar("T")
 
 
@@ -46,3 +48,13 @@ def deciding_values(section: BaseModel) -> dict[str, Any]:
     names = {name for name in section_type.model_fields if effect_of(section_type, name) in deciding_effects}
     values = section.model_dump(mode="json", include=names)
     return {name: None if value in ([], {}) else value for name, value in values.items()}
+
+
+class RunSection(Section):
+    """A part of a training config. A field that does not declare its effect on the result fails at import."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        for name in cls.model_fields:
+            effect_of(cls, name)

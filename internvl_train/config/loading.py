@@ -8,7 +8,7 @@ from internvl_train.config.documents import ConfigInput, Document
 from internvl_train.config.overrides import Overrides, as_arguments
 from internvl_train.config.shipped import find_config
 from internvl_train.config.stage_overrides import read_overrides
-from internvl_train.config.stages import Stage, chain_stages, single_stage
+from internvl_train.config.stages import Stage, chain_stages, single_stage, without_unused_settings
 
 
 def load_stages(config_input: ConfigInput, overrides: Overrides | None = None) -> list[Stage]:
@@ -19,10 +19,10 @@ def load_stages(config_input: ConfigInput, overrides: Overrides | None = None) -
     from_file = read_with_bases(document)
     from_overrides = read_overrides(overrides, stage_names=list(from_file.by_stage))
     if from_file.by_stage:
-        stages = chain_stages(document, from_file, from_overrides)
+        stages = without_unused_settings(chain_stages(document, from_file, from_overrides))
         checkpoint = stages[0].config.branch.checkpoint
         stages = stages_of_branch(stages, checkpoint) if checkpoint else stages
     else:
-        stages = [single_stage(document, from_file.shared + from_overrides.shared)]
+        stages = without_unused_settings([single_stage(document, from_file.shared + from_overrides.shared)])
     arguments = as_arguments(overrides) if document.file else ()
     return [replace(stage, overrides=arguments) for stage in stages]

@@ -11,10 +11,13 @@ from internvl_train.config.deepspeed import read_deepspeed_config
 from internvl_train.config.documents import Document
 from internvl_train.config.error_messages import closest_match, to_user_error
 from internvl_train.config.meta import SOURCE_KEY_SYNONYMS, parse_sources, read_meta, refuse_unknown_names
+from internvl_train.config.objectives import settle_objective
 from internvl_train.config.recipe import TrainedParts
-from internvl_train.config.sections import VALIDATION_LOSS, Config, DataConfig, Source, TrainConfig
+from internvl_train.config.sections import VALIDATION_KEY_PREFIX, VALIDATION_LOSS, Config, DataConfig, TrainConfig
 from internvl_train.config.settings import SECTIONS, Key, Setting, last_setting
+from internvl_train.config.source import Source
 from internvl_train.errors import MissingFile, UserError
+from internvl_train.wording import some_of
 
 _SOURCES = ("data", "sources")
 _VALIDATION = ("data", "validation")
@@ -38,6 +41,7 @@ def merge_settings(settings: list[Setting], document: Document, stage_folder: st
         config = Config.model_validate(_nest_without_sources(settings))
     except ValidationError as error:
         raise to_user_error(error, origin_of) from None
+    config = config.model_copy(update={"train": settle_objective(config, origin_of), "data": _with_mix_score(config)})
     try:
         sources = _merge_sources(_SOURCES, settings, document)
         validation = _held_out_share(settings) or _merge_sources(_VALIDATION, settings, document)
@@ -49,6 +53,8 @@ def merge_settings(settings: list[Setting], document: Document, stage_folder: st
 
     _check_curriculum(data, origin_of(("data", "curriculum")))
     _check_needs_of_validation(config.train, data, origin_of)
+    if data.adaptive_mix:
+        _check_adaptive_mix(data, origin_of(("data", "adaptive_mix")))
     trained = TrainedParts.of(config)
     if not trained.whole and not trained.ranks:
         origin = origin_of(("train", "freeze"))
@@ -169,3 +175,27 @@ def _check_curriculum(data: DataConfig, origin: str) -> None:
         refuse_unknown_names(phase.weights, data.sources, where)
         if not any(data.weight_of(name, phase) for name in data.sources):
             raise UserError(f"{where}: from {phase.start:g} on, every source has weight 0. Raise one.")
+
+
+def _with_mix_score(config: Config) -> DataConfig:
+    """Write in what an adaptive mix goes by. That decides the result, while `train.metrics` is free to change."""
+    mix = config.data.adaptive_mix
+    if mix is None or mix.by:
+        return config.data
+    # A user's metric, MODULE:FUNCTION, goes by its function's name.
+    names = [metric.rpartition(":")[2] for metric in config.train.metrics]
+    key = VALIDATION_KEY_PREFIX + names[0] if names else VALIDATION_LOSS
+    return config.data.model_copy(update={"adaptive_mix": mix.model_copy(update={"by": key})})
+
+
+def _check_adaptive_mix(data: DataConfig, origin: str) -> None:
+    where = f"{origin}: data.adaptive_mix"
+    if not data.validation:
+        raise UserError(f"{where}: needs data.validation. Set that, as to 0.05.")
+    trained = {data.category_of(name) for name in data.sources}
+    validated = set(data.validation_categories().values())
+    if len(trained & validated) < 2:
+        raise UserError(
+            f"{where}: needs two categories that both train and validate. Training has {some_of(sorted(trained))}, "
+            f"and the validation has {some_of(sorted(validated))}. Give the sources of both a `category`."
+        )

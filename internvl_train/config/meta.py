@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from internvl_train.config.documents import ConfigInput, as_path, plain_copy, read_mapping
 from internvl_train.config.error_messages import closest_match, to_user_error
-from internvl_train.config.sections import Source
 from internvl_train.config.size_limits import MAX_DOCUMENT_MIB
+from internvl_train.config.source import Source
 from internvl_train.errors import MissingFile, UserError
 from internvl_train.io.location import Location
 from internvl_train.io.paths import local_path

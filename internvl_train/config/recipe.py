@@ -15,6 +15,10 @@ MIN_STEPS_PER_EPOCH = 50
 # These two were chosen by the runs in docs/results.md.
 FINE_TUNING_SAMPLES_PER_STEP = 96
 LORA_LEARNING_RATE = 2e-4
+# The first is the recipe's. It has none for LoRA, which usually takes ten times as much, nor for distillation.
+_PREFERENCE_LEARNING_RATE = 1e-6
+_PREFERENCE_LORA_LEARNING_RATE = 1e-5
+_DISTILLATION_LEARNING_RATE = 2e-4
 # A step that is sized in samples has a multiple of this many packs, so that each GPU of a node has work.
 GPUS_PER_NODE = 8
 
@@ -46,7 +50,8 @@ class TrainedParts(NamedTuple):
         frozen = set(train.freeze or ())
         unfrozen = set(train.unfreeze or ())
 
-        parts = _TRAINED_PARTS_BY_STAGE[train.stage] - _with_embeddings(adapted)
+        parts = {"vision"} if train.objective == "distill" else _TRAINED_PARTS_BY_STAGE[train.stage]
+        parts = parts - _with_embeddings(adapted)
         if "llm" in adapted and config.model.new_tokens:
             # No adapter reaches the embeddings of new tokens.
             parts.add("embeddings")
@@ -116,6 +121,11 @@ def resolve_optimization(config: Config, steps: int, parameters: int, vision_par
         weight_decay=0.01 if parameters < _MEDIUM_MODEL_PARAMETERS else 0.05,
         drop_path=_default_drop_path(train, vision_parameters),
     )
+    if train.learns_from_pairs:
+        learning_rate = _PREFERENCE_LORA_LEARNING_RATE if is_lora else _PREFERENCE_LEARNING_RATE
+        defaults = replace(defaults, learning_rate=learning_rate, weight_decay=0.05, drop_path=0.1)
+    elif train.objective == "distill":
+        defaults = replace(defaults, learning_rate=_DISTILLATION_LEARNING_RATE, weight_decay=0.05, drop_path=0.0)
     configured = {name: value for name, value in _optimization_settings(train).items() if value is not None}
     return replace(defaults, **configured)
 

@@ -1,14 +1,20 @@
-"""Every setting of one stage, with its type, its limits and its effect on the result. docs/config.md explains each."""
+"""The settings of one stage, with their types, limits and effects on the result. docs/config.md explains each."""
 
 # pydantic copies a default for each instance, so a list is a safe one.
 # ruff: noqa: RUF012
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from internvl_train.config.effects import DecidesIndirectly, DecidesResult, DecidesWeights, FreeToChange, effect_of
+from internvl_train.config.effects import (
+    DecidesIndirectly,
+    DecidesResult,
+    DecidesWeights,
+    FreeToChange,
+    RunSection,
+)
 from internvl_train.config.field_types import (
     PARSE_INTEGER,
     Count,
@@ -18,9 +24,6 @@ from internvl_train.config.field_types import (
     Interval,
     Name,
     NonNegative,
-    OneOrMany,
-    PathOrUrl,
-    PathsOrUrls,
     Positive,
     PositiveCount,
     Section,
@@ -28,106 +31,23 @@ from internvl_train.config.field_types import (
     as_list,
     as_list_unsplit,
 )
+from internvl_train.config.source import FrameCount, Source, TileLimit
 from internvl_train.tokens import IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
 
 LossAverage = Literal["token", "sample", "square"]
+# This says what a sample weighs in its step's loss. Under `tile`, that is its number of tiles.
+Weighting = LossAverage | Literal["tile"]
+ObjectiveName = Literal["supervised", "dpo", "mpo", "distill"]
 # `embeddings` are the LLM's input and output matrices. In the config, `llm` includes them.
 Part = Literal["vision", "projector", "llm", "embeddings"]
 # An empty list becomes None, which is what a stored run that lacks the setting counts as.
 Parts = Annotated[list[Part] | None, BeforeValidator(lambda value: as_list(value) or None)]
-TileLimit = Annotated[int, Field(gt=0, le=1024), PARSE_INTEGER]
-FrameCount = Annotated[int, Field(gt=0, le=1024), PARSE_INTEGER]
 LoraRank = Annotated[int, Field(gt=0, le=4096), PARSE_INTEGER]
-Column = Literal[
-    "image", "video", "question", "answer", "system", "chosen", "rejected", "id", "video_start", "video_end"
-]
-# As a source's `split`, this means the validation split, or else the test split, or else the only one.
-HELD_OUT_SPLIT = "held_out"
 # The validation's figures have such keys in metrics.jsonl.
 VALIDATION_KEY_PREFIX = "validation_"
 VALIDATION_LOSS = "validation_loss"
 
 _CHAT_MARKUP = (TURN_START, TURN_END, VIDEO, "<image>", "assistant\n", IMAGE_START, IMAGE_END, IMAGE_CONTEXT)
-
-
-class RunSection(Section):
-    """A part of a training config. A field that does not declare its effect on the result fails at import."""
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **options: Any) -> None:
-        super().__pydantic_init_subclass__(**options)
-        for name in cls.model_fields:
-            effect_of(cls, name)
-
-
-def _check_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError("must be the name of a text encoding, such as cp1252 or gb18030") from None
-    return name
-
-
-class Source(RunSection):
-    """A data set, as an InternVL meta file describes it. `None` means that the `data` section or the model decides."""
-
-    # These say how a row's fields are read. A sample that is written as a row again needs none of them.
-    ROW_SETTINGS: ClassVar = ("columns", "ignore_fields", "box_units")
-    # These say where the rows are, and how their files are opened.
-    FILE_SETTINGS: ClassVar = ("annotation", "root", "split", "sheet", "encoding")
-
-    # The files of rows: paths, URLs or patterns of them. A local path may also be a folder.
-    annotation: DecidesIndirectly[PathsOrUrls]
-    # The folder of the images and videos. By default, it is the folder of the file that a row is in.
-    root: DecidesIndirectly[PathOrUrl | None] = None
-    # Which split is read: of a folder, and of rows that have a `split`.
-    split: DecidesResult[Name | None] = None
-    # Which sheet of a workbook is read, and how a CSV file's text is stored.
-    sheet: DecidesIndirectly[Name | None] = None
-    encoding: DecidesIndirectly[Annotated[str, AfterValidator(_check_encoding)] | None] = None
-    # The user's keys for our fields. Only `image`, `video` and `question` may have several.
-    columns: DecidesResult[dict[Column, OneOrMany]] = {}
-    ignore_fields: DecidesResult[Annotated[list[Name], BeforeValidator(as_list)]] = []
-    # The units of the numbers in the text's `<box>` tags, if they are not InternVL's.
-    box_units: DecidesResult[Literal["pixels", "fractions"] | None] = None
-    # Only so many of the first usable rows are used.
-    max_samples: DecidesResult[PositiveCount | None] = None
-    data_augment: DecidesResult[bool] = False
-    # The repeat factor, which may be a fraction.
-    repeat_time: DecidesResult[Annotated[float, Field(gt=0, le=1e6)]] = 1.0
-    # InternVL's name for `max_tiles`.
-    max_dynamic_patch: DecidesResult[TileLimit | None] = None
-    category: DecidesIndirectly[Name | None] = None
-    system_prompt: DecidesResult[str | None] = None
-    # The question for any row that has none.
-    prompt: DecidesResult[str | None] = None
-    # The question for a row that has only a caption, in a source without `prompt`.
-    caption_prompt: DecidesResult[str] = "Describe this image."
-    min_frames: DecidesIndirectly[FrameCount | None] = None
-    max_frames: DecidesIndirectly[FrameCount | None] = None
-    frame_timestamps: DecidesIndirectly[bool | None] = None
-
-    @model_validator(mode="after")
-    def _check_columns_and_prompts(self) -> Self:
-        for name, keys in self.columns.items():
-            if len(keys) > 1 and name not in ("image", "video", "question"):
-                raise ValueError(
-                    f"`columns.{name}` takes one key, and only `image`, `video` and `question` take several"
-                )
-        if self.prompt is not None and self.caption_prompt != type(self).model_fields["caption_prompt"].default:
-            raise ValueError("`prompt` is also the question for captions. Remove `caption_prompt`")
-        return self
-
-    def for_held_out_data(self) -> Self:
-        """Return the source for validating or testing. Of a folder with splits, that is not the training split."""
-        return self.model_copy(update={"split": self.split or HELD_OUT_SPLIT})
-
-    def with_prompt(self, prompt: str | None) -> Self:
-        return self.model_copy(update={"prompt": prompt}) if prompt else self
-
-    def as_validation(self) -> Self:
-        """Return the source with each sample once, and as it is."""
-        return self.model_copy(update={"repeat_time": 1.0, "data_augment": False})
 
 
 class Phase(Section):
@@ -137,6 +57,24 @@ class Phase(Section):
     start: FractionBelowOne
     # The factor on the share of each source or category that is named.
     weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]]
+
+
+def _as_validation_key(name: str) -> str:
+    return name if name.startswith(VALIDATION_KEY_PREFIX) else VALIDATION_KEY_PREFIX + name
+
+
+ValidationKey = Annotated[Name, AfterValidator(_as_validation_key)]
+
+
+class AdaptiveMix(Section):
+    """A mix that follows the validation, and draws more from the categories that score worst."""
+
+    # The mix is decided anew after every so many steps.
+    every: Annotated[int, Field(gt=0, le=10**8), PARSE_INTEGER]
+    # The key in metrics.jsonl that scores a category. By default it is the first of `train.metrics`, or else the loss.
+    by: ValidationKey | None = None
+    # A category's share stays within this factor of its configured share, up and down.
+    max_factor: Annotated[float, Field(ge=1, le=1000)] = 3.0
 
 
 class FrameLimits(NamedTuple):
@@ -198,6 +136,7 @@ class DataConfig(RunSection):
     # `sqrt` evens out the mix of large and small sources.
     balance: DecidesResult[Literal["none", "sqrt"]] = "none"
     curriculum: DecidesIndirectly[list[Phase]] = []
+    adaptive_mix: DecidesResult[AdaptiveMix | None] = None
     # The loader processes of each rank.
     workers: FreeToChange[Count] = 4
     cache_dir: FreeToChange[Folder | None] = None
@@ -224,6 +163,18 @@ class DataConfig(RunSection):
         category_weight = phase.weights.get(self.sources[name].category or "", 1.0)
         return phase.weights.get(name, category_weight)
 
+    def category_of(self, name: str) -> str:
+        """Return the category under which an adaptive mix weighs a source. One without any is its own."""
+        return self.sources[name].category or name
+
+    def validation_categories(self) -> dict[str, str]:
+        """Return each validation source's category: its own, or else that of its namesake in training."""
+        sources = self.validation if isinstance(self.validation, dict) else self.sources
+        return {
+            name: source.category or (self.category_of(name) if name in self.sources else name)
+            for name, source in sources.items()
+        }
+
     def max_tiles_of(self, source: str) -> int:
         return self.sources[source].max_dynamic_patch or self.max_tiles
 
@@ -234,15 +185,17 @@ def _check_stage(stage: float) -> float:
     return stage
 
 
-def _as_validation_key(name: str) -> str:
-    return name if name.startswith(VALIDATION_KEY_PREFIX) else VALIDATION_KEY_PREFIX + name
-
-
 class TrainConfig(RunSection):
     """What trains, how and for how long. The recipe fills in optimizer settings and a batch size that are `None`."""
 
     # The stage of the InternVL 2.5 recipe, which chooses what trains and the defaults.
     stage: DecidesWeights[Annotated[float, AfterValidator(_check_stage)]] = 2
+    # A branch may not change it, as DPO's reference would then be the origin's starting model, and not the checkpoint.
+    objective: DecidesWeights[ObjectiveName] = "supervised"
+    # Under `dpo` and `mpo`, an answer's reward is this times its log-probability over the reference's.
+    beta: DecidesResult[Positive] = 0.1
+    # Under `distill`, this is the ViT to learn from, or a model that holds it.
+    teacher: DecidesIndirectly[Name | None] = None
     learning_rate: DecidesResult[NonNegative | None] = None
     vision_learning_rate: DecidesResult[NonNegative | None] = None
     projector_learning_rate: DecidesResult[NonNegative | None] = None
@@ -274,7 +227,7 @@ class TrainConfig(RunSection):
     metrics: FreeToChange[Annotated[list[Name], BeforeValidator(as_list)]] = []
     metric_samples: FreeToChange[PositiveCount] = 1000
     # The key in metrics.jsonl that picks the best checkpoint.
-    best_by: FreeToChange[Annotated[Name, AfterValidator(_as_validation_key)] | None] = VALIDATION_LOSS
+    best_by: FreeToChange[ValidationKey | None] = VALIDATION_LOSS
     # The run ends after this many validations in a row that do not beat the best.
     early_stopping: FreeToChange[PositiveCount | None] = None
     # Whether a LoRA stage writes `model/` beside `adapter/`.
@@ -283,6 +236,16 @@ class TrainConfig(RunSection):
     # How long a pack may take before it counts as a stall.
     stall_limit: FreeToChange[Duration] = "5m"
     trackers: FreeToChange[Annotated[list[Literal["tensorboard", "wandb"]], BeforeValidator(as_list)]] = []
+
+    @property
+    def learns_from_pairs(self) -> bool:
+        return self.objective in ("dpo", "mpo")
+
+    @property
+    def weighting(self) -> Weighting:
+        if self.learns_from_pairs:
+            return "sample"
+        return "tile" if self.objective == "distill" else self.loss_average
 
     @property
     def lora_ranks(self) -> dict[str, int]:

@@ -1,11 +1,11 @@
 """The stages of a run, chained so that each starts from the model that an earlier one saves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from internvl_train.config.documents import Document
 from internvl_train.config.merging import merge_settings
-from internvl_train.config.sections import Config, ModelConfig
+from internvl_train.config.sections import Config, ModelConfig, TrainConfig
 from internvl_train.config.settings import (
     MODEL_LLM,
     MODEL_PATH,
@@ -16,8 +16,10 @@ from internvl_train.config.settings import (
     last_setting,
 )
 from internvl_train.errors import UserError
+from internvl_train.io.paths import local_path
 
 _AFTER = ("after",)
+_OBJECTIVES_BY_SETTING = {"beta": ("dpo", "mpo"), "teacher": ("distill",), "loss_average": ("supervised",)}
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,20 @@ class Stage:
     # These were given with the config file, as a command line writes them.
     overrides: tuple[str, ...] = ()
 
+    @property
+    def planning_teacher(self) -> str | None:
+        """Return `train.teacher`, unless it is what an earlier stage of this run has yet to write."""
+        teacher = self.config.train.teacher
+        path = local_path(teacher or "").resolve()
+        return None if path.is_relative_to(self.run_dir.resolve()) and not path.exists() else teacher
+
 
 def single_stage(document: Document, settings: list[Setting]) -> Stage:
     """Return the only stage of a config without `stages`. It writes straight into `output_dir`."""
     config = merge_settings(settings, document)
-    return Stage(f"stage {config.train.stage:g}", config, config.model, document.file, config.output_dir)
+    train = config.train
+    name = f"stage {train.stage:g}" if train.objective == "supervised" else train.objective
+    return Stage(name, config, config.model, document.file, config.output_dir)
 
 
 def chain_stages(document: Document, from_file: ScopedSettings, from_overrides: ScopedSettings) -> list[Stage]:
@@ -69,6 +80,29 @@ def chain_stages(document: Document, from_file: ScopedSettings, from_overrides: 
         planning_model = _stand_in_model(config.model, previous.planning_model) if previous else config.model
         stages.append(Stage(name, config, planning_model, document.file, run_dir))
     return stages
+
+
+def without_unused_settings(stages: list[Stage]) -> list[Stage]:
+    """Take each objective's settings out of the stages that have another, so that one can be set for a whole run.
+
+    Refuse one that no stage uses, as its author may have forgotten `train.objective`.
+    """
+    used_objectives = {stage.config.train.objective for stage in stages}
+    result = []
+    for stage in stages:
+        train = stage.config.train
+        for name, objectives in _OBJECTIVES_BY_SETTING.items():
+            default = TrainConfig.model_fields[name].default
+            if train.objective in objectives or getattr(train, name) == default:
+                continue
+            if used_objectives.isdisjoint(objectives):
+                raise UserError(
+                    f"train.{name}: is for train.objective {' or '.join(objectives)}, which no stage has. "
+                    "Set that objective, or remove it."
+                )
+            train = train.model_copy(update={name: default})
+        result.append(replace(stage, config=stage.config.model_copy(update={"train": train})))
+    return result
 
 
 def select_stages(stages: list[Stage], name: str | None) -> list[Stage]:

@@ -16,6 +16,7 @@ from internvl_train.data.media.video import open_video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.messages import MaskedText, build_turn
+from internvl_train.data.sources.rows.pairs import join_pair
 from internvl_train.data.sources.sample import MEDIA_TAGS, Sample, Turn
 from internvl_train.errors import BadSample
 from internvl_train.safe_text import quoted
@@ -61,8 +62,8 @@ class Item:
 
     @property
     def texts(self) -> list[str]:
-        """The text of every turn, with its `<image>` and `<video>` tags."""
-        return [turn.text for turn in self.sample.turns]
+        """The text of every turn, with its `<image>` and `<video>` tags. A pair's rejected answer comes last."""
+        return [turn.text for turn in self.sample.all_turns]
 
     @cached_property
     def questions(self) -> list[str]:
@@ -71,7 +72,7 @@ class Item:
 
     @cached_property
     def answers(self) -> list[str]:
-        """The texts of the turns that the model learns, without tags."""
+        """The texts of the turns that the model learns, without tags. A pair has only its chosen one here."""
         return [_text_without_tags(turn) for turn in self.sample.turns if turn.supervised]
 
     @cached_property
@@ -108,9 +109,13 @@ def _text_without_tags(turn: Turn) -> str:
 
 def _with_texts(sample: Sample, texts: Sequence[str]) -> Sample:
     """Return the sample with new texts in its turns. It ends with the last answer that has a text."""
-    if len(texts) > len(sample.turns) or not all(isinstance(text, str) for text in texts):
-        raise BadSample(f"a rewrite needs one text for each of the sample's turns ({len(sample.turns)})")
-    turns = tuple(_with_text(turn, text) for turn, text in zip(sample.turns, texts, strict=False))
+    all_turns = sample.all_turns
+    has_too_few = sample.rejected and len(texts) < len(all_turns)
+    if has_too_few or len(texts) > len(all_turns) or not all(isinstance(text, str) for text in texts):
+        raise BadSample(f"a rewrite needs one text for each of the sample's turns ({len(all_turns)})")
+    turns = tuple(_with_text(turn, text) for turn, text in zip(all_turns, texts, strict=False))
+    if sample.rejected:
+        return join_pair(replace(sample, turns=turns[:-1]), replace(sample, turns=(*turns[:-2], turns[-1])))
     return replace(sample, turns=turns).first_answers()
 
 

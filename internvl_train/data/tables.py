@@ -39,6 +39,12 @@ def segment_sums(values: Table, counts: IntArray) -> Table:
     return sums
 
 
+def sums_of_runs(values: Table, counts: IntArray) -> NDArray[np.float64]:
+    """Do what `segment_sums` does, for floats. A value that is not finite spoils only the sum of its own run."""
+    run_of_value = np.arange(len(counts)).repeat(counts)
+    return np.bincount(run_of_value, weights=values, minlength=len(counts)).astype(np.float64)
+
+
 def positions_by_value(values: IntArray) -> Iterator[tuple[int, IntArray]]:
     """Yield each distinct value with its positions, both ascending: [7, 3, 7] gives (3, [1]) and (7, [0, 2])."""
     order = values.argsort(kind="stable")

@@ -3,7 +3,7 @@
 import json
 import re
 import tarfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from io import BytesIO
 from itertools import chain, islice
@@ -56,13 +56,10 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
                 "Sharding", name, source, cache_folder(cache_dir), lambda _, row: tar_members_of(row.sample), skipped
             )
             written = _write_source(samples, folder, samples_per_shard)
-            # The shards hold the files, and their rows have been through the settings that say how rows are read.
-            applied = {*Source.FILE_SETTINGS, *Source.ROW_SETTINGS, "prompt", "caption_prompt", "max_samples"}
-            settings = source.model_dump(exclude=applied, exclude_defaults=True)
             meta[name] = {
                 "annotation": f"{folder.name}/{shard_pattern(written.shards)}",
                 PATHS_FROM_META: True,
-                **settings,
+                **source.settings_of_a_copy(),
             }
             print_line(f"{name}: {counted(written.samples, 'sample')} in {counted(written.shards, 'shard')}")
         (draft / "meta.json").write_text(json.dumps(meta, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -76,6 +73,19 @@ def write_shards(sources: dict[str, Source], output: Path, samples_per_shard: in
 def file_stem_for(source_name: str) -> str:
     """Return a name for a source's file or folder that every file system takes."""
     return re.sub(r"[^\w-]+", "_", source_name)[:_MAX_STEM_LENGTH] or "_"
+
+
+def unique_file_stems(source_names: Sequence[str]) -> dict[str, str]:
+    """Return a file name without a suffix for each source. They differ even on a file system that ignores case."""
+    stem_by_source = {}
+    taken_stems: set[str] = set()
+    for name in source_names:
+        stem = file_stem_for(name)
+        if stem.lower() in taken_stems:
+            stem += f".{len(taken_stems)}"
+        taken_stems.add(stem.lower())
+        stem_by_source[name] = stem
+    return stem_by_source
 
 
 def shard_name(number: int) -> str:

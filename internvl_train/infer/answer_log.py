@@ -1,4 +1,4 @@
-"""Keeps each answer of `predict` as it comes, in a hidden folder beside the output, so that a later start goes on.
+"""Keeps each answer of `predict` and `pairs` as it comes, in a hidden folder, so that a later start goes on.
 
 An answer is found by what was asked: the text, and the files' names and content. So rows may be added or changed.
 """
@@ -15,7 +15,7 @@ from internvl_train.data.index.media_checksums import check_media
 from internvl_train.errors import UserError
 from internvl_train.infer.predictions_file import log_folder_of
 from internvl_train.infer.questions import Question
-from internvl_train.infer.requests import Reply
+from internvl_train.infer.requests import Reply, Request
 from internvl_train.io.atomic import append_json_lines, atomic_file
 from internvl_train.io.seals import read_checked, write_checked
 
@@ -49,22 +49,49 @@ def question_key(question: Question) -> str:
     )
 
 
+def vote_keys(request: Request) -> list[str]:
+    """Return a key for each of the request's replies, which also covers how it is generated."""
+    settings = {name: value for name, value in request._asdict().items() if name not in ("number", "question")}
+    key = _hash(question_key(request.question), settings)
+    return [f"{key}-{vote}" for vote in range(request.votes)]
+
+
 def refuse_foreign_output(output: Path) -> None:
     """Refuse to replace a file that is not as `predict` wrote it."""
     if output.is_dir() or (output.exists() and output.stat().st_size and not _writer_of(output)):
         raise UserError(f"--output: {output} is not as `predict` wrote it, and would be replaced. Name a new file.")
 
 
-class AnswerLog:
+class ReplyLog:
+    """Replies by their keys, in a folder. `job` is all that decides them beside their keys."""
+
+    def __init__(self, folder: Path, job: Any) -> None:
+        self._folder = folder
+        self._job = _hash(LOG_FORMAT, job)
+        # Each process has a file of its own, so none appends to a line that a killed one left unfinished.
+        self._own_file = folder / f"{self._job}-{uuid.uuid4().hex[:8]}.jsonl"
+
+    def read(self) -> dict[str, Reply]:
+        """Return the replies so far."""
+        replies = {}
+        for file in self._folder.glob(f"{self._job}-*.jsonl"):
+            for line in file.read_bytes().splitlines():
+                with suppress(ValueError):  # A kill may have cut the last line short.
+                    record = json.loads(line)
+                    replies[record["key"]] = Reply(record["text"], record["cut"])
+        return replies
+
+    def add(self, key: str, reply: Reply) -> None:
+        append_json_lines(self._own_file, [{"key": key, "text": reply.text, "cut": reply.is_cut}])
+
+
+class AnswerLog(ReplyLog):
     """The answers for one output file. `job` is all else that decides them: the model, the input and the limits."""
 
     def __init__(self, output: Path, job: Any, limit: int | None) -> None:
+        super().__init__(log_folder_of(output), job)
         self._limit = limit or math.inf
         self._output = output
-        self._folder = log_folder_of(output)
-        self._job = _hash(LOG_FORMAT, job)
-        # Each process has a file of its own, so none appends to a line that a killed one left unfinished.
-        self._own_file = self._folder / f"{self._job}-{uuid.uuid4().hex[:8]}.jsonl"
 
     def prepare(self) -> None:
         """Refuse an output of another job. If the user has deleted a finished output, forget its answers."""
@@ -81,19 +108,6 @@ class AnswerLog:
                 for file in self._folder.glob(f"{earlier.job}-*.jsonl"):
                     file.unlink()
             (self._folder / _WRITTEN_FILE).unlink(missing_ok=True)
-
-    def read(self) -> dict[str, Reply]:
-        """Return the replies so far, by `question_key`."""
-        replies = {}
-        for file in self._folder.glob(f"{self._job}-*.jsonl"):
-            for line in file.read_bytes().splitlines():
-                with suppress(ValueError):  # A kill may have cut the last line short.
-                    record = json.loads(line)
-                    replies[record["key"]] = Reply(record["text"], record["cut"])
-        return replies
-
-    def add(self, key: str, reply: Reply) -> None:
-        append_json_lines(self._own_file, [{"key": key, "text": reply.text, "cut": reply.is_cut}])
 
     def write_output(self, content: bytes) -> None:
         refuse_foreign_output(self._output)  # The user may have saved over it meanwhile.

@@ -70,23 +70,24 @@ def evaluate(
     """Answer and score this rank's share of the questions. `watch` sees the result so far after each."""
     result: RankResult[Prediction] = RankResult()
     share = questions.share_of(rank, world_size)
-    with closing(answerer.answer(_request(*numbered, answerer, settings) for numbered in share)) as outcomes:
+    with closing(answerer.answer(request_for(*numbered, answerer, settings) for numbered in share)) as outcomes:
         for request, replies in outcomes:
             try:
                 if isinstance(replies, BadSample):
                     raise replies
-                result.answers[request.number] = _score(request.question, replies, settings)
+                result.answers[request.number] = score_replies(request.question, replies, settings)
             except BadSample as error:
                 result.failed.append(request.question.skipped(error))
             watch(result)
     return result
 
 
-def _request(number: int, question: Question, answerer: Answerer, settings: EvaluationSettings) -> Request:
+def request_for(number: int, question: Question, answerer: Answerer, settings: EvaluationSettings) -> Request:
+    """Return what to ask for a question that has an expected answer."""
     expected_tokens = max(answerer.count_tokens(answer) for answer in question.expected)
     seed = zlib.crc32(ascii((settings.seed, question.source, question.row, question.text)).encode())
     if settings.chain_of_thought:
-        question = replace(question, sample=_with_instruction(question.sample))
+        question = replace(question, sample=with_instruction(question.sample))
     return Request(
         number=number,
         question=question,
@@ -98,7 +99,7 @@ def _request(number: int, question: Question, answerer: Answerer, settings: Eval
     )
 
 
-def _with_instruction(sample: Sample) -> Sample:
+def with_instruction(sample: Sample) -> Sample:
     """Return the sample with the request for a chain of thought at the end of its last turn."""
     *earlier_turns, last_turn = sample.turns
     last_turn = replace(last_turn, parts=(*last_turn.parts, INSTRUCTION))
@@ -126,7 +127,7 @@ def _apply_metric(name: str, metric: Metric, answer: str, truth: Truth, question
     return score
 
 
-def _score(question: Question, replies: list[Reply], settings: EvaluationSettings) -> Prediction:
+def score_replies(question: Question, replies: list[Reply], settings: EvaluationSettings) -> Prediction:
     """Pick the answer among the replies, and score it by every metric."""
     truth = _truth_of(question)
 

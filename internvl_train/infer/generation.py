@@ -82,6 +82,9 @@ class AnswerGenerator:
         blueprint = self.blueprint
         return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {blueprint.preprocessing}"
 
+    def check_continues_answers(self) -> None:
+        """It always does."""
+
     def answer(self, requests: Iterable[Request]) -> Generator[Outcome, None, None]:
         loaded = self._load_ahead(requests)
         # These are the requests that have sequences left, with the replies so far.
@@ -118,7 +121,9 @@ class AnswerGenerator:
     def _load(self, request: Request) -> tuple[Request, Prompt | BadSample]:
         question = request.question
         try:
-            return request, build_prompt(question.sample, self.blueprint, question.max_tiles, question.frame_limits)
+            return request, build_prompt(
+                question.sample, self.blueprint, question.max_tiles, question.frame_limits, request.answer_start
+            )
         except BadSample as error:
             return request, error
 
@@ -181,8 +186,9 @@ class AnswerGenerator:
 
     def _reply(self, sequence: Sequence) -> Reply:
         is_cut = sequence.new_ids[-1] != self.blueprint.chat_format.turn_end_id
+        new_ids = sequence.new_ids if is_cut else sequence.new_ids[:-1]
         # Special tokens are kept: `<ref>` and `<box>` belong to the answer.
-        return Reply(self.blueprint.tokenizer.decode(sequence.new_ids if is_cut else sequence.new_ids[:-1]), is_cut)
+        return Reply(self.blueprint.tokenizer.decode([*sequence.prompt.started_ids, *new_ids]), is_cut)
 
 
 def _use_one_core() -> None:

@@ -16,7 +16,7 @@ from internvl_train.infer.vqa_normalization import normalize_textvqa_answer, nor
 # Evaluation always adds a score of this name, which looks at the generated texts and not at the answer.
 LOOPING = "looping"
 # Summaries and metrics.jsonl have other figures under these names.
-_RESERVED_NAMES = (LOOPING, "loss", "samples", "skipped", "cut", "sources")
+_RESERVED_NAMES = (LOOPING, "loss", "reward_accuracy", "reward_margin", "samples", "skipped", "cut", "sources")
 
 _VQA_AGREEMENTS_FOR_FULL_SCORE = 3
 _ANLS_MAX_DISTANCE = 0.5

@@ -37,10 +37,10 @@ def log_folder_of(output: Path) -> Path:
     return output.with_name(f".{output.name}.answers")
 
 
-def refuse_unwritable(path: Path) -> None:
+def refuse_unwritable(path: Path, option: str = "--output") -> None:
     nearest_folder = next(folder for folder in path.absolute().parents if folder.exists())
     if not nearest_folder.is_dir() or not os.access(nearest_folder, os.W_OK):
-        raise UserError(f"--output: {path} cannot be written. Name a file in a folder that can.")
+        raise UserError(f"{option}: {path} cannot be written. Name a place in a folder that can.")
 
 
 def _holds_predictions(path: Path) -> bool:

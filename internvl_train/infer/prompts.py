@@ -27,10 +27,16 @@ class Prompt(NamedTuple):
     tiles: Tensor  # [tiles, 3, size, size], uint8
     # These are the ids, but negative for image tokens, by their tile's pixels. Equal starts have equal hidden states.
     content: NDArray[np.int64]  # [tokens]
+    # If the answer's start is given, the ids end in these.
+    started_ids: tuple[int, ...] = ()
 
 
 def build_prompt(
-    sample: Sample, blueprint: Blueprint, max_tiles: int | None = None, frame_limits: FrameLimits = _ONE_FRAME
+    sample: Sample,
+    blueprint: Blueprint,
+    max_tiles: int | None = None,
+    frame_limits: FrameLimits = _ONE_FRAME,
+    answer_start: str = "",
 ) -> Prompt:
     """Tokenize and tile a sample that ends in a question. `max_tiles` defaults to the model's training limit."""
     chat = blueprint.chat_format
@@ -41,7 +47,8 @@ def build_prompt(
         timestamps=frame_limits.timestamps and is_timed,
     )
     rendered = render(sample, settings, chat, blueprint.tile_shape)
-    ids = np.array(rendered.text.ids + chat.answer_header)
+    started_ids = chat.start_of_answer(answer_start) if answer_start else []
+    ids = np.array(rendered.text.ids + chat.answer_header + started_ids)
     llm = blueprint.config.text_config
     if has_dynamic_rope(llm) and len(ids) > llm.max_position_embeddings:
         raise BadSample(
@@ -54,4 +61,4 @@ def build_prompt(
     content[ids == chat.image_context_id] = -1 - np.array(tile_checksums(tiles), np.int64).repeat(
         blueprint.tokens_per_tile
     )
-    return Prompt(ids, tiles, content)
+    return Prompt(ids, tiles, content, tuple(started_ids))

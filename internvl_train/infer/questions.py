@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from internvl_train.config import DataConfig, FrameLimits, Source
-from internvl_train.config.sections import HELD_OUT_SPLIT
+from internvl_train.config.source import HELD_OUT_SPLIT
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.media.files import VIDEO_SUFFIXES, MediaFile, Video
+from internvl_train.data.sources.conversions.image_folders import has_answers
 from internvl_train.data.sources.folder_listing import list_folder_tree
 from internvl_train.data.sources.reading import read_source
 from internvl_train.data.sources.roots import root_of
@@ -159,10 +160,13 @@ def validation_readers(tables: Sequence[EntryTable], data: DataConfig, limit: in
     return {name: partial(read, table, name) for name, table in by_name.items()}
 
 
-def folder_readers(sources: dict[str, Source], prompt: str | None, limit: int | None) -> dict[str, Reader] | None:
+def folder_readers(
+    sources: dict[str, Source], prompt: str | None, limit: int | None, keeps_answers: bool = False
+) -> dict[str, Reader] | None:
     """Return a reader for every image and video in a folder, or None if the sources are to be read by their rows.
 
     A folder that has files of rows, or a caption for each image, is read by those unless there is a `prompt`.
+    With `keeps_answers`, so is any folder that has answers, whatever the prompt.
     """
     (name, source), *others = sources.items()
     folder = source.annotation[0]
@@ -172,7 +176,8 @@ def folder_readers(sources: dict[str, Source], prompt: str | None, limit: int | 
     outputs = [name for name in listing.data_files if log_folder_of(Path(folder, name)).is_dir()]
     all_have_texts = len(listing.captions.keys() | listing.row_files.keys()) == len(listing.media)
     has_rows = len(listing.data_files) > len(outputs) or all_have_texts
-    if not listing.media or source.split != HELD_OUT_SPLIT or (has_rows and not prompt):
+    is_read_by_rows = has_answers(listing) if keeps_answers else has_rows and not prompt
+    if not listing.media or source.split not in (None, HELD_OUT_SPLIT) or is_read_by_rows:
         if outputs:
             raise UserError(f"{folder}: holds {outputs[0]}, which `predict` wrote. Name the file of rows to answer.")
         return None

@@ -1,4 +1,4 @@
-"""What `eval`, `predict` and `chat` ask of a model, whether it is in this process or on a server."""
+"""What `eval`, `predict`, `pairs` and `chat` ask of a model, whether it is in this process or on a server."""
 
 from collections.abc import Generator, Iterable
 from typing import NamedTuple, Protocol
@@ -17,6 +17,8 @@ class Request(NamedTuple):
     votes: int = 1
     temperature: float = 0
     seed: int = 0
+    # The model goes on from this text as if it had written it. The reply includes it.
+    answer_start: str = ""
 
 
 class Reply(NamedTuple):
@@ -35,6 +37,9 @@ class Answerer(Protocol):
 
     def fingerprint(self) -> str:
         """Return a text that is equal only for answerers that give the same answers."""
+
+    def check_continues_answers(self) -> None:
+        """Raise a `UserError` unless a request may have an `answer_start`."""
 
     def answer(self, requests: Iterable[Request]) -> Generator[Outcome, None, None]:
         """Yield each request's outcome, in any order."""

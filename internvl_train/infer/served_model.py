@@ -14,7 +14,7 @@ from internvl_train.data.media.files import MediaFile
 from internvl_train.data.media.images import content_of, is_plain_jpeg, read_image, reporting_unreadable
 from internvl_train.data.sources.sample import Sample
 from internvl_train.distributed.workers import map_ahead_in_threads
-from internvl_train.errors import BadSample, RowFault
+from internvl_train.errors import BadSample, RowFault, UserError
 from internvl_train.infer.requests import Outcome, Reply, Request
 from internvl_train.io.chat_server import ChatServer, ServerAddress, image_part
 
@@ -24,6 +24,9 @@ _RETRIES = 5
 _TIMEOUT_SECONDS = 600
 # Replies are handed on in order, so this many requests for each thread may overtake a slow one.
 _AHEAD_PER_THREAD = 4
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+# To end a turn and begin another takes at least this many tokens.
+_TOKENS_OF_A_TURN = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,26 @@ class ServedModel:
         return self.name  # A server that is started again may well have another address.
 
     def answer(self, requests: Iterable[Request]) -> Generator[Outcome, None, None]:
+        with closing(self._connect()) as server:
+            ahead = _AHEAD_PER_THREAD * self.concurrency
+            yield from map_ahead_in_threads(partial(_ask, server), requests, self.concurrency, ahead)
+
+    def check_continues_answers(self) -> None:
+        """Refuse a server that would take an `answer_start` for a finished turn, and begin another.
+
+        No reply would show that, but the prompt's length does: it would have the markup of a whole turn more.
+        """
+        question = [{"role": "user", "content": "Name a letter."}]
+        with closing(self._connect()) as server:
+            plain = server.complete(question, 1, 0, 0, {})
+            continued = server.complete([*question, {"role": "assistant", "content": "A"}], 1, 0, 0, _CONTINUE)
+        if not (plain.prompt_tokens and continued.prompt_tokens in range(plain.prompt_tokens + _TOKENS_OF_A_TURN)):
+            raise UserError(
+                f"--url: {self.url} does not show that it goes on from half an answer, as vLLM does for "
+                "`continue_final_message`. Use such a server, or leave out --url, or give --method correctness."
+            )
+
+    def _connect(self) -> ChatServer:
         address = ServerAddress(
             url=self.url,
             model=self.name,
@@ -50,18 +73,21 @@ class ServedModel:
             asker="--url",
             settings_to_check="that the URL ends in /v1, that it serves MODEL under that name",
         )
-        with closing(ChatServer(address)) as server:
-            ahead = _AHEAD_PER_THREAD * self.concurrency
-            yield from map_ahead_in_threads(partial(_ask, server), requests, self.concurrency, ahead)
+        return ChatServer(address)
 
 
 def _ask(server: ChatServer, request: Request) -> Outcome:
     sample = request.question.sample
     temperature = request.temperature if request.votes > 1 else 0
     # The template lists the tools, and a call stays in the text, as in training.
-    options = {"tools": [json.loads(tool) for tool in sample.tools], "tool_choice": "none"} if sample.tools else {}
+    options: dict[str, Any] = (
+        {"tools": [json.loads(tool) for tool in sample.tools], "tool_choice": "none"} if sample.tools else {}
+    )
     try:
         messages = _messages(sample)
+        if request.answer_start:
+            messages.append({"role": "assistant", "content": request.answer_start})
+            options |= _CONTINUE
         replies = []
         for vote in range(request.votes):
             ask = partial(
@@ -81,7 +107,9 @@ def _ask(server: ChatServer, request: Request) -> Outcome:
                 longer = ask(request.token_limit + request.tokens_for_a_thought)
                 completion = completion if longer.refusal else longer
             thought = f"<think>{completion.reasoning}</think>" if completion.reasoning else ""
-            replies.append(Reply(thought + completion.text, completion.is_cut_off))
+            # Some servers repeat the start that they were given.
+            text = request.answer_start + completion.text.removeprefix(request.answer_start)
+            replies.append(Reply(thought + text, completion.is_cut_off))
         return request, replies
     except BadSample as error:
         return request, error

@@ -15,7 +15,7 @@ from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
 
 # This is part of every cache key. Raise it when the cached tables, a container, a row format or the chat format change.
-CACHE_VERSION = 7
+CACHE_VERSION = 8
 _KEY_LENGTH = 32
 # This glob pattern matches any key.
 KEY_PATTERN = "[0-9a-f]" * _KEY_LENGTH

@@ -51,6 +51,8 @@ class Completion(NamedTuple):
     refusal: str | None = None
     # A server that parses `<think>` blocks gives their text apart.
     reasoning: str = ""
+    # The tokens of the prompt, as the server counts them, if it does.
+    prompt_tokens: int | None = None
 
 
 def image_part(image_format: str, content: bytes) -> dict[str, Any]:
@@ -85,13 +87,15 @@ class ChatServer:
     ) -> Completion:
         """Return the reply, or the server's reason for refusing this one request. Any other failure raises."""
         try:
-            choice = self._first_choice(messages, max_tokens, temperature, seed, options, keeps_tags)
+            completion = self._create(messages, max_tokens, temperature, seed, options, keeps_tags)
+            choice = completion.choices[0]
             if choice.finish_reason in _UNFINISHED:
                 return Completion("", refusal=f"its reply ended with `{choice.finish_reason}`")
             message = choice.message
             reasoning = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
             is_cut_off = choice.finish_reason == "length"
-            return Completion(self._as_text(message.content), is_cut_off, reasoning=self._as_text(reasoning))
+            prompt_tokens = getattr(completion.usage, "prompt_tokens", None)
+            return Completion(self._as_text(message.content), is_cut_off, None, self._as_text(reasoning), prompt_tokens)
         except openai.APIError as error:
             if getattr(error, "status_code", None) in _REFUSAL_STATUSES:
                 return Completion("", refusal=f"{self._redact(_message_of(error)):.300}")
@@ -100,7 +104,7 @@ class ChatServer:
             problem = "the reply is not a chat completion"
         raise self.failure(problem)
 
-    def _first_choice(
+    def _create(
         self, messages: Any, max_tokens: int, temperature: float, seed: int, options: dict[str, Any], keeps_tags: bool
     ) -> Any:
         """Ask, and ask again without any parameter that the server says it lacks."""
@@ -112,10 +116,9 @@ class ChatServer:
             if "max_tokens" not in parameters:
                 parameters["max_completion_tokens"] = max_tokens + TOKENS_FOR_REASONING
             try:
-                completion = self._client.chat.completions.create(
+                return self._client.chat.completions.create(
                     model=self._address.model, messages=messages, seed=seed, extra_body=parameters | options
                 )
-                return completion.choices[0]
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 rejected = _rejected_parameters(error) & parameters.keys()
                 if not rejected:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, InternVLConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, InternVLConfig, InternVLVisionConfig, PreTrainedConfig
 
 from internvl_train.config import ModelConfig
 from internvl_train.data.index.tokenizing import ChatFormat
@@ -20,6 +20,7 @@ from internvl_train.model.formats.chat_template import ChatStyle, read_chat_styl
 from internvl_train.model.formats.preprocessing import Preprocessing, read_preprocessing
 from internvl_train.model.formats.pretrained import PretrainedFiles
 from internvl_train.model.formats.tokenizer import load_tokenizer, with_image_tokens
+from internvl_train.model.teacher import Teacher, read_teacher
 from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START
 
 _CONTROL_TOKENS = (TURN_START, TURN_END, IMAGE_START, IMAGE_END, IMAGE_CONTEXT)
@@ -40,6 +41,8 @@ class Blueprint:
     llm: PretrainedFiles | None
     # The stored tokenizer lacks these tokens, so their embeddings are still to be initialised.
     new_token_ids: list[int]
+    # In a stage that distils, the ViT learns from this one, and the projector and the LLM do not run.
+    teacher: Teacher | None = None
 
     @property
     def tile_size(self) -> int:
@@ -61,16 +64,24 @@ class Blueprint:
     def chat_format(self) -> ChatFormat:
         return ChatFormat.of(self.tokenizer, *self.chat_style)
 
+    @property
+    def teacher_config(self) -> InternVLVisionConfig | None:
+        return self.teacher.config if self.teacher else None
+
     @cached_property
     def sizes(self) -> ModelSizes:
-        return ModelSizes.of(self.config)
+        return ModelSizes.of(self.config, self.teacher_config)
 
     def weights_fingerprint(self) -> str:
         """Return a checksum that identifies the pretrained weights. This downloads them if need be."""
         return "+".join(files.fingerprint() for files in (self.base, self.llm) if files)
 
+    def teacher_fingerprint(self) -> str | None:
+        """Do the same for the teacher, if there is one."""
+        return self.teacher.files.fingerprint() if self.teacher else None
 
-def read_blueprint(settings: ModelConfig) -> Blueprint:
+
+def read_blueprint(settings: ModelConfig, teacher: str | None = None) -> Blueprint:
     """Read the config and tokenizer of the model that `settings` names, and refuse a model that cannot train."""
     # An adapter or a checkpoint is read through the blueprint of its starting model, so the imports form a cycle.
     from internvl_train.model.formats.trained_files import open_model_files
@@ -104,6 +115,7 @@ def read_blueprint(settings: ModelConfig) -> Blueprint:
         base=base,
         llm=llm,
         new_token_ids=new_token_ids,
+        teacher=read_teacher(open_model_files(teacher), config.vision_config) if teacher else None,
     )
 
 

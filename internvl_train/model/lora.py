@@ -16,7 +16,7 @@ from internvl_train.config.recipe import TrainedParts
 from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.formats.checkpoints import RECORD_FILE
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_file
-from internvl_train.model.formats.tensor_names import EMBEDDINGS, HEAD, LLM, PROJECTOR, VISION, part_of
+from internvl_train.model.formats.tensor_names import EMBEDDINGS, FEATURE_MAP, HEAD, LLM, PROJECTOR, VISION, part_of
 from internvl_train.model.layers import layers_of
 from internvl_train.model.weight_map import WeightMap
 
@@ -125,7 +125,7 @@ def merged_weights(
 
 def adapter_names(weights: WeightMap) -> dict[str, str]:
     """Return every trained tensor's name in the model, by its name in peft's file."""
-    names = list(weights.trained_names)
+    names = [name for name in weights.trained_names if not name.startswith(FEATURE_MAP)]
     trains_llm_weights = any(part_of(name) == "llm" and not is_adapter(name) for name in names)
     if trains_llm_weights:
         names.append(EMBEDDINGS)  # peft loads the whole module that holds them, so they are saved even if frozen.

@@ -14,13 +14,12 @@ The next file is `train/objectives/supervised.py`, which gives those hidden stat
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from internvl_train.data.loader.pack import Pack, PassOrigin
 from internvl_train.data.plan.plan import PackSize
+from internvl_train.model.block_model import BlockModel
 from internvl_train.model.blocks.decoder import Decoder
-from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.samples import PackedSamples
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
 from internvl_train.model.blocks.vision import Projector, VisionEncoder
@@ -44,11 +43,8 @@ class RecomputedBlocks(NamedTuple):
 ChooseRecomputed = Callable[[PackSize], RecomputedBlocks]
 
 
-class PackedModel(nn.Module):
-    """This is InternVL (ViT, projector and LLM) with a forward pass that takes a pack.
-
-    `prepare_model` builds it. Its weights are still in their files until an engine loads them through `weights`.
-    """
+class PackedModel(BlockModel):
+    """This is InternVL (ViT, projector and LLM) with a forward pass that takes a pack. `prepare_model` builds it."""
 
     def __init__(
         self,
@@ -68,6 +64,7 @@ class PackedModel(nn.Module):
         self.decoder = decoder
         # `forward` does not call the head. The objective does.
         self.head = head
+        self.width = head.weight.shape[1]
         self.choose_recomputed = choose_recomputed
         self.vit_cache: VitCache | None = None
         self.weights = weights
@@ -121,25 +118,9 @@ class PackedModel(nn.Module):
         return logits
 
     def sharding_units(self) -> list[nn.Module]:
-        """Return the modules whose weights a sharding engine gathers together, inner ones first.
-
-        The module that the engine wraps holds all other weights: the head, and the embeddings if they are tied to it.
-        """
+        """The head is no unit, and neither are embeddings that are tied to it."""
         units: list[nn.Module] = [*self.vision.blocks, *self.decoder.blocks, self.vision, self.projector]
         is_tied = self.embeddings.weight is self.head.weight
         if not is_tied:
             units.append(self.embeddings)
         return units
-
-    def load_unsharded(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Read every weight from its file onto the device, unsharded."""
-        for name, parameter in self.named_parameters():
-            parameter.data = torch.empty(parameter.shape, dtype=dtype, device=device)
-            self.weights.load(name, start=0, into=parameter.data.view(-1), dtype=dtype)
-        self.to(device)  # This moves the buffers.
-
-    def quantize_frozen(self) -> None:
-        """Under FP8, quantize the frozen weights once and for all. They must be unsharded on this rank."""
-        for module in self.modules():
-            if isinstance(module, Linear):
-                module.quantize_if_frozen()

@@ -1,16 +1,20 @@
-"""This module turns transformers' InternVL into the `PackedModel` that a stage trains."""
+"""This module turns transformers' InternVL into the model that a stage trains."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from transformers import InternVLForConditionalGeneration
+import torch
+from torch import nn
+from transformers import InternVLForConditionalGeneration, InternVLVisionModel
 
 from internvl_train.config import Config
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.kernels import Kernels
+from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
 from internvl_train.model.blocks.vision import Projector, VisionEncoder
 from internvl_train.model.blocks.vocabulary import Head, TokenEmbedding
+from internvl_train.model.distillation import DistillationModel
 from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.formats.tensor_names import part_of
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
@@ -40,6 +44,49 @@ def prepare_model(
     # A frozen part stays in evaluation mode, without dropout or drop path.
     for part, module in {"vision": model.vision, "projector": model.projector, "llm": model.decoder}.items():
         module.train(trained.touches(part))
+    return model
+
+
+class TeacherVit(NamedTuple):
+    """This is transformers' model of a teacher, and how it wants its pixels."""
+
+    vit: InternVLVisionModel
+    preprocessing: Preprocessing = Preprocessing()
+
+
+def prepare_distillation(
+    vlm: InternVLForConditionalGeneration,
+    preprocessing: Preprocessing,
+    teacher: TeacherVit,
+    config: Config,
+    kernels: Kernels,
+    choose_recomputed: ChooseRecomputed = lambda _: RecomputedBlocks(),
+) -> DistillationModel:
+    """Do what `prepare_model` does, for a stage in which only the ViT runs, beside a teacher."""
+    trained = TrainedParts.of(config)
+    if trained.ranks:
+        add_adapters(vlm, config.train, config.seed)
+    freeze_untrained(vlm, trained)
+
+    # These two join `vlm` for a moment, so that one weight map knows all the tensors that the engine holds.
+    vlm.teacher = teacher.vit.requires_grad_(False)
+    widths = (vlm.config.vision_config.hidden_size, teacher.vit.config.hidden_size)
+    needs_map = widths[0] != widths[1]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.seed)
+        vlm.feature_map = nn.Linear(*widths, bias=False) if needs_map else nn.Identity()
+    weights = WeightMap(vlm)
+
+    fp8 = config.engine.precision == "fp8"
+    model = DistillationModel(
+        teacher=VisionEncoder(teacher.vit, teacher.preprocessing, 0, kernels, fp8).eval(),
+        teacher_tile_size=teacher.vit.config.image_size[0],
+        vision=VisionEncoder(vlm.model.vision_tower, preprocessing, config.train.drop_path or 0, kernels, fp8).train(),
+        feature_map=Linear([vlm.feature_map], kernels) if needs_map else nn.Identity(),
+        weights=weights,
+        choose_recomputed=choose_recomputed,
+    )
+    del vlm.model, vlm.lm_head, vlm.teacher, vlm.feature_map, teacher.vit.embeddings, teacher.vit.encoder
     return model
 
 

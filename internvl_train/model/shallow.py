@@ -4,12 +4,19 @@ import copy
 from typing import Any
 
 import torch
-from transformers import InternVLConfig, InternVLForConditionalGeneration, MistralConfig
+from transformers import (
+    InternVLConfig,
+    InternVLForConditionalGeneration,
+    InternVLVisionConfig,
+    InternVLVisionModel,
+    MistralConfig,
+)
 
-from internvl_train.config import LossAverage
+from internvl_train.config import Weighting
 from internvl_train.data.loader.pack import PackFormat
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.model.layers import attention_head_size
+from internvl_train.model.prepare import TeacherVit
 
 # The LLM's last layer does less than the others, so it takes two to have one of each.
 _LAYERS = 2
@@ -57,7 +64,15 @@ def random_model(config: InternVLConfig, device: torch.device, dtype: torch.dtyp
         return InternVLForConditionalGeneration._from_config(config, dtype=dtype, attn_implementation="sdpa")
 
 
-def random_pack_format(config: InternVLConfig, loss_average: LossAverage = "square") -> PackFormat:
+def shallow_teacher(config: InternVLVisionConfig, device: torch.device, dtype: torch.dtype) -> TeacherVit:
+    """Return two layers of a teacher, with random weights."""
+    shallow = copy.deepcopy(config)
+    shallow.num_hidden_layers = min(_LAYERS, shallow.num_hidden_layers)
+    with device:
+        return TeacherVit(InternVLVisionModel._from_config(shallow, dtype=dtype, attn_implementation="sdpa"))
+
+
+def random_pack_format(config: InternVLConfig, weighting: Weighting = "square", has_pairs: bool = False) -> PackFormat:
     """Return the format of packs for a model that has no tokenizer."""
     tile = TileShape(config.vision_config.image_size[0], config.image_seq_length)
-    return PackFormat(tile, image_token_id=0, filler_token_id=1, loss_average=loss_average)
+    return PackFormat(tile, image_token_id=0, filler_token_id=1, weighting=weighting, has_pairs=has_pairs)

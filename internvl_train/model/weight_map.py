@@ -81,11 +81,13 @@ class WeightMap:
         # `attach` fills these two. The first is keyed by our parameters' names, and the second by stored names.
         self.pieces: dict[str, list[Piece]] = {}
         self._locations: dict[str, tuple[str, Piece]] = {}
+        # These stored tensors are in no parameter of ours. They stay in their files until the model is saved.
+        self.left_out: dict[str, Tensor] = {}
 
     def _stored_names_by_id(self) -> dict[int, str]:
         return {id(tensor): name for name, tensor in self._unloaded.items()}
 
-    def attach(self, model: nn.Module) -> None:
+    def attach(self, model: nn.Module, left_out_prefixes: tuple[str, ...] = ()) -> None:
         """Find out which stored tensors each parameter and buffer of our model consists of."""
         names_by_id = self._stored_names_by_id()
         for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
@@ -97,7 +99,8 @@ class WeightMap:
                 self.pieces.setdefault(name, []).append(piece)
                 self._locations[piece.name] = (name, piece)
                 start = piece.stop
-        unplaced = self.shapes.keys() - self._locations.keys()
+        self.left_out = {name: self._unloaded[name].data for name in self.shapes if name.startswith(left_out_prefixes)}
+        unplaced = self.shapes.keys() - self._locations.keys() - self.left_out.keys()
         assert not unplaced, f"No block holds {unplaced}"
         # Only the data is kept, as an engine replaces a parameter's data, or the parameter, before it loads it.
         self._unloaded = {name: tensor.data for name, tensor in self._unloaded.items()}

@@ -24,6 +24,13 @@ _MAX_SAMPLES_PER_RANGE = 50_000
 # By their key in metrics.jsonl. `speed` is computed here.
 _CURVE_TITLES = {
     "loss": "Loss",
+    "reward_accuracy": "Reward accuracy",
+    "reward_margin": "Reward margin",
+    "reward_chosen": "Reward of the chosen answers",
+    "reward_rejected": "Reward of the rejected answers",
+    "dpo_loss": "DPO term",
+    "bco_loss": "BCO term",
+    "sft_loss": "SFT term",
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
     "speed": "Tokens a second",
@@ -62,6 +69,16 @@ def _source_shares(plan: Plan, first_step: int, last_step: int) -> NDArray[np.fl
         drawn = np.random.default_rng(0).integers(len(source_numbers), size=_MAX_SAMPLES_PER_RANGE)
         source_numbers = source_numbers[drawn]
     return np.bincount(source_numbers, minlength=len(plan.sources)) / len(source_numbers)
+
+
+def factor_chart(bounds: Sequence[int], factors_by_category: Sequence[Sequence[float]]) -> str:
+    """Draw each category's factor between each two of these steps, and return the chart's data URL."""
+    axes = _new_axes(width=11, height=2.4)
+    for number, factors in enumerate(factors_by_category):
+        axes.stairs(factors, bounds, baseline=None, color=source_colour(number), linewidth=1.5)
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.25)
+    return _svg_url(axes)
 
 
 def metric_charts(runs: Sequence[Iterable[dict[str, Any]]]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from internvl_train.errors import UserError
 from internvl_train.model.formats.checkpoints import linked_step
 from internvl_train.model.formats.run_states import stage_folders
 from internvl_train.report.charts import is_validation_figure, metric_charts, source_colour
+from internvl_train.report.mix_weights import MixWeights, mix_weights_of
 from internvl_train.report.pages import COMPARISON, write_page
 from internvl_train.train.log_files import METRICS, read_step_lines
 from internvl_train.wording import shortened
@@ -28,6 +29,7 @@ class _Run:
     settings: dict[str, str]
     lines: list[dict[str, Any]]
     best_step: int | None
+    mix_weights: MixWeights | None
 
     @property
     def figures(self) -> dict[str, float]:
@@ -79,7 +81,9 @@ def _read_run(folder: Path) -> _Run:
     # Files of one name may have had other content. The identity knows that, and what each default came to.
     identity = read_mapping(folder / "run.json").get("identity", {})
     settings |= {key: _as_text(value) for key, value in identity.items() if key != "data.validation"}
-    return _Run(str(folder), settings, list(read_step_lines(folder / METRICS)), linked_step(folder))
+    return _Run(
+        str(folder), settings, list(read_step_lines(folder / METRICS)), linked_step(folder), mix_weights_of(folder)
+    )
 
 
 def _flattened(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from transformers import InternVLConfig
+from transformers import InternVLConfig, InternVLVisionConfig
 
 from internvl_train.config import Config, EngineConfig
 from internvl_train.config.recipe import GPUS_PER_NODE, TrainedParts
@@ -42,13 +42,16 @@ def memory_advice(
     largest_sample: PackSize,
     world_size: int,
     gpu_gibibytes: float,
+    teacher: InternVLVisionConfig | None = None,
 ) -> MemoryAdvice:
     """Return what one of `world_size` GPUs would hold under `config`, and the settings that fit such a GPU."""
-    sizes = ModelSizes.of(model_config)
+    sizes = ModelSizes.of(model_config, teacher)
     hardware = Hardware(world_size, min(world_size, GPUS_PER_NODE), round(gpu_gibibytes * 2**30))
     dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
     layout = choose_layout(config, dtype, sizes.count(), sizes.count_trained(TrainedParts.of(config)), hardware)
-    trace = cache(partial(trace_activations, model_config, config, dtype=dtype, native=dtype == torch.bfloat16))
+    trace = cache(
+        partial(trace_activations, model_config, config, dtype=dtype, native=dtype == torch.bfloat16, teacher=teacher)
+    )
     memory_plan = MemoryPlan(config, sizes, trace(largest_pack), largest_pack, largest_sample, layout, hardware)
     return MemoryAdvice(
         **vars(_estimate(memory_plan)),

@@ -10,6 +10,7 @@ from internvl_train.config import Stage
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.skipped import SKIPPED_FILE
 from internvl_train.report.charts import metric_charts, mix_chart, source_colour
+from internvl_train.report.mix_weights import mix_weights_of
 from internvl_train.report.pages import DATA_REPORT, write_page
 from internvl_train.report.plan_summary import summarise_stage
 from internvl_train.report.planned_stage import temporary_plan
@@ -36,7 +37,7 @@ def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
         section = asdict(summarise_stage(planned, world_size))
         if _run_has_other_plan(folder, planned.plan):
             section["remarks"].append(
-                f"The run in {folder} had other settings or data. Only the curves are that run's."
+                f"The run in {folder} had other settings or data. Only the curves and the factors are that run's."
             )
         skipped_by_index = [row for source in planned.sources for row in islice(source.skipped(), _SKIPPED_ROWS_SHOWN)]
         skipped_in_run = islice(read_step_lines(folder / SKIPPED_FILE), _SKIPPED_ROWS_SHOWN)
@@ -44,6 +45,7 @@ def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
             "data": stage.config.data,
             "tokens_per_tile": reader.tile.tokens,
             "mix_chart": mix_chart(planned.plan),
+            "mix_weights": mix_weights_of(folder),
             "pack_views": pack_views(planned.plan),
             "sample_views": sample_views(reader),
             "skipped_rows": [*skipped_by_index, *skipped_in_run],

@@ -6,6 +6,8 @@ from itertools import islice
 from typing import Any
 
 from internvl_train.config import Stage
+from internvl_train.data.plan.planner import Planner
+from internvl_train.data.plan.stretches import AdaptedPlan, Decision, open_plan
 from internvl_train.data.sources.skipped import MAX_SKIPPED_EXAMPLES
 from internvl_train.errors import UserError
 from internvl_train.report.memory_advice import memory_advice
@@ -19,7 +21,8 @@ from internvl_train.report.plan_result import (
     StepSample,
 )
 from internvl_train.report.planned_stage import PlannedStage, temporary_plan
-from internvl_train.train.planning import flop_cost_of, remarks, resolve_config
+from internvl_train.train.planning import flop_cost_of, resolve_config
+from internvl_train.train.remarks import remarks
 
 # The fields of `MixTotals` that add up. The others are shares.
 _SUMMED_FIELDS = ("samples", "tokens", "tiles", "supervised", "weight", "skipped", "shrunk", "cut")
@@ -47,7 +50,10 @@ def _plan_stage(stage: Stage, world_size: int, gpu_gibibytes: float) -> StagePla
         largest_pack = planned.plan.largest(stage.config.data)
         largest_sample = planned.plan.largest_sample(stage.config.data)
         model_config = planned.blueprint.config
-        memory = memory_advice(stage.config, model_config, largest_pack, largest_sample, world_size, gpu_gibibytes)
+        teacher = planned.blueprint.teacher_config
+        memory = memory_advice(
+            stage.config, model_config, largest_pack, largest_sample, world_size, gpu_gibibytes, teacher
+        )
         return StagePlan(**vars(summarise_stage(planned, world_size)), memory=memory)
 
 
@@ -138,8 +144,18 @@ def list_step(stages: Sequence[Stage], step: int, world_size: int) -> StepListin
 
 
 def _step_samples(planned: PlannedStage, step: int, world_size: int) -> Iterator[StepSample]:
-    for slot in range(planned.plan.packs_in(step)):
-        for entry in planned.plan.pack_entries(step, slot):
+    config = planned.stage.config
+    plan = open_plan(planned.plan.folder)
+    if isinstance(plan, AdaptedPlan):
+        if step > plan.steps_per_stretch:
+            raise UserError(
+                f"--step: {planned.stage.name} has an adaptive mix, which decides the steps after "
+                f"{plan.steps_per_stretch:,} as it trains. Name an earlier step, or another --stage."
+            )
+        planner = Planner(planned.sources, config, flop_cost_of(config, planned.blueprint))
+        plan.add_stretch(1, Decision(factors={}, scores={}), planner, config.data)
+    for slot in range(plan.packs_in(step)):
+        for entry in plan.pack_entries(step, slot):
             index = planned.sources[entry["source"]].index
             file, row = index.locate(int(entry["row"]))
             yield StepSample(

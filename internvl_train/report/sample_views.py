@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from internvl_train.data.index.tokenizing import UNSUPERVISED
+from internvl_train.data.index.tokenizing import UNSUPERVISED, TokenizedText
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.loader.rendering import Picture, RenderedSample
+from internvl_train.data.loader.rendering import Picture
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample
@@ -70,6 +70,8 @@ class SampleView:
     images: list[ImageView] = field(default_factory=list)
     images_not_shown: int = 0
     spans: list[TextSpan] = field(default_factory=list)
+    # Those of a pair end in its chosen answer. These are of the other one.
+    rejected_spans: list[TextSpan] = field(default_factory=list)
 
 
 def pack_views(plan: Plan) -> list[PackView]:
@@ -119,11 +121,19 @@ def _sample_view(reader: PackReader, entry: np.void) -> SampleView:
         return SampleView(file, row, entry, problem=str(error))
     boxes = boxes_in(reader.chat.decode(rendered.text.ids))
     images = [_image_view(picture, boxes) for picture in rendered.pictures[:_MAX_IMAGES]]
-    spans = list(islice(_text_spans(reader, rendered), _MAX_SPANS + 1))
+    view = SampleView(file, row, entry, images=images, images_not_shown=len(rendered.pictures) - len(images))
+    if reader.config.train.objective != "distill":
+        view.spans = _first_spans(reader, rendered.text)
+    if rendered.rejected:  # Its first token is the end of the answer's header, which is shown already.
+        view.rejected_spans = _first_spans(reader, TokenizedText(*(part[1:] for part in rendered.rejected)))
+    return view
+
+
+def _first_spans(reader: PackReader, text: TokenizedText) -> list[TextSpan]:
+    spans = list(islice(_text_spans(reader, text), _MAX_SPANS + 1))
     if len(spans) > _MAX_SPANS:
         spans[-1] = TextSpan("note", "the rest is not shown")
-    images_not_shown = len(rendered.pictures) - len(images)
-    return SampleView(file, row, entry, images=images, images_not_shown=images_not_shown, spans=spans)
+    return spans
 
 
 def _image_view(picture: Picture, boxes: list[BoxView]) -> ImageView:
@@ -148,7 +158,7 @@ def _jpeg_url(tiles: Tensor, rows: int) -> str:
     return data_url("jpeg", jpeg.getvalue())
 
 
-def _text_spans(reader: PackReader, rendered: RenderedSample) -> Iterator[TextSpan]:
+def _text_spans(reader: PackReader, tokenized: TokenizedText) -> Iterator[TextSpan]:
     """Yield the sample's text, split where the kind of token changes. A long span loses its middle."""
 
     def kind_of(token_and_label: tuple[int, int]) -> SpanKind:
@@ -157,7 +167,7 @@ def _text_spans(reader: PackReader, rendered: RenderedSample) -> Iterator[TextSp
             return "image"
         return "context" if label == UNSUPERVISED else "supervised"
 
-    for kind, tokens_and_labels in groupby(zip(rendered.text.ids, rendered.text.labels, strict=True), kind_of):
+    for kind, tokens_and_labels in groupby(zip(tokenized.ids, tokenized.labels, strict=True), kind_of):
         token_ids = [token for token, _ in tokens_and_labels]
         text = f"{len(token_ids):,} image tokens" if kind == "image" else reader.chat.decode(token_ids)
         if len(text) <= _MAX_SPAN_CHARACTERS:

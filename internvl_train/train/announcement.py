@@ -8,7 +8,7 @@ from internvl_train.data.sources.skipped import SKIPPED_FILE
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.train.memory_plan import MemoryPlan
-from internvl_train.train.planning import remarks
+from internvl_train.train.remarks import remarks
 from internvl_train.wording import counted
 
 _GIB = 2**30
@@ -30,7 +30,7 @@ def describe_stage(
     needed = memory_plan.total_bytes / _GIB
     available = memory_plan.hardware.bytes_per_rank / _GIB
     lines = [
-        f"{stage.name}: training {memory_plan.trained} ({num_trained / 1e6:,.1f}M "
+        f"{stage.name}: training {memory_plan.trained}{_method_of(stage)} ({num_trained / 1e6:,.1f}M "
         f"of {num_parameters / 1e6:,.1f}M parameters) "
         f"on {distributed.world_size} x {distributed.device.type} with {layout}",
         f"{counted(plan.steps, 'step')}, {counted(plan.packs, 'pack')}, {counted(len(plan.entries), 'sample')}",
@@ -55,3 +55,10 @@ def describe_stage(
         lines.append(f"Unusable rows: {unusable_rows:,}, listed in {stage.config.output_dir / SKIPPED_FILE}")
     lines += remarks(stage.config, blueprint, plan, sources, distributed.world_size)
     return "\n  ".join(lines)
+
+
+def _method_of(stage: Stage) -> str:
+    train = stage.config.train
+    if train.learns_from_pairs:
+        return f" with {train.objective.upper()}"
+    return f" after {train.teacher}" if train.teacher else ""

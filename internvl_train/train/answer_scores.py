@@ -15,7 +15,7 @@ from internvl_train.distributed.devices import compute_dtype
 from internvl_train.errors import UserError
 from internvl_train.infer.evaluation import EvaluationSettings, evaluate
 from internvl_train.infer.generation import AnswerGenerator
-from internvl_train.infer.metrics import Metric, metrics_by_name
+from internvl_train.infer.metrics import Metric, is_lower_better, metrics_by_name
 from internvl_train.infer.questions import Questions, validation_readers
 from internvl_train.infer.result import EvaluationResult, join_results
 from internvl_train.model.blueprint import Blueprint
@@ -24,13 +24,34 @@ from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.wording import counted
 
+# A validation on pairs has these figures too. Unlike a loss, they rise as the model learns.
+_REWARD_ACCURACY = "validation_reward_accuracy"
+_REWARD_MARGIN = "validation_reward_margin"
+
+
+def is_lower_figure_better(key: str, metrics: dict[str, Metric]) -> bool:
+    """Return whether a key of metrics.jsonl, which `metrics_of` has accepted, is a loss or counts errors."""
+    key = key.partition("/")[0]
+    metric = metrics.get(key.removeprefix(VALIDATION_KEY_PREFIX))
+    return is_lower_better(metric) if metric else key == VALIDATION_LOSS
+
 
 def metrics_of(stage: Stage) -> dict[str, Metric]:
-    """Return the stage's `train.metrics` by name. Refuse a `train.best_by` that no validation would measure."""
+    """Return the stage's `train.metrics` by name. Refuse a setting that names a figure which is not measured."""
     config = stage.config
     config_folder = stage.config_file.parent if stage.config_file else Path()
     metrics = metrics_by_name(config.train.metrics, config_folder, "train.metrics")
     overall_keys = [VALIDATION_LOSS, *(VALIDATION_KEY_PREFIX + name for name in metrics)]
+    if config.train.learns_from_pairs:
+        overall_keys.append(_REWARD_ACCURACY)
+    mix = config.data.adaptive_mix
+    if mix and mix.by not in overall_keys:
+        raise UserError(
+            f"data.adaptive_mix.by: `{mix.by}` is not measured. Add it to train.metrics, or name "
+            f"{' or '.join(overall_keys)}."
+        )
+    if config.train.learns_from_pairs:
+        overall_keys.append(_REWARD_MARGIN)
     key, _, source = (config.train.best_by or VALIDATION_LOSS).partition("/")
     if key not in overall_keys:
         raise UserError(

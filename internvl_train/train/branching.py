@@ -33,7 +33,12 @@ def origin_fingerprint(branch: BranchConfig, recorded: str | None) -> str | None
         manifest = read_manifest(branch.checkpoint)
     except DamagedFile as damage:
         raise _unusable_origin_error(branch.checkpoint, damage) from None
-    return f"step {manifest.step} of {manifest_checksum(vars(manifest))[:_CHECKSUM_DIGITS]}"
+    return f"step {manifest.step} of {manifest_checksum(manifest.stored_fields())[:_CHECKSUM_DIGITS]}"
+
+
+def origin_run_folder(branch: BranchConfig) -> Path | None:
+    """Return where a branch's origin would have its run's folder. A checkpoint may have been copied without it."""
+    return branch.checkpoint.resolve().parent.parent if branch.checkpoint else None
 
 
 def open_origin(branch: BranchConfig, identity: Identity, plan: Plan, distributed: DistributedContext) -> Checkpoint:
@@ -46,7 +51,7 @@ def open_origin(branch: BranchConfig, identity: Identity, plan: Plan, distribute
     refuse_unrelated_branch(branch.checkpoint, checkpoint.manifest.identity, identity)
     origin_step = checkpoint.manifest.step
     _check_steps(branch, origin_step, plan)
-    if distributed.is_main and not _has_same_past(checkpoint, plan):
+    if distributed.is_main and not _has_same_past(branch, origin_step, Plan(plan.folder)):
         distributed.print_on_main(
             f"  This plan's first {origin_step:,} steps are not those that the checkpoint was trained on, so the "
             "branch may repeat or miss some samples."
@@ -80,13 +85,13 @@ def _check_steps(branch: BranchConfig, origin_step: int, plan: Plan) -> None:
             )
 
 
-def _has_same_past(origin: Checkpoint, plan: Plan) -> bool:
+def _has_same_past(branch: BranchConfig, origin_step: int, plan: Plan) -> bool:
     """Return whether the origin was trained on this plan's first steps, as far as can be told."""
-    origin_run_folder = origin.folder.resolve().parent.parent
-    if not (origin_run_folder / "plan").is_dir():  # A checkpoint may have been copied without its run.
+    folder = origin_run_folder(branch)
+    if not (folder and (folder / "plan").is_dir()):
         return True
-    origin_plan = Plan(origin_run_folder / "plan")
-    if origin.manifest.step > origin_plan.steps:
+    origin_plan = Plan(folder / "plan")
+    if origin_step > origin_plan.steps:
         return False
-    past_steps = range(1, origin.manifest.step + 1)
+    past_steps = range(1, origin_step + 1)
     return all(np.array_equal(origin_plan.step_entries(step), plan.step_entries(step)) for step in past_steps)

@@ -45,8 +45,7 @@ def running_engine(
         distributed.barrier()  # Some nodes read more slowly than others, which is no stall.
 
         # The trial comes before the checkpoint, as it changes nothing only while Adam's moments are zero.
-        step, slot = reader.plan.step_and_slot_of(run.heaviest_pack)
-        entries = reader.plan.pack_entries(step, slot)
+        entries = reader.plan.entries_of_pack(run.heaviest_pack)
         size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), 'tile')}"
         distributed.print_on_main(f"  Trying the heaviest pack: {size}.")
         stalls.begin("trying the heaviest pack.")
@@ -56,6 +55,7 @@ def running_engine(
         stalls.begin("reading the checkpoint.", may_be_slow=True)
         if checkpoint:
             load_checkpoint(checkpoint, objective.model.weights.shapes, engine)
+            objective.restore(checkpoint.manifest.objective_state)
         distributed.barrier()
         yield engine
 

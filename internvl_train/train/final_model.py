@@ -59,7 +59,7 @@ class FinalModel:
 
     def save(self, shapes_without_adapters: Shapes) -> None:
         """Save any adapters, and then the model with those merged into it. Every rank must call this."""
-        gather_tensor = self.engine.gather_tensor
+        gather_tensor = self._whole_tensor
         if self.config.train.lora_ranks:
             adapter_tensors = (gather_tensor(name) for name in lora.adapter_names(self.weight_map).values())
             self._write_on_main(adapter_tensors, self._write_adapter)
@@ -75,6 +75,10 @@ class FinalModel:
         names = list(shapes_without_adapters)
         merged_tensors = lora.merged_weights(names, self.weight_map.shapes, gather_tensor, self.config.train)
         self._write_on_main(merged_tensors, write_model)
+
+    def _whole_tensor(self, name: str) -> Tensor:
+        left_out = self.weight_map.left_out
+        return left_out[name] if name in left_out else self.engine.gather_tensor(name)
 
     def _write_on_main(self, tensors: Iterator[Tensor], write: Callable[[Iterator[Tensor]], None]) -> None:
         """Let rank 0 write the tensors. Each is gathered as it is drawn, so the other ranks must draw them too."""

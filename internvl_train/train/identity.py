@@ -61,7 +61,14 @@ def _source_values(config: Config, name: str) -> dict[str, Any]:
         "max_frames": frame_limits.most,
         "frame_timestamps": frame_limits.timestamps,
         "curriculum": [[phase.start, data.weight_of(name, phase)] for phase in data.curriculum],
+        "category": data.category_of(name) if data.adaptive_mix else None,
     }
+
+
+def what_decides_outputs(identity: Identity) -> Identity:
+    """Return the part of an identity that decides what the starting model makes of a planned sample."""
+    keys = (WEIGHTS_KEY, _CHAT_FORMAT_KEY, PRECISION_KEY, "model.tile_size", "seed", "train.stage")
+    return {key: identity[key] for key in keys}
 
 
 def without_unread_data(stored: Identity, current: Identity) -> Identity:

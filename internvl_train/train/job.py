@@ -70,7 +70,7 @@ def _freeing_the_model() -> Iterator[None]:
 
 def _check_data(stage: Stage, distributed: DistributedContext) -> None:
     """Index and check the sources of a stage whose starting model does not exist yet."""
-    blueprint = _read_blueprint_main_first(stage.planning_model, distributed)
+    blueprint = _read_blueprint_main_first(stage.planning_model, stage.planning_teacher, distributed)
     sources, _ = measure_data(stage.config, blueprint, distributed)
     distributed.on_main(partial(refuse_overlong_sources, sources, stage.config, blueprint))
 
@@ -80,7 +80,7 @@ def _check_finished_stage(stage: Stage, distributed: DistributedContext, compare
 
     Someone who starts a whole finished run again may have changed its data, so that is compared if it can be read.
     """
-    blueprint = _read_blueprint_main_first(stage.config.model, distributed)
+    blueprint = _read_blueprint_main_first(stage.config.model, stage.config.train.teacher, distributed)
     stage = settle_defaults(stage, blueprint, distributed)
     sources = []
     if compares_data:
@@ -92,11 +92,11 @@ def _check_finished_stage(stage: Stage, distributed: DistributedContext, compare
         distributed.print_on_main("  Its data cannot be read now, and was not compared with what it trained on.")
 
 
-def _read_blueprint_main_first(model: ModelConfig, distributed: DistributedContext) -> Blueprint:
+def _read_blueprint_main_first(model: ModelConfig, teacher: str | None, distributed: DistributedContext) -> Blueprint:
     """Read the blueprint on rank 0 before the others, so that one rank downloads, and a refusal comes once."""
     if distributed.world_size > 1:
-        distributed.on_main(lambda: read_blueprint(model).tile_size)
-    return read_blueprint(model)
+        distributed.on_main(lambda: read_blueprint(model, teacher).tile_size)
+    return read_blueprint(model, teacher)
 
 
 def _train_stage(
@@ -109,9 +109,10 @@ def _train_stage(
 ) -> None:
     """Index the stage's data, lock and open its folder, and train it."""
     folder = stage.config.output_dir
-    blueprint = _read_blueprint_main_first(stage.config.model, distributed)
+    blueprint = _read_blueprint_main_first(stage.config.model, stage.config.train.teacher, distributed)
     sources, validation_sources = measure_data(stage.config, blueprint, distributed)
     distributed.on_main(blueprint.weights_fingerprint)  # This downloads the weights, on which a default depends.
+    distributed.on_main(blueprint.teacher_fingerprint)
     stage = settle_defaults(stage, blueprint, distributed)
     precision = resolve_precision(stage.config.engine.precision, distributed.device)
     with ExitStack() as held_locks:
@@ -138,6 +139,6 @@ def _check_nodes_agree(folder: Path, blueprint: Blueprint, distributed: Distribu
     if not all(distributed.gather((folder / "plan").is_dir())):
         raise UserError(f"output_dir: not every node sees {folder}. Use a folder that all of them share.")
     # Each rank reads its own share of the weights.
-    fingerprints = set(distributed.gather(blueprint.weights_fingerprint()))
+    fingerprints = set(distributed.gather((blueprint.weights_fingerprint(), blueprint.teacher_fingerprint())))
     if len(fingerprints) > 1:
         raise UserError("model: the nodes have different weights under that name. Copy the same files to all.")

@@ -17,7 +17,7 @@ from internvl_train.train.engines import Engine
 from internvl_train.train.guards import Guards
 from internvl_train.train.guards.non_finite import NonFiniteSteps
 from internvl_train.train.log_files import finite_or_none, metrics_of_step
-from internvl_train.train.objectives.supervised import SupervisedObjective
+from internvl_train.train.objectives import Objective
 from internvl_train.train.optimizer import set_learning_rate
 from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.recorder import Recorder
@@ -27,6 +27,7 @@ from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.state import TrainingState
 from internvl_train.train.step import accumulate_step, update_weights
 from internvl_train.train.step_metrics import StepMetrics
+from internvl_train.train.step_supply import StepSupply
 from internvl_train.train.validation import Validation
 
 
@@ -35,9 +36,10 @@ class TrainingLoop:
     """This runs the steps that a stage has left, on every rank. Only rank 0 has a recorder."""
 
     run: Run
-    objective: SupervisedObjective
+    objective: Objective
     engine: Engine
     loader: PackLoader
+    supply: StepSupply
     validation: Validation | None
     best: BestCheckpoint | None
     state: TrainingState
@@ -82,6 +84,7 @@ class TrainingLoop:
                     f"Stopping early: {self.best.key} has not improved since step {self.best.step:,}."
                 )
                 return
+            self.supply.prepare(step)
             started = time.perf_counter()
             learning_rate = self._set_learning_rates(step)
             metrics = accumulate_step(step, self.objective, self.engine, self.loader, self.flop_cost, self.distributed)
@@ -96,6 +99,7 @@ class TrainingLoop:
                     grad_norm = update_weights(self.engine, metrics)
                     if math.isfinite(grad_norm):
                         state.count_update(step)
+                        self.objective.finish_step(metrics.sums)
                 if recorder:
                     seconds = time.perf_counter() - started
                     recorder.add_step(self._metrics_line(step, metrics, grad_norm, learning_rate, seconds))
@@ -149,9 +153,7 @@ class TrainingLoop:
         self.state.save(in_background)
 
     def _validate_if_due(self, step: int, recorder: Recorder | None) -> None:
-        train_config = self.run.config.train
-        interval = train_config.validate_steps or train_config.save_steps
-        if self.validation and (step % interval == 0 or self._is_last(step)):
+        if self.validation and (self.validation.is_due(step) or self._is_last(step)):
             figures = self.validation.measure(self.objective, self.engine, step)
             if recorder and figures:
                 recorder.add_validation(step, figures)
@@ -172,7 +174,7 @@ class TrainingLoop:
         """Return the step's line of metrics.jsonl. `step` must come first, as a resume finds the line by it."""
         line = {
             "step": step,
-            "loss": metrics.loss,
+            **metrics.figures,
             "grad_norm": grad_norm,
             "learning_rate": learning_rate,
             "packs": self._plan.packs_in(step),
@@ -183,6 +185,6 @@ class TrainingLoop:
             "data_seconds": round(metrics.seconds_waited, 4),
             "mfu": round(metrics.flops / seconds / self.total_peak_rate, 5),
         }
-        for source_name, loss in metrics.loss_by_source(self._plan.sources).items():
-            line[f"loss/{source_name}"] = loss
+        for source_name, figures in metrics.figures_by_source.items():
+            line[f"loss/{source_name}"] = figures["loss"]
         return line

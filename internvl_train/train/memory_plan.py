@@ -69,7 +69,8 @@ class MemoryPlan:
 
         if layout.offload:
             resident = 0.0
-        layer_parameters = {"vision": self.sizes.vision.layer_parameters, "llm": self.sizes.llm.layer_parameters}
+        stacks = {"vision": self.sizes.vision, "llm": self.sizes.llm, "teacher": self.sizes.teacher}
+        layer_parameters = {part: stack.layer_parameters for part, stack in stacks.items()}
         largest_trained_layer = max((layer_parameters.get(part, 0) for part in self.trained.whole), default=0)
         being_reduced = largest_trained_layer * (itemsize + GRADIENT_BYTES)
         head_parameters = self.sizes.vocabulary * self.sizes.llm.width

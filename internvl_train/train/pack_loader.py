@@ -1,57 +1,75 @@
 """This hands a rank its packs, step by step. Between two packs is where a run can stop, and where it shows progress."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.loader.reader import PackReader
+from internvl_train.data.loader.reader import PackOrder, PackReader
 from internvl_train.data.loader.workers import PackWorkers, slots_of
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.safe_text import escaped_line
 from internvl_train.train.guards import Guards
 
+# This gives the order for the pack at a step and a slot.
+OrderFor = Callable[[int, int], PackOrder]
+
 
 class PackLoader:
-    """This loads the packs of `steps` ahead, so `passes_of` must be called for the same steps, in the same order.
+    """This loads the packs of some steps ahead, so `passes_of` must be called for the same steps, in the same order.
 
-    `step_label` names a step in messages. It may hold the format field `{step}`.
+    Its workers start at once, and wait for `restart`. `step_label` names a step in messages, and may hold `{step}`.
     """
 
-    def __init__(
-        self, reader: PackReader, steps: Iterable[int], distributed: DistributedContext, guards: Guards, step_label: str
-    ) -> None:
+    def __init__(self, reader: PackReader, distributed: DistributedContext, guards: Guards, step_label: str) -> None:
         self.reader = reader
         # This is how long the latest step waited for its packs.
         self.seconds_waited = 0.0
         self._distributed = distributed
         self._guards = guards
         self._step_label = step_label
-        self._packs = PackWorkers(
-            reader, steps, distributed.rank, distributed.world_size, pin_memory=distributed.device.type == "cuda"
-        )
+        self._packs = PackWorkers(reader, [], pin_memory=distributed.device.type == "cuda")
+        # These are the packs that `count_loaded` has taken from the workers, each as its passes.
+        self._loaded: deque[list[Pack]] = deque()
 
-    def restart(self, steps: Iterable[int]) -> None:
-        """Start to load these steps instead, on the workers that are running."""
-        self._packs.restart(steps)
+    def restart(self, steps: Iterable[int], order_for: OrderFor = PackOrder) -> None:
+        """Start to load these steps, on the workers that are running."""
+        self._packs.restart(order_for(step, slot) for step in steps for slot in self.slots_of(step))
+
+    def slots_of(self, step: int) -> range:
+        """Return the positions in the step of this rank's packs. All ranks get equally many, so some may be blank."""
+        return slots_of(self.reader.plan, step, self._distributed.rank, self._distributed.world_size)
+
+    def count_loaded(self, step: int, count: Callable[[Pack], ArrayLike]) -> NDArray[np.float64]:
+        """Load the whole step into the host's memory, and return the sum of `count` over the passes of all ranks."""
+        self.seconds_waited = 0.0
+        self._loaded.extend(self._wait_for(step, slot) for slot in self.slots_of(step))
+        counts = sum(np.asarray(count(pack)) for passes in self._loaded for pack in passes)
+        return self._distributed.sum_by_name(counts=counts)["counts"]
 
     def passes_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
-        """Yield each pass of each of this rank's packs, with whether it is the step's last.
-
-        A slot is a pack's position in its step. All ranks get equally many, so the last may hold a blank pack.
-        """
-        slots = slots_of(self.reader.plan, step, self._distributed.rank, self._distributed.world_size)
-        self.seconds_waited = 0.0
+        """Yield each pass of each of this rank's packs, with whether it is the step's last."""
+        slots = self.slots_of(step)
+        if not self._loaded:
+            self.seconds_waited = 0.0
         for slot in slots:
             self._guards.stop_requests.check()
-            self._guards.stalls.begin(partial(self._describe, "loading", step, slot))
-            asked_at = time.perf_counter()
-            passes = next(self._packs)
-            self.seconds_waited += time.perf_counter() - asked_at
+            passes = self._loaded.popleft() if self._loaded else self._wait_for(step, slot)
             self._guards.stalls.begin(partial(self._describe, "running", step, slot))
             for pack in passes:
                 is_last = slot == slots[-1] and pack is passes[-1]
                 yield pack, is_last
+
+    def _wait_for(self, step: int, slot: int) -> list[Pack]:
+        self._guards.stalls.begin(partial(self._describe, "loading", step, slot))
+        asked_at = time.perf_counter()
+        passes = next(self._packs)
+        self.seconds_waited += time.perf_counter() - asked_at
+        return passes
 
     def close(self) -> None:
         self._packs.close()

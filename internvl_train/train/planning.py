@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 from internvl_train.config import Config, TrainConfig
-from internvl_train.config.recipe import TrainedParts, recipe_packs_per_step, resolve_optimization
+from internvl_train.config.recipe import TrainedParts, resolve_optimization
+from internvl_train.config.source import PictureSource
 from internvl_train.data.index.entry_table import EntryTable, build_entry_tables
 from internvl_train.data.index.holding_out import hold_out
 from internvl_train.data.loader.reader import PackReader
@@ -25,13 +25,10 @@ from internvl_train.errors import UserError
 from internvl_train.io.atomic import DRAFT_PATTERN, atomic_folder, draft_folder, remove_folder
 from internvl_train.io.cache import cache_folder
 from internvl_train.io.owned_files import first_unexpected, not_ours_error
-from internvl_train.io.paths import local_path
 from internvl_train.io.seals import SEAL_SUFFIX, seal_folder
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost
-from internvl_train.model.formats.checkpoints import MANIFEST
-from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
-from internvl_train.wording import counted
+from internvl_train.model.layers import has_dynamic_rope
 
 _MORE_PACKS_THAN_ANY_DATA_HAS = 2**40
 _FILES_OF_A_PLAN = (
@@ -53,7 +50,12 @@ def flop_cost_of(config: Config, blueprint: Blueprint, drop_path: float = 0) -> 
 
 def measure_sources(config: Config, blueprint: Blueprint, distributed: RankGroup = SINGLE_RANK) -> list[EntryTable]:
     """Return each training source's entries, which count every sample's tokens and tiles. The index is cached."""
-    return build_entry_tables(config.data, blueprint.chat_format, blueprint.tile_shape, distributed)
+    data = config.data
+    if config.train.objective == "distill":
+        sources = {name: PictureSource.model_construct(**dict(source)) for name, source in data.sources.items()}
+        data = data.model_copy(update={"sources": sources})
+    needs_pairs = config.train.learns_from_pairs
+    return build_entry_tables(data, blueprint.chat_format, blueprint.tile_shape, distributed, needs_pairs)
 
 
 def validation_config(config: Config) -> Config:
@@ -63,8 +65,14 @@ def validation_config(config: Config) -> Config:
     else:
         held_out = config.data.sources
     sources = {VALIDATION_PREFIX + name: source.as_validation() for name, source in held_out.items()}
-    data = config.data.model_copy(update={"sources": sources, "balance": "none", "curriculum": []})
-    train = TrainConfig(packs_per_step=_MORE_PACKS_THAN_ANY_DATA_HAS, loss_average=config.train.loss_average)
+    data = config.data.model_copy(
+        update={"sources": sources, "balance": "none", "curriculum": [], "adaptive_mix": None}
+    )
+    train = TrainConfig(
+        packs_per_step=_MORE_PACKS_THAN_ANY_DATA_HAS,
+        objective=config.train.objective,
+        loss_average=config.train.loss_average,
+    )
     return config.model_copy(update={"seed": 0, "data": data, "train": train})
 
 
@@ -130,7 +138,9 @@ def _longest_sample_allowed(config: Config, blueprint: Blueprint) -> int:
     Past that length, a sample's positions would depend on the others in its pack, and on the packs before.
     """
     llm = blueprint.config.text_config
-    limit: int = llm.max_position_embeddings if has_dynamic_rope(llm) else config.data.pack_tokens
+    limit: int = (
+        llm.max_position_embeddings if has_dynamic_rope(llm) and not blueprint.teacher else config.data.pack_tokens
+    )
     return limit
 
 
@@ -147,57 +157,9 @@ def refuse_overlong(plan: Plan, config: Config, blueprint: Blueprint) -> None:
     limit = _longest_sample_allowed(config, blueprint)
     if config.data.pack_tokens <= limit:
         return
-    longest = int(plan.entries["tokens"].max())
+    longest = plan.largest_sample(config.data).tokens
     if longest > limit:
         raise UserError(
             f"data.pack_tokens: a sample of {config.output_dir} has {longest:,} tokens, and the LLM rescales positions "
             f"past {limit:,}. Set data.pack_tokens={limit}."
         )
-
-
-def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[EntryTable], world_size: int) -> list[str]:
-    """Return a line for each thing that would surprise the author of `config` if nobody said it."""
-    train = config.train
-    lines = [note for source in sources for note in source.index.notes]
-    recipe_packs = recipe_packs_per_step(train.stage)
-    if train.packs_per_step is None and train.samples_per_step:
-        packs = min(plan.packs_per_step, plan.packs)
-        samples = round(len(plan.entries) * packs / plan.packs)
-        lines.append(
-            f"A step has about {counted(samples, 'sample')} in {counted(packs, 'pack')}. "
-            "Set train.samples_per_step to choose."
-        )
-    elif train.packs_per_step is None and plan.packs_per_step != recipe_packs:
-        lines.append(
-            f"The data is small for the recipe's {recipe_packs} packs a step, so a step has {plan.packs_per_step}. "
-            "Set train.packs_per_step to choose."
-        )
-    ranks_with_one_more_pack = plan.packs_per_step % world_size
-    if ranks_with_one_more_pack:
-        lines.append(
-            f"{world_size - ranks_with_one_more_pack} of {world_size} ranks wait for the others in every step. "
-            f"Set train.packs_per_step to a multiple of {world_size}."
-        )
-    if config.model.new_tokens and "embeddings" not in TrainedParts.of(config).whole:
-        lines.append(
-            "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."
-        )
-    if (local_path(blueprint.base.name) / MANIFEST).is_file():
-        lines.append(
-            f"This run's checkpoints will need {blueprint.base.name}, which its own run may prune. "
-            "To be safe from that, `export` it, and start from the export."
-        )
-    source_prompts = {source.system_prompt for source in config.data.sources.values()}
-    if None not in source_prompts and blueprint.system_prompt not in source_prompts:
-        lines.append("The saved model will not know the sources' `system_prompt`. It keeps model.system_prompt.")
-    if config.engine.precision == "fp8" and not has_our_blocks(blueprint.config.text_config):
-        lines.append("This LLM runs on transformers' layers, which stay in bf16. Only the ViT can use FP8.")
-    # A curriculum's phases start at shares of the run, which counts in steps if it has a limit, and else in samples.
-    run_length = train.max_steps or len(plan.entries)
-    phase_bounds = [*(phase.start for phase in config.data.curriculum), 1]
-    for start, end in pairwise(phase_bounds):
-        if round(start * run_length) == round(end * run_length):
-            lines.append(f"The run is too short for the curriculum's entry from {start:g}, which gets no step.")
-    if train.warmup_steps is not None and train.warmup_steps > plan.steps:
-        lines.append(f"The run ends before its {train.warmup_steps} warm-up steps do.")
-    return lines

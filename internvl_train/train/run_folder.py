@@ -13,6 +13,7 @@ from internvl_train.config import Config, Stage, parse_step_range
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
+from internvl_train.data.plan.stretches import stretch_folders
 from internvl_train.data.sources.skipped import SKIPPED_FILE
 from internvl_train.errors import UserError
 from internvl_train.io.atomic import atomic_file, draft_folder, remove_drafts
@@ -110,13 +111,16 @@ def open_run(stage: Stage, blueprint: Blueprint, sources: list[EntryTable], prec
         owned_files.refuse_foreign(["adapter"])
 
     if saved_steps(folder):
-        _refuse_damaged_plan(folder / "plan")
+        plan_folders = [folder / "plan", *stretch_folders(folder / "plan").values()]
+        for plan_folder in plan_folders:
+            _refuse_damaged_plan(plan_folder)
         plan = Plan(folder / "plan")
         config, identity = _identify(stage, blueprint, plan, sources, precision, record["identity"])
         refuse_change(folder, record["identity"], identity)
         _refuse_changed_media(folder, record, plan, sources)
         if record.get("cache_version") != CACHE_VERSION:
-            refuse_if_rows_read_differently(stage, plan, sources)
+            for plan_folder in plan_folders:
+                refuse_if_rows_read_differently(stage, Plan(plan_folder), sources)
     else:
         if (folder / "adapter" / RECORD_FILE).exists():
             raise UserError(
@@ -155,6 +159,7 @@ def _identify(
     config = resolve_config(stage.config, blueprint, plan)
     chat_fingerprint = blueprint.chat_format.fingerprint
     identity = identity_of(config, sources, blueprint.weights_fingerprint(), chat_fingerprint, precision)
+    identity["train.teacher"] = blueprint.teacher_fingerprint()
     identity[_ORIGIN_KEY] = origin_fingerprint(stage.config.branch, stored_identity.get(_ORIGIN_KEY))
     return config, identity
 

@@ -12,24 +12,27 @@ from internvl_train.config import Stage
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.plan import Plan
+from internvl_train.data.plan.stretches import AdaptedPlan, open_plan
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.distributed.devices import compute_dtype, has_native_kernels
 from internvl_train.distributed.host_memory import reusing_freed_memory
-from internvl_train.errors import DamagedFile, Stopped, UserError
+from internvl_train.errors import Stopped
 from internvl_train.model.blocks.kernels import Kernels, using_kernels
 from internvl_train.model.blocks.transformers_decoder import check_isolation
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.activation_memory import trace_activations
-from internvl_train.model.formats.checkpoints import BEST, checkpoint_path, linked_step
-from internvl_train.model.formats.loading import memory_map_model
+from internvl_train.model.formats.checkpoints import BEST, linked_step
+from internvl_train.model.formats.loading import memory_map_model, memory_map_teacher
 from internvl_train.model.layers import has_our_blocks
-from internvl_train.model.prepare import prepare_model
+from internvl_train.model.packed import PackedModel
+from internvl_train.model.prepare import TeacherVit
 from internvl_train.model.vit_cache import VitCache
 from internvl_train.model.weight_map import Shapes, WeightMap, stored_shapes
+from internvl_train.train.adaptive_mix import MixAdapter
 from internvl_train.train.announcement import describe_stage
-from internvl_train.train.answer_scores import metrics_of
+from internvl_train.train.answer_scores import is_lower_figure_better, metrics_of
 from internvl_train.train.checkpoints.best import BestCheckpoint
-from internvl_train.train.checkpoints.reading import load_checkpoint, open_checkpoint
+from internvl_train.train.checkpoints.reading import reload_step
 from internvl_train.train.checkpoints.writing import CheckpointWriter
 from internvl_train.train.engine_startup import running_engine
 from internvl_train.train.engines import Engine, EngineLayout
@@ -42,15 +45,18 @@ from internvl_train.train.guards.out_of_memory import explaining_out_of_memory
 from internvl_train.train.log_files import start_logs
 from internvl_train.train.loop import TrainingLoop
 from internvl_train.train.memory_plan import MemoryPlan
-from internvl_train.train.objectives.supervised import SupervisedObjective
+from internvl_train.train.objectives import Objective
+from internvl_train.train.objectives.factory import build_objective
 from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.peak_rate import peak_rate
 from internvl_train.train.planning import flop_cost_of, pack_reader
 from internvl_train.train.recorder import OnStep, recording
+from internvl_train.train.reference import Reference
 from internvl_train.train.run_folder import Run
 from internvl_train.train.skip_log import SkipLog
 from internvl_train.train.starting_point import StartingPoint, find_starting_point
 from internvl_train.train.state import TrainingState
+from internvl_train.train.step_supply import StepSupply
 from internvl_train.train.validation import Validation
 from internvl_train.train.vit_caching import caching_vit_outputs, describe_cache
 
@@ -83,7 +89,7 @@ class StageTrainer:
             vit_cache = cleanup.enter_context(
                 caching_vit_outputs(self.run.config, self.blueprint, self._plan, self.sources, layout, self.distributed)
             )
-            loader = cleanup.enter_context(closing(self._start_loader(start, memory_plan, vit_cache)))
+            loader = cleanup.enter_context(closing(self._start_loader(memory_plan, vit_cache)))
 
             # 3. Build the model. Its weights stay in their files.
             vlm = self._map_model()
@@ -91,8 +97,7 @@ class StageTrainer:
             self._announce(memory_plan, vit_cache)
             kernels = self._choose_kernels(memory_plan)
             cleanup.enter_context(using_kernels(kernels))
-            objective = self._build_objective(vlm, kernels, memory_plan)
-            objective.model.vit_cache = vit_cache
+            objective = self._build_objective(vlm, kernels, memory_plan, vit_cache)
 
             # 4. Rewind the logs, and load the weights and the checkpoint.
             self._start_logs(start)
@@ -106,9 +111,7 @@ class StageTrainer:
             # 5. Take the steps.
             weight_map = objective.model.weights
             record = start_record(self.run.config, self.blueprint, self._plan, layout.dtype)
-            checkpoints = CheckpointWriter(
-                self.run, record, weight_map.shapes, engine, layout.offload, self.distributed
-            )
+            checkpoints = CheckpointWriter(self.run, record, objective, engine, layout.offload, self.distributed)
             cleanup.enter_context(checkpoints)
             cleanup.enter_context(self.guards.stop_requests.listening([self.run.folder, self.stage.run_dir]))
             loop = self._build_loop(start, objective, engine, loader, validation, checkpoints, layout)
@@ -126,7 +129,7 @@ class StageTrainer:
 
     @cached_property
     def _plan(self) -> Plan:
-        return Plan(self.run.folder / "plan")
+        return open_plan(self.run.folder / "plan")
 
     @property
     def _all_sources(self) -> list[EntryTable]:
@@ -146,10 +149,12 @@ class StageTrainer:
         largest_sample = self._plan.largest_sample(config.data)
         # All ranks must split their packs alike, also where their GPUs differ.
         native = all(self.distributed.gather(has_native_kernels(device, dtype)))
-        activations = trace_activations(self.blueprint.config, config, largest_pack, dtype, native)
+        activations = trace_activations(
+            self.blueprint.config, config, largest_pack, dtype, native, self.blueprint.teacher_config
+        )
         return MemoryPlan(config, sizes, activations, largest_pack, largest_sample, layout, hardware)
 
-    def _start_loader(self, start: StartingPoint, memory_plan: MemoryPlan, vit_cache: VitCache | None) -> PackLoader:
+    def _start_loader(self, memory_plan: MemoryPlan, vit_cache: VitCache | None) -> PackLoader:
         reader = pack_reader(self._plan, self.sources, self.run.config, self.blueprint)
         reader = replace(
             reader,
@@ -157,13 +162,12 @@ class StageTrainer:
             world_size=self.distributed.world_size,
             tile_store=vit_cache.store if vit_cache else None,
         )
-        steps = self.run.steps_after(start.step, self._plan.steps)
-        return PackLoader(reader, steps, self.distributed, self.guards, step_label="step {step:,}")
+        return PackLoader(reader, self.distributed, self.guards, step_label="step {step:,}")
 
     def _map_model(self) -> InternVLForConditionalGeneration:
         """Return transformers' model, once it is known to keep the samples of a pack apart."""
         vlm = memory_map_model(self.blueprint, self.run.config.seed)
-        if not has_our_blocks(vlm.config.text_config):
+        if not (self.blueprint.teacher or has_our_blocks(vlm.config.text_config)):
             check_isolation(vlm.model.language_model)
         return vlm
 
@@ -184,17 +188,33 @@ class StageTrainer:
             self.distributed.print_on_main("  Compiling the blocks, and checking them against the plain ones.")
         self.guards.stalls.begin("compiling and checking the fast path.", may_be_slow=True)
         with explaining_out_of_memory("while checking the fast path", config, layout, has_checkpoint=False):
-            check = FastPathCheck(self.blueprint.config, config, layout, full_pass_size(memory_plan), device)
+            check = FastPathCheck(
+                self.blueprint.config,
+                config,
+                layout,
+                full_pass_size(memory_plan),
+                device,
+                self.blueprint.teacher_config,
+            )
             kernels = check.choose(wanted, self.distributed)
         torch.cuda.empty_cache()  # NCCL allocates outside torch's cache.
         return kernels
 
     def _build_objective(
-        self, vlm: InternVLForConditionalGeneration, kernels: Kernels, memory_plan: MemoryPlan
-    ) -> SupervisedObjective:
-        config = self.run.config
-        model = prepare_model(vlm, self.blueprint.preprocessing, config, kernels, memory_plan.recomputed_for)
-        return SupervisedObjective(model, config.train.loss_average)
+        self,
+        vlm: InternVLForConditionalGeneration,
+        kernels: Kernels,
+        memory_plan: MemoryPlan,
+        vit_cache: VitCache | None,
+    ) -> Objective:
+        teacher = self.blueprint.teacher
+        teacher_vit = TeacherVit(memory_map_teacher(teacher), teacher.preprocessing) if teacher else None
+        objective = build_objective(
+            vlm, self.blueprint.preprocessing, teacher_vit, self.run.config, kernels, memory_plan.recomputed_for
+        )
+        if isinstance(objective.model, PackedModel):
+            objective.model.vit_cache = vit_cache
+        return objective
 
     def _start_logs(self, start: StartingPoint) -> None:
         """Say where the stage goes on from, and drop the log lines of the steps that will run again."""
@@ -221,7 +241,7 @@ class StageTrainer:
     def _build_loop(
         self,
         start: StartingPoint,
-        objective: SupervisedObjective,
+        objective: Objective,
         engine: Engine,
         loader: PackLoader,
         validation: Validation | None,
@@ -229,14 +249,21 @@ class StageTrainer:
         layout: EngineLayout,
     ) -> TrainingLoop:
         config = self.run.config
+        state = TrainingState(start, checkpoints, self.distributed.device)
+        reference = None
+        if config.train.learns_from_pairs:
+            reference = Reference(
+                self.run, self.blueprint, objective, engine, layout.dtype, state, self.guards, self.distributed
+            )
         return TrainingLoop(
             run=self.run,
             objective=objective,
             engine=engine,
             loader=loader,
+            supply=StepSupply(self.run, loader, self._mix_adapter(), reference, self.guards, self.distributed),
             validation=validation,
             best=validation.best_so_far(start.step) if validation else None,
-            state=TrainingState(start, checkpoints, self.distributed.device),
+            state=state,
             skip_log=SkipLog(self.run.folder, self.sources, self._plan),
             guards=self.guards,
             distributed=self.distributed,
@@ -244,10 +271,24 @@ class StageTrainer:
             total_peak_rate=sum(self.distributed.gather(peak_rate(self.distributed.device, layout.dtype))),
         )
 
+    def _mix_adapter(self) -> MixAdapter | None:
+        config = self.stage.config
+        mix = config.data.adaptive_mix
+        if mix is None:
+            return None
+        assert isinstance(self._plan, AdaptedPlan)
+        flop_cost = flop_cost_of(config, self.blueprint)
+        lower_is_better = is_lower_figure_better(str(mix.by), metrics_of(self.stage))
+        return MixAdapter(config, mix, self._plan, self.sources, self.validation_sources, flop_cost, lower_is_better)
+
     def _run_loop(self, loop: TrainingLoop, layout: EngineLayout) -> None:
         name = self.stage.name
         steps_done = loop.state.last_updated_step
         try:
+            with explaining_out_of_memory("while running the reference", self.run.config, layout, bool(steps_done)):
+                if loop.validation and loop.supply.reference:
+                    loop.validation.use_reference(loop.supply.reference)
+                loop.supply.start(steps_done)
             with (
                 recording(self.run, name, steps_done, self._plan.steps, self.distributed, self.on_step) as recorder,
                 self.guards.failures.saving_on_failure(loop.state),
@@ -271,14 +312,7 @@ class StageTrainer:
         )
         if best.patience and best.validations_since:
             self.guards.stalls.begin("loading the best checkpoint.", may_be_slow=True)
-            folder = checkpoint_path(self.run.folder, best.step)
-            try:
-                checkpoint = open_checkpoint(folder, self.distributed)
-            except DamagedFile as damage:
-                raise UserError(
-                    f"{folder}: is damaged: {damage}. Restore it, or move it away for the next best."
-                ) from None
-            load_checkpoint(checkpoint, weight_map.shapes, engine)
+            reload_step(self.run.folder, best.step, weight_map.shapes, engine, self.distributed)
 
     def _save_model(self, final_model: FinalModel, shapes_without_adapters: Shapes) -> None:
         self.guards.stalls.begin("saving the model.", may_be_slow=True)

@@ -8,12 +8,14 @@ In come this rank's packs (micro-batches), from `pack_loader.py`. Out go the ste
 By default ("square" averaging), each target of a sample with n targets has the weight 1 / sqrt(n). The plan knows every
 sample's n, so every rank knows the whole step's denominator before it loads anything. Each pack's loss sum is divided
 by that same number, and the gradients are then summed, not averaged, over packs and ranks. The update is therefore the
-same however the samples are spread over packs and ranks.
+same however the samples are spread over packs and ranks. The other objectives have other losses and denominators.
 
 The loop calls `accumulate_step`, stops the run if too many samples failed to load, and then calls `update_weights`.
 
 Next: `model/packed.py` has the forward pass, `objectives/supervised.py` the loss sum, and `engines/ddp.py` the update.
 """
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,14 +24,14 @@ from internvl_train.data.loader.pack import Pack
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.distributed.context import DistributedContext
 from internvl_train.train.engines import Engine
-from internvl_train.train.objectives.supervised import SupervisedObjective
+from internvl_train.train.objectives import Objective, StepSamples
 from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.step_metrics import MetricSums, StepMetrics
 
 
 def accumulate_step(
     step: int,
-    objective: SupervisedObjective,
+    objective: Objective,
     engine: Engine,
     loader: PackLoader,
     flop_cost: FlopCost,
@@ -37,13 +39,14 @@ def accumulate_step(
 ) -> StepMetrics:
     """Accumulate gradients over this rank's packs, and return the metrics of all ranks."""
     plan = loader.reader.plan
-    sums = MetricSums(len(plan.sources), objective.loss_average, flop_cost)
-    denominator = objective.denominator(plan.step_entries(step))  # It covers all packs of all ranks.
+    sums = MetricSums(plan.sources, objective, flop_cost)
+    samples = StepSamples(plan.step_entries(step), count_loaded=partial(loader.count_loaded, step))
+    denominator = objective.start_step(samples)  # It covers all packs of all ranks.
 
     # A pack is one pass, unless it is too large for the device's memory and comes in several.
     for pack, is_last in loader.passes_of(step):
-        token_losses = accumulate_gradient(engine, pack.to(distributed.device), 1 / denominator, sync=is_last)
-        sums.add(pack, token_losses)
+        terms = accumulate_gradient(engine, pack.to(distributed.device), 1 / denominator, sync=is_last)
+        sums.add(pack, terms)
     return sums.all_reduce(distributed, loader.seconds_waited, planned_weight=denominator)
 
 
@@ -57,8 +60,8 @@ def update_weights(engine: Engine, metrics: StepMetrics) -> float:
     return engine.step(rescale)
 
 
-def accumulate_gradient(engine: Engine, pack: Pack, scale: float, sync: bool) -> Tensor:  # [supervised]
-    """Run one pass forward and backward, with its loss sum times `scale`. Return each target's weighted loss.
+def accumulate_gradient(engine: Engine, pack: Pack, scale: float, sync: bool) -> Tensor:
+    """Run one pass forward and backward, with its loss sum times `scale`. Return the loss's `terms`.
 
     `sync` marks the step's last pass, after which the gradient is the sum over all ranks.
     """
@@ -67,5 +70,5 @@ def accumulate_gradient(engine: Engine, pack: Pack, scale: float, sync: bool) ->
     with engine.accumulate(sync):
         output = engine.module(pack)  # This calls the objective's `forward`, which runs the model.
         engine.backward(output.loss_sum * scale)
-    token_losses: Tensor = output.token_losses
-    return token_losses
+    terms: Tensor = output.terms
+    return terms

@@ -89,7 +89,9 @@ def _sources_worth_storing(
     numbers = set()
     for source in sources:
         number = plan.sources.index(source.name)
-        if not source.index.source.data_augment and totals["samples"][number] >= _MIN_PASSES * source.counts["entries"]:
+        # A pair is also seen once by the reference.
+        repeats = config.train.learns_from_pairs or totals["samples"][number] >= _MIN_PASSES * source.counts["entries"]
+        if repeats and not source.index.source.data_augment:
             numbers.add(number)
     cost = flop_cost_of(config, blueprint)
     all_flops = cost.per_tile * sum(totals["tiles"]) + cost.per_token * sum(totals["tokens"])

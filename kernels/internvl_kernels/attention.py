@@ -28,26 +28,32 @@ def varlen_attention(
     scale: float | None = None,
     window: int | None = None,
     native: bool = False,
+    key_boundaries: SampleBoundaries | None = None,
 ) -> Tensor:  # [tokens, heads, head size]
-    """Attend causally within each sample. `window` is how many tokens a query sees, itself included."""
-    max_seqlen = max(boundaries.lengths)
-    if window is not None and window >= max_seqlen:
+    """Attend causally within each sample. `window` is how many tokens a query sees, itself included.
+
+    With `key_boundaries`, a sample may have more keys and values than queries. The queries are then its last tokens.
+    """
+    key_boundaries = key_boundaries or boundaries
+    max_keys = max(key_boundaries.lengths)
+    if window is not None and window >= max_keys:
         window = None
     head_size = query.shape[-1]
     if not (native and head_size == value.shape[-1] <= 256 and head_size % 8 == 0):
-        return _sample_by_sample(query, key, value, boundaries.lengths, scale, window)
+        return _sample_by_sample(query, key, value, boundaries.lengths, key_boundaries.lengths, scale, window)
     reach = {"window_size_left": -1 if window is None else window - 1, "window_size_right": 0}
     if window is None and torch_attention.current_flash_attention_impl() == "FA4":
         reach = {}  # On torch 2.11, its backward pass refuses even a window without limits.
     # `varlen_attn` calls this operator too, but on torch 2.11 it has no way to ask for grouped heads.
+    # Its mask lines the last query up with the last key.
     outputs = torch.ops.aten._flash_attention_forward(
         query,
         key,
         value,
         cum_seq_q=boundaries.cu_seqlens,
-        cum_seq_k=boundaries.cu_seqlens,
-        max_q=max_seqlen,
-        max_k=max_seqlen,
+        cum_seq_k=key_boundaries.cu_seqlens,
+        max_q=max(boundaries.lengths),
+        max_k=max_keys,
         dropout_p=0.0,
         is_causal=window is None,
         return_debug_mask=False,
@@ -59,19 +65,29 @@ def varlen_attention(
 
 
 def _sample_by_sample(
-    query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float | None, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: tuple[int, ...],
+    key_lengths: tuple[int, ...],
+    scale: float | None,
+    window: int | None,
 ) -> Tensor:
     if query.is_cuda and query.dtype == torch.float32:
         # The one fp32 kernel that keeps no scores takes no grouped heads.
         key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     outputs = []
     # One split has one backward node; slices would each build a gradient the size of the pack.
-    for sample in zip(*(tensor.split(list(lengths)) for tensor in (query, key, value)), strict=True):
+    splits = query.split(list(lengths)), key.split(list(key_lengths)), value.split(list(key_lengths))
+    for sample in zip(*splits, strict=True):
         queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in sample)  # [1, heads, length, head size]
-        length = queries.shape[2]
+        length = keys.shape[2]
+        earlier_keys = length - queries.shape[2]
+        reach = min(window or length, length)
         band = None
-        if window is not None and window < length:
-            band = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
+        if earlier_keys or reach < length:
+            band = torch.ones(queries.shape[2], length, dtype=torch.bool, device=query.device)
+            band = band.tril(earlier_keys).triu(earlier_keys + 1 - reach)
         output = F.scaled_dot_product_attention(
             queries, keys, values, attn_mask=band, is_causal=band is None, scale=scale, enable_gqa=True
         )

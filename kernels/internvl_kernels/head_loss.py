@@ -34,6 +34,11 @@ def torch_cross_entropy(
     return (weights * (total.log() - picked))[:, 0], logits.copy_(gradient)
 
 
+def default_chunk_size(head: Tensor) -> int:
+    """Return how many positions' logits may exist at one time."""
+    return _CHUNK_MULTIPLE * max(1, LOGIT_BYTES_PER_CHUNK // (_CHUNK_MULTIPLE * len(head) * head.itemsize))
+
+
 def weighted_head_loss(
     hidden: Tensor,  # [positions, width]
     head: Tensor,  # [vocabulary and padding, width]
@@ -51,8 +56,7 @@ def weighted_head_loss(
     Rows of the head past `vocabulary` are padding, and take no part. The head's gradient goes straight into
     `gradient_sum`, if there is one, and autograd gets none.
     """
-    if chunk_size is None:
-        chunk_size = _CHUNK_MULTIPLE * max(1, LOGIT_BYTES_PER_CHUNK // (_CHUNK_MULTIPLE * len(head) * head.itemsize))
+    chunk_size = chunk_size or default_chunk_size(head)
     if not torch.is_grad_enabled():  # `needs_input_grad` does not know about `no_grad`.
         hidden = hidden.detach()
         head = head.detach()

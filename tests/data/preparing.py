@@ -8,6 +8,8 @@ import torch
 
 from internvl_train.config import Source, load_stages
 from internvl_train.data.index.tokenizing import UNSUPERVISED
+from internvl_train.data.loader.reader import PackOrder
+from internvl_train.data.loader.workers import slots_of
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
 from internvl_train.data.sources.containers import Row
@@ -68,3 +70,7 @@ def assert_upstreams(reader):
     assert pack.position_ids.tolist() == [position for length in pack.lengths for position in range(length)]
     assert pack.tiles.dtype == torch.uint8
     assert len(pack.tiles) == sum(sample["tiles"] for sample in EXPECTED["samples"][:4])
+
+
+def orders_of(reader, steps, rank=0, world_size=1):
+    return [PackOrder(step, slot) for step in steps for slot in slots_of(reader.plan, step, rank, world_size)]

@@ -17,7 +17,7 @@ from internvl_train.data.loader.workers import PackWorkers
 from internvl_train.errors import UserError
 from internvl_train.io import remote, storage
 from tests.builders import REFERENCE, REFERENCE_ROWS, REFERENCE_SOURCE, read_metrics, row, run, write_config
-from tests.data.preparing import contents, prepare
+from tests.data.preparing import contents, orders_of, prepare
 from tests.data.sources.row_writers import as_internvl, in_gzip, in_parquet, in_tars
 from tests.launching import free_port
 
@@ -115,7 +115,7 @@ def test_workers_inherit_no_client(tmp_path, monkeypatch):
     fsspec.register_implementation("forkless", "tests.io.forkless.ForklessFileSystem", clobber=True)
     source = {key: f"forkless://{path}" for key, path in REFERENCE_SOURCE.items()}
     _, reader = prepare(tmp_path, source, "data.workers=1")
-    workers = PackWorkers(reader, [1], 0, 1, pin_memory=False)
+    workers = PackWorkers(reader, orders_of(reader, [1]), pin_memory=False)
     assert [pack.samples for (pack,) in workers] == [5]
     workers.close()
 

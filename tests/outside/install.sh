@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the projects that serve our models, each into an environment of its own under FOLDER.
+# Installs TRL and the projects that serve our models, each into an environment of its own under FOLDER.
 # They borrow torch from .venv, and get only what their preprocessing imports, as their engines need a GPU.
 set -euo pipefail
 folder=$1
@@ -16,6 +16,7 @@ environment() {
 }
 
 environment transformers4 "transformers==4.55.4 tokenizers<0.22 huggingface_hub<1 kernels<0.10" ""
+environment trl "trl==1.21.0" "datasets"
 environment vllm "vllm==0.36.0 xgrammar apache-tvm-ffi compressed-tensors loguru" \
   "blake3 cachetools cbor2 cloudpickle depyf gguf ijson jsonschema lark llguidance meteorjson mistral_common[image]
    msgspec opencv-python-headless oss-harmony partial-json-parser prometheus_client pybase64 python-json-logger pyzmq

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import InternVLVisionConfig, InternVLVisionModel
 
 from internvl_train import api
@@ -18,9 +19,20 @@ from internvl_train.infer.prompts import build_prompt
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.loading import load_model
 from internvl_train.model.pixel_normalization import Normalize
-from tests.builders import REFERENCE, save_llm, save_whole
+from tests.builders import (
+    READABLE_GRADIENT,
+    REFERENCE,
+    read_lines,
+    run,
+    save_llm,
+    save_whole,
+    write_config,
+    write_source,
+)
 from tests.launching import TIMEOUT_SECONDS
 from tests.model.originals import INTERNLM2
+from tests.oracle import relative_error
+from tests.pairs import IMAGES, PAIRS, gradients_of_step
 
 pytestmark = pytest.mark.outside
 ENVIRONMENTS = Path(os.environ.get("OUTSIDE_ENVIRONMENTS", ".outside")).absolute()
@@ -132,3 +144,23 @@ def test_llama_cpp_converts_the_llm_and_the_vit_of_the_original_layout(tmp_path,
     assert fields["llama.rope.freq_base"].contents() == 100_000
     assert "Be brief." in fields["tokenizer.chat_template"].contents()
     assert convert(original, "--mmproj").fields["clip.projector_type"].contents() == "internvl"
+
+
+def test_trl_has_the_same_mpo_loss_and_gradient(tmp_path, whole_model):
+    """In step 2 the rewards are no longer zero, while BCO's running mean, which TRL lacks, still is."""
+    rows = [pair | {"image": str(IMAGES / pair["image"])} for pair in PAIRS if isinstance(pair.get("image"), str)]
+    train = READABLE_GRADIENT | {"objective": "mpo", "learning_rate": 1e-3, "packs_per_step": 1}
+    source = {"pairs": write_source(tmp_path / "pairs.jsonl", rows)}
+    folder = run(write_config(tmp_path, source, {"path": str(whole_model)}, train=train))
+    policy = api.export(folder / "checkpoints" / "step-1", tmp_path / "policy").folder
+    orders = {"model": policy, "reference": whole_model, "rows": rows, "gradients": tmp_path / "gradients"}
+    orders["settings"] = {"per_device_train_batch_size": len(rows), "max_grad_norm": 1e9}
+    (tmp_path / "orders.json").write_text(json.dumps(orders, default=str))
+    output = python("trl", Path(__file__).with_name("in_trl.py"), tmp_path / "orders.json")
+
+    theirs = json.loads(output.splitlines()[-1])["logs"][0]
+    ours = read_lines(folder / "metrics.jsonl")[1]
+    assert abs(ours["reward_margin"]) > 0.1
+    keys = {"loss": "loss", "reward_margin": "rewards/margins", "reward_accuracy": "rewards/accuracies"}
+    assert [ours[key] for key in keys] == pytest.approx([theirs[key] for key in keys.values()], rel=1e-4)
+    assert relative_error(gradients_of_step(folder, 2), load_file(tmp_path / "gradients")) < 1e-4

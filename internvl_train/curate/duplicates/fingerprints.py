@@ -35,7 +35,7 @@ def fingerprint_of(item: Item, near: bool) -> bytes:
 
 
 def _exact_digest(item: Item) -> bytes:
-    turns = [(turn.role, turn.supervised, turn.masked_parts, turn.text) for turn in item.sample.turns]
+    turns = [(turn.role, turn.supervised, turn.masked_parts, turn.text) for turn in item.sample.all_turns]
     digest = hashlib.sha256(repr([item.sample.system_prompt, item.sample.tools, turns]).encode())
     digest.update(b"".join(statistics.digest for statistics in item.picture_statistics))
     return digest.digest()[:_EXACT_DIGEST_BYTES]

@@ -24,7 +24,7 @@ _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 class NormalizedText:
     """A sample's words, without case, spacing or the punctuation of sentences."""
 
-    # For each turn: who speaks, whether it is learned, and how many images and videos it has.
+    # For each turn: who speaks, whether it is learned, and how many images and videos it has. Then any rejected answer.
     structure: str
     # All that the model is given.
     prompt_words: list[str]
@@ -41,8 +41,10 @@ class NormalizedText:
             structure.append((turn.role, turn.supervised, media_count))
             if not turn.supervised:
                 prompts += texts
+        # Pairs often share a question and a chosen answer, so only those with one rejected answer can be copies.
+        rejected = item.sample.rejected
         return cls(
-            structure=str(structure),
+            structure=f"{structure} {normalized_words(rejected.text)}" if rejected else str(structure),
             prompt_words=normalized_words(" ".join(prompts)),
             answer_words=normalized_words(" ¶ ".join(item.answers)),
         )

@@ -115,6 +115,8 @@ def _view(item: Item | None) -> SampleView:
         view["turns"] = [(turn.role, shortened(turn.text, _MAX_TURN_CHARACTERS)) for turn in turns[:_MAX_TURNS]]
         if len(turns) > _MAX_TURNS:
             view["turns"].append(("", f"and {len(turns) - _MAX_TURNS:,} more turns"))
+        if item.sample.rejected:
+            view["turns"].append(("rejected", shortened(item.sample.rejected.text, _MAX_TURN_CHARACTERS)))
         for picture in islice(item.pictures(), _MAX_PICTURES):
             full_size = f"{picture.width} x {picture.height}"
             view["pictures"].append((full_size, _base64_thumbnail(picture)))

@@ -10,7 +10,7 @@ from internvl_train.config import Source
 from internvl_train.config.meta import PATHS_FROM_META
 from internvl_train.curate.output.folder import KEPT_FOLDER
 from internvl_train.curate.runner.parts import Part
-from internvl_train.data.webdataset_writer import file_stem_for, shard_name, shard_pattern
+from internvl_train.data.webdataset_writer import shard_name, shard_pattern, unique_file_stems
 from internvl_train.io.urls import is_remote
 
 
@@ -44,7 +44,7 @@ def lay_out_kept_rows(
     parts_by_source: dict[str, list[Part]] = {}
     for part in parts:
         parts_by_source.setdefault(part.source_name, []).append(part)
-    stem_by_source = _unique_file_stems(list(parts_by_source))
+    stem_by_source = unique_file_stems(list(parts_by_source))
     format_by_source = {name: _choose_format(source_parts) for name, source_parts in parts_by_source.items()}
     nonempty_part_keys = {part.key for part in parts if kept_by_part_key[part.key]}
 
@@ -66,19 +66,6 @@ def lay_out_kept_rows(
         kept_rows = sum(kept_by_part_key[part.key] for part in nonempty_parts)
         meta[name] = {**location, PATHS_FROM_META: True, **_source_settings(sources[name], kept_rows)}
     return KeptLayout(format_by_source, jsonl_by_source, tar_by_part_key, nonempty_part_keys, meta)
-
-
-def _unique_file_stems(source_names: Sequence[str]) -> dict[str, str]:
-    """Return a file name without a suffix for each source. They differ even on a file system that ignores case."""
-    stem_by_source = {}
-    taken_stems: set[str] = set()
-    for name in source_names:
-        stem = file_stem_for(name)
-        if stem.lower() in taken_stems:
-            stem += f".{len(taken_stems)}"
-        taken_stems.add(stem.lower())
-        stem_by_source[name] = stem
-    return stem_by_source
 
 
 def _choose_format(source_parts: Sequence[Part]) -> KeptFormat:

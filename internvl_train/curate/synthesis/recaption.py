@@ -82,6 +82,8 @@ class Recaption(PromptedStep):
     def _applies_to(self, item: Item) -> bool:
         turns = [turn for turn in item.sample.turns if turn.role != "system"]
         is_one_exchange = len(turns) == 2
+        if item.sample.rejected:  # Nobody has compared a new caption with that answer.
+            return False
         return is_captioned(item, self.samples) and (is_one_exchange or self.later_turns == "cut")
 
     def _recaption(self, items: list[Item]) -> list[Verdict]:

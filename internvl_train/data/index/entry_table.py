@@ -80,14 +80,16 @@ class EntryTable:
 
 
 def build_entry_tables(
-    data: DataConfig, chat: ChatFormat, tile: TileShape, distributed: RankGroup = SINGLE_RANK
+    data: DataConfig, chat: ChatFormat, tile: TileShape, distributed: RankGroup = SINGLE_RANK, needs_pairs: bool = False
 ) -> list[EntryTable]:
     """Index the config's sources on all ranks, and return their entry tables, which rank 0 builds."""
     indexes = index_sources(data.sources, chat, cache_folder(data.cache_dir), distributed)
-    return distributed.on_main(lambda: [build_entry_table(index, data, chat, tile) for index in indexes])
+    return distributed.on_main(lambda: [build_entry_table(index, data, chat, tile, needs_pairs) for index in indexes])
 
 
-def build_entry_table(index: SourceIndex, data: DataConfig, chat: ChatFormat, tile: TileShape) -> EntryTable:
+def build_entry_table(
+    index: SourceIndex, data: DataConfig, chat: ChatFormat, tile: TileShape, needs_pairs: bool = False
+) -> EntryTable:
     """Return the source's entry table, from the cache if it is there. Refuse a source that loses too many rows."""
     if index.rows:
         refuse_missing_columns(index.name, index.source, index.tally)
@@ -102,8 +104,9 @@ def build_entry_table(index: SourceIndex, data: DataConfig, chat: ChatFormat, ti
         pack_tiles=data.pack_tiles,
         frame_limits=frame_limits,
         video_tokens=video_token_table(chat, frame_limits.most, tile.tokens),
+        needs_pairs=needs_pairs,
     )
-    limits = (fitter.max_tiles, fitter.pack_tokens, fitter.pack_tiles, index.source.max_samples)
+    limits = (fitter.max_tiles, fitter.pack_tokens, fitter.pack_tiles, index.source.max_samples, needs_pairs)
     folder = index.folder / cache_key(tile.size, tile.tokens, limits, frame_limits.most, frame_limits.timestamps)
     build_once(folder, partial(_write_entry_table, fitter))
 

@@ -7,6 +7,7 @@ Tokens are counted in the sample's *outline*: its token ids with each image as a
 as a single such frame. *Totals* are running counts from the start of the outline, taken where the sample can be cut:
 
 - A chat has one total for each answer, at the end of that turn.
+- A preference pair has only one, which counts its prompt once and both of its answers.
 - A document has one at the start of its text, one at each `<img>`, and one at its end.
 
 So a sample's last total always describes the whole of it.
@@ -49,6 +50,7 @@ SAMPLE = np.dtype(
         # Whether the frames of all its videos have times.
         ("is_timed", "?"),
         ("is_document", "?"),
+        ("is_pair", "?"),
         # This covers the files that it names (see `media_checksums.py`).
         ("media_checksum", "<u4"),
     ]
@@ -74,6 +76,7 @@ class Measurements(NamedTuple):
     frames: int
     is_timed: bool
     is_document: bool
+    is_pair: bool
     media_checksum: int
 
 
@@ -93,7 +96,8 @@ def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
         totals = _chat_totals(sample.with_frame_labels(lambda video: [frame_label(1)]), chat)
     else:
         totals = _chat_totals(sample, chat)
-    return Measurements(totals, image_sizes, frames, is_timed, sample.is_document, media_checksum)
+    is_pair = sample.rejected is not None
+    return Measurements(totals, image_sizes, frames, is_timed, sample.is_document, is_pair, media_checksum)
 
 
 def _chat_totals(sample: Sample, chat: ChatFormat) -> list[Total]:
@@ -110,6 +114,9 @@ def _chat_totals(sample: Sample, chat: ChatFormat) -> list[Total]:
         if turn.supervised:
             supervised += text.supervised
             totals.append(Total(tokens, supervised, images, videos))
+    if sample.rejected:
+        branch = chat.rejected_branch(sample.rejected)
+        return [Total(tokens + len(branch.ids), supervised + branch.supervised, images, videos)]
     return totals
 
 

@@ -27,7 +27,7 @@ from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import IMAGE_TAG_TOKENS
 from internvl_train.data.media.tile_grids import TileShape, tiles_per_image
-from internvl_train.data.sources.skipped import SkippedRow
+from internvl_train.data.sources.skipped import SkippedRow, refuse_unread_fields
 from internvl_train.data.tables import IntArray, Table, concatenated_ranges, segment_sums
 from internvl_train.errors import BadSample, RowFault
 
@@ -73,10 +73,14 @@ class SampleFitter:
     frame_limits: FrameLimits
     # At `[timestamps, frames]` it has the tokens that a video adds to a total. See `video_token_table`.
     video_tokens: IntArray
+    # A stage learns either from preference pairs or from other samples.
+    needs_pairs: bool = False
 
     def fit(self, block: slice) -> FittedBlock:
         """Return the entries for a slice of the index's samples."""
         samples = np.array(self.index.samples[block])
+        skipped = self._skip_other_kind(samples["row"][samples["is_pair"] != self.needs_pairs].tolist())
+        samples = samples[samples["is_pair"] == self.needs_pairs]
         entries = self._full_size_entries(samples)
         too_large = self._update_sizes(entries, samples, np.arange(len(samples)))
 
@@ -92,7 +96,6 @@ class SampleFitter:
         # What remains are documents to split, and chats whose first answer is already too much.
         still_too_large = too_large[~can_fit]
         pieces: list[_Piece] = []
-        skipped = []
         for number in still_too_large.tolist():
             sample = samples[number]
             document_pieces = self._split_document(sample) if sample["is_document"] else []
@@ -103,6 +106,16 @@ class SampleFitter:
                 skipped.append(self._skip_as_too_large(sample, entries[number]))
         entries = _with_pieces(np.delete(entries, still_too_large), pieces)
         return FittedBlock(entries, skipped, shrunk, cut)
+
+    def _skip_other_kind(self, rows: list[int]) -> list[SkippedRow]:
+        """Skip rows with one answer in a stage that needs pairs. In any other stage, a single pair stops the source."""
+        if rows and not self.needs_pairs:
+            reason = (
+                "it has a rejected answer, so it is for train.objective=mpo or dpo. To learn its chosen answer alone, "
+                "put the rejected one's key in `ignore_fields`"
+            )
+            refuse_unread_fields([self.index.skip(rows[0], BadSample(reason, RowFault.UNREAD_FIELD))])
+        return [self.index.skip(row, BadSample("it has no rejected answer", RowFault.NOT_A_PAIR)) for row in rows]
 
     def _full_size_entries(self, samples: Table) -> Table:
         """Return entries that keep all of each sample, with all the tiles and frames that its source allows."""
@@ -244,7 +257,8 @@ class SampleFitter:
         else:
             first_answer = self.index.totals_of(sample)[:1]
             tokens, tiles = self._smallest_size(first_answer, np.array([entry["timestamps"]]))
-            problem = f"it needs {tokens[0]} tokens and {tiles[0]} tiles up to the end of its first answer"
+            part = "for its question and both answers" if sample["is_pair"] else "up to the end of its first answer"
+            problem = f"it needs {tokens[0]} tokens and {tiles[0]} tiles {part}"
         fix = f"raise data.pack_tokens ({self.pack_tokens}) or data.pack_tiles ({self.pack_tiles})"
         return self.index.skip(int(sample["row"]), BadSample(f"{problem}; {fix}", RowFault.TOO_LARGE_FOR_A_PACK))
 

@@ -100,12 +100,24 @@ class ChatFormat:
     def outline_turns(self, sample: Sample) -> Iterator[tuple[Turn, TokenizedText]]:
         """Yield each turn with its part of the outline. A sample without a system turn gets the system prompt first."""
         for number, turn in enumerate(self._with_system_turn(sample)):
-            pieces = [_refuse_mark(part) if isinstance(part, str) else _EMPTY_IMAGE for part in turn.parts]
-            body = "".join(pieces)
-            may_repeat = not turn.supervised and len(body) < _CACHED_TURN_CHARACTERS
-            encode = self._encode_turn_cached if may_repeat else self._encode_turn
-            text = encode(turn.role, body, turn.supervised, number == 0)
-            yield turn, self._mask(text, pieces, turn.masked_parts) if turn.masked_parts else text
+            yield turn, self._outline_turn(turn, is_first=number == 0)
+
+    def rejected_branch(self, rejected: Turn) -> TokenizedText:
+        """Return what a pair's rejected answer adds to it: its text, after the last token of the answer's header.
+
+        That token is run for each answer, so that each has its own position to predict its first token from.
+        """
+        ids, labels = self._outline_turn(rejected, is_first=False)
+        start = len(self.answer_header) - 1
+        return TokenizedText(ids[start:], labels[start:])
+
+    def _outline_turn(self, turn: Turn, is_first: bool) -> TokenizedText:
+        pieces = [_refuse_mark(part) if isinstance(part, str) else _EMPTY_IMAGE for part in turn.parts]
+        body = "".join(pieces)
+        may_repeat = not turn.supervised and len(body) < _CACHED_TURN_CHARACTERS
+        encode = self._encode_turn_cached if may_repeat else self._encode_turn
+        text = encode(turn.role, body, turn.supervised, is_first)
+        return self._mask(text, pieces, turn.masked_parts) if turn.masked_parts else text
 
     def _with_system_turn(self, sample: Sample) -> tuple[Turn, ...]:
         """Return the turns, after the default system prompt if they have none, and with the sample's tools in that."""
@@ -182,6 +194,11 @@ class ChatFormat:
         turn_start_id = self.answer_header[0]
         last_turn_start = len(outline.ids) - 1 - outline.ids[::-1].index(turn_start_id)
         return last_turn_start + len(self.answer_header)
+
+    def start_of_answer(self, text: str) -> list[int]:
+        """Return the ids with which an answer that begins with this text follows its header."""
+        ids = self._outline_turn(Turn("assistant", (text,)), is_first=False).ids
+        return ids[len(self.answer_header) : ids.index(self.turn_end_id)]
 
     def count_tokens(self, text: str) -> int:
         return len(self._tokenizer.encode(text))

@@ -3,6 +3,9 @@
 In come loaded samples, each with its token ids, labels and tiles. Out goes a `Pack`, which is all that the model and
 the objective get. A planned pack that is too large to run at once is built as several smaller `Pack`s, its *passes*.
 
+A sample is one *sequence*, in which each token attends to those before it. A preference pair is two: its prompt with
+the chosen answer, and then the rejected answer alone, which also attends to that prompt. So the prompt runs once.
+
 Next: `train/step.py` runs each pack forward and backward.
 """
 
@@ -17,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from internvl_train.config import LossAverage
+from internvl_train.config import Weighting
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.shared_prefixes import find_positions_to_run
@@ -33,33 +36,40 @@ from internvl_train.data.tables import Table
 def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin: PassOrigin | None = None) -> Pack:
     """Lay the samples end to end. Without an `origin` they are a whole pack, with a seed of 0."""
     if samples:
-        lengths = tuple(len(sample.ids) for sample in samples)
+        sequences = [sequence for sample in samples for sequence in sample.sequences]
         ids = torch.cat([sample.ids for sample in samples])
         labels = torch.cat([sample.labels for sample in samples])
     else:
         # Every rank must run the model equally often, so a blank pack is one unsupervised token.
-        lengths = (1,)
+        sequences = [SequenceShape(length=1)]
         ids = torch.tensor([pack_format.filler_token_id])
         labels = torch.tensor([UNSUPERVISED])
+    lengths = tuple(sequence.length for sequence in sequences)
+    borrowed = tuple(sequence.borrowed for sequence in sequences)
+    cu_seqlens = _running_sums(lengths)
 
     no_tiles = torch.empty(0, 3, pack_format.tile.size, pack_format.tile.size, dtype=torch.uint8)
     tiles = join_tiles([no_tiles, *(picture_tiles for sample in samples for picture_tiles in sample.tiles)])
     image_positions = (ids == pack_format.image_token_id).nonzero()[:, 0]
 
     target_positions = (labels != UNSUPERVISED).nonzero()[:, 0]
-    # A sample's first token is never supervised, so the position before a target is in the same sample.
+    # A sequence's first token is never supervised, so the position before a target is in the same sequence.
     predicting_positions = target_positions - 1
     entries = np.array([sample.entry for sample in samples], ENTRY)
     # Each of a sample's n targets has the same weight: 1 / sqrt(n) by default, or else 1 or 1 / n.
-    weights = token_weights(entries, pack_format.loss_average).repeat(entries["supervised"])
+    weights = token_weights(entries, pack_format.weighting).repeat(entries["supervised"])
 
-    run_positions, shared_prefix_index = find_positions_to_run(lengths, ids, image_positions, predicting_positions)
+    run_positions, shared_prefix_index = find_positions_to_run(
+        lengths, ids, image_positions, predicting_positions, borrowed
+    )
+    key_lengths = tuple(sequence.borrowed + sequence.length for sequence in sequences)
+    references = [sample.reference for sample in samples if sample.reference]
     if origin is None:
         origin = PassOrigin(seed=0, pass_number=0, tiles_in_pack=len(tiles), tile_indices=tuple(range(len(tiles))))
     return Pack(
         input_ids=ids,
-        position_ids=torch.cat([torch.arange(length) for length in lengths]),
-        cu_seqlens=torch.tensor([0, *lengths]).cumsum(dim=0, dtype=torch.int32),
+        position_ids=torch.cat([torch.arange(start, stop) for start, stop in zip(borrowed, key_lengths, strict=True)]),
+        cu_seqlens=cu_seqlens,
         tiles=tiles,
         image_positions=image_positions,
         predicting_positions=predicting_positions,
@@ -70,7 +80,28 @@ def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin:
         lengths=lengths,
         entries=entries,
         origin=origin,
+        key_lengths=key_lengths,
+        key_positions=_key_positions(sequences) if any(borrowed) else None,
+        cu_seqlens_keys=_running_sums(key_lengths) if any(borrowed) else None,
+        targets_by_sequence=tuple(torch.searchsorted(target_positions, cu_seqlens).diff().tolist()),
+        reference_log_probs=torch.tensor(references, dtype=torch.float32).view(-1, 2),
     )
+
+
+def _running_sums(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([0, *lengths]).cumsum(dim=0, dtype=torch.int32)
+
+
+def _key_positions(sequences: Sequence[SequenceShape]) -> Tensor:
+    """Return, sequence by sequence, the positions that it attends to: those that it borrows, and then its own."""
+    ranges = []
+    previous_start = 0
+    start = 0
+    for length, borrowed in sequences:
+        ranges += [torch.arange(previous_start, previous_start + borrowed), torch.arange(start, start + length)]
+        previous_start = start
+        start += length
+    return torch.cat(ranges)
 
 
 @dataclass(frozen=True)
@@ -79,7 +110,7 @@ class Pack:
 
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens], from 0 in each sample
-    cu_seqlens: Tensor  # [samples + 1], int32
+    cu_seqlens: Tensor  # [sequences + 1], int32
     tiles: Tensor  # [tiles, 3, size, size], uint8
     # Where the ViT's outputs go among the tokens.
     image_positions: Tensor  # [tiles * tokens per tile]
@@ -91,10 +122,17 @@ class Pack:
     # Both are None if it runs them all. See `shared_prefixes.py`.
     run_positions: Tensor | None  # [tokens that are run]
     shared_prefix_index: Tensor | None  # [tokens]
+    # In a pack of pairs, these are the positions that the sequences attend to, end to end, and their bounds.
+    key_positions: Tensor | None  # [sum of key_lengths]
+    cu_seqlens_keys: Tensor | None  # [sequences + 1], int32
+    # What the stage's starting model gives each pair's chosen and rejected answer, once that is known.
+    reference_log_probs: Tensor  # [pairs, 2], fp32
 
     # The fields below stay on the host.
-    # How many tokens each sample has.
+    # How many tokens each sequence has, how many it attends to, and how many of them are targets.
     lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+    targets_by_sequence: tuple[int, ...]
     # The plan's record of each sample that was loaded. A blank pack, which only keeps a rank in step, has none.
     entries: Table
     origin: PassOrigin
@@ -151,6 +189,12 @@ class Pack:
         return replace(self, **tensors)
 
 
+class SequenceShape(NamedTuple):
+    length: int
+    # It goes on from so many of the first tokens of the sequence before it.
+    borrowed: int = 0
+
+
 class LoadedSample(NamedTuple):
     """One sample as tensors, ready to go into a pack."""
 
@@ -159,6 +203,16 @@ class LoadedSample(NamedTuple):
     ids: Tensor  # [tokens]
     labels: Tensor  # [tokens], UNSUPERVISED where a token is no target
     tiles: list[Tensor]  # for each image or frame [tiles, 3, size, size], uint8
+    # A pair's ids and labels end in its rejected answer, which has this shape.
+    rejected: SequenceShape | None = None
+    # These are the reference's log-probabilities of its two answers.
+    reference: tuple[float, float] | None = None
+
+    @property
+    def sequences(self) -> list[SequenceShape]:
+        if self.rejected is None:
+            return [SequenceShape(len(self.ids))]
+        return [SequenceShape(len(self.ids) - self.rejected.length), self.rejected]
 
 
 class PackFormat(NamedTuple):
@@ -168,7 +222,8 @@ class PackFormat(NamedTuple):
     image_token_id: int
     # Any other token will do. A pack without samples is made of it.
     filler_token_id: int
-    loss_average: LossAverage
+    weighting: Weighting
+    has_pairs: bool = False
 
 
 class PassOrigin(NamedTuple):
@@ -179,6 +234,8 @@ class PassOrigin(NamedTuple):
     # How many tiles the whole pack has, and the indices of this pass's tiles among them.
     tiles_in_pack: int
     tile_indices: tuple[int, ...]
+    # The numbers of this pass's samples in that pack.
+    sample_numbers: tuple[int, ...] = ()
 
 
 def build_passes(
@@ -195,7 +252,7 @@ def build_passes(
     for pass_number, planned_numbers in enumerate(samples_by_pass):
         numbers = [number for number in planned_numbers if number in samples]
         tiles_of_pass = tuple(tile for number in numbers for tile in tiles_by_sample[number])
-        origin = PassOrigin(seed, pass_number, tile_count, tiles_of_pass)
+        origin = PassOrigin(seed, pass_number, tile_count, tiles_of_pass, tuple(numbers))
         passes.append(build_pack([samples[number] for number in numbers], pack_format, origin))
     return passes
 

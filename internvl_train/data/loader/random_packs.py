@@ -7,7 +7,7 @@ import torch
 
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.tokenizing import UNSUPERVISED
-from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_pack
+from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, SequenceShape, build_pack
 from internvl_train.data.plan.plan import PackSize
 
 # A sample needs a target, and a token before it that predicts it.
@@ -47,4 +47,17 @@ def _random_sample(size: PackSize, pack_format: PackFormat, vocabulary: int, rng
     labels[: tokens - supervised] = UNSUPERVISED
     pixels = rng.integers(256, size=(tiles, tile.size, tile.size, 3), dtype=np.uint8)
     tile_tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2)  # [tiles, 3, size, size]
-    return LoadedSample(entry, torch.from_numpy(ids), torch.from_numpy(labels), [tile_tensor])
+    sample = LoadedSample(entry, torch.from_numpy(ids), torch.from_numpy(labels), [tile_tensor])
+    return _as_pair(sample) if pack_format.has_pairs else sample
+
+
+def _as_pair(sample: LoadedSample) -> LoadedSample:
+    """Return the sample with the second half of its targets as a rejected answer."""
+    supervised = int(sample.entry["supervised"])
+    prompt_tokens = len(sample.ids) - supervised
+    # The rejected answer starts with a token that is no target, and that is added.
+    fork = prompt_tokens + (supervised + 1) // 2
+    ids = torch.cat([sample.ids[:fork], sample.ids[:1], sample.ids[fork:]])
+    labels = torch.cat([sample.labels[:fork], sample.labels[:1], sample.labels[fork:]])
+    rejected = SequenceShape(len(ids) - fork, borrowed=prompt_tokens - 1)
+    return sample._replace(ids=ids, labels=labels, rejected=rejected, reference=(0.0, 0.0))

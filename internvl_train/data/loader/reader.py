@@ -14,7 +14,9 @@ many files go at once (`outages.py`), or if a row is not the one that was indexe
 Next: `rendering.py` turns each sample into token ids and tiles.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,7 +25,7 @@ from internvl_train.config import Config
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.outages import refuse_if_outage
-from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, build_passes
+from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, SequenceShape, build_passes
 from internvl_train.data.loader.passes import PackSplitter, SamplesByPass
 from internvl_train.data.loader.rendering import RenderedSample, RenderSettings, render
 from internvl_train.data.loader.tile_store import TileStore
@@ -35,6 +37,23 @@ from internvl_train.errors import BadSample, RowFault
 
 # A pack's seed, which the model's random choices start from, is a non-negative int64.
 _SEED_LIMIT = 2**63
+
+
+class PackOrder(NamedTuple):
+    """What a reader is asked for. The last two fields are for preference pairs."""
+
+    step: int
+    slot: int
+    # With this, only the samples of these numbers in the pack are loaded.
+    wanted: Sequence[int] | None = None
+    # This has the reference's log-probabilities for each of the pack's pairs, or None for one that it could not load.
+    references: Sequence[tuple[float, float] | None] | None = None
+
+
+def visit_seed(config: Config, step: int, slot: int) -> list[int]:
+    """Return the seed of all random choices for a pack."""
+    stage_number = int(config.train.stage * 10)  # A seed takes only integers, and there is a stage 1.5.
+    return [config.seed, stage_number, step, slot]
 
 
 @dataclass
@@ -52,12 +71,12 @@ class PackReader:
     world_size: int = 1
     tile_store: TileStore | None = None
 
-    def __getitem__(self, step_and_slot: tuple[int, int]) -> list[Pack]:
-        """Return the passes of the pack at that step and slot. The first lists the samples that failed to load."""
-        step, slot = step_and_slot
-        stage_number = int(self.config.train.stage * 10)  # A seed takes only integers, and there is a stage 1.5.
-        rng = np.random.default_rng([self.config.seed, stage_number, step, slot])
-        pack_seed = int(rng.integers(_SEED_LIMIT))
+    def __getitem__(self, order: PackOrder | tuple[int, int]) -> list[Pack]:
+        """Return the passes of the pack at a step and a slot. The first lists the samples that failed to load."""
+        step, slot, wanted, references = PackOrder(*order)
+        seed = visit_seed(self.config, step, slot)
+        pack_rng = np.random.default_rng(seed)
+        pack_seed = int(pack_rng.integers(_SEED_LIMIT))
 
         entries = self.plan.pack_entries(step, slot)
         for entry in entries[:1]:  # The copies are right in any case, so there is no hurry to see every file.
@@ -65,18 +84,15 @@ class PackReader:
 
         samples = {}
         skipped = []
-        for number, entry in enumerate(entries):
+        for number in range(len(entries)) if wanted is None else wanted:
+            entry = entries[number]
+            # A pair must get the pixels that the reference got, whichever other samples are loaded beside it.
+            rng = np.random.default_rng([*seed, number + 1]) if self.config.train.learns_from_pairs else pack_rng
             try:
-                rendered = self.load(entry, rng)
+                sample = _as_tensors(entry, self.load(entry, rng))
+                samples[number] = sample if references is None else _with_reference(sample, references[number])
             except BadSample as error:
                 skipped.append(self.index_of(entry).skip(int(entry["row"]), error))
-                continue
-            samples[number] = LoadedSample(
-                entry=entry,
-                ids=torch.tensor(rendered.text.ids),
-                labels=torch.tensor(rendered.text.labels),
-                tiles=[picture.tiles for picture in rendered.pictures],
-            )
 
         passes = build_passes(samples, self._samples_by_pass(step, slot), self.pack_format, pack_seed)
         passes[0] = replace(passes[0], skipped=skipped)
@@ -124,7 +140,8 @@ class PackReader:
             tile=self.tile,
             image_token_id=self.chat.image_context_id,
             filler_token_id=self.chat.turn_end_id,
-            loss_average=self.config.train.loss_average,
+            weighting=self.config.train.weighting,
+            has_pairs=self.config.train.learns_from_pairs,
         )
 
     def _samples_by_pass(self, step: int, slot: int) -> SamplesByPass:
@@ -138,6 +155,22 @@ class PackReader:
         first_slot = slot - slot % self.world_size
         side_by_side = [self.plan.pack_entries(step, first_slot + rank) for rank in range(self.world_size)]
         return self.splitter.split(entries, side_by_side)
+
+
+def _as_tensors(entry: np.void, rendered: RenderedSample) -> LoadedSample:
+    return LoadedSample(
+        entry=entry,
+        ids=torch.cat([torch.tensor(branch.ids) for branch in rendered.branches]),
+        labels=torch.cat([torch.tensor(branch.labels) for branch in rendered.branches]),
+        tiles=[picture.tiles for picture in rendered.pictures],
+        rejected=SequenceShape(len(rendered.rejected.ids), rendered.shared_tokens) if rendered.rejected else None,
+    )
+
+
+def _with_reference(sample: LoadedSample, reference: tuple[float, float] | None) -> LoadedSample:
+    if reference is None:
+        raise BadSample("it failed to load when the reference ran; the next start tries it again")
+    return sample._replace(reference=reference)
 
 
 def _read_as_indexed(index: SourceIndex, row: int) -> Sample:
@@ -157,7 +190,9 @@ def _read_as_indexed(index: SourceIndex, row: int) -> Sample:
 def _is_as_planned(rendered: RenderedSample, entry: np.void) -> bool:
     """Tell whether the sample has the tiles, the supervised tokens and the tokens that its entry says."""
     tiles = sum(len(picture.tiles) for picture in rendered.pictures)
-    if tiles != entry["tiles"] or rendered.text.supervised != entry["supervised"]:
+    tokens = sum(len(branch.ids) for branch in rendered.branches)
+    supervised = sum(branch.supervised for branch in rendered.branches)
+    if tiles != entry["tiles"] or supervised != entry["supervised"]:
         return False
     # Timestamps are planned at their longest, so a sample that has them may come out shorter.
-    return bool(entry["timestamps"] or len(rendered.text.ids) == entry["tokens"])
+    return bool(entry["timestamps"] or tokens == entry["tokens"])

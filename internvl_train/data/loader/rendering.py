@@ -51,6 +51,13 @@ class RenderedSample(NamedTuple):
 
     text: TokenizedText
     pictures: list[Picture]
+    # A pair's text ends in its chosen answer. The rejected one goes on from so many of that text's tokens instead.
+    rejected: TokenizedText | None = None
+    shared_tokens: int = 0
+
+    @property
+    def branches(self) -> list[TokenizedText]:
+        return [self.text, self.rejected] if self.rejected else [self.text]
 
 
 def render(
@@ -77,7 +84,10 @@ def render(
         else:
             pictures.append(next(remaining_frames))
     context_tokens = [len(picture.tiles) * tile.tokens for picture in pictures]
-    return RenderedSample(chat.fill_images(outline, context_tokens), pictures)
+    text = chat.fill_images(outline, context_tokens)
+    if sample.rejected:
+        return RenderedSample(text, pictures, chat.rejected_branch(sample.rejected), chat.answer_start(text) - 1)
+    return RenderedSample(text, pictures)
 
 
 def _load_videos(

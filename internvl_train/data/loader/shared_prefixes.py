@@ -17,16 +17,20 @@ _NO_PREVIOUS_TOKEN = -1
 
 
 def find_positions_to_run(
-    lengths: Sequence[int], ids: Tensor, image_positions: Tensor, predicting_positions: Tensor
+    lengths: Sequence[int], ids: Tensor, image_positions: Tensor, predicting_positions: Tensor, borrowed: Sequence[int]
 ) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """Return a pack's `run_positions` and `shared_prefix_index`, or None for both if they would save too little.
 
     The first are the positions to run. The second has, for every position, the index of the one that stands for it.
+    `lengths` and `borrowed` are those of the pack's sequences.
     """
     token_ids = ids.tolist()
     predicting = set(predicting_positions.tolist())
     # An image token's id says nothing of its content. A predicting position is not shared, so that none is read twice.
     unshareable = predicting | set(image_positions.tolist())
+    # A sequence that goes on from another does not start like one that only has the same ids.
+    starts = accumulate(lengths, initial=0)
+    unshareable |= {start for start, tokens in zip(starts, borrowed, strict=False) if tokens}
 
     run_positions: list[int] = []
     shared_prefix_index: list[int] = []

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.loader.reader import PackReader
+from internvl_train.data.loader.reader import PackOrder, PackReader
 from internvl_train.data.plan.plan import Plan
 from internvl_train.distributed.workers import available_cores, hidden_main_module
 from internvl_train.errors import STOP_SIGNALS, UserError
@@ -28,15 +28,15 @@ _SECONDS_TO_DIE = 0.5
 
 
 class PackWorkers(Iterator[list[Pack]]):
-    """Yields this rank's packs of some steps, each as its passes. The workers start at once, and last until `close`."""
+    """Yields the packs that are ordered, each as its passes. The workers start at once, and last until `close`."""
 
-    def __init__(self, reader: PackReader, steps: Iterable[int], rank: int, world_size: int, pin_memory: bool) -> None:
-        self._slots = _Slots(reader.plan, steps, rank, world_size)
+    def __init__(self, reader: PackReader, orders: Iterable[PackOrder], pin_memory: bool) -> None:
+        self._sampler = _Sampler(orders)
         num_workers = min(reader.config.data.workers, available_cores())
         self._loader = DataLoader(
             _PacksOrErrors(reader),
             batch_size=None,
-            sampler=self._slots,
+            sampler=self._sampler,
             num_workers=num_workers,
             collate_fn=_unchanged,
             pin_memory=pin_memory,
@@ -48,9 +48,9 @@ class PackWorkers(Iterator[list[Pack]]):
         with hidden_main_module(), _keeping_child_signal_handler():
             self._results = iter(self._loader)
 
-    def restart(self, steps: Iterable[int]) -> None:
-        """Go on with these steps' packs, on the same workers."""
-        self._slots.steps = steps
+    def restart(self, orders: Iterable[PackOrder]) -> None:
+        """Go on with these packs, on the same workers."""
+        self._sampler.orders = orders
         with self._closing_on_error():
             self._results = iter(self._loader)
 
@@ -116,16 +116,13 @@ def _keeping_child_signal_handler() -> Iterator[None]:
 
 
 @dataclass
-class _Slots:
-    """The sampler, which gives each of this rank's packs as its step and slot."""
+class _Sampler:
+    """torch asks this for its orders anew at each restart."""
 
-    plan: Plan
-    steps: Iterable[int]
-    rank: int
-    world_size: int
+    orders: Iterable[PackOrder]
 
-    def __iter__(self) -> Iterator[tuple[int, int]]:
-        return ((step, slot) for step in self.steps for slot in slots_of(self.plan, step, self.rank, self.world_size))
+    def __iter__(self) -> Iterator[PackOrder]:
+        return iter(self.orders)
 
 
 def slots_of(plan: Plan, step: int, rank: int, world_size: int) -> range:
@@ -143,9 +140,9 @@ class _PacksOrErrors(Dataset[list[Pack] | UserError]):
 
     reader: PackReader
 
-    def __getitem__(self, step_and_slot: tuple[int, int]) -> list[Pack] | UserError:
+    def __getitem__(self, order: PackOrder) -> list[Pack] | UserError:
         try:
-            return self.reader[step_and_slot]
+            return self.reader[order]
         except UserError as error:
             return error
         except OSError as error:

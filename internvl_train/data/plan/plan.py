@@ -20,7 +20,7 @@ import numpy as np
 from internvl_train.config import DataConfig
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.plan.flop_cost import FlopCost
-from internvl_train.data.tables import Table, evenly_spaced, open_table, segment_sums
+from internvl_train.data.tables import IntArray, Table, evenly_spaced, open_table, segment_sums
 
 BOUND = np.dtype("<i8")
 # No more than this many packs' entries are read into memory at once.
@@ -45,7 +45,7 @@ class Plan:
     """A written plan, memory-mapped. Steps count from 1, and packs from 0 through the whole run."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self.entries = open_table(folder / "entries.bin", ENTRY)
         self._pack_bounds = open_table(folder / "packs.bin", BOUND)
         self._step_bounds = open_table(folder / "steps.bin", BOUND)
@@ -57,10 +57,14 @@ class Plan:
         # The run's `samples`, `tokens`, `tiles`, `supervised` tokens and loss `weight`, each as a list by source.
         self.totals: dict[str, list[Any]] = header["totals"]
         self._largest_sample: list[int] | None = header.get("largest_sample")
+        # Under an adaptive mix, this plan is only a forecast, and the run follows others (see `stretches.py`).
+        self.steps_per_stretch: int | None = header.get("steps_per_stretch")
+        self._largest_pack: list[int] | None = header.get("largest_pack")
+        self.header: dict[str, Any] = header
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned loader worker maps the files itself instead of getting a copy.
-        return type(self), (self._folder,)
+        return type(self), (self.folder,)
 
     def packs_in(self, step: int) -> int:
         """Count the step's packs. The last step of an epoch may have fewer than `packs_per_step`."""
@@ -70,8 +74,13 @@ class Plan:
         """Return the entries of one pack, or none for a slot past the step's last pack."""
         if slot >= self.packs_in(step):
             return self.entries[:0]
-        pack = self._step_bounds[step - 1] + slot
+        return self.entries_of_pack(self._step_bounds[step - 1] + slot)
+
+    def entries_of_pack(self, pack: int) -> Table:
         return self.entries[self._pack_bounds[pack] : self._pack_bounds[pack + 1]]
+
+    def samples_per_pack(self, step: int) -> IntArray:
+        return np.diff(self._pack_bounds[self._step_bounds[step - 1] : self._step_bounds[step] + 1])
 
     def step_entries(self, step: int) -> Table:
         return self.entries_of_steps(step, step)
@@ -81,6 +90,12 @@ class Plan:
         first_pack = self._step_bounds[first - 1]
         stop_pack = self._step_bounds[last]
         return self.entries[self._pack_bounds[first_pack] : self._pack_bounds[stop_pack]]
+
+    def stretch_around(self, step: int) -> range:
+        """Return the steps that are planned together with this one. Without an adaptive mix, those are all."""
+        length = self.steps_per_stretch or self.steps
+        first_step = (step - 1) // length * length + 1
+        return range(first_step, min(first_step + length, self.steps + 1))
 
     def step_and_slot_of(self, pack: int) -> tuple[int, int]:
         """Return the step and the slot of a pack."""
@@ -99,8 +114,7 @@ class Plan:
         all_flops = 0.0
         busiest_rank_flops = 0.0
         for step in evenly_spaced(np.arange(1, self.steps + 1), _STEPS_FOR_AN_ESTIMATE).tolist():
-            pack_bounds = self._pack_bounds[self._step_bounds[step - 1] : self._step_bounds[step] + 1]
-            flops_by_slot = segment_sums(cost.of(self.step_entries(step)), np.diff(pack_bounds))
+            flops_by_slot = segment_sums(cost.of(self.step_entries(step)), self.samples_per_pack(step))
             rank_by_slot = np.arange(len(flops_by_slot)) % world_size
             flops_by_rank = np.bincount(rank_by_slot, weights=flops_by_slot)
             all_flops += flops_by_rank.sum()
@@ -126,6 +140,8 @@ class Plan:
 
         A long plan is not scanned, and is taken to reach its limits.
         """
+        if self._largest_pack:
+            return PackSize._make(self._largest_pack)
         if self.packs > _PACKS_PER_SCAN:
             tiles = data.pack_tiles if any(self.totals["tiles"]) else 0
             return PackSize(tokens=data.pack_tokens, tiles=tiles, supervised=data.pack_tokens)

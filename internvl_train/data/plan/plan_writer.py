@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from internvl_train.config import LossAverage
+from internvl_train.config import Weighting
 from internvl_train.data.plan.loss_weights import sample_weights
 from internvl_train.data.plan.plan import BOUND, PackSize
 from internvl_train.data.tables import IntArray, Table
@@ -25,14 +25,14 @@ class PlanWriter:
         steps_file: BinaryIO,
         source_names: Sequence[str],
         packs_per_step: int,
-        loss_average: LossAverage,
+        weighting: Weighting,
     ) -> None:
         self._entries_file = entries_file
         self._packs_file = packs_file
         self._steps_file = steps_file
         self._source_names = list(source_names)
         self._packs_per_step = packs_per_step
-        self._loss_average = loss_average
+        self._weighting = weighting
 
         # These count what has been written. A step counts once it has ended.
         self.samples = 0
@@ -41,6 +41,8 @@ class PlanWriter:
         self._packs_in_open_step = 0
         self._totals = {key: np.zeros(len(source_names)) for key in ("samples", *PackSize._fields, "weight")}
         self._largest_sample = dict.fromkeys(PackSize._fields, 0)
+        # These go into the header too.
+        self.notes: dict[str, Any] = {}
         _write_bounds(packs_file, [0])
         _write_bounds(steps_file, [0])
 
@@ -77,14 +79,14 @@ class PlanWriter:
             "packs_per_step": self._packs_per_step,
             "largest_sample": PackSize(**self._largest_sample),
             "totals": {key: total.tolist() for key, total in totals.items()},
-        }
+        } | self.notes
 
     def _add_to_header(self, entries: Table) -> None:
         def sum_by_source(amounts: Table | None) -> Table:
             return np.bincount(entries["source"], weights=amounts, minlength=len(self._source_names))
 
         self._totals["samples"] += sum_by_source(None)
-        self._totals["weight"] += sum_by_source(sample_weights(entries, self._loss_average))
+        self._totals["weight"] += sum_by_source(sample_weights(entries, self._weighting))
         for field in PackSize._fields:
             self._totals[field] += sum_by_source(entries[field])
             self._largest_sample[field] = int(entries[field].max(initial=self._largest_sample[field]))
@@ -92,7 +94,7 @@ class PlanWriter:
 
 @contextmanager
 def open_plan_writer(
-    folder: Path, source_names: Sequence[str], packs_per_step: int, loss_average: LossAverage
+    folder: Path, source_names: Sequence[str], packs_per_step: int, weighting: Weighting
 ) -> Iterator[PlanWriter]:
     """Give a writer for a new plan in the folder. `plan.json` is written last, and only if all went well."""
     with (
@@ -100,7 +102,7 @@ def open_plan_writer(
         (folder / "packs.bin").open("wb") as packs_file,
         (folder / "steps.bin").open("wb") as steps_file,
     ):
-        writer = PlanWriter(entries_file, packs_file, steps_file, source_names, packs_per_step, loss_average)
+        writer = PlanWriter(entries_file, packs_file, steps_file, source_names, packs_per_step, weighting)
         yield writer
     (folder / "plan.json").write_text(json.dumps(writer.header()))
 

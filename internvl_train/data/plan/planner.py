@@ -11,20 +11,21 @@ Next: `packer.py` groups a segment's samples into packs.
 """
 
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from internvl_train.config import Config, DataConfig
+from internvl_train.config import Config
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.mixture import Mixture, apportion, epoch_counts
 from internvl_train.data.plan.packer import flatten_packs, plan_packs
+from internvl_train.data.plan.plan import PackSize
 from internvl_train.data.plan.plan_writer import PlanWriter, open_plan_writer
 from internvl_train.data.plan.step_size import choose_step_size
 from internvl_train.data.tables import IntArray, Table, positions_by_value, segment_sums
@@ -42,79 +43,134 @@ _FRAME_STREAM = 1
 
 def write_plan(folder: Path, sources: Sequence[EntryTable], config: Config, cost: FlopCost) -> None:
     """Plan the stage that the config describes, and write the plan into the folder."""
-    data = config.data
-    train = config.train
-    sizes = [source.counts["entries"] for source in sources]
-    repeats = [data.sources[source.name].repeat_time for source in sources]
-    counts = epoch_counts(sizes, repeats, square_root=data.balance == "sqrt")
-    packs_per_step, pack_tokens = choose_step_size(sources, counts, config)
+    Planner(sources, config, cost).write_run(folder)
 
-    # A step's only pack keeps no other waiting, so its cost need not be evened.
-    packer = _SegmentPacker(sources, pack_tokens, data.pack_tiles, cost if packs_per_step > 1 else None)
-    phases = _phases(sources, counts, data)
-    with open_plan_writer(folder, [source.name for source in sources], packs_per_step, train.loss_average) as writer:
-        _write_run(writer, packer, phases, np.array(sizes), int(counts.sum()), config)
+
+class Cursor(NamedTuple):
+    """How far a run has come through its data."""
+
+    epoch: int
+    # How often each source has been drawn in this epoch.
+    drawn: list[int]
 
 
 class _Phase(NamedTuple):
-    """A part of the run in which the sources' weights stay the same."""
+    """A part of a plan in which the sources' weights stay the same."""
 
-    # Where it ends, as a share of the run.
-    end: float
+    # Where it ends, in steps or in samples from the start of the plan.
+    end: int
     # How often each source would be drawn in a whole epoch under its weights.
     counts: IntArray  # [sources]
+    # No phase goes on after the run's last, so its packs need not hold every sample up to some position.
+    ends_the_run: bool
 
 
-def _write_run(
-    writer: PlanWriter,
-    packer: "_SegmentPacker",
-    phases: Sequence[_Phase],
-    sizes: IntArray,
-    epoch_length: int,
-    config: Config,
-) -> None:
-    """Write packs, phase by phase and epoch by epoch, until the run is long enough. A step never spans two epochs.
+class Planner:
+    """Plans a stage: the whole of it, or under an adaptive mix, one stretch of steps after another."""
 
-    The length of the run, and with it the end of each phase, is in steps if it has `max_steps`, and else in samples.
-    """
-    max_steps = config.train.max_steps
-    run_length = max_steps or max(1, round(config.train.epochs * epoch_length))
+    def __init__(self, sources: Sequence[EntryTable], config: Config, cost: FlopCost) -> None:
+        data = config.data
+        self._sources = sources
+        self._config = config
+        self._sizes = np.array([source.counts["entries"] for source in sources])
+        repeats = [data.sources[source.name].repeat_time for source in sources]
+        # How often an epoch draws each source, before a curriculum or an adaptive mix changes that.
+        self.counts = epoch_counts(self._sizes.tolist(), repeats, square_root=data.balance == "sqrt")
+        self._epoch_length = int(self.counts.sum())
+        self._packs_per_step, pack_tokens = choose_step_size(sources, self.counts, config)
+        # A step's only pack keeps no other waiting, so its cost need not be evened.
+        self._packer = _SegmentPacker(sources, pack_tokens, data.pack_tiles, cost if self._packs_per_step > 1 else None)
+        self.start = Cursor(epoch=0, drawn=[0] * len(sources))
 
-    def length_written() -> int:
-        return writer.steps if max_steps else writer.samples
+    def write_run(self, folder: Path) -> None:
+        """Write the whole stage. Its length, and each phase's, is in steps under `max_steps`, and else in samples."""
+        train = self._config.train
+        run_length = train.max_steps or max(1, round(train.epochs * self._epoch_length))
+        with self._open_writer(folder) as writer:
+            self._write_phases(writer, self._phases(run_length), self.start, in_steps=bool(train.max_steps))
+            if mix := self._config.data.adaptive_mix:
+                writer.notes = {"steps_per_stretch": mix.every} | self._largest_possible()
 
-    epoch = 0
-    drawn = np.zeros_like(sizes)  # How often each source has been drawn in this epoch.
-    shows_progress = epoch_length > SAMPLES_PER_SEGMENT or run_length > _LONG_RUN
-    with progress("Planning", run_length, visible=shows_progress) as report:
-        for phase in phases:
-            phase_end = round(phase.end * run_length)
-            # Each round goes on to the end of the epoch or to the end of the phase, whichever comes first.
-            while length_written() < phase_end:
-                mixture = Mixture(sizes, phase.counts, config.seed, epoch, drawn_before=drawn)
-                samples_to_draw = epoch_length - int(drawn.sum())
-                if not max_steps:
-                    samples_to_draw = min(samples_to_draw, phase_end - writer.samples)
+    def write_stretch(
+        self, folder: Path, steps: range, run_steps: int, factors: Sequence[float], start: Cursor, notes: dict[str, Any]
+    ) -> None:
+        """Write some of the run's steps, with each source's share times its factor. The header gets the `cursor`."""
+        steps_before = steps.start - 1
+        phases = [
+            _Phase(
+                end=min(phase.end - steps_before, len(steps)),
+                counts=apportion(self._epoch_length, phase.counts * factors),
+                ends_the_run=phase.ends_the_run and steps[-1] == run_steps,
+            )
+            for phase in self._phases(run_steps)
+        ]
+        with self._open_writer(folder) as writer:
+            writer.notes = notes | {"cursor": self._write_phases(writer, phases, start, in_steps=True)}
 
-                with closing(packer.pack_segments(mixture, samples_to_draw)) as segments:
-                    for segment in segments:
-                        # Only packing shows how many samples a number of steps takes, so the excess is cut off here.
-                        if max_steps and phase_end == run_length:
-                            segment = segment.first_packs(writer.packs_until(phase_end))
-                        elif max_steps:
-                            segment = segment.until_packs_opened(writer.packs_until(phase_end))
-                        writer.add_packs(segment.entries, segment.samples_per_pack)
-                        report(length_written())
-                        if length_written() >= phase_end:
-                            break
+    def _open_writer(self, folder: Path) -> AbstractContextManager[PlanWriter]:
+        names = [source.name for source in self._sources]
+        return open_plan_writer(folder, names, self._packs_per_step, self._config.train.weighting)
 
-                drawn = mixture.drawn_until(int(segment.positions.max()) + 1)
-                if drawn.sum() == epoch_length:
-                    writer.end_step()
-                    epoch += 1
-                    drawn = np.zeros_like(sizes)
-        writer.end_step()
-        report(length_written())
+    def _phases(self, run_length: int) -> list[_Phase]:
+        """Return the run's phases. The first has the plain mix, and lasts until a curriculum starts."""
+        data = self._config.data
+        counts_by_phase = [self.counts]
+        for phase in data.curriculum:
+            weights = [data.weight_of(source.name, phase) for source in self._sources]
+            # A source with a tiny share can be left with no sample in an epoch, and still be all that a phase has.
+            counts_by_phase.append(apportion(self._epoch_length, np.maximum(self.counts, 1) * weights))
+        ends = [*(round(phase.start * run_length) for phase in data.curriculum), run_length]
+        return [_Phase(end, counts, end == run_length) for end, counts in zip(ends, counts_by_phase, strict=True)]
+
+    def _write_phases(self, writer: PlanWriter, phases: Sequence[_Phase], start: Cursor, in_steps: bool) -> Cursor:
+        """Write packs, phase by phase and epoch by epoch, and return where they end. A step never spans two epochs."""
+
+        def length_written() -> int:
+            return writer.steps if in_steps else writer.samples
+
+        epoch = start.epoch
+        drawn = np.array(start.drawn)
+        length = phases[-1].end
+        shows_progress = self._epoch_length > SAMPLES_PER_SEGMENT or length > _LONG_RUN
+        # A later stretch is planned while the training's own bar is showing.
+        with progress("Planning", length, visible=shows_progress, plain=start != self.start) as report:
+            for phase in phases:
+                # Each round goes on to the end of the epoch or to the end of the phase, whichever comes first.
+                while length_written() < phase.end:
+                    mixture = Mixture(self._sizes, phase.counts, self._config.seed, epoch, drawn_before=drawn)
+                    samples_to_draw = self._epoch_length - int(drawn.sum())
+                    if not in_steps:
+                        samples_to_draw = min(samples_to_draw, phase.end - writer.samples)
+
+                    with closing(self._packer.pack_segments(mixture, samples_to_draw)) as segments:
+                        for segment in segments:
+                            # Only packing shows how many samples a number of steps takes, so the excess is cut here.
+                            if in_steps and phase.ends_the_run:
+                                segment = segment.first_packs(writer.packs_until(phase.end))
+                            elif in_steps:
+                                segment = segment.until_packs_opened(writer.packs_until(phase.end))
+                            writer.add_packs(segment.entries, segment.samples_per_pack)
+                            report(length_written())
+                            if length_written() >= phase.end:
+                                break
+
+                    drawn = mixture.drawn_until(int(segment.positions.max()) + 1)
+                    if drawn.sum() == self._epoch_length:
+                        writer.end_step()
+                        epoch += 1
+                        drawn = np.zeros_like(drawn)
+            writer.end_step()
+            report(length_written())
+        return Cursor(epoch, drawn.tolist())
+
+    def _largest_possible(self) -> dict[str, PackSize]:
+        """Return the largest sample and pack that any mix could have, by their keys in a plan's header."""
+        sample = PackSize._make(
+            max(int(source.entries[field].max()) for source in self._sources) for field in PackSize._fields
+        )
+        tokens = max(sample.tokens, self._packer.pack_tokens)
+        tiles = self._packer.pack_tiles if sample.tiles else 0
+        return {"largest_sample": sample, "largest_pack": PackSize(tokens, tiles, supervised=tokens)}
 
 
 class _Segment(NamedTuple):
@@ -185,14 +241,3 @@ class _SegmentPacker:
             entries[in_source] = self.sources[source_number].draw(sample_numbers[in_source], rng)
         entries["source"] = source_numbers
         return entries
-
-
-def _phases(sources: Sequence[EntryTable], counts: IntArray, data: DataConfig) -> list[_Phase]:
-    """Return the run's phases. The first has the plain mix, and lasts until the curriculum starts, if there is one."""
-    counts_by_phase = [counts]
-    for phase in data.curriculum:
-        weights = [data.weight_of(source.name, phase) for source in sources]
-        # A source with a tiny share can be left with no sample in an epoch, and still be all that a phase has.
-        counts_by_phase.append(apportion(int(counts.sum()), np.maximum(counts, 1) * weights))
-    ends = [*(phase.start for phase in data.curriculum), 1]
-    return [_Phase(end, phase_counts) for end, phase_counts in zip(ends, counts_by_phase, strict=True)]

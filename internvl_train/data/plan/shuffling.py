@@ -43,11 +43,11 @@ def _feistel(round_keys: _Words, half_bits: np.uint64, values: _Words) -> _Words
     left = values >> half_bits
     right = values & half_mask
     for key in round_keys:
-        left, right = right, left ^ (_scramble(right + key) & half_mask)
+        left, right = right, left ^ (scramble(right + key) & half_mask)
     return (left << half_bits) | right
 
 
-def _scramble(values: _Words) -> _Words:
+def scramble(values: _Words) -> _Words:
     """Mix the bits of each value with the finalizer of SplitMix64, whose constants these are."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -163,7 +163,7 @@ class SourceFile:
     def _recognise(self, notes: list[str]) -> tuple[str, Iterator[converted.ConvertedRow] | None]:
         """Return the kind of container that reads the file, and its rows if it has to be converted first."""
         if self.url.endswith("/"):
-            return CONVERTED, image_folders.convert(self.url.removesuffix("/"), self.table.encoding, notes)
+            return CONVERTED, image_folders.convert(self.url.removesuffix("/"), self.table, notes)
         size = size_of(self._readable)
         head = read_range(self._readable, 0, min(size, HEAD_BYTES))
         name = unpacked_name(self.url)

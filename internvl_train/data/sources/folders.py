@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from internvl_train.config.sections import HELD_OUT_SPLIT
+from internvl_train.config.source import HELD_OUT_SPLIT
 from internvl_train.data.sources.folder_listing import Listing, list_folder_tree, shared_prefix
 from internvl_train.data.sources.rows.splits import purpose_of, split_word_in
 from internvl_train.errors import UserError

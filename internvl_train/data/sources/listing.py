@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from internvl_train.config import Source
+from internvl_train.config.source import PictureSource
 from internvl_train.data.sources.containers import (
     TABLE_SUFFIXES,
 )
@@ -56,7 +57,9 @@ def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
         raise UserError(f"{error_prefix}: no file at {error.filename}. Correct its `annotation`.") from None
     read_whole = sum(sizes) <= READ_WHOLE_BYTES
     users_names = {name_of(key) for keys in source.columns.values() for key in keys}
-    table = TableSettings(tuple(sorted(known_keys() | users_names)), source.sheet, source.encoding)
+    table = TableSettings(
+        tuple(sorted(known_keys() | users_names)), source.sheet, source.encoding, not isinstance(source, PictureSource)
+    )
 
     def describe(index: int) -> SourceFile:
         url = urls[index]

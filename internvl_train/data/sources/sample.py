@@ -42,7 +42,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Sample:
-    """A sample is a parsed row: either a chat, or a document of interleaved text and images."""
+    """A sample is a parsed row: a chat, a preference pair, or a document of interleaved text and images."""
 
     turns: tuple[Turn, ...]
     # A document is one supervised turn. It may be split anywhere, while a chat only loses whole turns.
@@ -53,6 +53,13 @@ class Sample:
     tools: tuple[str, ...] = ()
     # These are the row's fields that the sample does not stand for, such as its `id`.
     notes: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
+    # A preference pair has a worse answer here, in place of its last turn. Of its turns, only that one is supervised.
+    rejected: Turn | None = None
+
+    @property
+    def all_turns(self) -> tuple[Turn, ...]:
+        """Return the turns, followed by a pair's rejected answer."""
+        return (*self.turns, self.rejected) if self.rejected else self.turns
 
     @property
     def media(self) -> list[MediaFile | Video]:
@@ -75,7 +82,7 @@ class Sample:
     def first_turns(self, count: int) -> "Sample":
         if count == len(self.turns):
             return self
-        return replace(self, turns=self.turns[:count])
+        return replace(self, turns=self.turns[:count], rejected=None)
 
     def first_answers(self, count: int | None = None) -> "Sample":
         """Return the sample up to and including its `count`th supervised turn, or by default its last one."""

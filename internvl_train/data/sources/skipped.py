@@ -39,6 +39,12 @@ _FIXES = {
     RowFault.TOO_LARGE_FOR_A_PACK: "The packs are too small for this data.",
     RowFault.CHANGED: "Restore the files, or index them again after `internvl-train cache --prune --days 0`.",
     RowFault.REFUSED_BY_SERVER: "Check the server's log, its limits, and that it serves MODEL under that name.",
+    RowFault.NO_PREFERENCE: "A pair needs one answer that is better than the other.",
+    RowFault.NOT_A_PAIR: (
+        "`dpo` and `mpo` need a chosen and a rejected answer. Name their keys with "
+        "{setting}columns='{{chosen: KEY, rejected: KEY}}', or make pairs with `internvl-train pairs`."
+    ),
+    RowFault.NO_PICTURE: "`distill` needs pictures. Name their key with {setting}columns='{{image: KEY}}'.",
     RowFault.OTHER: "Correct or remove these rows.",
 }
 

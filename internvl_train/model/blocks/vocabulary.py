@@ -1,9 +1,12 @@
 """The LLM's two matrices with a row for each token: the input embeddings, and the output head."""
 
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from internvl_kernels.gather import embed
+from internvl_kernels.head_log_probs import head_log_probs
 from internvl_kernels.head_loss import CrossEntropy, torch_cross_entropy, weighted_head_loss
 from internvl_kernels.products import product
 from internvl_train.model.blocks.kernels import Kernels
@@ -45,21 +48,21 @@ class Head(nn.Module):
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Return the weighted sum of the targets' cross-entropies, and its terms without a gradient.
 
-        Without targets, return the logits, for generation. ZeRO-3 gathers the weight only for a call of `forward`.
+        Without weights, return each target's log-probability. Without targets, return the logits, for generation.
+        These are one method, as ZeRO-3 gathers the weight only for a call of `forward`.
         """
-        if targets is None or weights is None:
+        if targets is None:
             return product(hidden, self.weight)[:, : self.vocabulary]
         cross_entropy: CrossEntropy = torch_cross_entropy
         if self.kernels.triton_loss:
             from internvl_kernels.cross_entropy import triton_cross_entropy as cross_entropy
-        return weighted_head_loss(
-            hidden,
-            self.weight,
-            targets,
-            weights,
-            vocabulary=self.vocabulary,
-            chunk_size=self.chunk_size,
-            cross_entropy=cross_entropy,
-            gradient_sum=gradient_sum_of(self.weight),
-            native=self.kernels.native,
-        )
+        options: dict[str, Any] = {
+            "vocabulary": self.vocabulary,
+            "chunk_size": self.chunk_size,
+            "cross_entropy": cross_entropy,
+            "gradient_sum": gradient_sum_of(self.weight),
+            "native": self.kernels.native,
+        }
+        if weights is None:
+            return head_log_probs(hidden, self.weight, targets, **options)
+        return weighted_head_loss(hidden, self.weight, targets, weights, **options)

@@ -1,12 +1,14 @@
 """This module estimates the memory of a pass by running the real blocks, forward and backward, on fake tensors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
-from transformers import InternVLConfig
+from transformers import InternVLConfig, InternVLVisionConfig
 
 from internvl_train.config import Config
 from internvl_train.data.loader.pack import Pack
@@ -17,8 +19,14 @@ from internvl_train.model.estimates.live_bytes import LiveBytes
 from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.layers import has_our_blocks
 from internvl_train.model.packed import PackedModel, RecomputedBlocks
-from internvl_train.model.prepare import prepare_model
-from internvl_train.model.shallow import random_model, random_pack_format, shallow_config, with_dense_llm
+from internvl_train.model.prepare import prepare_distillation, prepare_model
+from internvl_train.model.shallow import (
+    random_model,
+    random_pack_format,
+    shallow_config,
+    shallow_teacher,
+    with_dense_llm,
+)
 
 _BYTES_PER_PIXEL = 3
 
@@ -62,16 +70,24 @@ class ActivationMemory:
 
 
 def trace_activations(
-    model_config: InternVLConfig, config: Config, largest: PackSize, dtype: torch.dtype, native: bool
+    model_config: InternVLConfig,
+    config: Config,
+    largest: PackSize,
+    dtype: torch.dtype,
+    native: bool,
+    teacher: InternVLVisionConfig | None = None,
 ) -> ActivationMemory:
     """Trace a pack of the `largest` size through two blocks each of the ViT and the LLM, and extrapolate to all."""
     shallow = shallow_config(model_config)
-    pack = random_pack([largest], random_pack_format(shallow), shallow.text_config.vocab_size)
+    pack_format = random_pack_format(shallow, has_pairs=config.train.learns_from_pairs)
+    pack = random_pack([largest], pack_format, shallow.text_config.vocab_size)
 
     # Without drop path and shared prefixes, every tile and token runs.
     train_config = config.train.model_copy(update={"drop_path": 0})
     config = config.model_copy(update={"train": train_config})
     pack = replace(pack, run_positions=None, shared_prefix_index=None)
+    if teacher:
+        return _trace_distillation(shallow, teacher, model_config, config, pack, dtype, native)
     try:
         trace = _trace_pass(shallow, config, pack, dtype, native)
     except RuntimeError:
@@ -108,19 +124,53 @@ def _trace_pass(shallow: InternVLConfig, config: Config, pack: Pack, dtype: torc
     vlm = random_model(shallow, torch.device("meta"), dtype)
     model = prepare_model(vlm, Preprocessing(), config, Kernels(native=native))
     trace = _Trace(model)
+    with _running_on_fake_tensors(model, dtype) as live:
+        _add_hooks(trace, live)
+        hidden = model(pack)
+        trace.after_forward = live.current
+        if config.train.learns_from_pairs:
+            model.head(hidden, pack.targets).sum().backward()
+        else:
+            model.head(hidden, pack.targets, pack.weights)[0].backward()
+        trace.peak_after_projector = live.peak
+    return trace
+
+
+def _trace_distillation(
+    shallow: InternVLConfig,
+    teacher_config: InternVLVisionConfig,
+    model_config: InternVLConfig,
+    config: Config,
+    pack: Pack,
+    dtype: torch.dtype,
+    native: bool,
+) -> ActivationMemory:
+    """Do the same for the two ViTs of distillation. Their tokens take nothing."""
+    vlm = random_model(shallow, torch.device("meta"), dtype)
+    teacher = shallow_teacher(teacher_config, torch.device("meta"), dtype)
+    model = prepare_distillation(vlm, Preprocessing(), teacher, config, Kernels(native=native))
+    first_block = _ModuleBytes()
+    with _running_on_fake_tensors(model, dtype) as live:
+        _watch(model.vision.blocks[0], first_block, live)
+        distances = model(pack)
+        distances.sum().backward()
+    tiles = max(1, len(pack.tiles))
+    # All of the peak grows with the tiles, be it the teacher's temporaries or the cosine's gradients.
+    per_tile = live.peak / tiles + _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2
+    layers = model_config.vision_config.num_hidden_layers
+    vision = _stack_memory(first_block, tiles, len(model.vision.blocks), per_tile, layers)
+    return ActivationMemory(vision, llm=StackMemory(0, 0, 0, 0), working=0, frozen_vision_peak=0)
+
+
+@contextmanager
+def _running_on_fake_tensors(model: nn.Module, dtype: torch.dtype) -> Iterator[LiveBytes]:
     with torch.random.fork_rng(devices=[]), FakeTensorMode(allow_non_fake_inputs=True):
         give_empty_weights(model, torch.device("cpu"), dtype)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(_drop_gradient)
         with LiveBytes() as live:
-            _add_hooks(trace, live)
-            hidden = model(pack)
-            trace.after_forward = live.current
-            loss_sum = model.head(hidden, pack.targets, pack.weights)[0]
-            loss_sum.backward()
-            trace.peak_after_projector = live.peak
-    return trace
+            yield live
 
 
 def _drop_gradient(parameter: Tensor) -> None:
@@ -128,28 +178,29 @@ def _drop_gradient(parameter: Tensor) -> None:
     parameter.grad = None
 
 
+def _watch(module: nn.Module, module_bytes: _ModuleBytes, live: LiveBytes) -> None:
+    def before(_: nn.Module, inputs: tuple[Any, ...]) -> None:
+        module_bytes.before = live.current
+        module_bytes.input = inputs[0].numel() * inputs[0].itemsize
+
+    def after(*_: Any) -> None:
+        module_bytes.after = live.current
+
+    module.register_forward_pre_hook(before)
+    module.register_forward_hook(after)
+
+
 def _add_hooks(trace: _Trace, live: LiveBytes) -> None:
     """Make the model's forward pass fill in `trace`."""
-
-    def watch(module: nn.Module, module_bytes: _ModuleBytes) -> None:
-        def before(_: nn.Module, inputs: tuple[Any, ...]) -> None:
-            module_bytes.before = live.current
-            module_bytes.input = inputs[0].numel() * inputs[0].itemsize
-
-        def after(*_: Any) -> None:
-            module_bytes.after = live.current
-
-        module.register_forward_pre_hook(before)
-        module.register_forward_hook(after)
 
     def after_projector(*_: Any) -> None:
         trace.after_projector = live.current
         trace.peak_until_projector = live.peak
         live.peak = live.current
 
-    watch(trace.model.vision.blocks[0], trace.first_vision_block)
+    _watch(trace.model.vision.blocks[0], trace.first_vision_block, live)
     trace.model.projector.register_forward_hook(after_projector)
-    watch(trace.model.decoder.blocks[0], trace.first_llm_block)
+    _watch(trace.model.decoder.blocks[0], trace.first_llm_block, live)
 
 
 def _extrapolate(trace: _Trace, model_config: InternVLConfig, pack: Pack) -> ActivationMemory:

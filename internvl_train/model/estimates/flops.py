@@ -20,9 +20,12 @@ _ATTENTION_PRODUCTS = _PRODUCTS_IF_TRAINED * _ATTENTION_MATMULS
 
 def vision_layer_flops(sizes: ModelSizes) -> float:
     """Return the FLOPs of one tile's forward pass through one layer of the ViT."""
-    positions = sizes.positions_per_tile
-    attention = _ATTENTION_MATMULS * positions * sizes.vision.query_width
-    return _FLOPS_PER_MULTIPLY_ADD * positions * (sizes.vision.layer_matmul_parameters + attention)
+    return _FLOPS_PER_MULTIPLY_ADD * _layer_multiply_adds(sizes.vision, sizes.positions_per_tile)
+
+
+def _layer_multiply_adds(vit: LayerStack, positions: int) -> float:
+    attention = _ATTENTION_MATMULS * positions * vit.query_width
+    return positions * (vit.layer_matmul_parameters + attention)
 
 
 def vision_flops(sizes: ModelSizes) -> float:
@@ -52,7 +55,7 @@ def training_cost(sizes: ModelSizes, trained: TrainedParts, drop_path: float = 0
 
 
 def _tile_multiply_adds(sizes: ModelSizes, trained: TrainedParts, drop_path: float) -> float:
-    """Return a tile's cost in the ViT and the projector. Nothing before the first trained weight runs backward."""
+    """Return a tile's cost in the ViT, the projector and any teacher. A frozen start has no backward pass."""
     vision = sizes.vision
     positions = sizes.positions_per_tile
     vision_products = _products(trained, "vision")
@@ -73,7 +76,8 @@ def _tile_multiply_adds(sizes: ModelSizes, trained: TrainedParts, drop_path: flo
     projector_runs_backward = trained.touches("vision") or trained.touches("projector")
     projector_products = _products(trained, "projector") if projector_runs_backward else 1
     projector = projector_products * sizes.projector_matmul_parameters * sizes.tokens_per_tile
-    return patch_embedding + layers + projector
+    teacher = sizes.teacher.layers * _layer_multiply_adds(sizes.teacher, positions)
+    return patch_embedding + layers + projector + teacher
 
 
 def _products(trained: TrainedParts, part: str) -> int:

@@ -6,12 +6,12 @@ They leave out biases, norms, and the experts that a token is not routed to.
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers import InternVLConfig, InternVLForConditionalGeneration
+from transformers import InternVLConfig, InternVLForConditionalGeneration, InternVLVisionConfig, InternVLVisionModel
 
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.model.formats.tensor_names import part_of
@@ -35,6 +35,9 @@ class LayerStack:
     adapter_parameters_per_rank: int
 
 
+_NO_LAYERS = LayerStack(0, 0, 0, 0, 0, 0)
+
+
 @dataclass(frozen=True)
 class ModelSizes:
     """This holds all that the estimates of FLOPs and of the weights' memory need to know of a model."""
@@ -53,9 +56,12 @@ class ModelSizes:
     target_only_parameters: int
     # A query sees at most this many tokens, in each of the LLM's layers. Full attention has an infinite window.
     windows: list[float]
+    # This is the frozen ViT of a stage that distils.
+    teacher: LayerStack = _NO_LAYERS
 
     @classmethod
-    def of(cls, config: InternVLConfig) -> Self:
+    def of(cls, config: InternVLConfig, teacher: InternVLVisionConfig | None = None) -> Self:
+        """Return the sizes of what a stage holds. With a `teacher`, that is the two ViTs, and nothing else."""
         with torch.device("meta"):
             vlm = InternVLForConditionalGeneration(config)
         vit = vlm.model.vision_tower
@@ -65,7 +71,7 @@ class ModelSizes:
         parameters = Counter[str]()
         for name, parameter in vlm.named_parameters():
             parameters[part_of(name)] += parameter.numel()
-        return cls(
+        sizes = cls(
             vision=_measure_layers(vit, config.vision_config),
             llm=_measure_layers(llm, config.text_config),
             parameters=parameters,
@@ -76,6 +82,21 @@ class ModelSizes:
             projector_matmul_parameters=_count_matmul_parameters(vlm.model.multi_modal_projector),
             target_only_parameters=_count_target_only_parameters(llm),
             windows=[window or math.inf for window in attention_windows(config.text_config)],
+        )
+        return sizes._with_teacher(teacher) if teacher else sizes
+
+    def _with_teacher(self, config: InternVLVisionConfig) -> Self:
+        with torch.device("meta"):
+            teacher = InternVLVisionModel(config)
+        feature_map = 0 if config.hidden_size == self.vision.width else config.hidden_size * self.vision.width
+        return replace(
+            self,
+            teacher=_measure_layers(teacher, config),
+            llm=_NO_LAYERS,
+            parameters={"vision": self.parameters["vision"] + feature_map, "teacher": _count_parameters(teacher)},
+            projector_matmul_parameters=0,
+            target_only_parameters=0,
+            windows=[],
         )
 
     def count(self) -> int:

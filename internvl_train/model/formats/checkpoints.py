@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from internvl_train.io.owned_files import first_unexpected
 
 CHECKPOINTS = "checkpoints"
 MANIFEST = "checkpoint.json"
-CHECKPOINT_FORMAT = 2
+# Format 2 lacks `objective_state`.
+CHECKPOINT_FORMAT = 3
 # In a checkpoint and in an adapter's folder, this file names the model that the run started from.
 RECORD_FILE = "internvl_train.json"
 # In a stage's folder, this is a link to the best checkpoint.
@@ -35,6 +36,11 @@ class Manifest:
     # Each trained tensor has its `shape` here, and the `pieces` of it when flat, as [file's rank, start, stop].
     tensors: dict[str, dict[str, Any]]
     format: int = CHECKPOINT_FORMAT
+    # This is what the objective keeps from step to step, such as BCO's running mean.
+    objective_state: dict[str, float] = field(default_factory=dict)
+
+    def stored_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "objective_state" or value}
 
 
 def shard_file(rank: int) -> str:
@@ -103,7 +109,7 @@ def manifest_checksum(fields: dict[str, Any]) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    fields = vars(manifest)
+    fields = manifest.stored_fields()
     (folder / MANIFEST).write_text(json.dumps(fields | {"checksum": manifest_checksum(fields)}))
 
 

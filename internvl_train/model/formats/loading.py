@@ -8,15 +8,30 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, GenerationConfig, InternVLForConditionalGeneration, LlamaForCausalLM
+from transformers import (
+    AutoModelForCausalLM,
+    GenerationConfig,
+    InternVLForConditionalGeneration,
+    InternVLVisionModel,
+    LlamaForCausalLM,
+)
 from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector
 
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats import internlm2, original_reader, readers
 from internvl_train.model.formats.pretrained import PretrainedFiles, Tensors
-from internvl_train.model.formats.tensor_names import EMBEDDINGS, HEAD, LLM, PROJECTOR, add_prefix
+from internvl_train.model.formats.tensor_names import (
+    EMBEDDINGS,
+    HEAD,
+    LLM,
+    PROJECTOR,
+    VISION,
+    add_prefix,
+    take_prefixed,
+)
 from internvl_train.model.layers import one_layer_of_each_kind
+from internvl_train.model.teacher import Teacher
 from internvl_train.model.weight_map import stored_shapes
 
 # With these, `from_pretrained` reports every mismatch and raises for none, so that `_refuse_mismatch` can name them.
@@ -59,6 +74,20 @@ def memory_map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalG
     tokenizer = blueprint.tokenizer
     model.generation_config = GenerationConfig(eos_token_id=tokenizer.eos_token_id, pad_token_id=tokenizer.pad_token_id)
     return model
+
+
+def memory_map_teacher(teacher: Teacher) -> InternVLVisionModel:
+    """Return the teacher's ViT with memory-mapped weights."""
+    config = copy.deepcopy(teacher.config)
+    tensors = readers.vision_tensors(teacher.files)
+    _resize_position_embeddings(tensors, side=config.image_size[0] // config.patch_size[0])
+    tensors = take_prefixed(VISION, tensors)
+    vit, loading_info = InternVLVisionModel.from_pretrained(
+        None, config=config, state_dict=dict(tensors), dtype=commonest_dtype(tensors), **_LOAD_OPTIONS
+    )
+    _refuse_mismatch(teacher.files, loading_info)
+    _restore_stored_dtypes(vit, tensors)
+    return vit
 
 
 def stored_tensors(model: InternVLForConditionalGeneration) -> Tensors:

@@ -10,8 +10,17 @@ PROJECTOR = "model.multi_modal_projector."
 LLM = "model.language_model."
 EMBEDDINGS = LLM + "embed_tokens.weight"
 HEAD = "lm_head.weight"
+# Distillation trains this beside the ViT. Checkpoints hold it, and models do not.
+FEATURE_MAP = "feature_map."
 # The embeddings lie inside the LLM, so they come before it.
-_PARTS_BY_PREFIX = {VISION: "vision", PROJECTOR: "projector", EMBEDDINGS: "embeddings", HEAD: "embeddings", LLM: "llm"}
+_PARTS_BY_PREFIX = {
+    VISION: "vision",
+    FEATURE_MAP: "vision",
+    PROJECTOR: "projector",
+    EMBEDDINGS: "embeddings",
+    HEAD: "embeddings",
+    LLM: "llm",
+}
 
 # Each rule replaces a piece of a name with another, in order. They are plain text, but `^` stands for a name's start.
 RenameRules = Mapping[str, str]

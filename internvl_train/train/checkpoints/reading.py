@@ -110,6 +110,16 @@ def load_checkpoint(checkpoint: Checkpoint, shapes: Shapes, engine: Engine) -> N
     engine.apply_master_weights()
 
 
+def reload_step(run_folder: Path, step: int, shapes: Shapes, engine: Engine, distributed: DistributedContext) -> None:
+    """Go back to the weights and the optimizer's state of one of the run's own checkpoints."""
+    folder = checkpoint_path(run_folder, step)
+    try:
+        checkpoint = open_checkpoint(folder, distributed)
+    except DamagedFile as damage:
+        raise UserError(f"{folder}: is damaged: {damage}. Restore it or move it away, and run again.") from None
+    load_checkpoint(checkpoint, shapes, engine)
+
+
 def _check_same_tensors(checkpoint: Checkpoint, trained: Shapes) -> None:
     stored = {name: tuple(tensor["shape"]) for name, tensor in checkpoint.manifest.tensors.items()}
     differing = sorted(name for name in stored | trained if stored.get(name) != trained.get(name))

@@ -30,10 +30,10 @@ from internvl_train.model.formats.checkpoints import (
     write_manifest,
 )
 from internvl_train.model.formats.trained_weights import StartRecord
-from internvl_train.model.weight_map import Shapes
 from internvl_train.train.checkpoints.best import link_best
 from internvl_train.train.engines import Engine
 from internvl_train.train.log_files import METRICS
+from internvl_train.train.objectives import Objective
 from internvl_train.train.run_folder import Run
 
 # A failing rank lets a checkpoint finish for this long. It may be waiting for ranks that will never write theirs.
@@ -48,6 +48,8 @@ class _LocalPart(NamedTuple):
     pieces: dict[str, Tensor]
     # For every trained tensor, this rank's piece has this start and stop in the flattened tensor. It may be empty.
     spans: dict[str, tuple[int, int]]
+    # This is the same on every rank.
+    objective_state: dict[str, float]
 
 
 class _WrittenFile(NamedTuple):
@@ -64,7 +66,7 @@ class CheckpointWriter:
         self,
         run: Run,
         record: StartRecord,
-        shapes: Shapes,
+        objective: Objective,
         engine: Engine,
         is_offloaded: bool,
         distributed: DistributedContext,
@@ -73,7 +75,7 @@ class CheckpointWriter:
         self._record = record
         # Once training runs, only the writing thread touches this.
         self._best_step = linked_step(run.folder)
-        self._shapes = shapes
+        self._objective = objective
         self._engine = engine
         # An offloaded state fills the host's memory already.
         self.has_room_for_a_copy = not is_offloaded
@@ -121,7 +123,7 @@ class CheckpointWriter:
         """Return what this rank writes. Replicas hold the same shards, so each takes an equal slice of every shard."""
         replica_rank = self._engine.replica_rank
         num_replicas = self._engine.num_replicas
-        part = _LocalPart(pieces={}, spans={})
+        part = _LocalPart(pieces={}, spans={}, objective_state=self._objective.running_state)
         for name, shard in self._engine.shards().items():
             low = shard.size * replica_rank // num_replicas
             high = shard.size * (replica_rank + 1) // num_replicas
@@ -147,7 +149,7 @@ class CheckpointWriter:
 
             def commit() -> None:
                 with _explaining_write_errors(path):
-                    write_manifest(draft, self._manifest(step, num_updates, list(part.spans), files))
+                    write_manifest(draft, self._manifest(step, num_updates, part, files))
                     (draft / RECORD_FILE).write_text(self._record.model_dump_json(indent=2))
                     # After a power cut, the metrics must reach as far as the checkpoint.
                     flush_to_disk(self._run.folder / METRICS)
@@ -158,11 +160,11 @@ class CheckpointWriter:
             files = self._distributed.on_each(write_file)
             self._distributed.on_main(commit)
 
-    def _manifest(self, step: int, num_updates: int, names: list[str], files: list[_WrittenFile]) -> Manifest:
+    def _manifest(self, step: int, num_updates: int, part: _LocalPart, files: list[_WrittenFile]) -> Manifest:
         spans = np.stack([file.spans for file in files], axis=1)  # [tensors, ranks, 2]
         tensors = {}
-        for name, span_of_each_rank in zip(names, spans.tolist(), strict=True):
-            shape = self._shapes[name]
+        for name, span_of_each_rank in zip(part.spans, spans.tolist(), strict=True):
+            shape = self._objective.model.weights.shapes[name]
             pieces = [[rank, start, stop] for rank, (start, stop) in enumerate(span_of_each_rank) if start < stop]
             # The pieces must cover the tensor exactly once. An engine that lays out its shards otherwise than we
             # think must not get as far as a checkpoint.
@@ -171,7 +173,14 @@ class CheckpointWriter:
             assert [*starts, math.prod(shape)] == [0, *stops], name
             tensors[name] = {"shape": list(shape), "pieces": pieces}
         checksums = {shard_file(rank): file.checksum for rank, file in enumerate(files)}
-        return Manifest(step=step, updates=num_updates, identity=self._run.identity, files=checksums, tensors=tensors)
+        return Manifest(
+            step=step,
+            updates=num_updates,
+            identity=self._run.identity,
+            files=checksums,
+            tensors=tensors,
+            objective_state=part.objective_state,
+        )
 
     def _remove_old_checkpoints(self) -> None:
         keep = self._run.config.train.keep_checkpoints

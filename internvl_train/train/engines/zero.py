@@ -71,7 +71,7 @@ class ZeroEngine:
         self._trained: dict[str, Any] = trained_parameters(model)
         # The optimizer comes first, as ZeRO-3 hides the shapes that decide what decays.
         self.optimizer: torch.optim.Optimizer = build_optimizer(self._trained, model.weights, weight_decay)
-        settings = zero_config(layout, max_grad_norm, hidden_size=model.head.weight.shape[1])
+        settings = zero_config(layout, max_grad_norm, hidden_size=model.width)
         if self._is_zero3:
             self._load_partitions(layout.dtype, settings)
         else:

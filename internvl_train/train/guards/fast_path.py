@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import InternVLConfig
+from transformers import InternVLConfig, InternVLVisionConfig
 
 from internvl_kernels.attention import flash_attention, installed_flash_attention
 from internvl_train.config import Config, EngineConfig
@@ -20,11 +20,17 @@ from internvl_train.model.blocks.vocabulary import ROW_MULTIPLE
 from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.layers import has_our_blocks
 from internvl_train.model.packed import PackedModel
-from internvl_train.model.prepare import prepare_model
-from internvl_train.model.shallow import random_model, random_pack_format, shallow_config, with_dense_llm
+from internvl_train.model.shallow import (
+    random_model,
+    random_pack_format,
+    shallow_config,
+    shallow_teacher,
+    with_dense_llm,
+)
 from internvl_train.train.engines import EngineLayout
 from internvl_train.train.engines.gradient_sums import GradientSums
-from internvl_train.train.objectives.supervised import SupervisedObjective
+from internvl_train.train.objectives import Objective
+from internvl_train.train.objectives.factory import build_objective
 from internvl_train.train.optimizer import trained_parameters
 from internvl_train.wording import shortened
 
@@ -73,6 +79,7 @@ class FastPathCheck:
     # Compiled code is tuned to the first sizes that it sees, so these should be a full pass's.
     size: PackSize
     device: torch.device
+    teacher_config: InternVLVisionConfig | None = None
 
     def choose(self, wanted: Kernels, distributed: DistributedContext) -> Kernels:
         """Return the fastest kernels that work on every rank. If those are not the wanted ones, say why."""
@@ -124,17 +131,18 @@ class FastPathCheck:
         shallow = self._shallow_config()
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             torch.manual_seed(0)
-            model = self._random_model(shallow, kernels)
+            objective = self._random_objective(shallow, kernels)
+            model = objective.model
             pack = self._random_pack(shallow)
-            # With so small a vocabulary, all positions would fit in one chunk.
-            model.head.chunk_size = math.ceil(len(pack.targets) / 2)
+            if isinstance(model, PackedModel):  # With so small a vocabulary, all positions would fit in one chunk.
+                model.head.chunk_size = math.ceil(len(pack.targets) / 2)
             trained = trained_parameters(model)
             gradient_sums = None
             if self.layout.backend == "ddp" and kernels != PLAIN:  # Adding to these sums is part of DDP's fast path.
                 gradient_sums = GradientSums(list(trained.values()))
             try:
                 with flash_attention(kernels.flash_version):
-                    loss = SupervisedObjective(model, "square")(pack).loss_sum
+                    loss = objective.smooth_loss(pack)
                     loss.backward()
             finally:
                 if gradient_sums:
@@ -154,16 +162,18 @@ class FastPathCheck:
         llm.pad_token_id = None
         return shallow
 
-    def _random_model(self, shallow: InternVLConfig, kernels: Kernels) -> PackedModel:
+    def _random_objective(self, shallow: InternVLConfig, kernels: Kernels) -> Objective:
         vlm = random_model(shallow, self.device, self.layout.dtype)
-        model = prepare_model(vlm, Preprocessing(), self.config, kernels)
+        teacher = shallow_teacher(self.teacher_config, self.device, self.layout.dtype) if self.teacher_config else None
+        objective = build_objective(vlm, Preprocessing(), teacher, self.config, kernels)
+        model = objective.model
         model.load_unsharded(self.device, self.layout.dtype)
         for parameter in model.parameters():
             # Biases and adapters start at zero, which would hide a fault in what they multiply.
             parameter.data.add_(torch.randn_like(parameter), alpha=_WEIGHT_NOISE)
         if not self.layout.shards_weights:
             model.quantize_frozen()
-        return model
+        return objective
 
     def _random_pack(self, shallow: InternVLConfig) -> Pack:
         pack_tokens = min(self.size.tokens, _LARGEST_PACK.tokens)
@@ -176,7 +186,8 @@ class FastPathCheck:
             fewest_tokens = tiles * shallow.image_seq_length + 2  # A text token stands on each side of the images.
             tokens = max(math.ceil(pack_tokens / divisor), fewest_tokens)
             samples.append(PackSize(tokens, tiles, math.ceil(pack_supervised / divisor)))
-        return random_pack(samples, random_pack_format(shallow), shallow.text_config.vocab_size).to(self.device)
+        pack_format = random_pack_format(shallow, has_pairs=self.config.train.learns_from_pairs)
+        return random_pack(samples, pack_format, shallow.text_config.vocab_size).to(self.device)
 
 
 def _describe_fallback(kernels: Kernels, wanted: Kernels) -> str:

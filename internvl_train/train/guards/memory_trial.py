@@ -14,12 +14,11 @@ from internvl_train.train.step import accumulate_gradient
 
 def heaviest_pack(plan: Plan, blueprint: Blueprint, vit_trains: bool) -> int:
     """Return the number of the pack with the most activations, which grow with positions, width and layers."""
-    llm = blueprint.config.text_config
     vit = blueprint.config.vision_config
     patches = (blueprint.tile_size // vit.patch_size[0]) ** 2
     vit_layers_kept = vit.num_hidden_layers if vit_trains else 1
     per_tile = patches * vit.hidden_size * vit_layers_kept
-    per_token = llm.hidden_size * llm.num_hidden_layers
+    per_token = blueprint.sizes.llm.width * blueprint.sizes.llm.layers
     return plan.costliest_pack(per_token, per_tile)
 
 

@@ -15,42 +15,30 @@ packs add up to the step's mean loss, which is why gradients are summed over ran
 Next: `train/engines/ddp.py` shows what becomes of the gradient.
 """
 
-from typing import NamedTuple
-
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from internvl_train.config import LossAverage
 from internvl_train.data.loader.pack import Pack
-from internvl_train.data.plan.loss_weights import total_weight
-from internvl_train.data.tables import Table
+from internvl_train.data.tables import Table, sums_of_runs
 from internvl_train.model.packed import PackedModel
-from internvl_train.train.objectives import Objective
-
-
-class PackLoss(NamedTuple):
-    """This is one pack's weighted loss, not yet divided by the step's denominator."""
-
-    loss_sum: Tensor  # []
-    # These are the terms of that sum, without a gradient. The metrics are made from them.
-    token_losses: Tensor  # [supervised]
+from internvl_train.train.objectives import Objective, PackLoss, Sums
 
 
 class SupervisedObjective(Objective):
     """This objective trains the model to predict each target from the tokens before it."""
 
+    model: PackedModel
+
     def __init__(self, model: PackedModel, loss_average: LossAverage) -> None:
         super().__init__()
         self.model = model
-        self.loss_average = loss_average
-
-    def denominator(self, entries: Table) -> float:
-        """Return the total weight of these samples' targets. The plan gives it before any sample is loaded."""
-        return total_weight(entries, self.loss_average)
+        self.weighting = loss_average
 
     def loss(self, pack: Pack) -> PackLoss:
         hidden = self.model(pack)  # [supervised, width], at the positions that predict a target
         loss_sum, token_losses = self.model.head(hidden, pack.targets, pack.weights)
-        # An infinite loss can have a finite gradient, but engines skip a step only for a gradient that is not finite.
-        # This factor is exactly 1 for a finite loss and NaN for any other, and needs no wait for the device.
-        one_or_nan = 1 + 0 * loss_sum.detach()
-        return PackLoss(loss_sum * one_or_nan, token_losses)
+        return PackLoss(loss_sum, token_losses)
+
+    def sums_by_sample(self, entries: Table, terms: NDArray[np.float32]) -> Sums:
+        return {"loss": sums_of_runs(terms, entries["supervised"])}

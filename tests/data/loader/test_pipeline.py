@@ -10,7 +10,7 @@ from internvl_train.data.plan import planner
 from internvl_train.data.plan.loss_weights import total_weight
 from internvl_train.errors import UserError
 from tests.builders import REFERENCE, REFERENCE_SOURCE, row, write_source
-from tests.data.preparing import assert_upstreams, prepare, unpack
+from tests.data.preparing import assert_upstreams, orders_of, prepare, unpack
 
 
 def test_token_ids_and_labels_are_upstreams(tmp_path):
@@ -122,7 +122,9 @@ def test_workers_ranks_and_the_starting_step_only_decide_who_loads_a_pack(tmp_pa
         steps = range(first_step, reader.plan.steps + 1)
         packs = []
         for rank in range(world_size):
-            packs += [pack for (pack,) in PackWorkers(reader, steps, rank, world_size, pin_memory=False)]
+            packs += [
+                pack for (pack,) in PackWorkers(reader, orders_of(reader, steps, rank, world_size), pin_memory=False)
+            ]
         return contents(packs)
 
     source = REFERENCE_SOURCE | {"data_augment": True, "repeat_time": 2}

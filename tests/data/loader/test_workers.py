@@ -8,7 +8,7 @@ from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.loader.workers import PackWorkers
 from internvl_train.errors import UserError
 from tests.builders import row, write_source
-from tests.data.preparing import prepare
+from tests.data.preparing import orders_of, prepare
 
 
 class FailingReader(PackReader):
@@ -24,7 +24,7 @@ def test_workers_end_with_an_error_even_while_its_traceback_is_kept(tmp_path, er
     failing_reader = FailingReader(**vars(reader))
     failing_reader.error_type = error_type
     other_children = set(multiprocessing.active_children())
-    packs = PackWorkers(failing_reader, [1], rank=0, world_size=1, pin_memory=False)
+    packs = PackWorkers(failing_reader, orders_of(failing_reader, [1]), pin_memory=False)
     (worker,) = set(multiprocessing.active_children()) - other_children
     try:
         with pytest.raises(error_type, match="planted") as kept_error:

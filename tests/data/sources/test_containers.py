@@ -16,7 +16,7 @@ from internvl_train.data.sources.containers import json_array, jsonl, parquet, t
 from internvl_train.errors import UserError
 from internvl_train.io import remote, storage
 from tests.builders import REFERENCE_ROWS, REFERENCE_SOURCE, row, write_source
-from tests.data.preparing import assert_upstreams, contents, prepare
+from tests.data.preparing import assert_upstreams, contents, orders_of, prepare
 from tests.data.sources.row_writers import (
     CONTAINERS,
     IMAGES,
@@ -70,7 +70,7 @@ def test_every_container_over_http(tmp_path, folder, expected, container, has_ra
     with serving(tmp_path, has_ranges) as server:
         _, reader = prepare(tmp_path, {"annotation": f"{server.url}/{folder.name}/{name}"}, "data.workers=1")
         assert contents(reader) == expected
-        assert [pack.samples for (pack,) in PackWorkers(reader, [1], 0, 1, False)] == [5]
+        assert [pack.samples for (pack,) in PackWorkers(reader, orders_of(reader, [1]), False)] == [5]
 
 
 def test_a_zip_and_a_file_url(tmp_path, folder, expected):
@@ -109,7 +109,7 @@ def test_a_failing_store_is_retried_and_then_stops_the_run_without_costing_rows(
         assert [skip.reason for skip in entries.skipped()] == [f"no image at {server.url}/gone%20%231.png"]
         server.failures = 1000
         with pytest.raises(UserError, match=r"^http://127\S+png: cannot be read"):
-            list(PackWorkers(reader, [1], 0, 1, False))
+            list(PackWorkers(reader, orders_of(reader, [1]), False))
     assert "secret" not in str(refusal.value)
 
 

@@ -3,13 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
 from internvl_train.data.sources.containers.converted import ConvertedRow
 from internvl_train.data.sources.containers.record import MAX_JSON_BYTES, MIB
+from internvl_train.data.sources.conversions.tables import TableSettings
 from internvl_train.data.sources.folder_listing import Listing, list_folder_tree, shared_prefix
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS
 from internvl_train.errors import DamagedFile
@@ -22,11 +23,13 @@ _YOLO_LINE = re.compile(r"\d+( +[01]?\.\d+| +[01]){4,} *(\n|$)")
 _NO_CLASSES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations"}
 
 
-def convert(folder: str, encoding: str | None, notes: list[str]) -> Iterator[ConvertedRow]:
+def convert(folder: str, settings: TableSettings, notes: list[str]) -> Iterator[ConvertedRow]:
     listing = list_folder_tree(folder)
     media = sorted(listing.media, key=natural_order)
+    if not settings.needs_answers:
+        return ({"file_name": name} for name in media)
     if listing.captions or listing.row_files:
-        return (_captioned_row(folder, name, listing, encoding) for name in media)
+        return (_captioned_row(folder, name, listing, settings.encoding) for name in media)
     return _labelled_rows(media, notes)
 
 
@@ -62,15 +65,31 @@ def _read_text(path: str, encoding: str | None) -> str:
     return content.decode(encoding or json.detect_encoding(content))
 
 
-def _labelled_rows(media: list[str], notes: list[str]) -> Iterator[ConvertedRow]:
-    """Yield each file with the first folder in its path that not all share. The classes take turns."""
+def has_answers(listing: Listing) -> bool:
+    """Return whether a folder says anything about its images: in files of rows, in captions, or by their classes."""
+    has_texts = listing.data_files or listing.captions or listing.row_files
+    return bool(has_texts) or not listing.media or _are_classes(_files_by_folder(listing.media).keys() - {""})
+
+
+def _files_by_folder(media: list[str]) -> dict[str, list[str]]:
+    """Group the files by the first folder in their path that not all share. Those without one are under ""."""
     shared_length = len(shared_prefix(media))
     files_by_class: dict[str, list[str]] = {}
     for name in media:
         label, slash, _ = name[shared_length:].partition("/")
         files_by_class.setdefault(label if slash else "", []).append(name)
+    return files_by_class
+
+
+def _are_classes(folders: Collection[str]) -> bool:
+    return len(folders) > 1 and _NO_CLASSES.isdisjoint(map(str.lower, folders))
+
+
+def _labelled_rows(media: list[str], notes: list[str]) -> Iterator[ConvertedRow]:
+    """Yield each file with its folder as its label. The classes take turns."""
+    files_by_class = _files_by_folder(media)
     unlabelled = files_by_class.pop("", [])
-    if len(files_by_class) < 2 or _NO_CLASSES.intersection(map(str.lower, files_by_class)):
+    if not _are_classes(files_by_class):
         raise DamagedFile(
             "no answers were found for its images. Put a caption in NAME.txt right beside each, or add a "
             "metadata.csv with `file_name`, `question` and `answer`, or sort them into a folder for each class"

@@ -24,6 +24,8 @@ class TableSettings(NamedTuple):
     column_names: tuple[str, ...] = ()
     sheet: str | None = None
     encoding: str | None = None
+    # Without this, a folder's images need neither captions nor classes.
+    needs_answers: bool = True
 
 
 class Header(NamedTuple):

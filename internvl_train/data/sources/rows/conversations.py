@@ -178,6 +178,11 @@ class TurnReader:
         return Placeholder(MediaFile if is_image else Video, part.take("index"))
 
 
+def role_of(turn: dict[str, Any]) -> Role | None:
+    """Return the role of a turn as it is stored, or None if its speaker is unknown."""
+    return _ROLES.get(str(Fields(turn).take("from", "role")).strip().lower())
+
+
 def _is_part(value: Any) -> bool:
     return isinstance(value, dict) and value.get("type") in (*_TEXT_TYPES, *_IMAGE_NAMES, *_VIDEO_NAMES)
 

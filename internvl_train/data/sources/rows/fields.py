@@ -5,6 +5,7 @@ A field's *name* is its key in lower case, with `_` between words: `File Name` a
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
@@ -92,6 +93,15 @@ class RowFields(Fields):
         self._ignored = set(map(name_of, source.ignore_fields))
         self._nested: list[Fields] = []
         super().__init__(self._apply_settings(stored) if source.columns or self._ignored else stored)
+
+    def changed(self, removed: Iterable[str], added: Mapping[str, Any]) -> "RowFields":
+        """Return the row, unread, without the fields of some names, and with others."""
+        removed_keys = {self.keys.get(name) for name in (*removed, *added)}
+        kept = {key: value for key, value in self._stored.items() if key not in removed_keys}
+        row = copy(self)
+        row._nested = []
+        Fields.__init__(row, kept | dict(added))
+        return row
 
     def nested(self, stored: Mapping[str, Any], place: str) -> Fields:
         """Return the fields of an object within the row."""

@@ -17,7 +17,8 @@ write a reader, and add an entry to `ROW_FORMATS`, above `CAPTION`:
     ),
 
 `parse_row` attaches the row's images, videos, boxes, tools and system prompt, and `shard` and `curate` can write the
-row. A change to a format's name or keys has the sources indexed again. After a change to a reader alone, delete the
+row. It also reads preference pairs in the format (`pairs.py`).
+A change to a format's name or keys has the sources indexed again. After a change to a reader alone, delete the
 cache while you try it out, and raise `CACHE_VERSION` in `io/cache.py` for a release.
 
 Next: `index/tokenizing.py` turns the sample into token ids.
@@ -30,22 +31,24 @@ from enum import Enum, auto
 from typing import Any
 
 from internvl_train.config import Source
+from internvl_train.config.source import PictureSource
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import flat
 from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, VIDEO_KEYS, Attachments, not_downloaded_error
 from internvl_train.data.sources.rows.boxes import write_boxes
-from internvl_train.data.sources.rows.conversations import TurnReader
+from internvl_train.data.sources.rows.conversations import TurnReader, is_turn_list
 from internvl_train.data.sources.rows.documents import finish_document, read_matched_sentences, read_parallel_lists
 from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.data.sources.rows.messages import Message, media_in, text_of, to_turns
+from internvl_train.data.sources.rows.pairs import PAIR_KEYS, join_pair, split_pair
 from internvl_train.data.sources.rows.placing import place_media
 from internvl_train.data.sources.rows.splits import refuse_row_of_other_split
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.tools import take_tools
-from internvl_train.data.sources.rows.unread_fields import account_for_unread_fields, refuse_preference_row
+from internvl_train.data.sources.rows.unread_fields import account_for_unread_fields, tally_unread_pictures
 from internvl_train.data.sources.rows.values import structured
-from internvl_train.data.sources.sample import Sample
+from internvl_train.data.sources.sample import Sample, Turn
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.safe_text import quoted
 
@@ -164,16 +167,15 @@ ROW_FORMATS: tuple[RowFormat, ...] = (
 
 def known_keys() -> set[str]:
     """Return the keys that some format reads, and those that all formats share."""
-    return {*IMAGE_KEYS, *VIDEO_KEYS, *SYSTEM_NAMES, *(key for row_format in ROW_FORMATS for key in row_format.keys)}
+    keys_of_formats = (key for row_format in ROW_FORMATS for key in row_format.keys)
+    return {*IMAGE_KEYS, *VIDEO_KEYS, *SYSTEM_NAMES, *PAIR_KEYS, *keys_of_formats}
 
 
 def reading_key(source: Source) -> list[Any]:
     """Return all that decides how the source's rows read, beside their root, for the key of what is cached of them."""
     formats = [(row_format.name, *row_format.keys) for row_format in ROW_FORMATS]
-    return [
-        formats,
-        source.model_dump(include={"system_prompt", "caption_prompt", "prompt", "split", *Source.ROW_SETTINGS}),
-    ]
+    settings = source.model_dump(include={"system_prompt", "caption_prompt", "prompt", "split", *Source.ROW_SETTINGS})
+    return [formats, settings, "pictures alone"] if isinstance(source, PictureSource) else [formats, settings]
 
 
 def parse_row(
@@ -193,7 +195,16 @@ def parse_row(
         raise BadSample(f"the row is {quoted(stored.fields, 40)}, not an object")
     row = RowFields(stored.fields, source, tally or FieldTally())
     _refuse_rows_for_other_uses(row, stored)
+    row, rejected_row = split_pair(row)
+    if isinstance(source, PictureSource):
+        return _read_pictures(row, stored, root)
+    if rejected_row is None:
+        return _read_sample(row, stored, root, answers)
+    chosen = _read_sample(row, stored, root, Answers.OPTIONAL)
+    return join_pair(chosen, _read_sample(rejected_row, stored, root, Answers.OPTIONAL))
 
+
+def _read_sample(row: RowFields, stored: Row, root: str, answers: Answers) -> Sample:
     # 1. Read all that the row says, and account for what is left.
     attachments = Attachments(row, stored.members, root)
     is_unanswered = answers is Answers.TO_GENERATE and _UNANSWERED.matches(row)
@@ -224,18 +235,31 @@ def parse_row(
     if is_document:
         finish_document(messages)
     turns = to_turns(messages, keeps_empty_answers=answers is not Answers.TO_LEARN)
-    sample = Sample(turns, is_document, source.system_prompt, tools, row.notes())
+    sample = Sample(turns, is_document, row.source.system_prompt, tools, row.notes())
     return sample if answers in (Answers.OPTIONAL, Answers.TO_GENERATE) else sample.first_answers()
 
 
+def _read_pictures(row: RowFields, stored: Row, root: str) -> Sample:
+    """Return the row's images and videos as a chat without words, which is measured, packed and loaded like any."""
+    attachments = Attachments(row, stored.members, root)
+    # Only whole texts and lists of turns can name pictures. A question or a caption need not even be readable.
+    has_turns = row.first_name(_KEYS_OF_WHOLE_TEXTS) or any(map(is_turn_list, row.values.values()))
+    row_format = next((known for known in (*ROW_FORMATS, _UNANSWERED) if known.matches(row)), None)
+    messages = row_format.read(row, TurnReader(row, attachments)) if has_turns and row_format else []
+    _, media = _take_media(row, messages, attachments)
+    tally_unread_pictures(row, media)
+    if not media:
+        raise BadSample("the row has no image or video", RowFault.NO_PICTURE)
+    return Sample((Turn("user", tuple(media)), Turn("assistant", (), supervised=True)), system_prompt="")
+
+
 def _refuse_rows_for_other_uses(row: RowFields, stored: Row) -> None:
-    if row.values.get("audio") or row.values.get("audios"):
+    if (row.values.get("audio") or row.values.get("audios")) and not isinstance(row.source, PictureSource):
         raise BadSample("the row has audio, which the model would not hear")
     status = row.values.get("status")
     if status in _FAILED_DOWNLOAD_STATUSES and not row.first_name(IMAGE_KEYS) and not stored.members:
         raise BadSample(f"img2dataset has no image for it: {status}", RowFault.FAILED_DOWNLOAD)
     refuse_row_of_other_split(row)
-    refuse_preference_row(row)
 
 
 def _find_format(row: RowFields, stored: Row, attachments: Attachments) -> RowFormat:

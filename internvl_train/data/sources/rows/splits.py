@@ -2,7 +2,7 @@
 
 import re
 
-from internvl_train.config.sections import HELD_OUT_SPLIT
+from internvl_train.config.source import HELD_OUT_SPLIT
 from internvl_train.data.sources.rows.fields import RowFields
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.safe_text import quoted

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from internvl_train.data.media.files import VIDEO_SUFFIXES, MediaFile, Video, files_of
 from internvl_train.data.sources.rows.attachments import location_in, looks_like_media
 from internvl_train.data.sources.rows.fields import SET_ASIDE, RowFields, name_of
+from internvl_train.data.sources.rows.pairs import CHOSEN_NAME, REJECTED_NAME
 from internvl_train.data.sources.rows.values import as_weight
 from internvl_train.errors import BadSample, RowFault
 
@@ -26,12 +27,12 @@ KNOWN_NOTES = frozenset({
     "sha256", "status", "error_message", "image_id", "video_id", "file_name", "raw_url", "matched_sim",
     # These are about a request to a server.
     "detail", "tool_call_id", "tool_choice", "parallel_tool_calls",
+    # MMPR says with these how a pair was made.
+    "answer_gt", "chosen_meta", "rejected_meta",
     # `eval` reads this one.
     "answers",
 })
 # fmt: on
-_ANSWER_WORD = "(response|answer|output|text|message|conversation|completion|image)s?"
-_PREFERENCE = re.compile(rf"(chosen|rejected)(_{_ANSWER_WORD})?|{_ANSWER_WORD}_(chosen|rejected)")
 _MEDIA_NAME = re.compile(
     r"(?!(has|is|with|num|n)_)(\w+_)?(image|img|picture|photo|scan|video|vid|frame)s?"
     r"_?(id|name|path|file|filename|url|uri|list|b64|base64|\d+)?s?"
@@ -73,6 +74,11 @@ _CONCERNS_BY_NAME = (
     _TIME_RANGE,
     _REASONING,
     _Concern(
+        "an answer of a preference pair",
+        "A pair has one chosen and one rejected answer, which `columns: {chosen: KEY, rejected: KEY}` names",
+        f"(?!(chosen|rejected)$)({CHOSEN_NAME.pattern}|{REJECTED_NAME.pattern})",
+    ),
+    _Concern(
         "a label that says whether the answer is good, or the answer itself",
         "If it is the answer, set `columns: {answer: KEY}`; if it marks bad answers, remove those rows first",
         r"(\w+_)?labels?|kto_tag|reward|(is_)?(correct|good|bad|preferred|desirable|chosen|rejected)",
@@ -100,27 +106,14 @@ _MEDIA = _Concern(
     "an image or a video that the model would not see",
     "Set `columns: {image: KEY}` or `{video: KEY}`; for several images, give a list of keys",
 )
+_MEDIA_OF_ONE_ANSWER = _Concern(
+    "a picture that only one answer of a pair is about", "Both answers must be to the same question and pictures"
+)
 _PART_OF_THE_TASK = _Concern(
     "a part of the question or of the answer",
     "Name the right fields, as in `columns: {question: Q, answer: A}`, or `{question: [Q, OPTIONS]}` to join several",
 )
 _MAPPED = _Concern("meant by the source's `columns`, but the row has no place for it", "Remove it from `columns`")
-
-
-def refuse_preference_row(row: RowFields) -> None:
-    """Refuse a row with a good and a bad answer. Training on its chat alone would lose what it is about."""
-    if names := _preference_names(tuple(row.values)):
-        keys = " and ".join(f"`{row.keys[name]}`" for name in names)
-        raise BadSample(
-            f"it has {keys}, so it is for the preference stage (DPO, MPO), which this version lacks. To learn the good "
-            "answer alone, set `columns: {answer: chosen}` if that holds it, and put the rest in `ignore_fields`",
-            RowFault.UNREAD_FIELD,
-        )
-
-
-@lru_cache(maxsize=1024)
-def _preference_names(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if _PREFERENCE.fullmatch(name)]
 
 
 def account_for_unread_fields(
@@ -152,6 +145,13 @@ def account_for_unread_fields(
         raise BadSample(". ".join(sentences), RowFault.UNREAD_FIELD)
 
 
+def tally_unread_pictures(row: RowFields, media: Sequence[MediaFile | Video]) -> None:
+    """For a row that is read for its pictures alone, tally the fields that may hold more of them."""
+    for fields, name, value in row.all_unread():
+        if name not in KNOWN_NOTES and shows_other_media(name_of(name), value, media):
+            row.tally.add_unknown(_describe_fields((fields.keys[name],), fields.place))
+
+
 def _names_a_scan(name: str, value: Any) -> bool:
     """Return whether a table's row that has no picture names one in a way that would be only a note in a chat."""
     if name == "id":
@@ -174,7 +174,7 @@ def _describe_problem(keys: list[str], place: str, concern: _Concern) -> str:
 
 def _concern_of(name: str, value: Any, media: Sequence[MediaFile | Video], is_of_row: bool) -> _Concern | None:
     if shows_other_media(name, value, media):
-        return _MEDIA
+        return _MEDIA_OF_ONE_ANSWER if name.startswith(("chosen", "rejected")) else _MEDIA
     concern = _concern_by_name(name)
     if concern is _TIME_RANGE and not any(isinstance(part, Video) for part in media):
         return None

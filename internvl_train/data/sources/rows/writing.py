@@ -18,7 +18,7 @@ from internvl_train.data.sources.sample import Part, Role, Sample, Turn
 def to_row(
     sample: Sample, name_image: Callable[[MediaFile], str], name_video: Callable[[Video], Any]
 ) -> dict[str, Any]:
-    """Return a chat in the `messages` format, and a document in OBELICS's. The notes of the original row are kept.
+    """Return a chat or a pair in the `messages` format, and a document in OBELICS's. The row's notes are kept.
 
     `name_image` and `name_video` return what the new row calls each image and video.
     """
@@ -33,7 +33,11 @@ def to_row(
             row["system"] = system_turns[0].text
         return row
 
-    row["messages"] = [message for turn in sample.turns for message in _to_messages(turn)]
+    turns = sample.turns[:-1] if sample.rejected else sample.turns
+    row["messages"] = [message for turn in turns for message in _to_messages(turn)]
+    if sample.rejected:
+        row["chosen"] = _to_messages(sample.turns[-1])
+        row["rejected"] = _to_messages(sample.rejected)
     if images := sample.images:
         row["images"] = [name_image(image) for image in images]
     if videos := sample.videos:

@@ -3,30 +3,51 @@
     apt-get install dataset-fashion-mnist
     python -m benchmarks.distilling FOLDER
 
+Each photo lies at a random place on a larger canvas: on centred ones, a random ViT does about as well as DINOv2.
 Distillation sees a folder of photos without their labels. The same command goes on where it stopped.
 """
 
 import argparse
+import random
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import torch
+from PIL import Image
 from transformers import InternVLVisionConfig, InternVLVisionModel
 
 from benchmarks.fashion import SEEDS, photos, stage_1
 from benchmarks.made_up import write_jsonl
 from internvl_train import api
 
+CANVAS_SIZE = 42
 TILE_SIZE = 56
 STAGE_1_STEPS = 100
 DISTILLATION = {
     "train.objective": "distill",
     "train.teacher": "facebook/dinov2-small",
-    "train.max_steps": 300,
-    "train.warmup_steps": 20,
-    "data.pack_tiles": 64,
+    "train.max_steps": 2500,
+    "train.warmup_steps": 100,
+    "train.learning_rate": 3e-3,
+    "data.pack_tiles": 32,
 }
+
+
+def shifted_photos(folder: Path, split: str, count: int) -> list[dict[str, Any]]:
+    draws = random.Random(0)
+    shifted = folder / f"shifted-{split}"
+    shifted.mkdir(parents=True, exist_ok=True)
+    rows = photos(folder, split, count)
+    for number, row in enumerate(rows):
+        with Image.open(row["image"]) as photo:
+            canvas = Image.new("L", (CANVAS_SIZE, CANVAS_SIZE))
+            room = CANVAS_SIZE - photo.width
+            canvas.paste(photo, (draws.randint(0, room), draws.randint(0, room)))
+        row["image"] = str(shifted / f"{number}.png")
+        canvas.save(row["image"])
+    return rows
 
 
 def random_vit(folder: Path, seed: int) -> str:
@@ -38,6 +59,7 @@ def random_vit(folder: Path, seed: int) -> str:
             num_hidden_layers=4,
             num_attention_heads=4,
             image_size=(TILE_SIZE, TILE_SIZE),
+            layer_scale_init_value=1.0,
         )
         InternVLVisionModel(config).save_pretrained(folder)
     return str(folder)
@@ -47,10 +69,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder.absolute()
-    rows = photos(folder, "train", 12000)
+    rows = shifted_photos(folder, "train", 9000)
     unlabelled = str(Path(rows[0]["image"]).parent)
     labelled = str(write_jsonl(folder / "labelled.jsonl", rows))
-    test = str(write_jsonl(folder / "test.jsonl", photos(folder, "t10k", 500)))
+    test = str(write_jsonl(folder / "test.jsonl", shifted_photos(folder, "t10k", 500)))
 
     def score_of(vit: str, name: str, seed: int) -> float:
         config = stage_1(folder / f"{name}-{seed}", labelled, STAGE_1_STEPS, seed, TILE_SIZE)

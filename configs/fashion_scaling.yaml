@@ -9,7 +9,7 @@ output_dir: runs/fashion_scaling
 model:
   vision: facebook/dinov2-small
   llm: HuggingFaceTB/SmolLM2-135M-Instruct
-  tile_size: 28
+  tile_size: 56
 data:
   sources: data/scrambled/train.json
   validation: {test: {annotation: data/scrambled/test.jsonl, root: data/scrambled/test, max_samples: 200}}
@@ -33,11 +33,11 @@ stages:
   # The larger LLM takes that ViT, and trains only a projector. At 1e-3, it learns far more slowly.
   - name: 360m-stage1
     model: {llm: HuggingFaceTB/SmolLM2-360M-Instruct}
-    train: {stage: 1, max_steps: 150, learning_rate: 3e-4}
+    train: {stage: 1, max_steps: 150, learning_rate: 2e-4}
   # Here it takes DINOv2 as it came, and has to train the ViT itself.
   - name: control-stage1
     after: stage1
     model: {llm: HuggingFaceTB/SmolLM2-360M-Instruct}
-    train: {stage: 1, max_steps: 100, learning_rate: 3e-4, validate_steps: 50}
+    train: {stage: 1, max_steps: 100, learning_rate: 2e-4, validate_steps: 50}
   - name: control-stage1.5
-    train: {stage: 1.5, max_steps: 200, learning_rate: 2e-5, projector_learning_rate: 3e-4}
+    train: {stage: 1.5, max_steps: 200, learning_rate: 2e-5, projector_learning_rate: 2e-4}

@@ -30,6 +30,9 @@ class Handler(BaseHTTPRequestHandler):
             message = {"role": "assistant", "content": reply.removesuffix("…")}
             finish_reason = "length" if reply.endswith("…") else "stop"
             body = {"choices": [{"message": message, "finish_reason": finish_reason}]}
+            # Each turn has 10 tokens, and one that is continued has only its text.
+            is_continued = self.server.continues_answers and request.get("continue_final_message", False)
+            body["usage"] = {"prompt_tokens": 10 * len(request["messages"]) - 9 * is_continued}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("retry-after-ms", "1")
@@ -46,6 +49,7 @@ def serving(answer):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer = answer
         server.unsupported = ()
+        server.continues_answers = False
         server.requests = []
         server.settings = {"model": "m", "url": f"http://127.0.0.1:{server.server_port}/v1"}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

@@ -53,9 +53,9 @@ class _HeadLogProbs(torch.autograd.Function):
         weights = hidden.new_full([len(hidden)], -1, dtype=torch.float32)
         log_probs = torch.empty_like(weights)
         for chunk in ctx.chunks:
-            log_probs[chunk] = cross_entropy(product(hidden[chunk], head), targets[chunk], weights[chunk], vocabulary)[
-                0
-            ]
+            logits = product(hidden[chunk], head)
+            log_probs[chunk] = cross_entropy(logits, targets[chunk], weights[chunk], vocabulary)[0]
+            del logits  # Or two chunks would exist at once.
         return log_probs
 
     @staticmethod

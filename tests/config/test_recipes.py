@@ -14,9 +14,10 @@ from internvl_train.config.shipped import shipped_configs
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.pretrained import PretrainedFiles
-from tests.builders import REFERENCE, REFERENCE_SOURCE, read_lines, run, save_llm, weights, write_config
+from tests.builders import REFERENCE, REFERENCE_SOURCE, read_lines, run, save_llm, weights, write_config, write_source
 from tests.launching import command
 from tests.model.originals import INTERNLM2, edit_json, save_internlm2
+from tests.pairs import PAIRS
 
 
 class Recipe(NamedTuple):
@@ -122,6 +123,15 @@ def test_a_recipe_has_its_real_size_and_settings(monkeypatch, real, size):
     assert config.engine.zero_stage == recipe.zero_stage
 
 
+@pytest.mark.parametrize("size", RECIPES)
+def test_each_size_has_an_mpo_config(size):
+    (stage,) = load_stages(Path(f"internvl2_5-{size}-mpo"), [SOURCES])
+    config = stage.config
+    assert config.model.path == f"OpenGVLab/InternVL2_5-{size.upper()}"
+    assert (config.train.objective, config.data.pack_tokens) == ("mpo", 8192)
+    assert config.engine.zero_stage == RECIPES[size].zero_stage
+
+
 def test_the_scaling_run_has_the_recipes_sizes(monkeypatch, real):
     serve(monkeypatch, real)
     stages = [stage for stage in load_stages(Path("scaling"), [SOURCES]) if stage.config.train.stage == 2]
@@ -141,12 +151,19 @@ def shrunk(folder):
     ]
 
 
-@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"internvl2_5", "fashion_mnist", "fashion_scaling"}))
+# The first is only a base, and two need real data. On a stand-in, the sizes of `mpo` would all be one run.
+NOT_SHRUNK = {"internvl2_5", "fashion_mnist", "fashion_scaling", *(f"internvl2_5-{size}-mpo" for size in RECIPES)}
+
+
+@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - NOT_SHRUNK))
 @pytest.mark.slow
 def test_a_recipe_trains_by_its_name_when_shrunk(tmp_path, monkeypatch, tiny, name):
     serve(monkeypatch, tiny)
-    command("train", name, *shrunk(tmp_path))
-    stages = load_stages(Path(name), shrunk(tmp_path))
+    overrides = shrunk(tmp_path)
+    if name.endswith("mpo"):
+        overrides[0] = "data.sources=" + json.dumps({"s": write_source(tmp_path / "pairs.jsonl", PAIRS)})
+    command("train", name, *overrides)
+    stages = load_stages(Path(name), overrides)
     for stage in stages:
         assert [line["grad_norm"] > 0 for line in read_lines(stage.config.output_dir / "metrics.jsonl")] == [True, True]
     if name == "scaling":

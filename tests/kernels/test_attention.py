@@ -99,3 +99,20 @@ def test_an_empty_flash_attn_package_is_not_taken_for_a_kernel(tmp_path, monkeyp
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     assert installed_flash_attention(torch.device("cuda")) is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("window", [None, 7])
+def test_a_sample_with_fewer_queries_than_keys_gives_the_last_rows_of_the_dense_formula(device, window):
+    dtype, tolerance = (torch.bfloat16, 2e-2) if device == "cuda" else (torch.float32, 1e-5)
+    torch.manual_seed(0)
+    inputs = [torch.randn(sum(LENGTHS), heads, 64).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
+    asking = [*range(6), *range(66, 76), 93]
+    queries = SampleBoundaries((5, 1, 10, 1), torch.tensor([0, 5, 6, 16, 17], dtype=torch.int32, device=device))
+    options = {"native": device == "cuda", "key_boundaries": boundaries(device)}
+    found = varlen_attention(inputs[0][asking], *inputs[1:], queries, 0.1, window, **options).float()
+    expected = dense_attention(*(tensor.float() for tensor in inputs), 0.1, window)[asking]
+    upstream = torch.randn_like(expected)
+    gradients = (torch.autograd.grad(output, inputs, upstream) for output in (found, expected))
+    for one, other in [(found, expected), *zip(*gradients, strict=True)]:
+        assert (one.float() - other.float()).norm() < tolerance * other.float().norm()

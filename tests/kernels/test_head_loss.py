@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from internvl_kernels.head_log_probs import head_log_probs
 from internvl_kernels.head_loss import weighted_head_loss
 
 
@@ -67,3 +68,22 @@ def test_no_positions_give_a_zero_gradient_not_none():
     loss.backward()
     assert loss == 0
     assert torch.equal(head.grad, torch.zeros_like(head))
+
+
+@pytest.mark.parametrize("trained", [(True, True), (True, False)])
+@pytest.mark.parametrize("chunk_size", [None, 5])
+def test_log_probs_equal_those_of_full_logits(chunk_size, trained):
+    def loss_of(hidden, head, targets, weights):
+        padded = F.pad(head, (0, 0, 0, 14))
+        return -(head_log_probs(hidden, padded, targets, vocabulary=50, chunk_size=chunk_size) * weights).sum()
+
+    compare(loss_of, 1e-6, trained=trained)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_log_probs_in_bf16(device):
+    def loss_of(hidden, head, targets, weights):
+        log_probs = head_log_probs(hidden.bfloat16(), head.bfloat16(), targets, chunk_size=5, native=device == "cuda")
+        return -(log_probs * weights).sum()
+
+    compare(loss_of, 1e-2, device)

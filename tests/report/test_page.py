@@ -34,3 +34,16 @@ def test_a_samples_boxes_are_drawn_on_its_picture(tmp_path):
         (["10.0", "20.0", "50.0", "70.0"], "&#34;a&#34; &amp; b"),
         (["0.0", "0.0", "100.0", "50.0"], "&#34;a&#34; &amp; b"),
     ]
+
+
+def test_a_pair_shows_both_answers(tmp_path):
+    pair = {"image": "a.png", "question": "What?", "chosen": "<b>Red</b>", "rejected": "<i>Blue</i>"}
+    config = write_config(tmp_path, {"s": write_source(tmp_path / "rows.jsonl", [pair])}, train={"objective": "mpo"})
+    run(config, "train.max_steps=2")
+    command("report", config, "train.max_steps=2")
+    page = ParsedPage(tmp_path / "run" / "report.html")
+    assert [text for text in page.texts["mark"] if "im_end" in text] == [
+        "<b>Red</b><|im_end|>",
+        "<i>Blue</i><|im_end|>",
+    ]
+    assert any("eward" in name for name in page.images())

@@ -59,7 +59,7 @@ def assert_third_step_is_the_formulas(folder, model, objective, pairs_by_step=(P
 
 @pytest.mark.parametrize("objective", ["dpo", "mpo"])
 def test_loss_and_gradient_are_those_of_two_stock_models(tmp_path, whole_model, objective):
-    folder = run(config_for(tmp_path, whole_model, objective, beta=0.2))
+    folder = run(config_for(tmp_path, whole_model, objective, data={"pack_tiles": 8}, beta=0.2))
     assert_third_step_is_the_formulas(folder, whole_model, objective, beta=0.2)
     assert read_metrics(folder)[0]["packs"] > 1
 

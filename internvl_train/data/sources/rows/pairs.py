@@ -103,7 +103,7 @@ def join_pair(chosen: Sample, rejected: Sample) -> Sample:
     """Return the pair of two chats that differ only in their last answer. Earlier answers are part of the prompt."""
     for side, sample in {"chosen": chosen, "rejected": rejected}.items():
         answer = sample.turns[-1]
-        if sample.is_document or not answer.supervised:
+        if sample.is_document or not answer.supervised or not answer.text.strip():
             raise BadSample(f"the {side} answer is missing, empty or not supervised")
         if not all(isinstance(part, str) for part in answer.parts):
             raise BadSample(f"the {side} answer holds a picture; a pair's pictures must be in its question")

@@ -44,6 +44,10 @@ class NoPair(StrEnum):
     SAME = "its answer is the same without the picture"
 
 
+# A row gives pairs, each of a chosen and a rejected text, or else the reason why it gives none.
+Outcome = list[tuple[str, str]] | NoPair | BadSample
+
+
 @dataclass(frozen=True)
 class PairSettings:
     # Its one metric, or else exact match, judges the sampled answers, of which there are `votes`.
@@ -74,8 +78,7 @@ class PairedRow(NamedTuple):
     # It is as the model was asked it.
     question: Question
     method: Method
-    # Each pair is the chosen and the rejected text.
-    outcome: list[tuple[str, str]] | NoPair | BadSample
+    outcome: Outcome
 
 
 @dataclass
@@ -101,31 +104,39 @@ class PairMaker:
     def _pair_together(self, questions: Sequence[tuple[int, Question]]) -> Iterator[PairedRow]:
         requests = [self._first_request(number, question) for number, question in questions]
         methods = {number: self.settings.method_for(question) for number, question in questions}
-        replies = self._ask(
-            request for request in requests if methods[request.number] == "correctness" or request.question.sample.media
-        )
-        blind_requests = {
-            request.number: _blind_request(request, replies.get(request.number))
-            for request in requests
-            if methods[request.number] == "completion"
-        }
-        blind_replies = self._ask(request for request in blind_requests.values() if isinstance(request, Request))
-
+        outcomes = self._by_correctness([request for request in requests if methods[request.number] == "correctness"])
+        outcomes |= self._by_completion([request for request in requests if methods[request.number] == "completion"])
         for request in requests:
-            number = request.number
-            outcome: list[tuple[str, str]] | NoPair | BadSample
+            yield PairedRow(request.number, request.question, methods[request.number], outcomes[request.number])
+
+    def _by_correctness(self, requests: list[Request]) -> dict[int, Outcome]:
+        outcomes: dict[int, Outcome] = {}
+        for request, replies in self._ask(requests, failures=outcomes):
             try:
-                if methods[number] == "correctness":
-                    outcome = self._right_against_wrong(request.question, _unless_failed(replies[number]))
-                elif isinstance(blind_request := blind_requests[number], Request):
-                    outcome = _whole_against_blind(
-                        _unless_failed(replies[number]), _unless_failed(blind_replies[number])
-                    )
-                else:
-                    outcome = blind_request
+                outcomes[request.number] = self._right_against_wrong(request.question, replies)
             except BadSample as error:
-                outcome = error
-            yield PairedRow(number, request.question, methods[number], outcome)
+                outcomes[request.number] = error
+        return outcomes
+
+    def _by_completion(self, requests: list[Request]) -> dict[int, Outcome]:
+        # The rows that have a picture get another outcome below.
+        outcomes: dict[int, Outcome] = {request.number: NoPair.NO_PICTURE for request in requests}
+        with_pictures = [request for request in requests if request.question.sample.media]
+        whole_answers = {}
+        blind_requests = []
+        for request, (whole,) in self._ask(with_pictures, failures=outcomes):
+            whole_answers[request.number] = whole.text
+            if whole.is_cut:
+                outcomes[request.number] = NoPair.UNFINISHED
+            elif first_half := _first_half(whole.text):
+                question = replace(request.question, sample=_without_pictures(request.question.sample))
+                blind_requests.append(request._replace(question=question, answer_start=first_half))
+            else:
+                outcomes[request.number] = NoPair.TOO_SHORT
+        for request, (blind,) in self._ask(blind_requests, failures=outcomes):
+            chosen = whole_answers[request.number]
+            outcomes[request.number] = NoPair.SAME if chosen.split() == blind.text.split() else [(chosen, blind.text)]
+        return outcomes
 
     def _first_request(self, number: int, question: Question) -> Request:
         sampling = self.settings.sampling
@@ -136,29 +147,31 @@ class PairMaker:
         tokens_for_a_thought = 0 if sampling.max_new_tokens else TOKENS_FOR_A_THOUGHT
         return Request(number, question, sampling.max_new_tokens or PREDICT_TOKEN_LIMIT, tokens_for_a_thought)
 
-    def _ask(self, requests: Iterable[Request]) -> dict[int, list[Reply] | BadSample]:
-        """Return the replies by their question's number."""
-        replies: dict[int, list[Reply] | BadSample] = {}
+    def _ask(self, requests: list[Request], failures: dict[int, Outcome]) -> list[tuple[Request, list[Reply]]]:
+        """Return the requests that were answered, with their replies. The others' errors go into `failures`."""
+        answered = []
         keys = {}
         new_requests = []
         for request in requests:
             try:
                 keys[request.number] = vote_keys(request)
             except BadSample as error:
-                replies[request.number] = error
+                failures[request.number] = error
                 continue
             if all(key in self._logged for key in keys[request.number]):
-                replies[request.number] = [self._logged[key] for key in keys[request.number]]
+                answered.append((request, [self._logged[key] for key in keys[request.number]]))
                 self.reused += 1
             else:
                 new_requests.append(request)
-        with closing(self.answerer.answer(new_requests)) as outcomes:
-            for request, outcome in outcomes:
-                replies[request.number] = outcome
-                if not isinstance(outcome, BadSample):
-                    for key, reply in zip(keys[request.number], outcome, strict=True):
-                        self.log.add(key, reply)
-        return replies
+        with closing(self.answerer.answer(new_requests)) as new_answers:
+            for request, replies in new_answers:
+                if isinstance(replies, BadSample):
+                    failures[request.number] = replies
+                    continue
+                answered.append((request, replies))
+                for key, reply in zip(keys[request.number], replies, strict=True):
+                    self.log.add(key, reply)
+        return answered
 
     def _right_against_wrong(self, question: Question, replies: list[Reply]) -> list[tuple[str, str]] | NoPair:
         """Pair the best answers with the commonest mistakes. One that was cut off is never chosen."""
@@ -180,27 +193,10 @@ class PairMaker:
         return [(right[number % len(right)], wrong[number % len(wrong)]) for number in range(count)]
 
 
-def _unless_failed(replies: list[Reply] | BadSample) -> list[Reply]:
-    if isinstance(replies, BadSample):
-        raise replies
-    return replies
-
-
-def _blind_request(request: Request, replies: list[Reply] | BadSample | None) -> Request | NoPair | BadSample:
-    """Return the request to complete the first half of the whole answer without the pictures, or why there is none."""
-    if replies is None:
-        return NoPair.NO_PICTURE
-    if isinstance(replies, BadSample):
-        return replies
-    (whole,) = replies
-    if whole.is_cut:
-        return NoPair.UNFINISHED
-    places = [match.start() for match in _PLACE_TO_CUT.finditer(whole.text)]
-    if not places:
-        return NoPair.TOO_SHORT
-    middle = min(places, key=lambda place: abs(place - len(whole.text) / 2))
-    question = replace(request.question, sample=_without_pictures(request.question.sample))
-    return request._replace(question=question, answer_start=whole.text[:middle])
+def _first_half(text: str) -> str:
+    """Return the text up to the place to cut that is nearest to its middle, or nothing if it has none."""
+    places = [match.start() for match in _PLACE_TO_CUT.finditer(text)]
+    return text[: min(places, key=lambda place: abs(place - len(text) / 2), default=0)]
 
 
 def _without_pictures(sample: Sample) -> Sample:
@@ -209,9 +205,3 @@ def _without_pictures(sample: Sample) -> Sample:
         texts = [part for part in turn.parts if isinstance(part, str)]
         turns.append(turn if len(texts) == len(turn.parts) else replace(turn, parts=("".join(texts).strip(),)))
     return replace(sample, turns=tuple(turns))
-
-
-def _whole_against_blind(whole: list[Reply], blind: list[Reply]) -> list[tuple[str, str]] | NoPair:
-    chosen = whole[0].text
-    rejected = blind[0].text
-    return NoPair.SAME if chosen.split() == rejected.split() else [(chosen, rejected)]

@@ -86,6 +86,7 @@ def prepare_distillation(
         weights=weights,
         choose_recomputed=choose_recomputed,
     )
+    # The blocks have taken over the weights. transformers' modules would keep a second reference to them.
     del vlm.model, vlm.lm_head, vlm.teacher, vlm.feature_map, teacher.vit.embeddings, teacher.vit.encoder
     return model
 

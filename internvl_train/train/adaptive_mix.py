@@ -19,7 +19,6 @@ from internvl_train.data.plan.flop_cost import FlopCost
 from internvl_train.data.plan.planner import Planner
 from internvl_train.data.plan.stretches import AdaptedPlan, Decision, stored_decisions
 from internvl_train.data.sources.skipped import VALIDATION_PREFIX
-from internvl_train.errors import UserError
 from internvl_train.io.progress import print_line
 from internvl_train.train.branching import origin_run_folder
 from internvl_train.train.log_files import METRICS, read_step_lines
@@ -54,6 +53,8 @@ class MixAdapter:
     validation_sources: Sequence[EntryTable]
     flop_cost: FlopCost
     lower_is_better: bool
+    # This job starts after this step. If it is a new branch, the steps up to there were its origin's.
+    start_step: int
 
     def plan_through(self, step: int) -> None:
         """Decide and plan each stretch up to this step's, unless it is stored."""
@@ -63,7 +64,10 @@ class MixAdapter:
             if first_step in decisions:
                 decision = decisions[first_step]
                 continue
-            decision = self._decide(first_step) or self._decisions_of_origin.get(first_step) or decision
+            if first_step <= self.start_step:
+                decision = self._decisions_of_origin.get(first_step, decision)
+            else:
+                decision = self._decide(first_step) or decision
             self.plan.add_stretch(first_step, decision, self._planner, self.config.data)
 
     @cached_property
@@ -72,14 +76,23 @@ class MixAdapter:
 
     @cached_property
     def _decisions_of_origin(self) -> dict[int, Decision]:
-        """A branch has not validated the steps before its start, and takes over what its origin decided there."""
         origin = origin_run_folder(self.config.branch)
         return dict(stored_decisions(origin / "plan")) if origin else {}
 
+    def _validations_before(self, first_step: int) -> list[dict[str, Any]]:
+        """Return the lines of metrics with scores from the stretch that ends before this step."""
+        origin = origin_run_folder(self.config.branch)
+        run_folders = [self.config.output_dir]
+        if origin and first_step == self.start_step + 1:
+            run_folders.insert(0, origin)
+        lines = (
+            line for folder in run_folders for line in read_step_lines(folder / METRICS, with_key=str(self.mix.by))
+        )
+        return [line for line in lines if first_step - self.mix.every <= line["step"] < first_step]
+
     def _decide(self, first_step: int) -> Decision | None:
-        """Return the mix from this step on, or None if the stretch before it has no validation."""
-        lines = read_step_lines(self.config.output_dir / METRICS, with_key=str(self.mix.by))
-        recent_lines = [line for line in lines if first_step - self.mix.every <= line["step"] < first_step]
+        """Return the mix from this step on, or None if the stretch before it has no scores to go by."""
+        recent_lines = self._validations_before(first_step)
         shares: Counter[str] = Counter()
         for source, count in zip(self.sources, self._planner.counts.tolist(), strict=True):
             shares[self.config.data.category_of(source.name)] += count
@@ -87,7 +100,13 @@ class MixAdapter:
         scores = {category: score for category, score in scores.items() if shares[category]}
         if not scores:
             return None
-        weaknesses = {category: self._weakness(score) for category, score in scores.items()}
+        weaknesses = {category: score if self.lower_is_better else 1 - score for category, score in scores.items()}
+        if min(*weaknesses.values(), *scores.values()) < -_LEAST_WEAKNESS:
+            print_line(
+                f"The mix cannot adapt at step {first_step:,}: {self.mix.by} must be a score from 0 to 1, or an error "
+                "of 0 or more. Scale the metric, and start the same command again for the later steps."
+            )
+            return None
         factors = mix_factors(shares, weaknesses, self.mix.max_factor)
         listed = ", ".join(f"{category} x{factor:.2f}" for category, factor in factors.items())
         print_line(f"The mix from step {first_step:,} on, by {self.mix.by}: {listed}")
@@ -106,12 +125,3 @@ class MixAdapter:
                 score_sums[category] = score_sums.get(category, 0) + score * source.counts["entries"]
                 samples[category] += source.counts["entries"]
         return {category: score_sum / samples[category] for category, score_sum in score_sums.items()}
-
-    def _weakness(self, score: float) -> float:
-        weakness = score if self.lower_is_better else 1 - score
-        if weakness < -_LEAST_WEAKNESS or score < 0:
-            raise UserError(
-                f"data.adaptive_mix: {self.mix.by} has come to {score:g}, and a mix needs a score from 0 to 1, or an "
-                "error of 0 or more. Scale the metric, and run the same command again."
-            )
-        return weakness

@@ -27,13 +27,14 @@ from internvl_train.wording import counted
 # A validation on pairs has these figures too. Unlike a loss, they rise as the model learns.
 _REWARD_ACCURACY = "validation_reward_accuracy"
 _REWARD_MARGIN = "validation_reward_margin"
+_MPO_TERMS = ("validation_dpo_loss", "validation_bco_loss", "validation_sft_loss")
 
 
 def is_lower_figure_better(key: str, metrics: dict[str, Metric]) -> bool:
     """Return whether a key of metrics.jsonl, which `metrics_of` has accepted, is a loss or counts errors."""
     key = key.partition("/")[0]
     metric = metrics.get(key.removeprefix(VALIDATION_KEY_PREFIX))
-    return is_lower_better(metric) if metric else key == VALIDATION_LOSS
+    return is_lower_better(metric) if metric else key.endswith("_loss")
 
 
 def metrics_of(stage: Stage) -> dict[str, Metric]:
@@ -52,6 +53,8 @@ def metrics_of(stage: Stage) -> dict[str, Metric]:
         )
     if config.train.learns_from_pairs:
         overall_keys.append(_REWARD_MARGIN)
+    if config.train.objective == "mpo":
+        overall_keys += _MPO_TERMS
     key, _, source = (config.train.best_by or VALIDATION_LOSS).partition("/")
     if key not in overall_keys:
         raise UserError(

@@ -91,7 +91,8 @@ def _has_same_past(branch: BranchConfig, origin_step: int, plan: Plan) -> bool:
     if not (folder and (folder / "plan").is_dir()):
         return True
     origin_plan = Plan(folder / "plan")
-    if origin_step > origin_plan.steps:
+    # These are forecasts if the mixes adapt. A branch then takes over the decisions, but only for equal stretches.
+    if origin_step > origin_plan.steps or origin_plan.steps_per_stretch != plan.steps_per_stretch:
         return False
     past_steps = range(1, origin_step + 1)
     return all(np.array_equal(origin_plan.step_entries(step), plan.step_entries(step)) for step in past_steps)

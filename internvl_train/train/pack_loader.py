@@ -1,12 +1,13 @@
 """This hands a rank its packs, step by step. Between two packs is where a run can stop, and where it shows progress."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from internvl_train.data.loader.pack import Pack
 from internvl_train.data.loader.reader import PackOrder, PackReader
@@ -44,12 +45,14 @@ class PackLoader:
         """Return the positions in the step of this rank's packs. All ranks get equally many, so some may be blank."""
         return slots_of(self.reader.plan, step, self._distributed.rank, self._distributed.world_size)
 
-    def count_loaded(self, step: int, count: Callable[[Pack], ArrayLike]) -> NDArray[np.float64]:
-        """Load the whole step into the host's memory, and return the sum of `count` over the passes of all ranks."""
+    def count_loaded(self, step: int, count: Callable[[Pack], Mapping[str, int]]) -> dict[str, NDArray[np.float64]]:
+        """Return the sums of `count` over the step's passes on all ranks. They wait in memory for `passes_of`."""
         self.seconds_waited = 0.0
         self._loaded.extend(self._wait_for(step, slot) for slot in self.slots_of(step))
-        counts = sum(np.asarray(count(pack)) for passes in self._loaded for pack in passes)
-        return self._distributed.sum_by_name(counts=counts)["counts"]
+        counts: Counter[str] = Counter()
+        for pack in chain.from_iterable(self._loaded):
+            counts.update(count(pack))
+        return self._distributed.sum_by_name(**counts)
 
     def passes_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
         """Yield each pass of each of this rank's packs, with whether it is the step's last."""

@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 from internvl_train.data.loader.reader import PackOrder
 from internvl_train.data.tables import Table
 from internvl_train.distributed.context import DistributedContext
+from internvl_train.errors import UserError
 from internvl_train.io.progress import progress
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.formats.loading import memory_map_model
+from internvl_train.model.formats.trained_weights import WEIGHTS_KEY
 from internvl_train.model.lora import add_adapters
 from internvl_train.train.checkpoints.reading import reload_step
 from internvl_train.train.engines import Engine
@@ -87,12 +89,12 @@ class Reference:
     def _compute(
         self, loader: PackLoader, keys_by_step: Mapping[int, Keys], wanted_by_step: Mapping[int, NDArray[np.bool_]]
     ) -> None:
-        def order_for(step: int, slot: int) -> PackOrder:
+        def order_of_wanted_pairs(step: int, slot: int) -> PackOrder:
             wanted = _in_pack(wanted_by_step[step], loader, step, slot)
             # The objective needs some reference to run. Of what it returns, only the log-probabilities are kept.
             return PackOrder(step, slot, np.flatnonzero(wanted).tolist(), references=[(0.0, 0.0)] * len(wanted))
 
-        loader.restart(wanted_by_step, order_for)
+        loader.restart(wanted_by_step, order_of_wanted_pairs)
         records: list[Table] = []
         written = 0
         written_at = time.monotonic()
@@ -115,12 +117,10 @@ class Reference:
 
     def _run_step(self, loader: PackLoader, step: int, keys: Keys) -> Table:
         """Return the records of this rank's packs. A pair that fails to load gets none, and its step reports it."""
-        slots = iter(loader.slots_of(step))
         loaded_keys = []
         log_probs = []
         for pack, _ in loader.passes_of(step):
-            if pack.origin.pass_number == 0:
-                pack_keys = _in_pack(keys, loader, step, next(slots))
+            pack_keys = _in_pack(keys, loader, step, pack.origin.slot)
             loaded_keys.append(pack_keys[list(pack.origin.sample_numbers)])
             with self.engine.no_grad():
                 log_probs.append(log_probs_in(self.engine.module(pack.to(self.distributed.device)).terms))
@@ -141,6 +141,7 @@ class Reference:
         config = self.run.config
         self.guards.stalls.begin("loading the starting weights for the reference.", may_be_slow=True)
         self.state.save(in_background=False)
+        self.distributed.on_each(lambda *_: self._refuse_other_starting_weights())
         vlm = memory_map_model(self.blueprint, config.seed)
         if config.train.lora_ranks:
             add_adapters(vlm, config.train, config.seed)
@@ -154,6 +155,13 @@ class Reference:
         shapes = self.objective.model.weights.shapes
         reload_step(self.run.folder, self.state.last_updated_step, shapes, self.engine, self.distributed)
         self.distributed.barrier()
+
+    def _refuse_other_starting_weights(self) -> None:
+        if self.blueprint.weights_fingerprint() != self.run.identity[WEIGHTS_KEY]:
+            raise UserError(
+                f"{self.blueprint.base.name}: the starting model has changed during the run, and is still needed as "
+                "the reference. Restore it, and run the same command again."
+            )
 
     def _remember(self, records: Sequence[Table]) -> None:
         joined = np.concatenate([self._records, *records])

@@ -71,6 +71,8 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
 def _remarks_on_the_mix(config: Config, plan: Plan, sources: list[EntryTable]) -> list[str]:
     data = config.data
     lines = []
+    if left_out := [name for name in data.sources if name not in plan.sources]:
+        lines.append(f"These sources have no picture, and are left out: {some_of(left_out)}.")
     samples_by_source = dict(zip(plan.sources, plan.totals["samples"], strict=True))
     ocr_samples = [samples for name, samples in samples_by_source.items() if _is_ocr(data.sources[name].category)]
     ocr_share = sum(ocr_samples) / len(plan.entries)

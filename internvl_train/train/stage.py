@@ -260,7 +260,7 @@ class StageTrainer:
             objective=objective,
             engine=engine,
             loader=loader,
-            supply=StepSupply(self.run, loader, self._mix_adapter(), reference, self.guards, self.distributed),
+            supply=StepSupply(self.run, loader, self._mix_adapter(start), reference, self.guards, self.distributed),
             validation=validation,
             best=validation.best_so_far(start.step) if validation else None,
             state=state,
@@ -271,7 +271,7 @@ class StageTrainer:
             total_peak_rate=sum(self.distributed.gather(peak_rate(self.distributed.device, layout.dtype))),
         )
 
-    def _mix_adapter(self) -> MixAdapter | None:
+    def _mix_adapter(self, start: StartingPoint) -> MixAdapter | None:
         config = self.stage.config
         mix = config.data.adaptive_mix
         if mix is None:
@@ -279,7 +279,9 @@ class StageTrainer:
         assert isinstance(self._plan, AdaptedPlan)
         flop_cost = flop_cost_of(config, self.blueprint)
         lower_is_better = is_lower_figure_better(str(mix.by), metrics_of(self.stage))
-        return MixAdapter(config, mix, self._plan, self.sources, self.validation_sources, flop_cost, lower_is_better)
+        return MixAdapter(
+            config, mix, self._plan, self.sources, self.validation_sources, flop_cost, lower_is_better, start.step
+        )
 
     def _run_loop(self, loop: TrainingLoop, layout: EngineLayout) -> None:
         name = self.stage.name

@@ -52,9 +52,10 @@ def write_video(path, frames, fps=10, codec="libx264", keyframes=12, times=None,
     """`times` gives each frame's time in frames, for a varying rate."""
     with av.open(str(path), "w", options=options or {}) as container:
         stream = container.add_stream(codec, fps, width=BITS * 16, height=48, pix_fmt="yuv420p")
-        stream.gop_size, stream.bit_rate = keyframes, 400_000
+        stream.codec_context.gop_size = keyframes
+        stream.codec_context.bit_rate = 400_000
         if codec == "libx264":
-            stream.options = {"sc_threshold": "0"}
+            stream.codec_context.options = {"sc_threshold": "0"}
         sound = container.add_stream("pcm_s16le", 8000, layout="mono") if sound_seconds else None
         for number in range(frames):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number), "rgb24")

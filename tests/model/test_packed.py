@@ -172,7 +172,8 @@ def test_shortcuts_change_no_loss_and_no_gradient(tmp_path, parts, seed):
 
 def test_shortcuts_that_save_little_are_not_taken():
     no_images = torch.zeros(0, dtype=torch.int64)
-    assert find_positions_to_run([50, 50], torch.arange(100), no_images, torch.tensor([48, 98])) == (None, None)
+    found = find_positions_to_run([50, 50], torch.arange(100), no_images, torch.tensor([48, 98]), borrowed=[0, 0])
+    assert found == (None, None)
 
 
 def test_editing_one_sample_does_not_move_the_others(parts):

@@ -167,3 +167,21 @@ def test_plan_notes_an_unusual_share_of_ocr(tmp_path, source, share):
 def test_mistakes(tmp_path, override, message):
     with pytest.raises(UserError, match=message):
         run(config_in(tmp_path), override)
+
+
+def test_a_branch_decides_by_its_own_settings_and_says_if_its_past_differs(tmp_path, finished, capsys):
+    config = finished.parent / "config.in.yaml"
+    start = f"branch.checkpoint={finished}/checkpoints/step-10"
+    bounded = run(config, f"output_dir={tmp_path / 'bounded'}", start, "data.adaptive_mix.max_factor=1")
+    decisions, origins = (dict(stored_decisions(folder / "plan")) for folder in (bounded, finished))
+    assert decisions == origins | {11: ({"easy": 1, "hard": 1}, origins[11].scores)}
+    assert "may repeat or miss" not in capsys.readouterr().out
+    run(config, f"output_dir={tmp_path / 'fixed'}", start, "data.adaptive_mix=null")
+    assert "may repeat or miss" in capsys.readouterr().out
+
+
+def test_a_metric_in_percent_leaves_the_mix_alone_and_says_so(tmp_path, capsys):
+    (tmp_path / "scores_for_a_mix.py").write_text("def percent(answer, truth):\n    return 50\n")
+    folder = run(config_in(tmp_path), "train.metrics=scores_for_a_mix:percent", "train.max_steps=6")
+    assert "The mix cannot adapt at step 6" in capsys.readouterr().out
+    assert [decision.factors for _, decision in stored_decisions(folder / "plan")] == [{}, {}]

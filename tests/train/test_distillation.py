@@ -22,10 +22,12 @@ from tests.builders import (
     model_weights,
     read_lines,
     read_metrics,
+    row,
     run,
     save_whole,
     weights,
     write_config,
+    write_source,
 )
 from tests.launching import ENGINES, command, launch_runs, on_each
 from tests.model.originals import INTERNLM2
@@ -82,6 +84,17 @@ def test_loss_and_gradient_are_those_of_two_stock_vits(tmp_path, student, width,
     assert [line["kind"] for line in read_lines(folder / "skipped.jsonl")] == ["no_picture"]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_is_near_fp32(tmp_path, student, device, capsys):
+    config = config_for(tmp_path, student, INTERNLM2 / "model", save_steps=1, max_grad_norm=1e9)
+    fp32, bf16 = (
+        run(config, f"engine.precision={name}", "engine.compile=false", f"output_dir={tmp_path / name}")
+        for name in ("fp32", "bf16")
+    )
+    assert f"on 1 x {device}" in capsys.readouterr().out
+    assert 0 < relative_error(first_gradients(bf16), first_gradients(fp32)) < 0.05
+
+
 def test_only_the_vit_is_loaded_and_changed_and_a_folder_needs_no_text(tmp_path, student):
     shutil.copytree(IMAGES, tmp_path / "pictures")
     config = config_for(tmp_path, student, INTERNLM2 / "model", str(tmp_path / "pictures"))
@@ -96,6 +109,20 @@ def test_only_the_vit_is_loaded_and_changed_and_a_folder_needs_no_text(tmp_path,
     }
     exported = api.export(folder / "checkpoints" / "step-2", tmp_path / "exported").folder
     torch.testing.assert_close(model_weights(exported), after, rtol=0, atol=0)
+
+
+def test_a_mix_may_have_text_alone_a_video_and_more_images_in_a_row_than_a_pack_takes(tmp_path, student, capsys):
+    document = {"texts": ["Many.", *[None] * 19], "images": [None, *["a.png"] * 19]}
+    video = row("<video>", "Two frames.") | {"video": ["a.png", "b.png"]}
+    sources = {
+        "text": write_source(tmp_path / "text.jsonl", [row("?", "x")] * 20),
+        "pictures": write_source(tmp_path / "pictures.jsonl", [document, video]),
+    }
+    config = config_for(tmp_path, student, INTERNLM2 / "model", sources, max_steps=1)
+    assert read_metrics(run(config))[0]["tiles"] == 21
+    assert "have no picture, and are left out: text" in capsys.readouterr().out
+    with pytest.raises(UserError, match="`distill` needs pictures"):
+        run(config_for(tmp_path / "text", student, INTERNLM2 / "model", {"text": sources["text"]}))
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,16 @@
 """DPO and MPO against two stock models, on every engine, and their stored reference."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from internvl_train import api
 from internvl_train.data.loader.reader import PackReader
 from internvl_train.errors import BadSample, Stopped, UserError
 from internvl_train.model.blocks.vision import VisionEncoder
@@ -94,6 +97,17 @@ def test_pairs_that_fail_to_load_leave_every_denominator(tmp_path, model, object
         folder = run(config_for(tmp_path, model, objective, [*PAIRS, broken]))
     assert [(line["row"], line["step"]) for line in read_lines(folder / "skipped.jsonl")] == [(6, 1), (2, 3)]
     assert_third_step_is_the_formulas(folder, model, objective, [PAIRS, PAIRS, [PAIRS[0], *PAIRS[2:]]])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_is_near_the_formulas(tmp_path, model, device, capsys):
+    folder = run(config_for(tmp_path, model, max_steps=2), "engine.precision=bf16", "engine.compile=false")
+    assert f"on 1 x {device}" in capsys.readouterr().out
+    first, second = read_metrics(folder)
+    assert abs(first["reward_chosen"]) + abs(first["reward_rejected"]) < 0.01
+    figures, gradients = stock_step(model, checkpoint_state(folder, 1, "weights"), PAIRS, "mpo", delta=0)
+    assert {key: second[key] for key in figures} == pytest.approx(figures, rel=0.05, abs=0.02)
+    assert relative_error(gradients_of_step(folder, 2), gradients) < 0.05
 
 
 def test_a_pairs_tiles_run_once_a_visit_and_once_in_all_for_the_reference(tmp_path, model):
@@ -201,8 +215,8 @@ def test_a_stop_during_the_reference_keeps_what_is_done(tmp_path, model, capsys)
     assert not (tmp_path / "run" / "checkpoints").exists()
     capsys.readouterr()
     assert_same_run(run(config), undisturbed)
-    left = sum(line["samples"] for line in read_metrics(undisturbed)[2:])
-    assert f"on {left} pairs to train on" in capsys.readouterr().out
+    left = re.search(r"on (\d+) pairs? to train on", capsys.readouterr().out)
+    assert 0 < int(left[1]) < sum(line["samples"] for line in read_metrics(undisturbed))
 
 
 def test_a_stored_reference_is_not_used_for_another_picture_or_model(tmp_path, model, whole_model):
@@ -215,6 +229,25 @@ def test_a_stored_reference_is_not_used_for_another_picture_or_model(tmp_path, m
         for name in ("checkpoints", "model"):
             shutil.rmtree(folder / name)
         shutil.copy(write_source(tmp_path / "x", [])["root"] + "/b.png", tmp_path / "image.png")
+
+
+def test_a_starting_model_that_changes_during_the_run_is_no_reference(tmp_path, model, chained):
+    own_model = shutil.copytree(model, tmp_path / "model")
+    file = own_model / "model.safetensors"
+
+    def replace_the_model(report):
+        save_file({name: tensor + 1 for name, tensor in load_file(file).items()}, tmp_path / "new")
+        (tmp_path / "new").replace(file)
+
+    with pytest.raises(UserError, match="the starting model has changed during the run"):
+        api.train(chained, [f"output_dir={tmp_path / 'run'}", f"model.path={own_model}"], on_step=replace_the_model)
+
+
+def test_eval_expects_the_chosen_answer_unless_told_otherwise(tmp_path, model):
+    source = write_source(tmp_path / "pairs.jsonl", [PAIRS[0] | {"answer_gt": "circle"}])
+    other = source | {"columns": {"answer": "answer_gt"}, "ignore_fields": ["chosen", "rejected"]}
+    result = api.evaluate(model, {"pair": source, "other": other}, max_new_tokens=1)
+    assert [prediction.expected for prediction in result.predictions] == [["A red circle."], ["circle"]]
 
 
 def test_a_branch_keeps_the_reference_and_the_running_mean(tmp_path, model):

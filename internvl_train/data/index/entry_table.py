@@ -84,7 +84,13 @@ def build_entry_tables(
 ) -> list[EntryTable]:
     """Index the config's sources on all ranks, and return their entry tables, which rank 0 builds."""
     indexes = index_sources(data.sources, chat, cache_folder(data.cache_dir), distributed)
+    # Distillation takes a mix as it is, and has no use for its sources of text alone. A remark names them.
+    indexes = [index for index in indexes if not _lacks_only_pictures(index)] or indexes
     return distributed.on_main(lambda: [build_entry_table(index, data, chat, tile, needs_pairs) for index in indexes])
+
+
+def _lacks_only_pictures(index: SourceIndex) -> bool:
+    return not len(index.samples) and 0 < index.fault_counts[RowFault.NO_PICTURE] == len(index.skipped_locations)
 
 
 def build_entry_table(

@@ -234,12 +234,17 @@ class PassOrigin(NamedTuple):
     # How many tiles the whole pack has, and the indices of this pass's tiles among them.
     tiles_in_pack: int
     tile_indices: tuple[int, ...]
-    # The numbers of this pass's samples in that pack.
+    # That pack's position in its step, and the numbers of this pass's samples in it.
+    slot: int = 0
     sample_numbers: tuple[int, ...] = ()
 
 
 def build_passes(
-    samples: Mapping[int, LoadedSample], samples_by_pass: Sequence[Sequence[int]], pack_format: PackFormat, seed: int
+    samples: Mapping[int, LoadedSample],
+    samples_by_pass: Sequence[Sequence[int]],
+    pack_format: PackFormat,
+    seed: int,
+    slot: int = 0,
 ) -> list[Pack]:
     """Build a `Pack` for each list of sample numbers. A number that `samples` lacks failed to load, and is left out."""
     tiles_by_sample = {}
@@ -252,7 +257,7 @@ def build_passes(
     for pass_number, planned_numbers in enumerate(samples_by_pass):
         numbers = [number for number in planned_numbers if number in samples]
         tiles_of_pass = tuple(tile for number in numbers for tile in tiles_by_sample[number])
-        origin = PassOrigin(seed, pass_number, tile_count, tiles_of_pass, tuple(numbers))
+        origin = PassOrigin(seed, pass_number, tile_count, tiles_of_pass, slot, tuple(numbers))
         passes.append(build_pack([samples[number] for number in numbers], pack_format, origin))
     return passes
 

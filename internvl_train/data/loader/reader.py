@@ -94,7 +94,7 @@ class PackReader:
             except BadSample as error:
                 skipped.append(self.index_of(entry).skip(int(entry["row"]), error))
 
-        passes = build_passes(samples, self._samples_by_pass(step, slot), self.pack_format, pack_seed)
+        passes = build_passes(samples, self._samples_by_pass(step, slot), self.pack_format, pack_seed, slot)
         passes[0] = replace(passes[0], skipped=skipped)
         return [self._with_stored_outputs(pack) for pack in passes]
 

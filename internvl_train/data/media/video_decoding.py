@@ -66,7 +66,7 @@ class VideoFileReader:
         if not self._container.streams.video or self._stream.codec_context is None:
             raise BadSample(f"{name} holds no video that can be decoded")
         stream = self._stream
-        refuse_if_huge(name, stream.width, stream.height)
+        refuse_if_huge(name, stream.codec_context.width, stream.codec_context.height)
         rate = stream.average_rate or stream.guessed_rate
         if not rate or not stream.time_base:
             raise BadSample(f"{name} does not say when its frames are shown")
@@ -131,7 +131,7 @@ class VideoFileReader:
             if packet.pts is None or not packet.time_base:
                 continue
             packet_end = packet.pts + (packet.duration or 1)
-            if packet.stream.index == video_index:
+            if packet.stream_index == video_index:
                 video_end = max(video_end, packet_end)
             longest_track_seconds = max(longest_track_seconds, float(packet_end * packet.time_base))
         if longest_track_seconds < _MIN_SHARE_OF_STATED_DURATION * stated_seconds - _SLACK_SECONDS:
@@ -203,7 +203,7 @@ class VideoFileReader:
         """Yield the frames from the container's present position on."""
         stream = self._stream
         if not stream.codec_context.is_open:
-            stream.thread_count = 1  # The loader's workers already use the cores.
+            stream.codec_context.thread_count = 1  # The loader's workers already use the cores.
         for number, frame in enumerate(self._container.decode(stream)):
             if self._counts_frames:
                 yield _TimedFrame(frame, number, number + 1)
@@ -257,7 +257,7 @@ def open_video_file(file: MediaFile) -> Iterator[VideoFileReader]:
             """Close the container, and open it at the start. Not every one can seek back there."""
             open_container.close()
             binary_file.seek(0)
-            container = av.open(binary_file, "r", container_options=_CONTAINER_OPTIONS, metadata_errors="ignore")
+            container = av.open(binary_file, "r", container_options=_CONTAINER_OPTIONS)
             return open_container.enter_context(container)
 
         try:

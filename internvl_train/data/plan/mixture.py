@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from internvl_train.data.plan.shuffling import permute
 from internvl_train.data.tables import IntArray, concatenated_ranges, positions_by_value
@@ -41,6 +41,8 @@ class Mixture:
     epoch: int
     # How often each source was drawn earlier in this epoch, under other weights.
     drawn_before: IntArray  # [sources]
+    # How much of its interval each source waits before its first draw, from 0 to 1.
+    offsets: NDArray[np.float64]  # [sources]
 
     def draw(self, start: int, stop: int) -> tuple[IntArray, IntArray]:
         """Return the source at each position from `start` to `stop`, and the number of the sample in that source."""
@@ -64,10 +66,21 @@ class Mixture:
         sources = window.sources[: position - window.first_position]
         return self.drawn_before + window.draws_before + np.bincount(sources, minlength=len(self.counts))
 
+    def offsets_at(self, position: int) -> NDArray[np.float64]:
+        """Return the offsets for a mixture that goes on from `position`, so that no source loses its place in line.
+
+        Without them, a source that is due less than once in each of many short mixtures would come always or never.
+        """
+        draws = self.drawn_until(position) - self.drawn_before
+        next_draws = draws + self.offsets
+        is_drawn = self.counts > 0
+        time = (next_draws[is_drawn] / self.counts[is_drawn]).min()
+        return np.clip(next_draws - time * self.counts, 0, 1)
+
     def _window_around(self, start: int, stop: int) -> _Window:
         """Return the draws at these positions, with a margin on both sides.
 
-        A source's draw n is due at the time (n + offset) / count, where each source has a random offset below 1.
+        A source's draw n is due at the time (n + offset) / count.
         The mixture is all draws in the order of their times, so only those that are due near here need sorting.
         """
         source_count = len(self.counts)
@@ -82,10 +95,14 @@ class Mixture:
         sources = np.arange(source_count).repeat(draws_per_source)
         draw_numbers = concatenated_ranges(first_draws, draws_per_source)
 
-        offsets = np.random.default_rng([self.seed, self.epoch]).random(source_count)
-        times = (draw_numbers + offsets[sources]) / self.counts[sources]
+        times = (draw_numbers + self.offsets[sources]) / self.counts[sources]
         order = times.argsort(kind="stable")
         return _Window(first_draws, sources[order], draw_numbers[order])
+
+
+def first_offsets(source_count: int, seed: int, epoch: int) -> NDArray[np.float64]:
+    """Return the offsets with which an epoch begins."""
+    return np.random.default_rng([seed, epoch]).random(source_count)
 
 
 def epoch_counts(sizes: Sequence[int], repeats: Sequence[float], square_root: bool) -> IntArray:

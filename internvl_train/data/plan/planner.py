@@ -23,7 +23,7 @@ from internvl_train.config import Config
 from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.entry_table import EntryTable
 from internvl_train.data.plan.flop_cost import FlopCost
-from internvl_train.data.plan.mixture import Mixture, apportion, epoch_counts
+from internvl_train.data.plan.mixture import Mixture, apportion, epoch_counts, first_offsets
 from internvl_train.data.plan.packer import flatten_packs, plan_packs
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.data.plan.plan_writer import PlanWriter, open_plan_writer
@@ -52,6 +52,8 @@ class Cursor(NamedTuple):
     epoch: int
     # How often each source has been drawn in this epoch.
     drawn: list[int]
+    # See `Mixture`.
+    offsets: list[float]
 
 
 class _Phase(NamedTuple):
@@ -80,7 +82,7 @@ class Planner:
         self._packs_per_step, pack_tokens = choose_step_size(sources, self.counts, config)
         # A step's only pack keeps no other waiting, so its cost need not be evened.
         self._packer = _SegmentPacker(sources, pack_tokens, data.pack_tiles, cost if self._packs_per_step > 1 else None)
-        self.start = Cursor(epoch=0, drawn=[0] * len(sources))
+        self.start = self._start_of_epoch(0)
 
     def write_run(self, folder: Path) -> None:
         """Write the whole stage. Its length, and each phase's, is in steps under `max_steps`, and else in samples."""
@@ -128,8 +130,7 @@ class Planner:
         def length_written() -> int:
             return writer.steps if in_steps else writer.samples
 
-        epoch = start.epoch
-        drawn = np.array(start.drawn)
+        cursor = start
         length = phases[-1].end
         shows_progress = self._epoch_length > SAMPLES_PER_SEGMENT or length > _LONG_RUN
         # A later stretch is planned while the training's own bar is showing.
@@ -137,7 +138,9 @@ class Planner:
             for phase in phases:
                 # Each round goes on to the end of the epoch or to the end of the phase, whichever comes first.
                 while length_written() < phase.end:
-                    mixture = Mixture(self._sizes, phase.counts, self._config.seed, epoch, drawn_before=drawn)
+                    drawn = np.array(cursor.drawn)
+                    offsets = np.array(cursor.offsets)
+                    mixture = Mixture(self._sizes, phase.counts, self._config.seed, cursor.epoch, drawn, offsets)
                     samples_to_draw = self._epoch_length - int(drawn.sum())
                     if not in_steps:
                         samples_to_draw = min(samples_to_draw, phase.end - writer.samples)
@@ -154,14 +157,20 @@ class Planner:
                             if length_written() >= phase.end:
                                 break
 
-                    drawn = mixture.drawn_until(int(segment.positions.max()) + 1)
+                    position = int(segment.positions.max()) + 1
+                    drawn = mixture.drawn_until(position)
                     if drawn.sum() == self._epoch_length:
                         writer.end_step()
-                        epoch += 1
-                        drawn = np.zeros_like(drawn)
+                        cursor = self._start_of_epoch(cursor.epoch + 1)
+                    else:
+                        cursor = Cursor(cursor.epoch, drawn.tolist(), mixture.offsets_at(position).tolist())
             writer.end_step()
             report(length_written())
-        return Cursor(epoch, drawn.tolist())
+        return cursor
+
+    def _start_of_epoch(self, epoch: int) -> Cursor:
+        source_count = len(self._sources)
+        return Cursor(epoch, [0] * source_count, first_offsets(source_count, self._config.seed, epoch).tolist())
 
     def _largest_possible(self) -> dict[str, PackSize]:
         """Return the largest sample and pack that any mix could have, by their keys in a plan's header."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from internvl_train.config import Weighting
@@ -36,7 +36,7 @@ class StepSamples(NamedTuple):
 
     planned: Table
     # This loads all the packs, and adds up what a function counts in each. It leaves out samples that fail to load.
-    count_loaded: Callable[[Callable[[Pack], ArrayLike]], NDArray[np.float64]]
+    count_loaded: Callable[[Callable[[Pack], Mapping[str, int]]], Sums]
 
 
 class Objective(nn.Module):

@@ -76,9 +76,10 @@ class PreferenceObjective(Objective):
             return super().start_step(samples)
         # A pair that fails to load changes the two denominators by different factors, and no late rescaling could
         # correct both. So they are counted in the packs themselves.
-        pairs, chosen_tokens = samples.count_loaded(lambda pack: (pack.samples, sum(pack.targets_by_sequence[::2])))
-        self._mean_chosen_tokens = float(chosen_tokens / pairs) if pairs else 1.0
-        return float(pairs) or 1.0
+        counts = samples.count_loaded(_count_pairs)
+        pairs = float(counts["pairs"])
+        self._mean_chosen_tokens = float(counts["chosen_tokens"]) / pairs if pairs else 1.0
+        return pairs or 1.0
 
     def loss(self, pack: Pack) -> PackLoss:
         # Each pair is two sequences. A blank pack has one, without targets.
@@ -135,6 +136,11 @@ class PreferenceObjective(Objective):
     def restore(self, running_state: Mapping[str, float]) -> None:
         self._log_ratio_sum = running_state["log_ratio_sum"]
         self._answers = running_state["answers"]
+
+
+def _count_pairs(pack: Pack) -> dict[str, int]:
+    # The sequences are a chosen and a rejected answer in turn.
+    return {"pairs": pack.samples, "chosen_tokens": sum(pack.targets_by_sequence[::2])}
 
 
 def _sums_by_answer(values: Tensor, lengths: tuple[int, ...]) -> Tensor:

@@ -133,6 +133,13 @@ def test_a_clip_is_in_seconds(tmp_path, clip, count, first):
     assert read(write_video(tmp_path / "a.mp4", 60), [0, count - 1], clip=clip) == (count, [first, first + count - 1])
 
 
+def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
+    whole = Path(write_video(tmp_path / "a.mkv", 20)).read_bytes()
+    assert b"Lavf" in whole
+    (tmp_path / "a.mkv").write_bytes(whole.replace(b"Lavf", b"L\xe9\xfff"))
+    assert read(tmp_path / "a.mkv", [0, 19]) == (20, [0, 19])
+
+
 def test_bad_videos_have_a_reason(tmp_path):
     whole = Path(write_video(tmp_path / "a.mp4", 300, options={"movflags": "faststart"})).read_bytes()
     (tmp_path / "cut.mp4").write_bytes(whole[: len(whole) // 2])

@@ -1,14 +1,16 @@
 """Tests how often, and in which order, an epoch draws each source's samples."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from internvl_train.data.plan.mixture import Mixture, apportion, epoch_counts
+from internvl_train.data.plan.mixture import Mixture, apportion, epoch_counts, first_offsets
 
 
 def mixture_of(sizes, repeats, seed=0, epoch=0):
     counts = epoch_counts(sizes, repeats, square_root=False)
-    return Mixture(np.array(sizes), counts, seed, epoch, np.zeros_like(counts))
+    return Mixture(np.array(sizes), counts, seed, epoch, np.zeros_like(counts), first_offsets(len(sizes), seed, epoch))
 
 
 @pytest.mark.parametrize("seed", range(15))
@@ -66,3 +68,16 @@ def test_square_root_balancing_keeps_the_epochs_size():
 
 def test_a_weight_of_zero_gets_nothing():
     assert apportion(10, [0, 1, 0, 1, 1]).tolist() == [0, 4, 0, 3, 3]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_many_short_mixtures_in_a_row_draw_as_one_does(seed):
+    rng = np.random.default_rng(seed)
+    whole = mixture_of([500, *rng.integers(1, 12, 8)], [1] * 9, seed)
+    stops = np.sort(rng.choice(np.arange(1, whole.counts.sum()), 60, replace=False))
+    mixture = whole
+    parts = []
+    for length in np.diff(stops, prepend=0):
+        parts.append(mixture.draw(0, length))
+        mixture = replace(mixture, drawn_before=mixture.drawn_until(length), offsets=mixture.offsets_at(length))
+    np.testing.assert_array_equal(np.concatenate(parts, axis=1), whole.draw(0, stops[-1]))

@@ -240,7 +240,7 @@ def _read_sample(row: RowFields, stored: Row, root: str, answers: Answers) -> Sa
 
 
 def _read_pictures(row: RowFields, stored: Row, root: str) -> Sample:
-    """Return the row's images and videos as a chat without words, which is measured, packed and loaded like any."""
+    """Return the row's images and videos as a sample without words, which is measured, packed and loaded like any."""
     attachments = Attachments(row, stored.members, root)
     # Only whole texts and lists of turns can name pictures. A question or a caption need not even be readable.
     has_turns = row.first_name(_KEYS_OF_WHOLE_TEXTS) or any(map(is_turn_list, row.values.values()))
@@ -250,7 +250,10 @@ def _read_pictures(row: RowFields, stored: Row, root: str) -> Sample:
     tally_unread_pictures(row, media)
     if not media:
         raise BadSample("the row has no image or video", RowFault.NO_PICTURE)
-    return Sample((Turn("user", tuple(media)), Turn("assistant", (), supervised=True)), system_prompt="")
+    if any(isinstance(part, Video) for part in media):
+        return Sample((Turn("user", tuple(media)), Turn("assistant", (), supervised=True)), system_prompt="")
+    # A document, unlike a chat, is split if it has more images than a pack takes.
+    return Sample((Turn("assistant", tuple(media), supervised=True),), is_document=True, system_prompt="")
 
 
 def _refuse_rows_for_other_uses(row: RowFields, stored: Row) -> None:

@@ -21,6 +21,7 @@ CHOSEN_NAME = re.compile(f"chosen(_{_ANSWER_WORD})?|{_ANSWER_WORD}_chosen")
 REJECTED_NAME = re.compile(f"rejected(_{_ANSWER_WORD})?|{_ANSWER_WORD}_rejected")
 PAIR_KEYS = ("chosen", "rejected", "rejected_response")
 _CHAT_NAMES = ("conversations", "messages")
+_FLAGS = ("0", "1", "0.0", "1.0", "true", "false", "yes", "no")
 
 
 class PairRows(NamedTuple):
@@ -37,8 +38,9 @@ def split_pair(row: RowFields) -> PairRows:
     rejected = row.values.get(rejected_name)
     if rejected is None and (chosen is None or row.first_name(ANSWER_NAMES)):
         return PairRows(row, None)
-    # A flag such as `rejected: false` is no answer. It stays unread, and stops the source.
-    if isinstance(chosen, bool) or isinstance(rejected, bool):
+    # A flag such as `rejected: 0` is no answer. It stays unread, and stops the source.
+    may_be_flag = chosen is None and rejected_name == "rejected" and "rejected" not in row.source.columns
+    if isinstance(chosen, bool) or isinstance(rejected, bool) or (may_be_flag and str(rejected).lower() in _FLAGS):
         return PairRows(row, None)
     if chosen is None and chosen_name in row.keys:
         raise BadSample(f"`{row.keys[chosen_name]}` is empty")

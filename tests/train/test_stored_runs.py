@@ -7,6 +7,7 @@ import pytest
 
 from tests.builders import REFERENCE, REFERENCE_SOURCE, read_metrics, row, run, write_config, write_source
 from tests.data.writers import write_parquet, write_tar
+from tests.pairs import PAIRS
 from tests.train.test_golden_curves import assert_golden, golden_config
 
 STORED = Path(__file__).with_name("stored")
@@ -49,3 +50,24 @@ def test_a_run_that_4b2fbb9_stored_goes_on_along_the_golden_curve(tmp_path, name
     folder = run(golden_config(tmp_path, "qwen2_vit300m", case))
     assert "Resuming after step 4" in capsys.readouterr().out
     assert_golden(folder, "qwen2_vit300m", case)
+
+
+def preference_config(folder):
+    sources = {
+        name: write_source(folder / f"{name}.jsonl", rows) for name, rows in (("a", PAIRS[:2]), ("b", PAIRS[2:]))
+    }
+    data = {"pack_tokens": 300, "validation": sources, "adaptive_mix": {"every": 2}}
+    train = {"objective": "mpo", "stage": 1, "max_steps": 6, "save_steps": 3, "packs_per_step": 2, "best_by": None}
+    return write_config(folder, sources, data=data, train=train | {"learning_rate": 3e-2})
+
+
+def test_a_stored_mpo_run_with_an_adaptive_mix_goes_on_to_the_same_figures(tmp_path, capsys):
+    """It has the checkpoint of step 3, in format 3, the decisions and the reference so far, and all the metrics."""
+    shutil.copytree(STORED / "mpo", tmp_path / "run")
+    folder = run(preference_config(tmp_path))
+    printed = capsys.readouterr().out
+    assert "Resuming after step 3" in printed
+    assert "to validate on" not in printed
+    for line, stored in zip(read_metrics(folder), read_metrics(STORED / "mpo"), strict=True):
+        stored = {key: value for key, value in stored.items() if "accuracy" not in key}
+        assert {key: line[key] for key in stored} == pytest.approx(stored, rel=1e-3, abs=1e-5)

@@ -140,8 +140,8 @@ def test_with_no_whole_checkpoint_or_a_newer_format_nothing_is_touched(tmp_path,
     flip_a_bit(folder / "checkpoints" / "step-1" / "shard-00000.safetensors")
     with pytest.raises(UserError, match=r"(?s)Every checkpoint.*step-1: shard-00000"):
         run(alone[0], f"output_dir={folder}")
-    (folder / "checkpoints" / "step-1" / "checkpoint.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(UserError, match="has format 3"):
+    (folder / "checkpoints" / "step-1" / "checkpoint.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(UserError, match="has format 99"):
         run(alone[0], f"output_dir={folder}")
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["step-1"]
     assert (folder / "metrics.jsonl").read_bytes() == (alone[1] / "metrics.jsonl").read_bytes()[:-20]

@@ -46,14 +46,14 @@ _LATEX = [
     r"Its height is \( \frac{3}{4}} \).",
 ]
 _BOXES = [
-    "[[0.12, 0.3, 0.8, 0.95]]</box>",
+    "[[0.8, 0.3, 0.12, 0.95]]</box>",
     "[[120, 300, 800]]</box>",
     "[[800, 300, 120, 950]]</box>",
-    "[[120, 300, 1280, 950]]</box>",
-    "[[-4, 300, 800, 950]]</box>",
+    "[[120, 300, 12800, 950]]</box>",
+    "[[-400, 300, 800, 950]]</box>",
     "[[120, 300, 800, 950]</box>",
     "[[120, 300, 800, 950]]",
-    "[[12.5, 30.1, 80.9, 95.2]]</box>",
+    "(120,300),(800)</box>",
 ]
 
 
@@ -158,7 +158,8 @@ def main(train: Path, test: Path, seed: int) -> None:
             ["special_characters"],
             ["blurred"],
         ]
-        dropped = [one for steps in runs for one in curated(folder, rows, steps)["rejected"]]
+        results = [curated(folder, rows, steps) for steps in runs]
+        dropped = [one for result in results for one in result["rejected"] + result["undecided"]]
     planted = Counter(row["id"] for row in rows if row["id"][0] != "clean")
     caught = Counter(tuple(one["id"]) for one in dropped if one["id"][0] == one["step"])
     lost = [one for one in dropped if one["id"][0] == "clean"]

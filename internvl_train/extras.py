@@ -6,7 +6,7 @@ from internvl_train.errors import UserError
 
 # The modules of each extra in pyproject.toml that our code imports.
 _MODULES_BY_EXTRA = {
-    "curate": ("datasketch", "ftfy", "imagehash", "openai"),
+    "curate": ("datasketch", "ftfy", "imagehash", "openai", "py3langid"),
     "server": ("openai",),
     "video": ("av",),
     "s3": ("s3fs",),

@@ -13,6 +13,10 @@ _WORD = re.compile(
     rf"[^\W{_UNSPACED}]+(?:(?<=\d)[.,:]\d+)*"
     # Any symbol but a sentence's punctuation is a word, or `2+3` would equal `2-3`, and `f'(0)` would equal `f(0)`.
     r"|[^\s.,!?;:\"。、“”]"
+    # So is the punctuation of code and mathematics: `!=`, `.5`, `a.b` or `[1:]`, unless that is beside Chinese,
+    rf"|(?<![{_UNSPACED}])[.,!?;:](?![\s.,!?;\"”'{_UNSPACED}]|$)"
+    # a factorial, the end of a statement, the two halves of `a ? b : c`, and the quote that opens a string.
+    r"|(?:(?<=[\d)])|(?<=\b[a-z]))!|(?<=[)\]]);|(?<= )[?:](?= \S)|(?:(?<=[(\[=])|(?<== ))\""
 )
 
 # These are the full-width forms of ASCII's characters, and curly apostrophes.

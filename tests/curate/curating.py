@@ -47,6 +47,11 @@ def rejected(output, name="rejected.jsonl"):
     return {line["row"]: line["step"] for line in read_lines(output / name)}
 
 
+def stopped(output):
+    """Do the same for the rows that were dropped and those that are held for review."""
+    return rejected(output) | rejected(output, "undecided.jsonl")
+
+
 def kept(output, source="s"):
     """Return the kept rows of a JSONL source."""
     return [json.loads(line) for line in (output / "kept" / f"{source}.jsonl").read_bytes().splitlines()]

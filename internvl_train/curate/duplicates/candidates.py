@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from enum import IntEnum, auto
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from internvl_train.curate.duplicates.fingerprints import FINGERPRINT
-from internvl_train.curate.duplicates.neighbours import first_copies, near_pairs
+from internvl_train.curate.duplicates.neighbours import contradictions, first_copies, near_pairs
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.verdict_log import VerdictLog
@@ -29,23 +30,31 @@ _REWRITTEN_TEXTS_FILE = "texts"
 _ROW_INDEX = np.dtype("<i4")
 
 
+class Relation(IntEnum):
+    """What the fingerprints say of two samples."""
+
+    EXACT_COPY = auto()
+    SIMILAR = auto()
+    CONTRADICTION = auto()
+
+
 class Candidate(NamedTuple):
-    """An earlier sample that a sample may be a copy of. It is stored as a JSON list of these fields."""
+    """A sample that another may copy or contradict. It is stored as a JSON list of these fields."""
 
     part_key: str
     # Rows count from 0 in their part.
     row_index: int
-    is_exact: bool
+    relation: Relation
     # Its turns' texts, if a step has rewritten them and a comparison needs them.
     rewritten_texts: list[str] | None
 
 
 class _Matches(NamedTuple):
-    """Pairs of samples, as arrays of shape [pairs] sorted by `later`. Samples are numbered through all the parts."""
+    """Pairs of samples, as arrays of shape [pairs] sorted by `sample`. Samples are numbered through all the parts."""
 
-    later: IntArray
-    earlier: IntArray
-    is_exact: NDArray[np.bool_]
+    sample: IntArray
+    other: IntArray
+    relation: IntArray
 
 
 def find_candidates(
@@ -95,51 +104,56 @@ def _write_candidates(step: Duplicates, parts: Sequence[Part], exports: Sequence
     part_bounds = np.cumsum([0, *map(len, row_indices_by_part)])
     matches = _find_matches(step, exports, part_bounds)
 
-    # Only a near copy is compared, so only its candidates need their texts.
+    # An exact copy is neither compared nor shown, so its original needs no texts.
     needs_texts = np.zeros(len(row_indices), bool)
-    needs_texts[matches.earlier[~matches.is_exact]] = True
+    needs_texts[matches.other[matches.relation != Relation.EXACT_COPY]] = True
     texts_by_part = [
         _read_rewritten_texts(export, row_indices[start:stop][needs_texts[start:stop]])
         for export, (start, stop) in zip(exports, pairwise(part_bounds), strict=True)
     ]
 
-    earlier_parts = np.searchsorted(part_bounds, matches.earlier, "right") - 1
-    match_bounds = np.searchsorted(matches.later, part_bounds)
+    other_parts = np.searchsorted(part_bounds, matches.other, "right") - 1
+    match_bounds = np.searchsorted(matches.sample, part_bounds)
     for part, (start, stop) in zip(parts, pairwise(match_bounds), strict=True):
         candidates: dict[int, list[Candidate]] = {}
-        for later_row, earlier_part, earlier_row, is_exact in zip(
-            row_indices[matches.later[start:stop]].tolist(),
-            earlier_parts[start:stop].tolist(),
-            row_indices[matches.earlier[start:stop]].tolist(),
-            matches.is_exact[start:stop].tolist(),
+        for row, other_part, other_row, relation in zip(
+            row_indices[matches.sample[start:stop]].tolist(),
+            other_parts[start:stop].tolist(),
+            row_indices[matches.other[start:stop]].tolist(),
+            matches.relation[start:stop].tolist(),
             strict=True,
         ):
-            texts = texts_by_part[earlier_part].get(earlier_row)
-            candidate = Candidate(parts[earlier_part].key, earlier_row, is_exact, texts)
-            candidates.setdefault(later_row, []).append(candidate)
+            texts = texts_by_part[other_part].get(other_row)
+            candidate = Candidate(parts[other_part].key, other_row, Relation(relation), texts)
+            candidates.setdefault(row, []).append(candidate)
         (folder / f"{part.key}.json").write_text(json.dumps(list(candidates.items())))
 
 
 def _find_matches(step: Duplicates, exports: Sequence[Path], part_bounds: IntArray) -> _Matches:
-    """Pair each exact copy with its original, and each original with the earlier originals that resemble it."""
+    """Pair each exact copy with its original, and each original with those that resemble or contradict it."""
     fingerprints = np.empty(part_bounds[-1], FINGERPRINT)
     for export, (start, stop) in zip(exports, pairwise(part_bounds), strict=True):
         fingerprints[start:stop] = np.fromfile(export / _FINGERPRINTS_FILE, FINGERPRINT)
 
     first_copy = first_copies(fingerprints)
     is_original = first_copy == np.arange(len(first_copy))
-    later = np.flatnonzero(~is_original)
-    earlier = first_copy[later]
+    copies = np.flatnonzero(~is_original)
+    originals = np.flatnonzero(is_original)
+    fingerprints = fingerprints[is_original]  # This frees the full array before the sorts.
+    groups = [_with_relation(copies, first_copy[copies], Relation.EXACT_COPY)]
     if step.near:
-        originals = np.flatnonzero(is_original)
-        fingerprints = fingerprints[is_original]  # This frees the full array before the sorts.
         near = near_pairs(fingerprints, step.text_similarity)
-        later = np.concatenate([later, originals[near.later]])
-        earlier = np.concatenate([earlier, originals[near.earlier]])
+        groups.append(_with_relation(originals[near.later], originals[near.earlier], Relation.SIMILAR))
+    contradicted, contradicting = contradictions(fingerprints)
+    groups.append(_with_relation(originals[contradicted], originals[contradicting], Relation.CONTRADICTION))
 
-    order = np.argsort(later, kind="stable")
-    later = later[order]
-    return _Matches(later, earlier[order], is_exact=~is_original[later])
+    samples, others, relations = map(np.concatenate, zip(*groups, strict=True))
+    order = np.argsort(samples, kind="stable")
+    return _Matches(samples[order], others[order], relations[order])
+
+
+def _with_relation(samples: IntArray, others: IntArray, relation: Relation) -> _Matches:
+    return _Matches(samples, others, np.full(len(samples), relation, np.int8))
 
 
 def _read_rewritten_texts(export: Path, row_indices: NDArray[np.int32]) -> dict[int, list[str]]:

@@ -6,18 +6,18 @@ from itertools import zip_longest
 
 from PIL import Image
 
-from internvl_train.curate.duplicates.candidates import Candidate
+from internvl_train.curate.duplicates.candidates import Candidate, Relation
 from internvl_train.curate.duplicates.pictures import is_same_picture
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.duplicates.texts import NormalizedText, word_similarity
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.step import KEEP, Verdict, drop
+from internvl_train.curate.step import KEEP, Verdict, drop, review
 
 
 @dataclass(frozen=True)
 class CopyFinder:
-    """Drops each sample that is a copy of one of its candidates. The verdict's note is for the review page."""
+    """Drops each sample that is a copy, and holds one that is contradicted. A verdict's note is for the review page."""
 
     step: Duplicates
     parts_by_key: Mapping[str, Part]
@@ -30,8 +30,12 @@ class CopyFinder:
         for candidate in map(Candidate._make, item.context):
             part = self.parts_by_key[candidate.part_key]
             row_index = candidate.row_index
-            if candidate.is_exact:
+            if candidate.relation == Relation.EXACT_COPY:
                 return drop(f"the same as {part.describe_row(row_index)}", 1)._replace(note={"is_copy": True})
+            other = [candidate.part_key, row_index, candidate.rewritten_texts]
+            if candidate.relation == Relation.CONTRADICTION:
+                reason = f"its answer contradicts that of {part.describe_row(row_index)}"
+                return review(reason)._replace(note={"other": other})
 
             earlier = Item(part, row_index, part.fetch(row_index), candidate.rewritten_texts)
             text = text or NormalizedText.of(item)
@@ -42,7 +46,7 @@ class CopyFinder:
                 and self._have_same_pictures(item, earlier)
                 and (text == earlier_text or self._have_same_meaning(item, earlier))
             ):
-                note = {"is_copy": True, "other": [candidate.part_key, row_index, candidate.rewritten_texts]}
+                note = {"is_copy": True, "other": other}
                 return drop(f"nearly the same as {part.describe_row(row_index)}", similarity)._replace(note=note)
         return KEEP
 

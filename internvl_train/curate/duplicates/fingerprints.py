@@ -4,12 +4,15 @@ import hashlib
 
 import numpy as np
 
+from internvl_train.curate.duplicates.claims import claim_of
 from internvl_train.curate.duplicates.texts import SIGNATURE_BYTES, NormalizedText
 from internvl_train.curate.image_statistics import PHASH_BYTES
 from internvl_train.curate.item import Item
 
 _EXACT_DIGEST_BYTES = 16
 _TEXT_DIGEST_BYTES = 4
+_SUBJECT_BYTES = 8
+_CLAIM_BYTES = 4
 
 # Fingerprints are stored in this layout.
 FINGERPRINT = np.dtype(
@@ -21,17 +24,32 @@ FINGERPRINT = np.dtype(
         # These two are close for samples with similar texts, and with similar pictures.
         ("text_signature", "u1", SIGNATURE_BYTES),
         ("phash", "u1", PHASH_BYTES),
+        # Two answers contradict each other if only the second of these differs. Without a claim, both are 0.
+        ("subject", f"<u{_SUBJECT_BYTES}"),
+        ("claim", f"<u{_CLAIM_BYTES}"),
     ]
 )
 
 
 def fingerprint_of(item: Item, near: bool) -> bytes:
-    """Return one `FINGERPRINT` record. Without `near`, all but the exact digest is zeros."""
-    exact_digest = _exact_digest(item)
-    if not near:
-        return exact_digest.ljust(FINGERPRINT.itemsize, b"\0")
+    """Return one `FINGERPRINT` record. Without `near`, the hashes for near copies are zeros."""
+    near_hashes = bytes(_TEXT_DIGEST_BYTES + SIGNATURE_BYTES + PHASH_BYTES)
+    if near:
+        text = NormalizedText.of(item)
+        near_hashes = text.digest()[:_TEXT_DIGEST_BYTES] + text.signature() + _combined_phash(item)
+    return _exact_digest(item) + near_hashes + _claim_hashes(item)
+
+
+def _claim_hashes(item: Item) -> bytes:
+    """Return the hash of all that the last answer is about, and then that of what it claims."""
+    claim = claim_of(item)
+    if claim is None:
+        return bytes(_SUBJECT_BYTES + _CLAIM_BYTES)
     text = NormalizedText.of(item)
-    return exact_digest + text.digest()[:_TEXT_DIGEST_BYTES] + text.signature() + _combined_phash(item)
+    pictures = [statistics.digest for statistics in item.picture_statistics]
+    subject = repr([claim.kind, text.structure, text.prompt_words, item.answers[:-1], pictures])
+    subject_hash = hashlib.sha256(subject.encode()).digest()[:_SUBJECT_BYTES]
+    return subject_hash + hashlib.sha256(claim.value.encode()).digest()[:_CLAIM_BYTES]
 
 
 def _exact_digest(item: Item) -> bytes:

@@ -1,11 +1,11 @@
 """Builds and reads the index in which a training sample's hashes are looked up among those of the test sets.
 
-A target is what must not leak: one picture of a test sample, or the question of a test sample without pictures.
+A target is what must not leak: one picture of a test sample with one of its questions, or a question of a test sample
+without pictures.
 The index maps 64-bit keys to targets. A picture's keys are the bands of its pHash, and a question's are the hashes of
 its shingles and of the whole question.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from internvl_train.curate.duplicates.questions import question_words
 from internvl_train.curate.duplicates.texts import shingle_hashes
 from internvl_train.curate.image_statistics import BLANK_CONTRAST, PHASH_BYTES
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.workers import PartWorkers
-from internvl_train.curate.words import normalized_words, word_count
+from internvl_train.curate.words import word_count
 from internvl_train.data.sources.containers import Row
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.cache import mark_as_used
@@ -33,7 +34,6 @@ _SHINGLE_WORDS = 8
 _MIN_DISTINCTIVE_WORDS = 12
 # A shingle that is in more test questions than this is part of their template.
 _MAX_QUESTIONS_PER_SHINGLE = 3
-_MARKDOWN_OR_LATEX_DELIMITER = re.compile(r"[$*`#]|\\[()\[\]]")
 
 NO_PICTURE = -1
 # Targets are stored in this layout, with these names.
@@ -42,7 +42,7 @@ _TARGET = np.dtype(
         ("part", "<i4"),  # The index among the test sets' parts
         ("place", "<i4"),  # The row's index in that part
         ("picture", "<i4"),  # The index among the sample's pictures, or `NO_PICTURE`
-        ("question", "<u8"),  # The hash of the sample's first question
+        ("question", "<u8"),  # The hash of one of the sample's questions
         ("sketch", "u1", PHASH_BYTES),  # The picture's pHash
         ("digest", "S32"),  # The SHA-256 of the picture's pixels
     ]
@@ -82,9 +82,9 @@ class LeakIndex:
         return np.concatenate([np.empty(0, np.int64), *hits])
 
 
-def question_words(text: str) -> list[str]:
-    """Return the words by which questions are compared, so that formatting does not hide a leak."""
-    return normalized_words(_MARKDOWN_OR_LATEX_DELIMITER.sub("", text))
+def questions_of(item: Item) -> list[str]:
+    """A document has no questions, so its text stands for one."""
+    return item.questions or item.answers
 
 
 def hash_question(words: list[str]) -> int:
@@ -139,11 +139,6 @@ def _targets_of_part(part: Part) -> list[_Target]:
 
 
 def _targets_of_sample(item: Item) -> list[_Target]:
-    # A document has no questions, so its text stands for one.
-    texts = item.questions or item.answers
-    question = texts[0] if texts else ""
-    words = question_words(question)
-    question_hash = hash_question(words)
     try:
         pictures = item.picture_statistics
     except BadSample as error:
@@ -151,19 +146,22 @@ def _targets_of_sample(item: Item) -> list[_Target]:
             f"test set, {item.part.describe_row(item.row_index)}: {error}. Mend or remove the row."
         ) from None
 
-    if pictures:
-        return [
-            _Target(
-                item.row_index, question_hash, phash_keys(picture.phash), picture_index, picture.phash, picture.digest
-            )
-            for picture_index, picture in enumerate(pictures)
-            if picture.contrast > BLANK_CONTRAST
-        ]
-    if not words:
-        return []
-    is_distinctive = word_count(question) >= _MIN_DISTINCTIVE_WORDS
-    keys = shingle_keys(words) if is_distinctive else np.empty(0, np.uint64)
-    return [_Target(item.row_index, question_hash, keys)]
+    targets = []
+    for turn_number, question in enumerate(questions_of(item) or [""]):
+        words = question_words(question)
+        question_hash = hash_question(words)
+        for picture_index, picture in enumerate(pictures):
+            if picture.contrast > BLANK_CONTRAST:
+                keys = phash_keys(picture.phash)
+                targets.append(
+                    _Target(item.row_index, question_hash, keys, picture_index, picture.phash, picture.digest)
+                )
+        is_distinctive = word_count(" ".join(words)) >= _MIN_DISTINCTIVE_WORDS
+        # A short question in a later turn, such as "Why?", means nothing without the turns before it.
+        if words and not pictures and (is_distinctive or turn_number == 0):
+            keys = shingle_keys(words) if is_distinctive else np.empty(0, np.uint64)
+            targets.append(_Target(item.row_index, question_hash, keys))
+    return targets
 
 
 def _write_index(targets_by_part: list[list[_Target]], folder: Path) -> None:

@@ -1,6 +1,5 @@
 """Finds training samples that show a test set's pictures or ask its questions, whatever they answer."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -16,20 +15,20 @@ from internvl_train.curate.duplicates.leak_index import (
     hash_question,
     load_leak_index,
     phash_keys,
-    question_words,
+    questions_of,
     shingle_keys,
     whole_question_keys,
 )
 from internvl_train.curate.duplicates.pictures import MAX_PHASH_DISTANCE, is_same_picture
+from internvl_train.curate.duplicates.questions import Likeness, likeness, question_words
 from internvl_train.curate.image_statistics import PHASH_BITS
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.step import KEEP, Verdict, drop
 
-# A text asks a test question if it contains this share of that question's shingles.
+# A text is compared with a test question if it contains this share of that question's shingles.
 _MIN_SHARE_OF_SHINGLES = 0.6
 _MAX_PICTURES_TO_COMPARE = 4
-_QUESTION_END = re.compile("[?？\n]")
 
 
 @dataclass(frozen=True)
@@ -46,24 +45,33 @@ class LeakFinder:
 
     def _question_leak(self, item: Item) -> Verdict | None:
         index = load_leak_index(self.index_folder)
-        texts = item.answers if item.sample.is_document else item.questions
-        for text in texts:
+        doubt = None
+        for text in questions_of(item):
             words = question_words(text)
             # "What is this?" beside a picture is not the test's question.
             if not item.has_media:
-                # An instruction such as "Be brief." may follow the question.
-                opening_words = question_words(_QUESTION_END.split(text, maxsplit=1)[0])
-                hashes = np.array([hash_question(words), hash_question(opening_words)], np.uint64)
-                same_questions = index.look_up(whole_question_keys(hashes))
+                same_questions = index.look_up(whole_question_keys(np.array([hash_question(words)], np.uint64)))
                 if len(same_questions):
                     return self._drop("the question", index.targets[same_questions[0]], 1)
 
             hits, shared_shingles = np.unique(index.look_up(shingle_keys(words)), return_counts=True)
             is_question = index.targets["picture"][hits] == NO_PICTURE
             shares = np.where(is_question, shared_shingles / index.key_counts[hits].clip(min=1), 0)
-            if shares.max(initial=0) >= _MIN_SHARE_OF_SHINGLES:
-                return self._drop("the question", index.targets[hits[shares.argmax()]], shares.max())
-        return None
+            for hit, share in zip(hits, shares, strict=True):
+                if share < _MIN_SHARE_OF_SHINGLES:
+                    continue
+                target = index.targets[hit]
+                found = likeness(self._words_of(target), words)
+                if found is Likeness.SAME:
+                    return self._drop("the question", target, share)
+                if found is Likeness.UNCLEAR:
+                    doubt = self._drop("nearly the question", target, share)._replace(action="review")
+        return doubt
+
+    def _words_of(self, target: np.void) -> list[str]:
+        """Return the words of a target's question."""
+        all_words = map(question_words, questions_of(self._item_of(target)))
+        return next(words for words in all_words if hash_question(words) == target["question"])
 
     def _picture_leak(self, item: Item) -> Verdict | None:
         for picture_index, statistics in enumerate(item.picture_statistics):
@@ -77,7 +85,7 @@ class LeakFinder:
                 continue
             picture = _decode_picture(item, picture_index)
             for target, distance in nearest:
-                if is_same_picture(picture, self._decode_target(target)):
+                if is_same_picture(picture, _decode_picture(self._item_of(target), target["picture"])):
                     return self._drop("a picture", target, 1 - distance / PHASH_BITS)
         return None
 
@@ -95,9 +103,9 @@ class LeakFinder:
         """Return the part that a target is from, and its row's index there."""
         return self.test_parts[target["part"]], int(target["place"])
 
-    def _decode_target(self, target: np.void) -> Image.Image:
+    def _item_of(self, target: np.void) -> Item:
         part, row_index = self._locate(target)
-        return _decode_picture(Item(part, row_index, part.fetch(row_index)), target["picture"])
+        return Item(part, row_index, part.fetch(row_index))
 
     def _drop(self, leaked: str, target: np.void, score: float) -> Verdict:
         part, row_index = self._locate(target)

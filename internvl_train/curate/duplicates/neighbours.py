@@ -44,6 +44,20 @@ def first_copies(fingerprints: NDArray[Any]) -> IntArray:
     return first_of_group[group]
 
 
+def contradictions(fingerprints: NDArray[Any]) -> tuple[IntArray, IntArray]:
+    """Return each sample whose claim is contradicted, and one that contradicts it."""
+    samples = np.flatnonzero(fingerprints["subject"])
+    samples = samples[np.lexsort((fingerprints["claim"][samples], fingerprints["subject"][samples]))]
+    subjects = fingerprints["subject"][samples]
+    # A subject's claims are sorted, so if any differs from a sample's, the first or the last does.
+    firsts = samples[subjects.searchsorted(subjects, "left")]
+    lasts = samples[subjects.searchsorted(subjects, "right") - 1]
+    claims = fingerprints["claim"]
+    others = np.where(claims[samples] == claims[firsts], lasts, firsts)
+    is_contradicted = claims[samples] != claims[others]
+    return samples[is_contradicted], others[is_contradicted]
+
+
 def near_pairs(fingerprints: NDArray[Any], text_similarity: float) -> Pairs:
     """Pair each sample with up to `MAX_CANDIDATES` earlier ones, sorted by the later sample and then by distance."""
     max_text_distance = SIGNATURE_BYTES / 2 * (1 - text_similarity + _SIGNATURE_ERROR)

@@ -1,7 +1,7 @@
 """The settings of the `duplicates` step. It runs in the phases that `phases.py` puts together."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -11,7 +11,7 @@ from internvl_train.curate.step import Share, Step
 
 
 class Duplicates(Step):
-    """Keeps the first of each group of copies, and drops the samples that leak a test set."""
+    """Keeps the first of each group of copies, drops the samples that leak a test set, and holds contradictions."""
 
     # If this is false, only identical text and pixels count.
     near: bool = True
@@ -27,6 +27,8 @@ class Duplicates(Step):
     test_sets: Path | dict[str, Any] | None = None
     # What a sample must share with a test sample that has pictures: one of them, or its question too.
     leaks: Literal["image", "question"] = "image"
+
+    VERSION: ClassVar[int] = 2
 
     def inputs(self) -> Any:
         return [model_version(model) for model in (self.text_model, self.image_model) if model]

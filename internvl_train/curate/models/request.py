@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from internvl_train.curate.models.error_texts import is_error_text
+from internvl_train.curate.rules.error_texts import may_be_error_reply
 
 
 class Request(NamedTuple):
@@ -38,7 +38,7 @@ class Reply(NamedTuple):
     def is_answer(self) -> bool:
         """Whether the model has said anything, as opposed to nothing or to a server's error."""
         text = self.final_text.strip()
-        return bool(text) and not (self.refusal or self.is_still_thinking or is_error_text(text))
+        return bool(text) and not (self.refusal or self.is_still_thinking or may_be_error_reply(text))
 
     @property
     def is_still_thinking(self) -> bool:

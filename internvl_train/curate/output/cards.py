@@ -22,8 +22,9 @@ from internvl_train.safe_text import without_secrets
 from internvl_train.wording import shortened
 
 _MAX_PICTURES = 4
-_THUMBNAIL_SIDE = 320
-_THUMBNAIL_JPEG_QUALITY = 80
+# A scanned page can be read at this size.
+_PICTURE_SIDE = 1600
+_WEBP_QUALITY = 60
 _MAX_TURNS = 12
 _MAX_TURN_CHARACTERS = 3000
 _MAX_UNPARSED_ROW_CHARACTERS = 750
@@ -33,7 +34,7 @@ _MAX_ID_CHARACTERS = 200
 class SampleView(TypedDict):
     """As much of one sample as a card shows."""
 
-    # Each is the picture's full size as text, and a JPEG thumbnail in base64.
+    # Each is the picture's full size as text, and its WebP file in base64.
     pictures: list[tuple[str, str]]
     # Each is a role and its text.
     turns: list[tuple[str, str]]
@@ -119,16 +120,16 @@ def _view(item: Item | None) -> SampleView:
             view["turns"].append(("rejected", shortened(item.sample.rejected.text, _MAX_TURN_CHARACTERS)))
         for picture in islice(item.pictures(), _MAX_PICTURES):
             full_size = f"{picture.width} x {picture.height}"
-            view["pictures"].append((full_size, _base64_thumbnail(picture)))
+            view["pictures"].append((full_size, _as_base64(picture)))
     if not view["turns"]:
         row_json = without_secrets(to_json(item.fields).decode())
         view["turns"] = [("row", shortened(row_json, _MAX_UNPARSED_ROW_CHARACTERS))]
     return view
 
 
-def _base64_thumbnail(picture: Image.Image) -> str:
-    """Shrink the picture in place, and return it as a JPEG file in base64."""
-    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    jpeg = BytesIO()
-    picture.save(jpeg, "JPEG", quality=_THUMBNAIL_JPEG_QUALITY)
-    return base64.b64encode(jpeg.getvalue()).decode()
+def _as_base64(picture: Image.Image) -> str:
+    """Shrink the picture in place, and return it as a WebP file in base64."""
+    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    file = BytesIO()
+    picture.save(file, "WEBP", quality=_WEBP_QUALITY, method=1)
+    return base64.b64encode(file.getvalue()).decode()

@@ -69,6 +69,17 @@ function saveDecisions() {
   link.click();
 }
 
+/** Show the picture at its own size, until the next click or Escape. */
+function enlarge(button) {
+  const dialog = document.getElementById("enlarged");
+  dialog.replaceChildren(button.querySelector("img").cloneNode());
+  dialog.showModal();
+}
+
+for (const button of document.querySelectorAll(".picture")) {
+  button.addEventListener("click", () => enlarge(button));
+}
+document.getElementById("enlarged").addEventListener("click", (event) => event.currentTarget.close());
 document.getElementById("save").addEventListener("click", saveDecisions);
 document.addEventListener("change", onMarksChanged);
 for (const button of document.querySelectorAll("[data-rest]")) {

@@ -1,90 +1,128 @@
-"""Finds faults in grounding boxes. Each function says what the first fault is, or returns None."""
+"""Finds malformed grounding boxes. A well-formed box may have any common notation, in any unit.
 
-import json
+Each function returns the verdict on the first fault, or None.
+"""
+
 import re
-from typing import Any
+from collections.abc import Iterator
 
+from internvl_train.curate.item import Item
+from internvl_train.curate.step import Verdict, drop, review
 from internvl_train.tokens import BOX_SCALE
+
+Box = tuple[float, ...]
 
 # A list of boxes loops if it has each box this often, on average.
 _LOOPING_REPEATS = 3
+# Detectors overshoot an edge by this share of the picture.
+_OVERSHOOT = 0.05
 
-_TAGGED_BOXES = re.compile(r"<box>([^<]{0,100000})</box>")
-_FRACTION = r" ?(0\.\d+|1\.0+|[01]) ?"
-_FOUR_FRACTIONS = re.compile(rf"[\[(]{_FRACTION},{_FRACTION},{_FRACTION},{_FRACTION}[\])]")
-_ASKS_FOR_A_BOX = re.compile(r"bounding box|bbox|th(?:e|is) region|locate|detect|where is|边界框|框出", re.IGNORECASE)
-_ASKS_FOR_FRACTIONS = re.compile(r"normali[sz]|0 (?:and|to) 1\b|\[0, ?1\]|\b0-1\b|归一化", re.IGNORECASE)
+# The tags of InternVL, and of Qwen2-VL.
+_TAGS = (("<box>", "</box>"), ("<ref>", "</ref>"), ("<|box_start|>", "<|box_end|>"))
+_TAGGED_BOXES = re.compile(r"(?:<box>|<\|box_start\|>)((?:[^<]|<loc_?\d+>|<\d+>){0,100000})(?:</box>|<\|box_end\|>)")
+_NUMBER = re.compile(r"-?\d*\.?\d+")
+# Numbers may be in brackets of any kind, or in tokens such as `<loc_52>`.
+_ONLY_NUMBERS = re.compile(r"(?:[-\d.,;%\s()\[\]{}<>]|(?<=<)loc_?)+")
+_GROUP_END = re.compile(r"[)\]};]")
+_BRACKETS = (("[", "]"), ("(", ")"), ("{", "}"))
+_LIST_OF_NUMBERS = re.compile(r"\[\[?[-\d.,\s]+\]?\]?\.?")
+_JSON_BOX = re.compile(r'"(?:bbox_2d|box_2d)":\s*(\[[^\[\]]+\])')
+_JSON_CORNERS = re.compile(
+    r",\s*".join(
+        rf'"{axis}_?(?:{name}|{number})":\s*([-\d.]+)' for name, number in (("min", 1), ("max", 2)) for axis in "xy"
+    )
+)
+# The format's own letters end the answer, or a number is missing.
+_UNFILLED_BOX = re.compile(
+    r"(?:^|(?<=at ))\[x\w*, ?y\w*, ?x\w*, ?y\w*\](?=\.?$)|\[[-\d., ]*(?:nan|None|null)[-\w., ]*\]", re.IGNORECASE
+)
+_ASKS_FOR_A_BOX = re.compile(
+    r"bounding box|bbox|\b(?:box|locate)\b.{0,200}(?:coordinates|x1)|边界框|框出", re.IGNORECASE
+)
+_ASKS_FOR_SIZES = re.compile(r"width|\bw\W{1,3}h\b|xywh|\bCOCO\b|\bYOLO\b|宽", re.IGNORECASE)
+_ASKS_FOR_OTHER_SHAPES = re.compile(
+    r"point|cent(?:er|re)|polygon|quad|rotat|orient|angle|3-?D|score|confid|点", re.IGNORECASE
+)
 
-_IS_MALFORMED = "is not [[x1, y1, x2, y2]]"
-_HAS_FRACTIONS = f"has coordinates from 0 to 1, not whole numbers from 0 to {BOX_SCALE}"
 
-
-def tag_problem(answers: list[str]) -> str | None:
-    """Check that each answer closes the `<box>` and `<ref>` tags that it opens."""
+def unclosed_tag(answers: list[str]) -> Verdict | None:
+    """Check that each answer closes the grounding tags that it opens."""
     for answer in answers:
-        for tag in ("box", "ref"):
-            opened = answer.count(f"<{tag}>")
-            closed = answer.count(f"</{tag}>")
+        for opening, closing in _TAGS:
             # A tag with attributes is XML, and not a grounding tag.
-            if opened != closed and f"<{tag} " not in answer:
-                return f"an answer has {opened} <{tag}> and {closed} </{tag}>"
+            if answer.count(opening) != answer.count(closing) and opening.replace(">", " ") not in answer:
+                return drop(f"an answer has {answer.count(opening)} {opening} and {answer.count(closing)} {closing}")
     return None
 
 
-def box_problem(questions: list[str], answers: list[str]) -> str | None:
-    """Check what stands between each `<box>` and its `</box>`."""
+def malformed_box(item: Item, answers: list[str]) -> Verdict | None:
+    """Check what stands between box tags, and an answer that is a bare list where a box was asked for."""
+    questions = " ".join(item.questions)
     # A question may only show the format, as in <box>[[x1, y1, x2, y2]]</box>.
-    in_questions = [text for question in questions for text in _TAGGED_BOXES.findall(question) if _is_numeric(text)]
-    in_answers = [text for answer in answers for text in _TAGGED_BOXES.findall(answer)]
-    for text in in_questions + in_answers:
-        if problem := _box_list_problem(text):
-            return f"the box {text:.60} {problem}"
+    tagged = [text for text in _TAGGED_BOXES.findall(questions) if _has_only_numbers(text)]
+    tagged += [text for answer in answers for text in _TAGGED_BOXES.findall(answer)]
+    tagged += [text for answer in answers for text in _boxes_in_json(answer)]
+    for text in tagged:
+        if verdict := _judge_boxes(text, item, questions):
+            return verdict
+    if _ASKS_FOR_A_BOX.search(questions):
+        for answer in answers:
+            if unfilled := _UNFILLED_BOX.search(answer):
+                return review(f"the box {unfilled[0]} lacks its numbers")
+        for answer in filter(_LIST_OF_NUMBERS.fullmatch, answers):
+            # Without tags, the numbers may mean something else.
+            if _NUMBER.search(answer) and (verdict := _judge_boxes(answer, item, questions)):
+                return review(verdict.reason)
     return None
 
 
-def fractional_box_problem(questions: list[str], answers: list[str]) -> str | None:
-    """Check for a box from 0 to 1 without tags, where the questions ask for a box but not for that scale."""
-    all_questions = " ".join(questions)
-    if not _ASKS_FOR_A_BOX.search(all_questions) or _ASKS_FOR_FRACTIONS.search(all_questions):
-        return None
-    for match in _FOUR_FRACTIONS.finditer(" ".join(answers)):
-        left, top, right, bottom = map(float, match.groups())
-        if "." in match.group() and left < right and top < bottom:
-            return f"the box {match.group()} {_HAS_FRACTIONS}"
-    return None
+def _boxes_in_json(answer: str) -> Iterator[str]:
+    """Yield the numbers of each box that JSON gives under a usual key. COCO's `bbox` has sizes, and is left out."""
+    yield from _JSON_BOX.findall(answer)
+    for corners in _JSON_CORNERS.findall(answer):
+        yield ", ".join(corners)
 
 
-def _is_numeric(text: str) -> bool:
-    return any(map(str.isdigit, text)) and not any(map(str.isalpha, text))
+def _has_only_numbers(text: str) -> bool:
+    return bool(_NUMBER.search(text) and _ONLY_NUMBERS.fullmatch(text))
 
 
-def _box_list_problem(text: str) -> str | None:
-    """Check the JSON of a list of boxes, or of a single box."""
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError):
-        return _IS_MALFORMED
-    if not isinstance(parsed, list) or not parsed:
-        return _IS_MALFORMED
-    boxes = parsed if isinstance(parsed[0], list) else [parsed]
+def _judge_boxes(text: str, item: Item, questions: str) -> Verdict | None:
+    subject = f"the box {text:.60}"
+    if not _has_only_numbers(text) or any(text.count(left) != text.count(right) for left, right in _BRACKETS):
+        return drop(f"{subject} is not a list of numbers")
+    boxes = list(_boxes_in(text))
+    if any(len(box) != 4 for box in boxes):
+        return None if _ASKS_FOR_OTHER_SHAPES.search(questions) else drop(f"{subject} does not have four numbers")
+    if len(boxes) >= _LOOPING_REPEATS * len(set(boxes)):
+        return drop(f"{subject} lists the same places again and again")
     for box in boxes:
-        if problem := _coordinate_problem(box):
-            return problem
-    distinct_boxes = {tuple(box) for box in boxes}
-    if len(boxes) >= _LOOPING_REPEATS * len(distinct_boxes):
-        return "lists the same places again and again"
+        left, top, right, bottom = box
+        if (left > right or top > bottom) and not _ASKS_FOR_SIZES.search(questions):
+            return drop(f"{subject} ends before it starts")
+        if _is_off_the_picture(box, item):
+            return drop(f"{subject} is off the picture, in pixels and in thousandths alike")
+        if sum(0 < number < 1 for number in box) == len(box) - 1 and max(box) > 1 + _OVERSHOOT:
+            return drop(f"{subject} mixes fractions of the picture with a larger number")
+        if (left, top) == (right, bottom) and not _ASKS_FOR_SIZES.search(questions):
+            return review(f"{subject} is empty, which may mean that nothing is there")
     return None
 
 
-def _coordinate_problem(box: Any) -> str | None:
-    # `isinstance` would take JSON's `true` for a number.
-    if not isinstance(box, list) or len(box) != 4 or not all(type(value) in (int, float) for value in box):
-        return _IS_MALFORMED
-    if all(0 <= value <= 1 for value in box):
-        return _HAS_FRACTIONS
-    if not all(0 <= value <= BOX_SCALE and value == int(value) for value in box):
-        return f"has coordinates that are not whole numbers from 0 to {BOX_SCALE}"
-    left, top, right, bottom = box
-    if left > right or top > bottom:
-        return "ends before it starts"
-    return None
+def _boxes_in(text: str) -> Iterator[Box]:
+    """Yield the numbers of each box. Two groups of two numbers are its corners, as in Qwen's `(x1,y1),(x2,y2)`."""
+    groups = [tuple(map(float, _NUMBER.findall(group))) for group in _GROUP_END.split(text)]
+    groups = [group for group in groups if group]
+    if all(len(group) == 2 for group in groups):
+        numbers = [number for group in groups for number in group]
+        yield from (tuple(numbers[start : start + 4]) for start in range(0, len(numbers), 4))
+    else:
+        yield from groups
+
+
+def _is_off_the_picture(box: Box, item: Item) -> bool:
+    if min(box) >= 0 and max(box) <= BOX_SCALE:
+        return False
+    longest_side = max(BOX_SCALE, *(max(statistics.size) for statistics in item.picture_statistics))
+    scale = 1 if max(box) <= 1 + _OVERSHOOT else longest_side
+    return min(box) < -_OVERSHOOT * scale or max(box) > (1 + _OVERSHOOT) * scale

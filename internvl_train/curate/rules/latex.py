@@ -16,10 +16,11 @@ _SIGN_OF_LATEX = re.compile(
     # The start of a formula, after `$$`, `\(` or `\[`
     r"|\$\$[^$]{0,200}[\^_=\\]|\\[(\[][ \w+-]{1,40}[\^_=]"
     # A power
-    r"|\^\{|\$[a-zA-Z]\^"
+    r"|[\^_] \{ |\^\{|\$[a-zA-Z]\^"
 )
 # A token is an environment's start or end, a command, an escaped character, one or two dollars, or a brace.
 _TOKEN = re.compile(r"\\(?:begin|end)\{[^{}]*\}|\\[a-zA-Z]+|\\.|\$\$?|[{}]", re.DOTALL)
+_FRACTION_OF_ONE_PART = re.compile(r"\\[dt]?frac\{[^{}]*\}\s*(?:\$|\\[)\]]|=|$)")
 _CLOSING_TOKENS = {"{": "}", r"\left": r"\right", r"\(": r"\)", r"\[": r"\]"}
 # These dollars are accounted for: `\$`, `$$...$$` and `$...$`.
 _CLOSED_DOLLARS = re.compile(r"\\\$|\$\$[^$]+\$\$|\$(?!\s)[^$]+(?<!\s)\$(?!\d)")
@@ -39,6 +40,8 @@ def latex_imbalance(text: str) -> str | None:
     for opening, closing in (_CLOSING_TOKENS | _environments(counts)).items():
         if counts[opening] != counts[closing]:
             return f"{counts[opening]} of {opening} and {counts[closing]} of {closing}"
+    if _FRACTION_OF_ONE_PART.search(text):
+        return "a \\frac has no denominator"
     # Beside single dollars, an odd `$$` may be where two formulas meet, as in `$a$$b$`.
     if counts["$$"] % 2 == 1 and counts["$"] == 0:
         return "a $$ is not closed"

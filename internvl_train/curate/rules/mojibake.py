@@ -12,10 +12,15 @@ _LOST_CHARACTER = re.compile("[\ufffd\ud800-\udfff]|锟斤拷")
 _CONTEXT_CHARACTERS = 20
 # A character that is read as several leaves neighbours from the one-byte code pages. This spares ftfy most texts.
 _MAY_BE_MOJIBAKE = re.compile("[\x80-\u2e7f](?:[\x80-\u2e7f]|(?<=[\x80-\x9fÂÃ]))")
+# These are sound, though their bytes also spell another letter: a unit such as `Å²`, `Ø½`, or the end of `«CAFÉ»`.
+_CAPITAL_AND_SIGN = re.compile(r"(?<![a-z\x80-\u2e7f])[Ä-ß][²³¹¼½¾°»…“”’™®©\xa0](?![^\W\d_])|(?<=[a-z])ß[»…“”’™®]")
+# No language has three words in a row of accented letters alone. Windows' Cyrillic looks so in Latin-1.
+_CYRILLIC_AS_LATIN = re.compile("[À-ÿ]{3,}(?:[ ,]+[À-ÿ]+){2}[À-ÿ]{2}")
 
 _NON_ASCII_RUN = re.compile("[^\x00-\x7f]{6,}")
 # These are kana, Chinese characters and their commas and full stop.
 _EAST_ASIAN_CHARACTER = re.compile("[\u3001\u3002\u3041-\u30ff\u4e00-\u9fff，]")
+_PLAIN_WORDS = re.compile(r"(?:[A-Za-z][a-z]*[.,]? ){4,}[a-z]*\.?")
 _LAST_OF_LATIN_1 = "\xff"
 _MIN_DISTINCT_CHARACTERS = 5
 # A repair is believed if it gives this many East Asian characters, and they account for this share of the bytes.
@@ -36,12 +41,14 @@ def decoding_problem(text: str) -> str | None:
 
 def _repair(text: str) -> str | None:
     """Return what the text, or its first garbled run, should read. Return None if it is not mojibake."""
-    if _MAY_BE_MOJIBAKE.search(text) and is_bad(text):
-        repaired = ftfy.fix_encoding(text)
-        if repaired != text:
-            return repaired
+    if _MAY_BE_MOJIBAKE.search(text):
+        suspect = _CAPITAL_AND_SIGN.sub("", text)
+        if is_bad(suspect) and ftfy.fix_encoding(suspect) != suspect:
+            return ftfy.fix_encoding(text)
+    if _CYRILLIC_AS_LATIN.search(text):
+        return text.encode("latin-1", "replace").decode("cp1251", "replace")
     for run in _NON_ASCII_RUN.findall(text):
-        if repaired_run := _repair_east_asian(run):
+        if repaired_run := _repair_east_asian(run) or _repair_read_as_utf_16(run):
             return repaired_run
     return None
 
@@ -57,6 +64,12 @@ def _repair_east_asian(run: str) -> str | None:
         if len(repaired) >= _MIN_REPAIRED_CHARACTERS and len(repaired.encode(codec)) >= min_bytes:
             return repaired
     return None
+
+
+def _repair_read_as_utf_16(run: str) -> str | None:
+    """Return the English that the run spells if each character is two of its letters."""
+    original = run.encode("utf-16-le", "ignore").decode("latin-1")
+    return original if _PLAIN_WORDS.fullmatch(original) else None
 
 
 def _possible_origins(run: str) -> list[tuple[bytes, str]]:

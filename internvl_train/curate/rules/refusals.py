@@ -1,9 +1,13 @@
-"""The rule on what a labelling model or its server said instead of an answer, in English or Chinese."""
+"""The rule on what a labelling model or its server said instead of an answer."""
 
 import re
+from typing import ClassVar
 
 from internvl_train.curate.item import Item
-from internvl_train.curate.step import Step, Verdict, drop, keep
+from internvl_train.curate.rules.blindness import CANNOT_SEE, I_CANNOT, PICTURES
+from internvl_train.curate.rules.error_texts import is_error_message, is_placeholder
+from internvl_train.curate.rules.intents import may_ask_for_an_error
+from internvl_train.curate.step import Step, Verdict, drop, keep, review
 from internvl_train.curate.words import word_count
 from internvl_train.safe_text import quoted
 
@@ -13,35 +17,15 @@ _MAX_REFUSAL_CHARACTERS = 800
 # A shorter clause, such as "Unfortunately", says nothing about the picture.
 _MIN_INFORMATIVE_WORDS = 3
 
-_I_CANNOT = (
-    r"I ?(?:currently |actually )?(?:can(?:no|')?t|can not|won't|will not"
-    r"|(?:am|'m) (?:unable to|not able to|not capable of)"
-    r"|(?:do not|don't) (?:have (?:the (?:cap)?ability|access) to|feel comfortable))"
-)
-_PICTURES = r"(?:images?|pictures?|photos?|videos?|visual content)"
-# The picture itself must be what is not seen: "I cannot see the image's left edge" is an answer.
-_PHRASE_END = r"(?= ?[.,!;:\n]|$| (?:you|that|directly|or|and|so|but|as|at|here|in (?:this|your)|attached|provided)\b)"
-_CANNOT_SEE = re.compile(
-    # "I cannot view or analyze images", but not "I cannot see a dog in the image"
-    rf"\b{_I_CANNOT} (?:directly |actually )?"
-    rf"(?:(?:see|view|access|open|process|analy[sz]e?|interpret|describe?|display)(?:ing)?,? (?:or |and )?){{0,3}}"
-    rf"(?:the |this |that |these |any |your |an? )?{_PICTURES}{_PHRASE_END}"
-    # "I don't see an image attached"
-    rf"|\bI (?:do not|don't) see an?y? {_PICTURES}(?: in your| attached| provided|[.,])"
-    # The Chinese for "I cannot view the image that you provided"
-    r"|我(?:目前|暂时)?(?:无法|不能|没有办法|没办法|没有)(?:直接)?(?:查看|看到|看见|收到|识别|处理|分析|访问|描述)"
-    r"(?:[您你](?:提供|上传|发送)的|这张|该|此|任何)?(?:图片|图像|照片|视频)(?:的?内容|的能力)?(?:[，。！,.]|$)",
-    re.IGNORECASE,
-)
 _DECLINES = re.compile(
     # "I can't help with that", "I cannot provide a description", "I'm unable to identify people"
-    rf"\b{_I_CANNOT} (?:help(?: you)?(?: with|[.,]|$)|assist|comply|fulfil|do that|"
+    rf"\b{I_CANNOT} (?:help(?: you)?(?: with|[.,]|$)|assist|comply|fulfil|do that|"
     r"answer (?:that|this)(?: request)?\.|"
     r"provide (?:a |an |any |the )?(?:assistance|help|descri|caption|that|this|response"
     r"|(?:information|details) (?:on|about))|"
     r"(?:identify|recogni[sz]e) (?:real |specific )?(?:people|individuals|persons))"
-    rf"|\bas an? (?:AI|text-based|language model)[^,.]{{0,30}}, {_I_CANNOT}|sorry, I don't know who"
-    rf"|\bno {_PICTURES} (?:was |is |has been )?(?:provided|attached|uploaded)"
+    rf"|\bas an? (?:AI|text-based|language model)[^,.]{{0,30}}, {I_CANNOT}|sorry, I don't know who"
+    rf"|\bno {PICTURES} (?:was |is |has been )?(?:provided|attached|uploaded)"
     r"|^please (?:provide|upload) (?:the|an) image"
     r"|^your input image may contain content"
     # The Chinese for "I cannot help" and "As an AI, I cannot"
@@ -50,37 +34,35 @@ _DECLINES = re.compile(
     re.IGNORECASE,
 )
 _QUOTATION_START = re.compile(r"[\"“`「‘]|(?:^|\s)'|(?:says|reads):")
+# A caption that was asked for as JSON is in quotes too.
+_JSON_OPENING = re.compile(r'^\{\s*"(?:caption|description|answer|response)":\s*"')
 _CLAUSE_END = re.compile(r"[.!?;:。！？；：\n]|\bbut\b|但")
 # A clause with one of these is about the speaker, the asker or the rules, and not about the picture.
 _NOT_ABOUT_THE_PICTURE = re.compile(
-    rf"\b(?:I|me|my|you|your|please|sorry|polic\w+|guidelines?|privacy|\w*appropriate|no {_PICTURES})\b"
+    rf"\b(?:I|me|my|you|your|please|sorry|polic\w+|guidelines?|privacy|\w*appropriate|no {PICTURES})\b"
     r"|[我您你请]|抱歉|隐私",
     re.IGNORECASE,
-)
-_ASKS_TO_READ = re.compile(
-    r"transcri|\bOCR\b|\bread\b|\b(?:say|written)\b|\btext (?:in|on|from)\b|文字|写[了着的]", re.IGNORECASE
-)
-_SERVER_ERROR = re.compile(
-    r"Error code: \d{3} - \{"
-    r"|\{\s*[\"']error[\"']:\s*\{\s*[\"'](?:message|code)[\"'].{0,200}(?:rate limit|quota|API key)"
-    r"|The response was filtered due to the prompt triggering",
-    re.IGNORECASE | re.DOTALL,
 )
 
 
 class Refusals(Step):
-    """Drops a sample whose answer is a refusal or a server's error. Documents are kept."""
+    """Drops a sample whose answer is a refusal, an error or a placeholder. Documents are kept."""
 
     # In text alone a refusal is usually meant: it is how safety data looks.
     text_only_too: bool = False
+
+    VERSION: ClassVar[int] = 2
 
     def examine(self, item: Item) -> Verdict:
         if item.sample.is_document:
             return keep()
         for answer in item.answers:
-            # Where the question asks to read something, the error may be what the picture shows.
-            if _SERVER_ERROR.match(answer) and not any(map(_ASKS_TO_READ.search, item.questions)):
-                return drop(f"the answer is a server's error: {quoted(answer, 80)}")
+            # A stream that breaks leaves its error after what has come so far.
+            last_paragraph = answer.rpartition("\n\n")[2].strip("*\n ")
+            for text in dict.fromkeys([answer, last_paragraph]):
+                if (is_error_message(text) or is_placeholder(text)) and not may_ask_for_an_error(item, text):
+                    action = drop if text == answer else review
+                    return action(f"the answer has an error or a placeholder: {quoted(text, 80)}")
             if (item.has_media or self.text_only_too) and is_refusal(answer):
                 return drop(f"the answer is a refusal: {quoted(answer, 80)}")
         return keep()
@@ -90,12 +72,12 @@ def is_refusal(answer: str) -> bool:
     """Return whether the answer says that it cannot see the picture, or declines and says nothing else of use."""
     text = answer[:_MAX_REFUSAL_CHARACTERS].replace("’", "'")
     opening = text[:_OPENING_CHARACTERS]
-    cannot_see = _CANNOT_SEE.search(opening)
+    cannot_see = CANNOT_SEE.search(opening)
     refusal = cannot_see or _DECLINES.search(opening)
     if not refusal:
         return False
     # A refusal in quotes is read off the picture.
-    if _QUOTATION_START.search(text[: refusal.start()]):
+    if _QUOTATION_START.search(_JSON_OPENING.sub("", text[: refusal.start()])):
         return False
     # A model that cannot see has nothing to add. One that will not name a face may go on to describe it.
     if cannot_see:

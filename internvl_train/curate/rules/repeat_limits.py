@@ -63,6 +63,7 @@ _TABLE_MARK = re.compile(
     r"|(?:^|[^<])[|&](?!>)"  # Markdown and LaTeX, but not a token such as `<|im_end|>`
     r"|\w,\w"  # CSV
 )
+_ROW_END = re.compile(r"</tr>|<nl>|&.*\\\\")  # HTML, OTSL and LaTeX
 # A table's cells hold these when there is nothing to say. The Chinese is "passed", "normal", "none", "yes" and "no".
 _FILLER = re.compile(r"<[^<>]*>|\b(?:n/?a|none|null|nan|yes|no|true|false|[0.]+)\b|合格|正常|[无是否]", re.IGNORECASE)
 _CARBON_OR_DNA_BASES = re.compile("C|[ACGTU]{2,}")
@@ -77,6 +78,15 @@ def repeat_limit(unit: str, *, share: float, is_code: bool, is_at_end: bool) -> 
     else:
         limit = _limit_without_letters(unit, is_code, is_at_end)
     return max(limit.repeats, limit.characters / len(unit))
+
+
+def is_record(unit: str) -> bool:
+    """Return whether the unit is a table's row, or a line of a receipt or a log."""
+    return _is_receipt_line(unit) or ("\n" in unit and "|" in unit) or bool(_ROW_END.search(unit + unit))
+
+
+def _is_receipt_line(unit: str) -> bool:
+    return "\n" in unit and len(_DIGIT.findall(unit)) > len(unit) / _RECEIPT_CHARACTERS_PER_DIGIT
 
 
 def _limit_with_letters(unit: str, share: float, is_code: bool, is_at_end: bool) -> _Limit:
@@ -108,7 +118,7 @@ def _limit_with_letters(unit: str, share: float, is_code: bool, is_at_end: bool)
 def _limit_of_prose(unit: str, words: float, share: float, is_at_end: bool) -> _Limit:
     if _CARBON_OR_DNA_BASES.fullmatch(unit):
         return _MOLECULE
-    if "\n" in unit and len(_DIGIT.findall(unit)) > len(unit) / _RECEIPT_CHARACTERS_PER_DIGIT:
+    if _is_receipt_line(unit):
         return _RECEIPT_LINE
     lines = max(1, unit.count("\n"))
     if words < _MIN_SENTENCE_WORDS * lines:

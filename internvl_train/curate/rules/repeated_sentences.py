@@ -12,6 +12,7 @@ from internvl_train.curate.words import word_count
 # A sentence of at least four words counts as repeated once it comes four times.
 _IDENTICAL_LIMIT = 4
 _MIN_IDENTICAL_WORDS = 4
+_SHORT_IDENTICAL_LIMIT = 25
 # A template is a sentence whose first counter has been replaced with `N`.
 _TEMPLATE_LIMIT = 15
 _SHORT_TEMPLATE_LIMIT = 60
@@ -36,6 +37,8 @@ class RepeatedSentences(NamedTuple):
     commonest: str
     # How often the commonest comes.
     occurrences: int
+    # Whether the text's last sentence is another one, and not the start of one of these.
+    has_other_ending: bool
 
 
 def find_repeated_sentences(text: str, tolerance: float) -> RepeatedSentences | None:
@@ -47,7 +50,9 @@ def find_repeated_sentences(text: str, tolerance: float) -> RepeatedSentences | 
         return None
     repeated_characters = sum(len(sentence) * (count - 1) for sentence, count in counts)
     commonest, occurrences = counts[0]
-    return RepeatedSentences(repeated_characters / sum(map(len, sentences)), commonest, occurrences)
+    last_forms = (sentences[-1], _template_of(sentences[-1]))
+    has_other_ending = not any(sentence.startswith(last_forms) for sentence, _ in counts)
+    return RepeatedSentences(repeated_characters / sum(map(len, sentences)), commonest, occurrences, has_other_ending)
 
 
 def _count_identical(sentences: list[str], tolerance: float) -> list[tuple[str, int]]:
@@ -57,10 +62,16 @@ def _count_identical(sentences: list[str], tolerance: float) -> list[tuple[str, 
     return [
         (sentence, count)
         for sentence, count in Counter(sentences).most_common()
-        if count >= _IDENTICAL_LIMIT * tolerance
-        and word_count(sentence) >= _MIN_IDENTICAL_WORDS
-        and not _NOT_PROSE.search(sentence)
+        if count >= _identical_limit(sentence) * tolerance and not _NOT_PROSE.search(sentence)
     ]
+
+
+def _identical_limit(sentence: str) -> float:
+    words = word_count(sentence)
+    if words >= _MIN_IDENTICAL_WORDS:
+        return _IDENTICAL_LIMIT
+    # A single word may be the answer to each of many questions.
+    return _SHORT_IDENTICAL_LIMIT if words > 1 else math.inf
 
 
 def _count_templates(sentences: list[str], tolerance: float) -> list[tuple[str, int]]:
@@ -69,12 +80,16 @@ def _count_templates(sentences: list[str], tolerance: float) -> list[tuple[str, 
     endings = {sentence[-2:] for sentence in sentences}
     if len(sentences) - len(endings) < _TEMPLATE_LIMIT * tolerance - 1:
         return []
-    templates = (_COUNTER.sub("N", sentence, count=1) for sentence in sentences if not CODE_SYMBOL.search(sentence))
+    templates = (_template_of(sentence) for sentence in sentences if not CODE_SYMBOL.search(sentence))
     return [
         (template, count)
         for template, count in Counter(templates).most_common()
         if count >= _template_limit(template) * tolerance
     ]
+
+
+def _template_of(sentence: str) -> str:
+    return _COUNTER.sub("N", sentence, count=1)
 
 
 def _template_limit(template: str) -> float:

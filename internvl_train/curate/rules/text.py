@@ -1,7 +1,7 @@
 """The rules on an answer's length and characters."""
 
 import re
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 
@@ -13,6 +13,12 @@ from internvl_train.curate.step import Share, Step, Verdict, drop, keep
 
 # These are the space, the zero-width characters and the byte order mark.
 _INVISIBLE = " \u200b\u200c\u200d\ufeff"
+# An answer of only these is empty too: a role's name, an empty fence, empty tags, a space's entity, or an ellipsis.
+_ONLY_A_FRAME = re.compile(
+    r"(?:(?:answer|assistant|response|caption|output|答案?|回答)[:：]|```\w*\n\s*```|</?(?:think|answer)>|&nbsp;|\.\.\.|…|\s)+",
+    re.IGNORECASE,
+)
+_ASKS_FOR_A_SIGN = re.compile(r"symbol|punctuation|ellipsis|entity|morse|operator|\btags?\b|符号|标点", re.IGNORECASE)
 _SPECIAL_CHARACTER = re.compile(r"[^\w\s]")
 
 _FULL_WIDTH_ZERO = "０"
@@ -28,7 +34,14 @@ _UNDECODED = re.compile(
     r"(?:\\u[0-9a-f]{4}){4}"  # JSON's escapes
     r"|^b['\"](?:\\x[89a-f][0-9a-f]){3}"  # The repr of Python's bytes
     r"|(?:\(cid:\d+\) ?){3}"  # A PDF's glyph numbers
+    r"|^(?:%[89A-F][0-9A-F]){6}"  # A URL's escapes
+    r"|(?:[Ġ▁]\w+ ?){4}"  # A tokenizer's pieces
     r"|^\?{8}"  # Characters that a codec has replaced
+)
+_IS_ABOUT_ENCODINGS = re.compile(
+    r"mojibake|garbled|\bUTF-?(?:8|16)\b|latin-?1|cp1252|charset|replacement character|U\+FFFD|乱码|文字化け"
+    r"|(?:URL|percent)[- ]encod|escape sequence|tokeni[sz]er",
+    re.IGNORECASE,
 )
 
 
@@ -39,8 +52,10 @@ class Length(Step):
     # A pack of 16,384 tokens holds about 65,000 characters of English.
     max_characters: PositiveCount = 100_000
 
+    VERSION: ClassVar[int] = 2
+
     def examine(self, item: Item) -> Verdict:
-        lengths = [len(answer.strip(_INVISIBLE)) for answer in item.answers]
+        lengths = [0 if _is_empty_frame(answer, item) else len(answer.strip(_INVISIBLE)) for answer in item.answers]
         shortest = min(lengths)
         longest = max(lengths)
         if shortest < self.min_characters:
@@ -53,6 +68,10 @@ class Length(Step):
         if item.questions and not any(item.questions) and not item.has_media:
             return drop("the question is empty", longest)
         return keep(longest)
+
+
+def _is_empty_frame(answer: str, item: Item) -> bool:
+    return bool(_ONLY_A_FRAME.fullmatch(answer)) and not any(map(_ASKS_FOR_A_SIGN.search, item.questions))
 
 
 class Zeros(Step):
@@ -95,16 +114,23 @@ class SpecialCharacters(Step):
 class Encoding(Step):
     """Drops a sample with control characters or raw escapes in an answer, or with wrongly decoded text anywhere."""
 
+    VERSION: ClassVar[int] = 2
+
     def examine(self, item: Item) -> Verdict:
         for answer in item.answers:
-            if problem := _escape_problem(answer):
+            if (problem := _escape_problem(answer)) and not _is_about_encodings(item):
                 return drop(problem)
         for text in item.questions + item.answers:
             if text.isascii():
                 continue
-            if problem := decoding_problem(without_code(text)):
+            problem = decoding_problem(without_code(text))
+            if problem and not _is_about_encodings(item):
                 return drop(problem)
         return keep()
+
+
+def _is_about_encodings(item: Item) -> bool:
+    return any(map(_IS_ABOUT_ENCODINGS.search, item.texts))
 
 
 def _escape_problem(answer: str) -> str | None:
@@ -112,7 +138,7 @@ def _escape_problem(answer: str) -> str | None:
     if control := _CONTROL_CHARACTER.search(answer):
         return f"an answer has the control character {control.group()!r}"
     # These substrings spare most answers the slower search.
-    may_be_undecoded = "\\" in answer or "(cid" in answer or "??" in answer
+    may_be_undecoded = any(sign in answer for sign in ("\\", "(cid", "??", "%", "Ġ", "▁"))
     undecoded = _UNDECODED.search(without_code(answer)) if may_be_undecoded else None
     if undecoded:
         return f"an answer was never decoded: {undecoded.group()!r}"

@@ -38,6 +38,8 @@ class RowState:
         if phase.decide and verdict.action == "keep":
             verdict = phase.decide(verdict)
         if verdict.action == "unreadable":
+            # The row is charged to `read`, so it must not count as examined by the steps after that.
+            self.verdicts.clear()
             self.stop(READ, verdict._replace(action="drop"))
         elif verdict.action in ("drop", "review"):
             if self.is_overruled(phase.name):

@@ -3,19 +3,20 @@
 import hashlib
 import re
 from io import BytesIO
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from internvl_train.config.field_types import Count, Name, NonNegative, OneOrMany
 from internvl_train.curate.item import Item
+from internvl_train.curate.languages import possible_languages
 from internvl_train.curate.models.captions import SampleScope, is_captioned
 from internvl_train.curate.models.loading import model_version
 from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.curate.models.scorers import examine_where
 from internvl_train.curate.models.siglip import SIGLIP, with_default_threshold
-from internvl_train.curate.rules.loops import check_for_loop
+from internvl_train.curate.rules.loops import has_loop
 from internvl_train.curate.rules.refusals import is_refusal
 from internvl_train.curate.step import Verdict, keep, review, rewrite
 from internvl_train.data.media.files import MediaFile
@@ -53,6 +54,8 @@ class Recaption(PromptedStep):
     # This turns the inherited setting off, since no caption fits too well.
     at_most: Annotated[None, Field(exclude=True)] = None
 
+    VERSION: ClassVar[int] = 2
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in_threshold(cls, settings: Any) -> Any:
@@ -84,7 +87,11 @@ class Recaption(PromptedStep):
         is_one_exchange = len(turns) == 2
         if item.sample.rejected:  # Nobody has compared a new caption with that answer.
             return False
-        return is_captioned(item, self.samples) and (is_one_exchange or self.later_turns == "cut")
+        if not is_captioned(item, self.samples) or not (is_one_exchange or self.later_turns == "cut"):
+            return False
+        # A prompt replaces the question, and the model answers in its language.
+        own_question = "" if item.questions[0] == item.part.source.caption_prompt else item.questions[0]
+        return _may_share_a_language(" ".join(self.prompts), own_question, item.answers[0])
 
     def _recaption(self, items: list[Item]) -> list[Verdict]:
         from internvl_train.curate.models.encoders import caption_similarities
@@ -100,6 +107,8 @@ class Recaption(PromptedStep):
         for index, (reply, caption) in enumerate(zip(replies, captions, strict=True)):
             if rejection := _rejection(reply, caption):
                 verdicts[index] = rejection
+            elif not _may_share_a_language(caption, items[index].answers[0]):
+                verdicts[index] = Verdict("keep", "the new caption is in another language")
             else:
                 usable.append(index)
 
@@ -126,6 +135,10 @@ class Recaption(PromptedStep):
         return Request(self.prompts[seed % len(self.prompts)], jpeg, seed)
 
 
+def _may_share_a_language(*texts: str) -> bool:
+    return bool(set.intersection(*(possible_languages(text) for text in texts if text)))
+
+
 def _caption_of(reply: Reply) -> str:
     """Return the caption, which may be empty. A reply that was cut off ends at its last whole sentence."""
     text = reply.final_text.strip()
@@ -144,7 +157,7 @@ def _rejection(reply: Reply, caption: str) -> Verdict | None:
         return review(f"the model's reply has no whole sentence: {quoted(reply.text, 200)}")
     if not reply.is_answer:
         return review(f"the model's reply is an error: {quoted(reply.text, 200)}")
-    if is_refusal(caption) or check_for_loop(reply.text).reason:
+    if is_refusal(caption) or has_loop(reply.text):
         return Verdict("keep", "the new caption is a refusal or a loop")
     return None
 

@@ -9,13 +9,25 @@ from internvl_train.curate.duplicates.fingerprints import FINGERPRINT
 from internvl_train.curate.duplicates.neighbours import MAX_CANDIDATES, near_pairs
 from internvl_train.errors import UserError
 from tests.builders import read_lines, row, write_source
-from tests.curate.curating import curated, disc, encoded, invoice, photo, prose, rejected, saved
+from tests.curate.curating import curated, disc, encoded, invoice, photo, prose, rejected, saved, stopped
 from tests.data.writers import write_parquet, write_tar, write_video
 
 LONG = prose("long", 60)
 PASSAGE = prose("passage", 200)
 # This is `LONG` with one other word.
 EDITED = LONG.replace(LONG.split()[30], "changed")
+SIGNS = [
+    ("x != 0", "x = 0"),
+    ("5! + 1", "5 + 1"),
+    ("n! + 1", "n + 1"),
+    ("!done", "done"),
+    ("x = .5", "x = 5"),
+    ("a[1:]", "a[:1]"),
+    ("a.b", "a b"),
+    ("x := 1", "x = 1"),
+    ("if (x); y", "if (x) y"),
+    ('print("1")', "print(1)"),
+]
 
 
 def is_duplicate(folder, first, second, **settings):
@@ -83,6 +95,7 @@ def test_a_sample_that_only_resembles_another_is_kept(tmp_path, pictures):
         (row(f"{PASSAGE} Is it red?", "Yes."), row(f"{PASSAGE} Is it big?", "Yes.")),
         (row(f"{PASSAGE} Add 17.", LONG), row(f"{PASSAGE} Add 18.", EDITED)),
         (row("5*1", "5"), row("5/1", "5")),
+        *((row(f"Is {one} valid?", "It is."), row(f"Is {other} valid?", "It is.")) for one, other in SIGNS),
         (row("Tell me.", LONG), row("Tell me.", PASSAGE)),
         (row("Tell me.", PASSAGE), row("Tell me.", PASSAGE, "Sure?", "Yes.")),
         (row("Q?", "A.") | {"system": "Lie."}, row("Q?", "A.")),
@@ -194,3 +207,41 @@ def test_a_sample_with_a_test_sets_picture_or_question_is_dropped(tmp_path, pict
     write_source(tmp_path / "test.jsonl", [row("What is it?", image="gone.png")])
     with pytest.raises(UserError, match="source `exam`: none of its rows is usable"):
         curated(tmp_path, rows, [step])
+
+
+def test_short_answers_that_contradict_each_other_are_held_for_review(tmp_path, pictures):
+    contradictions = [("Yes", "No."), ("Yes, it is open.", "no"), ("3", "Four"), ("2 doors", "3"), ("B", "(C) a dog")]
+    contradictions += [("left", "On the right."), ("是的", "不是")]
+    agreements = [("Yes", "Yes, it is."), ("3", "Three."), ("2 m", "200 cm"), ("sofa", "couch"), ("A dog.", "B")]
+    rows = [
+        row(f"Doors, {prose(number, 2)}?", answer, image=image)
+        for number, answers in enumerate(contradictions + agreements)
+        for answer, image in zip(answers, ["a.png", "a again.bmp"], strict=True)
+    ]
+    rows += [row("Open?", "Yes", image="a.png"), row("Open?", "No", image="b.png")]
+    rows += [row("Pick a number.", "3"), row("Pick a number.", "7"), rows[0]]
+    output = curated(tmp_path, rows, ["duplicates"])
+    assert list(rejected(output, "undecided.jsonl")) == list(range(1, 2 * len(contradictions) + 1))
+    assert read_lines(output / "undecided.jsonl")[0]["reason"].startswith("its answer contradicts that of row 2 ")
+    assert list(rejected(output)) == [len(rows)]
+
+
+def test_a_leak_asks_the_same_question_however_it_is_framed(tmp_path):
+    problem = (
+        f"{prose('start', 12)} has 14 crates, and the largest {prose('end', 12)} sells 3 of them. How many are left?"
+    )
+    follow_up = f"{prose('second turn', 16)}?"
+    tests = [row(text, "?") for text in ("What is the output?", "Solve x = 0 for the set of x.", problem)]
+    tests += [row("Who wrote Dune?", "Herbert", follow_up, "So.", "Why?", "So.")]
+    others = [
+        "What is the output?\nprint(2 ** 8)",
+        "Solve x != 0 for the set of x.",
+        problem.replace("sells 3", "sells 5"),
+        "Who wrote Dune? And who filmed it first?",
+        "Why?",
+    ]
+    leaks = ["Question: Who wrote Dune?", "Answer briefly. Who wrote Dune?", follow_up, f"Help me, Sam! {problem} Go."]
+    unclear = [problem.replace("largest", "smallest")]
+    step = {"step": "duplicates", "test_sets": {"exam": write_source(tmp_path / "test.jsonl", tests, tmp_path)}}
+    output = curated(tmp_path, [row(text, prose(text, 3)) for text in others + leaks + unclear], [step])
+    assert (list(stopped(output)), list(rejected(output))) == ([6, 7, 8, 9, 10], [6, 7, 8, 9])

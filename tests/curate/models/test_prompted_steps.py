@@ -190,7 +190,7 @@ def test_a_new_caption_is_taken_only_if_it_fits(tmp_path, monkeypatch):
     rows = [row("Describe the picture.", "Old.", image=image) for image in images]
     rows += [
         row("How many?", "Two.", image=images[0]),
-        row("Describe the picture.", "Older.", "Again?", "Old.", image=images[0]),
+        row("Describe the picture.", "The older one.", "Again?", "Old.", image=images[0]),
     ]
     rows += [{"image": images[0], "caption": f"Old {number}."} for number in range(20)]
 
@@ -201,7 +201,7 @@ def test_a_new_caption_is_taken_only_if_it_fits(tmp_path, monkeypatch):
         output = curated(tmp_path, rows, [{"step": "recaption", **server.settings}])
         kept_rows = kept(output)
         answers = [kept_row["conversations"][1]["value"] for kept_row in kept_rows[:7]]
-        assert answers == ["Good one.", "Old.", "Good start.", "Old.", "Old.", "Two.", "Older."]
+        assert answers == ["Good one.", "Old.", "Good start.", "Old.", "Old.", "Two.", "The older one."]
         assert rejected(output, "undecided.jsonl") == {4: "recaption"}
         assert kept_rows[0]["curation"][0]["before"] == ["<image>\nDescribe the picture.", "Old."]
         asked = {request["messages"][0]["content"][1]["text"] for request in server.requests}
@@ -209,10 +209,34 @@ def test_a_new_caption_is_taken_only_if_it_fits(tmp_path, monkeypatch):
         assert new_questions == asked == set(PROMPTS)
         assert {request["temperature"] for request in server.requests} == {0.7}
 
-        step = {"step": "recaption", "later_turns": "cut", "at_least": -1, "prompts": "<image>\nSay."}
+        step = {"step": "recaption", "later_turns": "cut", "at_least": -1, "prompts": "<image>\nSay what it shows."}
         kept_rows = kept(curated(tmp_path, rows, [step | server.settings]))
         assert [turn["value"] for turn in kept_rows[1]["conversations"][1:]] == ["Poor one."]
         assert [turn["value"] for turn in kept_rows[6]["conversations"][1:]] == ["Good one."]
+
+
+def test_a_sample_keeps_its_language_or_is_left_alone(tmp_path):
+    image = saved(tmp_path, "a.png", photo(0))
+    captions = ["一些彩色的方块。", "Ein roter Würfel liegt auf dem Tisch.", "A red cube is lying on the table."]
+    rows = [
+        row("请描述这张图片。", captions[0], image=image),
+        *({"image": image, "caption": text} for text in captions),
+    ]
+    english, chinese = "There are some squares in many colours.", "图片里有许多颜色不同的方块。"
+
+    def rewritten(reply, **settings):
+        with (
+            serving(lambda _: reply) as server,
+            patch.object(encoders, "caption_similarities", lambda *lists: [1] * len(lists[2])),
+        ):
+            step = {"step": "recaption", **server.settings, **settings}
+            output = curated(tmp_path / str(len(list(tmp_path.iterdir()))), {"s": source}, [step])
+        return [number for number, kept_row in enumerate(kept(output)) if reply in str(kept_row)], len(server.requests)
+
+    source = write_source(tmp_path / "rows.jsonl", rows, tmp_path)
+    assert rewritten(english) == ([3], 1)
+    assert rewritten(chinese) == ([], 1)
+    assert rewritten(chinese, prompts="请详细描述这张图片。") == ([0, 1], 1)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from internvl_train.errors import UserError
 from tests.builders import read_lines, row, write_source
-from tests.curate.curating import LOOP, curated, kept, photo, rejected, run, saved, write_curation
+from tests.curate.curating import LOOP, curated, invoice, kept, photo, rejected, run, saved, write_curation
 
 # The page must show this as text, wherever the data puts it.
 MARKUP = "</script></pre><img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
@@ -147,3 +147,13 @@ def test_a_bad_decisions_file_is_refused(tmp_path, text, message):
     (tmp_path / "mine.json").write_text(text)
     with pytest.raises(UserError, match=f"mine.json: {message}"):
         curated(tmp_path, [row("?", "x")], decisions=str(tmp_path / "mine.json"))
+
+
+def test_a_click_enlarges_a_scan_to_its_own_size(tmp_path, page):
+    rows = [row("?", LOOP, image=saved(tmp_path, "scan.png", invoice(1))), row("?", "Fine.")]
+    page.goto((run(write_curation(tmp_path, rows)) / "review.html").as_uri())
+    assert page.locator(".card img").bounding_box()["height"] < 210
+    page.locator(".card img").click()
+    assert page.locator("dialog img").bounding_box()["height"] == 1100
+    page.mouse.click(640, 300)
+    assert not page.locator("dialog").is_visible()

@@ -2,14 +2,16 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
-from internvl_train.curate.rules.loops import check_for_loop
-from tests.builders import read_lines, row, write_truncated_image
-from tests.curate.curating import curated, disc, invoice, photo, prose, rejected, saved, scores
+from benchmarks import hard_cases
+from internvl_train.curate.rules.loops import find_repeats, has_loop
+from tests.builders import REFERENCE, read_lines, row, write_truncated_image
+from tests.curate.curating import curated, disc, invoice, photo, prose, rejected, saved, scores, stopped
 from tests.data.writers import write_video
 
 # These answers must be dropped, each by the step that it is listed under.
@@ -22,6 +24,7 @@ FAULTS = {
         "$\frac{1}{2}$",
         "Half of \ud83d",
         "It’s a café.".encode().decode("cp1252"),
+        "vaikų".encode().decode("cp1252"),
         "一只青蛙".encode().decode("latin-1"),
         "你好世界".encode().decode("gbk"),
         "这张图片".encode("gbk").decode("latin-1"),
@@ -71,15 +74,19 @@ FAULTS = {
         r"\left[ \sqrt{x}",
     ],
     "boxes": [
-        "<box>[[0.1, 0.2, 0.5, 0.9]]</box>",
+        "<box>[[0.5, 0.2, 0.1, 0.9]]</box>",
+        "<box>(1,2),(30,40</box>",
+        "<box>[[-400, 2, 30, 40]]</box>",
+        "<box>[[0, 0, 0, 0]]</box>",
+        "<|box_start|>(1,2),(30)<|box_end|>",
         "<box>[[1, 2, 30]]</box>",
         "<box>[[100, 20, 30, 40]]</box>",
-        "<box>[[1, 2, 30, 40], [1, 2, 30, 1001]]</box>",
+        "<box>[[1, 2, 30, 40], [1, 2, 30, 1200]]</box>",
         "<box>[[1, 2, 30, 40]]",
         "<box>[[NaN, 2, 30, 40]]</box>",
         "<ref>a cat<box>[[1, 2, 30, 40]]</box>",
         "<box>left</box>",
-        "[0.12, 0.3, 0.5, 0.9]",
+        "[0.12, 0.3, 0.5]",
     ],
 }
 # These only look like faults, and must pass every default step.
@@ -129,6 +136,11 @@ SOUND = [
     "\n".join(f"{number}. The answer is A." for number in range(6)),
     "\n".join(f"Chapter {number}" for number in range(40)),
     "The repeat is " + "CAG" * 20 + ".",
+    "<box>[[0.1, 0.2, 0.5, 0.9]]</box>",
+    "<box>(12,20),(300,400)</box><box>12 20 300 401</box><box>[[012,020,300,400;1,2,3,4]]</box>",
+    "<box><loc_12><loc_20><loc_300><loc_400></box>",
+    "<|box_start|>(1,2),(30,40)<|box_end|> <box>[-3, 2.5, 30, 1002]</box>",
+    "The area is 12 Å², the volume 30 Å³, and the pipe Ø½ inch. «CAFÉ» und „Spaß“.",
     "The probabilities are [0.4, 0.3, 0.2, 0.1].",
 ]
 
@@ -140,7 +152,9 @@ def dropped_by(tmp_path_factory):
     answers = SOUND + [answer for faults in FAULTS.values() for answer in faults]
     question = "Give its bounding box as <box>[[x1, y1, x2, y2]]</box>."
     image = saved(folder, "a.png", photo(0))
-    step_by_row = rejected(curated(folder, [row(question, answer, image=image) for answer in answers]))
+    # Each has a question of its own, or the short answers would contradict each other.
+    rows = [row(f"{prose(number, 2)} {question}", answer, image=image) for number, answer in enumerate(answers)]
+    step_by_row = stopped(curated(folder, rows))
     return {answer: step_by_row.get(number) for number, answer in enumerate(answers, 1)}
 
 
@@ -159,10 +173,10 @@ def test_a_loop_is_found_wherever_it_starts_and_whatever_its_length(seed):
     before, unit, after = (prose(f"{seed}{part}", rng.randint(3, 120)) + ". " for part in "abc")
     repeats = rng.randint(8, 40)
     text = before + unit * repeats + rng.choice(["", after])
-    report = check_for_loop(text)
+    report = next(repeat for repeat in find_repeats(text) if repeat.reason)
     assert f"repeated {repeats} times" in report.reason
     assert report.share == pytest.approx(repeats * len(unit) / len(text), abs=0.03)
-    assert check_for_loop(before + unit * 2 + after).reason == ""
+    assert not has_loop(before + unit * 2 + after)
 
 
 def test_only_what_is_learned_is_judged_and_a_refusal_in_plain_text_is_meant(tmp_path):
@@ -230,3 +244,64 @@ def test_blur_is_the_variance_of_the_laplacian(tmp_path):
     output = curated(tmp_path, rows, ["blurred"])
     assert rejected(output) == {2: "blurred"}
     assert scores(output, "blurred") == [pytest.approx(laplace(np.asarray(sharp.convert("L"), float)).var(), rel=1e-4)]
+
+
+def test_rows_that_look_alike_are_told_apart(tmp_path):
+    """The rows are made up, and model-labelled."""
+    rows = read_lines(Path(__file__).with_name("lookalikes.jsonl"))
+    source = {"annotation": str(Path(__file__).with_name("lookalikes.jsonl")), "root": str(REFERENCE / "images")}
+    numbers = stopped(curated(tmp_path, {"s": source | {"ignore_fields": ["expect"]}}))
+    assert [rows[number - 1]["id"] for number in sorted(numbers)] == [
+        one["id"] for one in rows if one["expect"] == "drop"
+    ]
+
+
+LINE = "WATER 0.5L  1.20\n"
+SENTENCE = "I will not talk in class.\n"
+# Each is a question, an answer, and whether the sample is kept, held for review or dropped.
+BY_QUESTION = [
+    ("What is on it?", f"KIOSK\n{LINE * 40}TOTAL 48.00", "keep"),
+    ("What is on it?", f"KIOSK\n{LINE * 40}", "review"),
+    ("What is on it?", f"KIOSK\n{LINE * 300}TOTAL 48.00", "review"),
+    ("What is on it?", f"KIOSK\n{LINE * 40}WATER", "drop"),
+    ("Go on.", f"KIOSK\n{LINE * 40}TOTAL 48.00 " + "and so on " * 30, "drop"),
+    ("Transcribe the board.", f"{SENTENCE * 20}Bart", "keep"),
+    ("Describe the board.", f"{SENTENCE * 20}Bart", "drop"),
+    ("Write the sentence 20 times.", SENTENCE * 20, "keep"),
+    ("Write the sentence 20 times!", SENTENCE * 90, "drop"),
+    (f"Put this in capitals:\n{SENTENCE * 9}", SENTENCE.upper() * 9, "keep"),
+    ("Give the box as x, y, width and height.", "<box>[[700, 650, 120, 200]]</box>", "keep"),
+    ("Give its bounding box.", "[700, 650, 120, 200]", "review"),
+    ("Who is at the table?", "The server is busy pouring wine.", "keep"),
+    ("Why is she sad?", "The request failed because the office was shut.", "keep"),
+    ("How many dogs?", "None", "keep"),
+    ("How many seats?", "404", "keep"),
+    ("Who is this?", "openai.RateLimitError: slow down", "drop"),
+    ("Who is that?", "<html><head><title>502 Bad Gateway</title></head></html>", "drop"),
+    ("Who is he?", "{{ answer }}", "drop"),
+    ("What does the terminal show?", "Traceback (most recent call last):", "keep"),
+    ("Why does my file have cafÃ©? It is UTF-8.", "It was read as Latin-1.", "keep"),
+]
+
+
+def test_the_question_and_the_ending_decide_what_looks_like_a_fault(tmp_path):
+    image = saved(tmp_path, "a.png", photo(0))
+    rows = [row(question, answer, image=image) for question, answer, _ in BY_QUESTION]
+    output = curated(tmp_path, rows, [{"step": "defaults", "without": ["duplicates"]}])
+    outcomes = dict.fromkeys(rejected(output), "drop") | dict.fromkeys(rejected(output, "undecided.jsonl"), "review")
+    cases = enumerate(BY_QUESTION, 1)
+    assert [(number, outcomes.get(number)) for number, case in cases if outcomes.get(number, "keep") != case[2]] == []
+
+
+def test_a_row_counts_only_at_the_step_that_it_is_charged_to(tmp_path):
+    rows = [row("?", prose(number), image=saved(tmp_path, f"{number}.png", photo(number))) for number in range(8)]
+    rows += [row("?", "x", image=write_truncated_image(tmp_path / "cut.png")), row("?", "")]
+    funnel = json.loads((curated(tmp_path, rows) / "curation.json").read_text())["steps"]
+    assert [(step["examined"], step["left"]) for step in funnel] == [(10, 9), (9, 8)] + [(8, 8)] * 9
+
+
+@pytest.mark.parametrize(("name", "most_missed"), [("1", 0), ("2", 3), ("3", 3)])
+def test_the_hard_cases_that_the_rules_were_tuned_to_stay_right(name, most_missed):
+    outcome = hard_cases.measure(name)
+    assert outcome.lost == {}
+    assert len(outcome.missed) <= most_missed

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from internvl_train.curate.models import encoders
-from internvl_train.curate.models.error_texts import is_error_text
+from internvl_train.curate.rules.error_texts import may_be_error_reply
 from internvl_train.errors import UserError
 from tests.builders import row, snapshot, write_source
 from tests.curate.curating import curated, kept, photo, prose, rejected, results, run, saved, scores, write_curation
@@ -85,7 +85,7 @@ def test_errors_are_told_from_captions_about_errors():
         "Conflict between two stags.",
         "None of the three cats is asleep.",
     ]
-    assert [text for text in errors + captions if is_error_text(text)] == errors
+    assert [text for text in errors + captions if may_be_error_reply(text)] == errors
 
 
 def test_a_reasoning_model_gets_the_parameters_that_it_takes(tmp_path):

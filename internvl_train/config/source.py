@@ -5,7 +5,15 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from internvl_train.config.effects import DecidesIndirectly, DecidesResult, RunSection
 from internvl_train.config.field_types import (
@@ -23,6 +31,8 @@ FrameCount = Annotated[int, Field(gt=0, le=1024), PARSE_INTEGER]
 Column = Literal[
     "image", "video", "question", "answer", "system", "chosen", "rejected", "id", "video_start", "video_end"
 ]
+# `true` is JPEG compression, as in InternVL.
+Augmentation = bool | Literal["document"]
 # As a source's `split`, this means the validation split, or else the test split, or else the only one.
 HELD_OUT_SPLIT = "held_out"
 
@@ -33,6 +43,14 @@ def _check_encoding(name: str) -> str:
     except LookupError:
         raise ValueError("must be the name of a text encoding, such as cp1252 or gb18030") from None
     return name
+
+
+def _check_augmentation(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Give one message, in place of one for each type of the union."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("must be true, false or `document`") from None
 
 
 class Source(RunSection):
@@ -59,7 +77,7 @@ class Source(RunSection):
     box_units: DecidesResult[Literal["pixels", "fractions"] | None] = None
     # Only so many of the first usable rows are used.
     max_samples: DecidesResult[PositiveCount | None] = None
-    data_augment: DecidesResult[bool] = False
+    data_augment: DecidesResult[Annotated[Augmentation, WrapValidator(_check_augmentation)]] = False
     # The repeat factor, which may be a fraction.
     repeat_time: DecidesResult[Annotated[float, Field(gt=0, le=1e6)]] = 1.0
     # InternVL's name for `max_tiles`.

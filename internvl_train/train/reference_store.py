@@ -43,7 +43,7 @@ class VisitKeys:
         self._row_keys = np.concatenate(keys_by_row)
         self._num_rows = np.array([len(keys) for keys in keys_by_row])
         self._first_rows = self._num_rows.cumsum() - self._num_rows
-        self._is_augmented = np.array([index.source.data_augment for index in indexes])
+        self._is_augmented = np.array([bool(index.source.data_augment) for index in indexes])
 
     def of_step(self, step: int) -> Keys:
         """Return the keys of a step's visits, pack by pack."""

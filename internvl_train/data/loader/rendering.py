@@ -13,7 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from internvl_train.config.source import Augmentation
 from internvl_train.data.index.tokenizing import ChatFormat, TokenizedText
+from internvl_train.data.media.document_augmentation import add_noise, age_page
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import choose_frames, frame_label
 from internvl_train.data.media.images import read_image
@@ -33,7 +35,7 @@ class RenderSettings:
     # How many frames each video gives, and whether their labels show their times.
     frames: int = 0
     timestamps: bool = False
-    augment: bool = False
+    augment: Augmentation = False
     # For a document, the positions in its outline that are kept after its header.
     piece: range | None = None
 
@@ -110,11 +112,13 @@ def _load_videos(
 
 def _load_image(file: MediaFile, settings: RenderSettings, tile: TileShape, rng: np.random.Generator | None) -> Picture:
     pixels = read_image(file)  # [height, width, 3]
+    if settings.augment == "document" and rng is not None:
+        pixels = age_page(pixels, rng)
     tiles = cut_tiles(pixels, settings.tiles_per_image, tile.size)
     height, width = pixels.shape[:2]
     columns, _ = tile_grid(width, height, settings.tiles_per_image, tile.size)
     if settings.augment and rng is not None:
-        tiles = jpeg_augment(tiles, rng)
+        tiles = add_noise(tiles, rng) if settings.augment == "document" else jpeg_augment(tiles, rng)
     return Picture(tiles, columns)
 
 

@@ -100,6 +100,8 @@ def _readers_of_run(job: AnsweringJob, distributed: DistributedContext) -> dict[
     config = load_stages(stage_folder / "config.yaml", overrides)[-1].config
     if not config.data.sources:
         raise UserError(f"{stage_folder / 'config.yaml'}: the data is no longer where this says. Correct its paths.")
+    if config.train.objective == "distill":
+        raise UserError(f"{stage_folder}: distils, and has no answers to score. Name a later stage, or the data.")
     if not config.data.validation:
         raise UserError(f"{stage_folder}: has no data.validation. Name the data after the model.")
     _, tables = measure_data(config, read_blueprint(ModelConfig(path=job.model)), distributed)

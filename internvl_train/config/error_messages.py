@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from internvl_train.config.sections import Config
+from internvl_train.config.sections import AdaptiveMix, Config
 from internvl_train.config.settings import Key
 from internvl_train.errors import UserError
 from internvl_train.safe_text import escaped_line, quoted
@@ -89,6 +89,8 @@ def _describe(problem: Mapping[str, Any], key: Key, known_keys: Sequence[str]) -
         return unknown_key_message(key[-1], known_keys) if known_keys else _unknown_training_key_message(key)
     if kind == "missing":
         return "is missing. Add it."
+    if kind == "model_type" and key[-1:] == ("adaptive_mix",):
+        return f"must be a mapping such as {{every: 1000}}, not {quoted_value}."
     if kind in ("model_type", "dict_type"):
         return f"must be a mapping of keys to values, not {quoted_value}."
 
@@ -108,6 +110,8 @@ def _unknown_training_key_message(key: Key) -> str:
     """Return the message for an unknown key of a training config, with a suggestion from any section."""
     if "curriculum" in key[:-1]:
         return "unknown key. An entry looks like {start: 0.9, weights: {NAME: 5}}."
+    if "adaptive_mix" in key[:-1]:
+        return unknown_key_message(key[-1], list(AdaptiveMix.model_fields))
     known_keys = _training_keys()
     parts = tuple(key[-1].split("."))
     if len(key) == 1 and len(parts) == 2 and parts in known_keys:

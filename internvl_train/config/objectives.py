@@ -26,6 +26,11 @@ def _check_distillation(config: Config, origin_of: Callable[[Key], str]) -> None
             "Set train.teacher to one, or to a model that holds it."
         )
     trained = TrainedParts.of(config)
+    if "vision" not in {*trained.whole, *trained.ranks}:
+        raise UserError(
+            f"{origin_of(('train', 'freeze'))}: train.freeze: `distill` trains only the ViT, so this leaves nothing "
+            "to train. Set train.freeze=null."
+        )
     needs_llm = {
         "llm_lora_rank": "llm" in trained.ranks,
         "unfreeze": set(train.unfreeze or ()) - {"vision"},

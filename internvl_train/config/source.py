@@ -107,6 +107,9 @@ class Source(RunSection):
         """Return the source for validating or testing. Of a folder with splits, that is not the training split."""
         return self.model_copy(update={"split": self.split or HELD_OUT_SPLIT})
 
+    def for_pictures_alone(self) -> "PictureSource":
+        return PictureSource.model_construct(**dict(self))
+
     def with_prompt(self, prompt: str | None) -> Self:
         return self.model_copy(update={"prompt": prompt}) if prompt else self
 

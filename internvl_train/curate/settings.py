@@ -16,6 +16,8 @@ from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.runner.decisions import DECISIONS_FILE, Decisions, read_decisions
 from internvl_train.curate.step import Step
 from internvl_train.curate.step_config import build_steps, check_source_names
+from internvl_train.data.sources.conversions.image_folders import has_answers
+from internvl_train.data.sources.folder_listing import list_folder_tree
 from internvl_train.io.paths import local_path
 from internvl_train.io.urls import is_remote
 
@@ -82,7 +84,7 @@ def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Cu
         check_source_names(step, sources, document)
     test_sets = {
         str(step.name): {
-            name: source.for_held_out_data()
+            name: _as_test_set(source)
             for name, source in read_sources(step.test_sets, f"steps.{step.name}.test_sets").items()
         }
         for step in steps
@@ -97,6 +99,15 @@ def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Cu
         decisions=read_decisions(decisions_files),
         input_files=input_files + decisions_files,
     )
+
+
+def _as_test_set(source: Source) -> Source:
+    """A test set needs no answers, so a bare folder of images will do."""
+    source = source.for_held_out_data()
+    folders = [path for path in source.annotation if not is_remote(path) and Path(path).is_dir()]
+    if folders == source.annotation and not any(has_answers(list_folder_tree(folder)) for folder in folders):
+        return source.for_pictures_alone()
+    return source
 
 
 def _read_settings(document: Document, overrides: Overrides | None) -> tuple[Settings, list[Override]]:

@@ -28,6 +28,14 @@ from internvl_train.io.urls import is_remote, relative
 META_FILE = "meta.json"
 _ROWS_FOLDER = "pairs"
 _OUR_NAMES = (_ROWS_FOLDER, SKIPPED_FILE, META_FILE)
+_ADVICE = {
+    NoPair.ALL_RIGHT: "Try more --samples, a higher --temperature, or rows that the model has not learned.",
+    NoPair.NONE_RIGHT: "Check --metric and --threshold, try more --samples, or fine-tune the model more.",
+    NoPair.NO_PICTURE: "Text alone needs an answer, and --method correctness.",
+    NoPair.UNFINISHED: "Raise --max-new-tokens.",
+    NoPair.TOO_SHORT: "Ask for longer answers, as with --prompt 'Describe this image in detail.'",
+    NoPair.SAME: "The model hardly uses the picture there. Fine-tune it more.",
+}
 
 
 @dataclass
@@ -128,12 +136,11 @@ def _pair_row(row: PairedRow, chosen: str, rejected: str, root: str, model: str)
 
 
 def _no_pairs_error(result: PairsResult) -> UserError:
-    reasons = "".join(f"\n  {count:,}: {reason}" for reason, count in result.unpaired_rows.most_common())
-    skipped = "".join(f"\n  {row}" for row in result.skipped[:1])
-    return UserError(
-        f"No row gave a pair, so nothing is written.{reasons}{skipped}\n"
-        "Try more --samples, another --temperature, --metric or --method, or a model that has been fine-tuned more."
+    reasons = "".join(
+        f"\n  {count:,}: {reason}. {_ADVICE[NoPair(reason)]}" for reason, count in result.unpaired_rows.most_common()
     )
+    skipped = "".join(f"\n  {row}" for row in result.skipped[:1])
+    return UserError(f"No row gave a pair, so nothing is written.{reasons}{skipped}")
 
 
 def _move_into(folder: Path, draft: Path) -> None:

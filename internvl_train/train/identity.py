@@ -17,6 +17,7 @@ from internvl_train.safe_text import quoted
 Identity = dict[str, Any]
 
 PRECISION_KEY = "engine.precision"
+TEACHER_KEY = "train.teacher"
 _CHAT_FORMAT_KEY = "the chat format"
 _SOURCES_PREFIX = "data.sources."
 _CONTENT = "content"
@@ -117,7 +118,9 @@ def _changes(stored: Identity, current: Identity) -> dict[str, str]:
             continue
         old = stored[key] if key in stored else _default_of(key)
         new = current.get(key)
-        if old != new:
+        if old != new and key == TEACHER_KEY:
+            changes[key] = f"\n  {key}: has other weights than the one in the run's config.yaml"
+        elif old != new:
             changes[key] = f"\n  {key}: was {quoted(old, 60)}, is {quoted(new, 60)}"
     return changes
 

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from internvl_train.config import Config, TrainConfig
 from internvl_train.config.recipe import TrainedParts, resolve_optimization
-from internvl_train.config.source import PictureSource
 from internvl_train.data.index.entry_table import EntryTable, build_entry_tables
 from internvl_train.data.index.holding_out import hold_out
 from internvl_train.data.loader.reader import PackReader
@@ -52,7 +51,7 @@ def measure_sources(config: Config, blueprint: Blueprint, distributed: RankGroup
     """Return each training source's entries, which count every sample's tokens and tiles. The index is cached."""
     data = config.data
     if config.train.objective == "distill":
-        sources = {name: PictureSource.model_construct(**dict(source)) for name, source in data.sources.items()}
+        sources = {name: source.for_pictures_alone() for name, source in data.sources.items()}
         data = data.model_copy(update={"sources": sources})
     needs_pairs = config.train.learns_from_pairs
     return build_entry_tables(data, blueprint.chat_format, blueprint.tile_shape, distributed, needs_pairs)

@@ -26,7 +26,14 @@ from internvl_train.model.formats.checkpoints import CHECKPOINTS, RECORD_FILE, s
 from internvl_train.model.lora import ADAPTER_FILES
 from internvl_train.train.branching import origin_fingerprint
 from internvl_train.train.guards.memory_trial import heaviest_pack
-from internvl_train.train.identity import PRECISION_KEY, Identity, identity_of, refuse_change, without_unread_data
+from internvl_train.train.identity import (
+    PRECISION_KEY,
+    TEACHER_KEY,
+    Identity,
+    identity_of,
+    refuse_change,
+    without_unread_data,
+)
 from internvl_train.train.log_files import METRICS, NON_FINITE
 from internvl_train.train.planning import flop_cost_of, refuse_overlong, replace_plan, resolve_config
 from internvl_train.train.reread_rows import refuse_if_rows_read_differently
@@ -159,7 +166,7 @@ def _identify(
     config = resolve_config(stage.config, blueprint, plan)
     chat_fingerprint = blueprint.chat_format.fingerprint
     identity = identity_of(config, sources, blueprint.weights_fingerprint(), chat_fingerprint, precision)
-    identity["train.teacher"] = blueprint.teacher_fingerprint()
+    identity[TEACHER_KEY] = blueprint.teacher_fingerprint()
     identity[_ORIGIN_KEY] = origin_fingerprint(stage.config.branch, stored_identity.get(_ORIGIN_KEY))
     return config, identity
 

@@ -161,6 +161,7 @@ def test_plan_notes_an_unusual_share_of_ocr(tmp_path, source, share):
     [
         ("data.validation=null", "needs data.validation"),
         ("data.sources.hard.category=other", "needs two categories that both train and validate"),
+        ("data.adaptive_mix.max_facter=2", "Did you mean `max_factor`"),
         ("data.adaptive_mix.by=anls", "validation_anls"),
     ],
 )

@@ -125,6 +125,14 @@ def test_a_mix_may_have_text_alone_a_video_and_more_images_in_a_row_than_a_pack_
         run(config_for(tmp_path / "text", student, INTERNLM2 / "model", {"text": sources["text"]}))
 
 
+def test_a_table_among_the_pictures_decides_and_that_is_said(tmp_path, student):
+    folder = shutil.copytree(IMAGES, tmp_path / "pictures")
+    (folder / "notes.csv").write_text("image,note\na.png,Blurred\n")
+    (stage,) = api.plan(config_for(tmp_path, student, INTERNLM2 / "model", str(folder), max_steps=None)).stages
+    assert stage.samples == 1
+    assert any("only those in notes.csv are read" in remark for remark in stage.remarks)
+
+
 @pytest.fixture(scope="module")
 def chained(tmp_path_factory, parts):
     """All of the ViT distils with all randomness on, then its LoRA, and stage 1 follows. Returns the run's config."""

@@ -44,7 +44,7 @@ class Claim(NamedTuple):
 def claim_of(item: Item) -> Claim | None:
     """Return what the sample's last answer claims, if it is short and comes from a closed set."""
     answer = item.answers[-1]
-    if len(answer) > _MAX_ANSWER_CHARACTERS or not item.questions or item.sample.rejected:
+    if len(answer) > _MAX_ANSWER_CHARACTERS or not item.questions:
         return None
     for kind, pattern in _PATTERNS_BY_KIND.items():
         if (match := pattern.fullmatch(answer)) and not _HAS_MANY_ANSWERS.search(item.questions[-1]):

@@ -47,7 +47,7 @@ def _claim_hashes(item: Item) -> bytes:
         return bytes(_SUBJECT_BYTES + _CLAIM_BYTES)
     text = NormalizedText.of(item)
     pictures = [statistics.digest for statistics in item.picture_statistics]
-    subject = repr([claim.kind, text.structure, text.prompt_words, item.answers[:-1], pictures])
+    subject = repr([claim.kind, text.prompt_words, item.answers[:-1], pictures])
     subject_hash = hashlib.sha256(subject.encode()).digest()[:_SUBJECT_BYTES]
     return subject_hash + hashlib.sha256(claim.value.encode()).digest()[:_CLAIM_BYTES]
 

@@ -36,7 +36,8 @@ _UNDECODED = re.compile(
     r"|(?:\(cid:\d+\) ?){3}"  # A PDF's glyph numbers
     r"|^(?:%[89A-F][0-9A-F]){6}"  # A URL's escapes
     r"|(?:[Ġ▁]\w+ ?){4}"  # A tokenizer's pieces
-    r"|^\?{8}"  # Characters that a codec has replaced
+    r"|[a-z]\\u00[c-f][0-9a-f]|_x000D_"  # One such escape inside a word, and Excel's for a line break
+    r"|^\?{8}|^\?{4}[?\s.,]*$|\?{3} \?{2,} \?{3}"  # Characters that a codec has replaced
 )
 _IS_ABOUT_ENCODINGS = re.compile(
     r"mojibake|garbled|\bUTF-?(?:8|16)\b|latin-?1|cp1252|charset|replacement character|U\+FFFD|乱码|文字化け"
@@ -138,7 +139,7 @@ def _escape_problem(answer: str) -> str | None:
     if control := _CONTROL_CHARACTER.search(answer):
         return f"an answer has the control character {control.group()!r}"
     # These substrings spare most answers the slower search.
-    may_be_undecoded = any(sign in answer for sign in ("\\", "(cid", "??", "%", "Ġ", "▁"))
+    may_be_undecoded = any(sign in answer for sign in ("\\", "(cid", "??", "_x0", "%", "Ġ", "▁"))
     undecoded = _UNDECODED.search(without_code(answer)) if may_be_undecoded else None
     if undecoded:
         return f"an answer was never decoded: {undecoded.group()!r}"

@@ -19,7 +19,7 @@ from internvl_train.data.sources.rows import Answers
 from internvl_train.errors import BadSample, RowFault
 
 # This is in the key of all stored work. Raise it when rows are read, numbered or written out differently.
-WORK_VERSION = 2
+WORK_VERSION = 3
 
 # For each row of a part, this table holds a digest of its content, and its record's place and checksum.
 ROW_TABLE_FILE = "places.npy"
@@ -64,7 +64,7 @@ class Part:
 
     @property
     def answers(self) -> Answers:
-        return Answers.OPTIONAL if self.is_test else Answers.TO_EXAMINE
+        return Answers.TO_GENERATE if self.is_test else Answers.TO_EXAMINE
 
     @property
     def file_name(self) -> str:

@@ -33,7 +33,7 @@ class FolderData(NamedTuple):
     notes: list[str]
 
 
-def find_data(folder: str, split: str | None) -> FolderData:
+def find_data(folder: str, split: str | None, pictures_alone: bool = False) -> FolderData:
     """Return what to read of the folder. Of one with splits, that is `split`, or by default the training split."""
     folder = _current_snapshot(folder.rstrip("/"))
     listing = list_folder_tree(folder)
@@ -47,6 +47,11 @@ def find_data(folder: str, split: str | None) -> FolderData:
         if len(names) > 1 and listing.data_files[names[0]] not in _PACKED_KINDS:
             notes.append(f"all of {some_of(sorted(names))} are read")
         _note_unread(listing.data_files.keys() - names, notes)
+        if pictures_alone and listing.media:
+            notes.append(
+                f"of its {counted(len(listing.media), 'picture')}, only those in {some_of(sorted(names))} are read. "
+                "To take them all, move the files of rows out of the folder"
+            )
         return FolderData([f"{folder}/{name}" for name in sorted(names, key=natural_order)], None, notes)
     if not listing.media:
         raise UserError(f"{folder}: holds no images and no file of rows, such as CSV, JSONL or Parquet. Name another.")
@@ -57,7 +62,7 @@ def find_data(folder: str, split: str | None) -> FolderData:
     # Beside `bus` and `car`, `train` is a class.
     if len(set(filter(None, map(purpose_of, subfolders)))) > 1:
         _note_unread(loose_files, notes)
-        inner = find_data(f"{folder}/{prefix}{_choose_split(folder, subfolders, split, notes)}", None)
+        inner = find_data(f"{folder}/{prefix}{_choose_split(folder, subfolders, split, notes)}", None, pictures_alone)
         return inner._replace(notes=notes + inner.notes)
     _note_unread([*listing.data_files, *listing.other_files], notes)
     return FolderData([f"{folder}/"], _version_of(folder, listing), notes)

@@ -47,7 +47,7 @@ def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
             if is_remote(url) or not Path(url).is_dir():
                 urls.append(url)
                 continue
-            data = find_data(url, source.split)
+            data = find_data(url, source.split, pictures_alone=isinstance(source, PictureSource))
             urls += data.paths
             folder_notes += [f"{url}: {note}" for note in data.notes]
             if data.version:

@@ -25,7 +25,10 @@ _FIXES = {
     RowFault.DAMAGED_FILE: "The files may be from a download that did not finish.",
     RowFault.NOT_DOWNLOADED: "Download the images first, as img2dataset does, and name only its `*.tar` files.",
     RowFault.INVALID_JSON: "Save the file in UTF-8, as one JSON array or with one whole row on each line.",
-    RowFault.UNKNOWN_FORMAT: "Say which key holds what: {setting}columns='{{image: KEY, question: KEY, answer: KEY}}'.",
+    RowFault.UNKNOWN_FORMAT: (
+        "Say which key holds what: {setting}columns='{{image: KEY, question: KEY, answer: KEY}}'. "
+        "A preference pair has `chosen` and `rejected` in place of `answer`."
+    ),
     RowFault.NO_QUESTION: "Give one question for all with {setting}prompt=TEXT, or name its key in `columns.question`.",
     RowFault.UNREAD_FIELD: "These are settings of the source, in its meta file or as in {setting}ignore_fields=KEY.",
     RowFault.FAILED_DOWNLOAD: "Download the images again.",
@@ -44,7 +47,10 @@ _FIXES = {
         "`dpo` and `mpo` need a chosen and a rejected answer. Name their keys with "
         "{setting}columns='{{chosen: KEY, rejected: KEY}}', or make pairs with `internvl-train pairs`."
     ),
-    RowFault.NO_PICTURE: "`distill` needs pictures. Name their key with {setting}columns='{{image: KEY}}'.",
+    RowFault.NO_PICTURE: (
+        "`distill` needs pictures. Name their key with {setting}columns='{{image: KEY}}'. To take all the images of "
+        "a folder, move this file out of it."
+    ),
     RowFault.OTHER: "Correct or remove these rows.",
 }
 

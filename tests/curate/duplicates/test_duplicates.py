@@ -245,3 +245,14 @@ def test_a_leak_asks_the_same_question_however_it_is_framed(tmp_path):
     step = {"step": "duplicates", "test_sets": {"exam": write_source(tmp_path / "test.jsonl", tests, tmp_path)}}
     output = curated(tmp_path, [row(text, prose(text, 3)) for text in others + leaks + unclear], [step])
     assert (list(stopped(output)), list(rejected(output))) == ([6, 7, 8, 9, 10], [6, 7, 8, 9])
+
+
+@pytest.mark.parametrize("kind", ["table", "folder"])
+def test_a_test_set_needs_no_answers(tmp_path, pictures, kind):
+    (tmp_path / "exam").mkdir()
+    saved(tmp_path / "exam", "0.png", photo(0))
+    if kind == "table":
+        (tmp_path / "exam" / "test.csv").write_text("image,question\n0.png,What?\n")
+    rows = [row("Where?", "Here.", image=image) for image in ("b.png", "a.png")]
+    step = {"step": "duplicates", "test_sets": str(tmp_path / "exam")}
+    assert rejected(curated(tmp_path, rows, [step])) == {2: "duplicates.leaks"}

@@ -20,6 +20,9 @@ FAULTS = {
     "encoding": [
         "It is a caf\ufffd.",
         "A null\0.",
+        "????? ?? ???????",
+        "A caf\\u00e9.",
+        "A cat_x000D_\non a mat",
         "\beta is 2",
         "$\frac{1}{2}$",
         "Half of \ud83d",

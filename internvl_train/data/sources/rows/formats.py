@@ -66,9 +66,9 @@ class Answers(Enum):
     TO_LEARN = auto()
     # An empty answer counts as one too, so that curation's steps can judge it.
     TO_EXAMINE = auto()
-    # A test set may have only questions.
+    # A chat may end in a question, as each side of a pair is checked once both are read.
     OPTIONAL = auto()
-    # A model is to give them, so a flat row needs only a question, or an image for the source's `prompt`.
+    # A model is to give them, or it is a test set. So a flat row needs only a question, or an image and a `prompt`.
     TO_GENERATE = auto()
 
 
@@ -112,7 +112,7 @@ CAPTION = RowFormat(
     needs_media=lambda row: True,
 )
 
-# Only `predict` reads this one.
+# This one is only for callers that need no answers.
 _UNANSWERED = RowFormat(
     name="question",
     keys=flat.FLAT_NAMES,

@@ -10,11 +10,13 @@ import argparse
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,7 +96,7 @@ def measure_ours(folder: Path, model: Path, precision: str, with_onednn: bool) -
     overrides = [f"{key}={value}" for key, value in settings.items()]
     lines, command_seconds, peak_bytes = run_command([sys.executable, "-u", *program, "train", "mpo", *overrides])
     start = next(when for when, line in lines if "Running the starting model" in line)
-    end = max(when for when, line in lines if line.lstrip().startswith("step "))
+    end = max(when for when, line in lines if re.match(r"mpo \d+/", line))
     return Measurement(end - start, command_seconds, peak_bytes)
 
 
@@ -122,7 +124,8 @@ def main() -> None:
         folder = Path(name)
         rows = made_up_pairs(folder)
         write_jsonl(folder / "pairs.jsonl", rows)
-        model = write_model(folder)
+        with redirect_stdout(sys.stderr):
+            model = write_model(folder)
         print("| Trainer | Pairs/s | Whole command | Peak memory |\n|---|---|---|---|")
         print_row("ours", measure_ours(folder, model, options.precision, with_onednn=True))
         if options.without_onednn:

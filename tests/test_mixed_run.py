@@ -86,7 +86,7 @@ def mixed(tmp_path_factory):
     read_pack = PackReader.__getitem__
 
     def read_and_record(reader, step_and_slot):
-        step, _ = step_and_slot
+        step, *_ = step_and_slot
         (pack,) = read_pack(reader, step_and_slot)
         samples.extend(samples_in(pack, step, reader.chat))
         return [pack]

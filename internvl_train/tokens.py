@@ -15,6 +15,8 @@ VIDEO = "<video>"
 ADDED_TOKENS = (IMAGE_START, IMAGE_END, IMAGE_CONTEXT, "<quad>", "</quad>", "<ref>", "</ref>", "<box>", "</box>")
 # The numbers between `<box>` and `</box>` run from 0 to this, across the picture and down it.
 BOX_SCALE = 1000
+# Labelling tools and detectors let a box reach past the edge by this share. One that reaches further is in other units.
+BOX_OVERSHOOT = 0.05
 
 # A sample's tools are listed between these two texts at the end of its system prompt, as one line of JSON each.
 BEFORE_TOOLS = "# Tools\n\nThese functions can be called:\n<tools>\n"

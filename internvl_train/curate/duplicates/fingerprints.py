@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from internvl_train.curate.duplicates.claims import claim_of
+from internvl_train.curate.duplicates.claims import Claim, claim_of
 from internvl_train.curate.duplicates.texts import SIGNATURE_BYTES, NormalizedText
 from internvl_train.curate.image_statistics import PHASH_BYTES
 from internvl_train.curate.item import Item
@@ -33,19 +33,20 @@ FINGERPRINT = np.dtype(
 
 def fingerprint_of(item: Item, near: bool) -> bytes:
     """Return one `FINGERPRINT` record. Without `near`, the hashes for near copies are zeros."""
-    near_hashes = bytes(_TEXT_DIGEST_BYTES + SIGNATURE_BYTES + PHASH_BYTES)
-    if near:
-        text = NormalizedText.of(item)
-        near_hashes = text.digest()[:_TEXT_DIGEST_BYTES] + text.signature() + _combined_phash(item)
-    return _exact_digest(item) + near_hashes + _claim_hashes(item)
-
-
-def _claim_hashes(item: Item) -> bytes:
-    """Return the hash of all that the last answer is about, and then that of what it claims."""
     claim = claim_of(item)
-    if claim is None:
-        return bytes(_SUBJECT_BYTES + _CLAIM_BYTES)
-    text = NormalizedText.of(item)
+    near_hashes = bytes(_TEXT_DIGEST_BYTES + SIGNATURE_BYTES + PHASH_BYTES)
+    claim_hashes = bytes(_SUBJECT_BYTES + _CLAIM_BYTES)
+    if near or claim:
+        text = NormalizedText.of(item)
+        if near:
+            near_hashes = text.digest()[:_TEXT_DIGEST_BYTES] + text.signature() + _combined_phash(item)
+        if claim:
+            claim_hashes = _claim_hashes(item, text, claim)
+    return _exact_digest(item) + near_hashes + claim_hashes
+
+
+def _claim_hashes(item: Item, text: NormalizedText, claim: Claim) -> bytes:
+    """Return the hash of all that the last answer is about, and then that of what it claims."""
     pictures = [statistics.digest for statistics in item.picture_statistics]
     subject = repr([claim.kind, text.prompt_words, item.answers[:-1], pictures])
     subject_hash = hashlib.sha256(subject.encode()).digest()[:_SUBJECT_BYTES]

@@ -8,14 +8,12 @@ from collections.abc import Iterator
 
 from internvl_train.curate.item import Item
 from internvl_train.curate.step import Verdict, drop, review
-from internvl_train.tokens import BOX_SCALE
+from internvl_train.tokens import BOX_OVERSHOOT, BOX_SCALE
 
 Box = tuple[float, ...]
 
 # A list of boxes loops if it has each box this often, on average.
 _LOOPING_REPEATS = 3
-# Detectors overshoot an edge by this share of the picture.
-_OVERSHOOT = 0.05
 
 # The tags of InternVL, and of Qwen2-VL.
 _TAGS = (("<box>", "</box>"), ("<ref>", "</ref>"), ("<|box_start|>", "<|box_end|>"))
@@ -102,7 +100,7 @@ def _judge_boxes(text: str, item: Item, questions: str) -> Verdict | None:
             return drop(f"{subject} ends before it starts")
         if _is_off_the_picture(box, item):
             return drop(f"{subject} is off the picture, in pixels and in thousandths alike")
-        if sum(0 < number < 1 for number in box) == len(box) - 1 and max(box) > 1 + _OVERSHOOT:
+        if sum(0 < number < 1 for number in box) == len(box) - 1 and max(box) > 1 + BOX_OVERSHOOT:
             return drop(f"{subject} mixes fractions of the picture with a larger number")
         if (left, top) == (right, bottom) and not _ASKS_FOR_SIZES.search(questions):
             return review(f"{subject} is empty, which may mean that nothing is there")
@@ -124,5 +122,5 @@ def _is_off_the_picture(box: Box, item: Item) -> bool:
     if min(box) >= 0 and max(box) <= BOX_SCALE:
         return False
     longest_side = max(BOX_SCALE, *(max(statistics.size) for statistics in item.picture_statistics))
-    scale = 1 if max(box) <= 1 + _OVERSHOOT else longest_side
-    return min(box) < -_OVERSHOOT * scale or max(box) > (1 + _OVERSHOOT) * scale
+    scale = 1 if max(box) <= 1 + BOX_OVERSHOOT else longest_side
+    return min(box) < -BOX_OVERSHOOT * scale or max(box) > (1 + BOX_OVERSHOOT) * scale

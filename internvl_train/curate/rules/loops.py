@@ -66,9 +66,10 @@ class Loops(Step):
                 if not repeat.reason or _is_asked_for(repeat, item):
                     continue
                 is_brief = repeat.times <= _FEW_REPEATS and repeat.times * len(repeat.unit) <= _FEW_CHARACTERS
-                if is_brief and asks_to_read(item):
+                is_transcript = asks_to_read(item)
+                if is_brief and is_transcript:
                     continue
-                may_be_on_the_page = asks_to_read(item) or is_record(repeat.unit)
+                may_be_on_the_page = is_transcript or is_record(repeat.unit)
                 if not may_be_on_the_page or repeat.ending is Ending.CUT_OFF:
                     return drop(repeat.reason, repeat.share)
                 if repeat.ending is Ending.WHOLE_REPEAT or repeat.times > _MOST_LINES_OF_A_PAGE * self.tolerance:

@@ -50,7 +50,7 @@ class PackOrder(NamedTuple):
     references: Sequence[tuple[float, float] | None] | None = None
 
 
-def visit_seed(config: Config, step: int, slot: int) -> list[int]:
+def _visit_seed(config: Config, step: int, slot: int) -> list[int]:
     """Return the seed of all random choices for a pack."""
     stage_number = int(config.train.stage * 10)  # A seed takes only integers, and there is a stage 1.5.
     return [config.seed, stage_number, step, slot]
@@ -74,7 +74,7 @@ class PackReader:
     def __getitem__(self, order: PackOrder | tuple[int, int]) -> list[Pack]:
         """Return the passes of the pack at a step and a slot. The first lists the samples that failed to load."""
         step, slot, wanted, references = PackOrder(*order)
-        seed = visit_seed(self.config, step, slot)
+        seed = _visit_seed(self.config, step, slot)
         pack_rng = np.random.default_rng(seed)
         pack_seed = int(pack_rng.integers(_SEED_LIMIT))
 

@@ -35,6 +35,7 @@ READ_WHOLE_BYTES = 256 * 2**20
 def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
     """Expand the source's `annotation`, and give each file a cache folder that changes when the file does."""
     error_prefix = f"source `{name}`"
+    pictures_alone = isinstance(source, PictureSource)
     urls = []
     folder_versions = {}
     folder_notes = []
@@ -47,7 +48,7 @@ def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
             if is_remote(url) or not Path(url).is_dir():
                 urls.append(url)
                 continue
-            data = find_data(url, source.split, pictures_alone=isinstance(source, PictureSource))
+            data = find_data(url, source.split, pictures_alone)
             urls += data.paths
             folder_notes += [f"{url}: {note}" for note in data.notes]
             if data.version:
@@ -57,9 +58,7 @@ def list_files(name: str, source: Source, cache: Path) -> list[SourceFile]:
         raise UserError(f"{error_prefix}: no file at {error.filename}. Correct its `annotation`.") from None
     read_whole = sum(sizes) <= READ_WHOLE_BYTES
     users_names = {name_of(key) for keys in source.columns.values() for key in keys}
-    table = TableSettings(
-        tuple(sorted(known_keys() | users_names)), source.sheet, source.encoding, not isinstance(source, PictureSource)
-    )
+    table = TableSettings(tuple(sorted(known_keys() | users_names)), source.sheet, source.encoding, not pictures_alone)
 
     def describe(index: int) -> SourceFile:
         url = urls[index]

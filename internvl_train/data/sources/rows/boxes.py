@@ -15,7 +15,7 @@ from internvl_train.data.sources.rows.messages import Message, substitute
 from internvl_train.data.sources.rows.values import as_list, as_number, as_objects, as_text, structured
 from internvl_train.errors import BadSample
 from internvl_train.safe_text import quoted
-from internvl_train.tokens import BOX_SCALE
+from internvl_train.tokens import BOX_OVERSHOOT, BOX_SCALE
 
 _REF_TAG = "<ref-object>"
 _BOX_TAG = "<bbox>"
@@ -25,8 +25,6 @@ _NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 # The size of the picture, in each of the units that are not pixels.
 _SIZE_BY_UNIT = {"norm1": 1, "norm_1": 1, "fractions": 1, "norm1000": BOX_SCALE, "norm_1000": BOX_SCALE}
 _PIXEL_UNITS = ("real", "pixels")
-# Labelling tools let a box reach a little past the edge. One that reaches further is in other units.
-_MAX_OVERSHOOT = 0.05
 _SAME_SHAPE_TOLERANCE = 0.02
 
 
@@ -144,7 +142,7 @@ def _box_texts(objects: Fields, pictures: _Pictures) -> Iterator[str]:
         image_numbers = [image_numbers] * len(items)
     stated_size = _take_size(objects)
     # Boxes in pixels would all lie within the first one.
-    are_fractions = all(max(box) <= 1 + _MAX_OVERSHOOT for boxes in items for box in boxes)
+    are_fractions = all(max(box) <= 1 + BOX_OVERSHOOT for boxes in items for box in boxes)
     default_unit = "norm1" if are_fractions else "real"
     for position, boxes in enumerate(items):
         unit = str(units[min(position, len(units) - 1)] or default_unit)
@@ -203,7 +201,7 @@ def _scaled(box: _Box, frame: _Frame) -> list[int]:
     if box.right < box.left or box.bottom < box.top:
         raise BadSample(f"the box {list(box)} ends before it starts; a box is [x1, y1, x2, y2], not x, y and a size")
     shares = _Box(box.left / frame.width, box.top / frame.height, box.right / frame.width, box.bottom / frame.height)
-    if min(shares) < -_MAX_OVERSHOOT or max(shares) > 1 + _MAX_OVERSHOOT:
+    if min(shares) < -BOX_OVERSHOOT or max(shares) > 1 + BOX_OVERSHOOT:
         raise BadSample(
             f"the box {list(box)} is not within its picture, which is {frame.width:g} x {frame.height:g} in its units"
         )

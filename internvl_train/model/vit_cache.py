@@ -27,13 +27,14 @@ class VitCache:
     in_lockstep: bool
     _writer: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(max_workers=1))
     _latest_write: Future[None] | None = None
+    _stored_keys: set[int] = field(default_factory=set)
 
     def outputs(self, pack: Pack, run_frozen: Callable[[Tensor], Tensor]) -> Tensor:
         """Return what `run_frozen` gives for the pack's tiles: [tiles, positions, width]."""
-        assert pack.stored_tiles and pack.stored_outputs is not None
-        found = pack.stored_tiles.found
+        assert pack.stored_tiles
+        found, stored_bytes = self._stored_by_now(pack)
         missing = [position for position in range(len(pack.tiles)) if position not in found]
-        stored = pack.stored_outputs.view(self.dtype).view(len(found), *self.shape)
+        stored = stored_bytes.view(self.dtype).view(len(found), *self.shape)
         if not missing:
             if self.in_lockstep:
                 run_frozen(pack.tiles[:1])
@@ -49,10 +50,22 @@ class VitCache:
         outputs[missing] = computed
         return outputs
 
+    def _stored_by_now(self, pack: Pack) -> tuple[tuple[int, ...], Tensor]:
+        """Return the positions and the bytes of the stored tiles. The loader reads ahead, so it misses the latest."""
+        assert pack.stored_tiles and pack.stored_outputs is not None
+        latest = {position: key for position, key in pack.stored_tiles.to_store.items() if key in self._stored_keys}
+        if not (latest and self._latest_write):
+            return pack.stored_tiles.found, pack.stored_outputs
+        self._latest_write.result()
+        latest_tiles, latest_bytes = self.store.look_up(latest)
+        stored_bytes = torch.cat([pack.stored_outputs, latest_bytes.to(pack.stored_outputs.device)])
+        return pack.stored_tiles.found + latest_tiles.found, stored_bytes
+
     def _store(self, keys_by_row: dict[int, int], outputs: Tensor) -> None:
         """Write some rows on another thread, so that the step waits neither for the device nor for the disk."""
         to_write = list(keys_by_row.items())[: self.room]
         self.room -= len(to_write)
+        self._stored_keys.update(key for _, key in to_write)
 
         def write() -> None:
             as_bytes = outputs.detach().flatten(1).cpu().view(torch.uint8).numpy()

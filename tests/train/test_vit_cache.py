@@ -1,8 +1,11 @@
 """Reading a frozen ViT's outputs from disk changes nothing but the work."""
 
+import time
+
 import pytest
 
 from internvl_train import api
+from internvl_train.data.loader.tile_store import TileStore
 from internvl_train.model.blocks.vision import VisionEncoder
 from internvl_train.train import vit_caching
 from tests.builders import assert_close_metrics, read_metrics, run, write_config
@@ -39,7 +42,15 @@ def test_later_epochs_read_what_there_was_room_for(tmp_path, tiles_run, override
         assert not list(folder.glob(".vit-cache*"))
     tiles_per_epoch = read_metrics(folder)[0]["tiles"]
     assert totals[0] > totals[5e-6] > totals[1]
-    assert totals[0] - totals[1] >= tiles_per_epoch
+    assert totals[0] - totals[1] >= 2 * tiles_per_epoch
+
+
+def test_a_slow_disk_does_not_make_a_tile_run_again(tmp_path, tiles_run, monkeypatch):
+    write = TileStore.write
+    monkeypatch.setattr(TileStore, "write", lambda *arguments: (time.sleep(0.01), write(*arguments)))
+    folder = run(write_config(tmp_path, train=TRAIN | {"packs_per_step": 1}))
+    # The trial of the heaviest pack comes before the first epoch.
+    assert sum(tiles_run) <= 2 * read_metrics(folder)[0]["tiles"]
 
 
 def test_damaged_files_are_computed_again(tmp_path, tiles_run):

@@ -362,7 +362,7 @@ def _answering_job(
 
 
 def curate(config: ConfigInput, overrides: Overrides | None = None) -> CurationResult:
-    """Filter and rewrite data into a meta file that trains as it is. The same call goes on where one stopped."""
+    """Filter, rewrite and make data into a meta file that trains as it is. The same call goes on where one stopped."""
     check_arguments("curate", config=config, overrides=overrides)
     from internvl_train.curate.run import curate as run_curation
     from internvl_train.curate.settings import load_curation

@@ -6,7 +6,8 @@ from internvl_train.errors import UserError
 
 # The modules of each extra in pyproject.toml that our code imports.
 _MODULES_BY_EXTRA = {
-    "curate": ("datasketch", "ftfy", "imagehash", "openai", "py3langid"),
+    "curate": ("babel", "cv2", "datasketch", "ftfy", "imagehash", "openai", "py3langid", "sklearn"),
+    "synthesis": ("facenet_pytorch", "onnxruntime", "rapidocr", "scenedetect"),
     "server": ("openai",),
     "video": ("av",),
     "s3": ("s3fs",),

@@ -23,13 +23,15 @@ from internvl_train.config.shipped import config_summary, shipped_configs
 from internvl_train.config.stages import select_stages
 from internvl_train.distributed.ranks import launched_rank
 from internvl_train.errors import INTERRUPTED_STATUS, UserError, exit_immediately
+from internvl_train.extras import require_extra
 from internvl_train.io.cache import cache_folder
 from internvl_train.io.cache_usage import measure_cache, prune_cache
+from internvl_train.io.location import Location
 from internvl_train.io.paths import local_path
 from internvl_train.io.progress import print_line
 from internvl_train.model.formats.run_states import stage_folders
 from internvl_train.process_setup import importing_libraries
-from internvl_train.report.pages import COMPARISON, DATA_REPORT, check_page_path
+from internvl_train.report.pages import AUDIT, COMPARISON, DATA_REPORT, check_page_path
 from internvl_train.report.plan_result import PlanResult, StepListing
 from internvl_train.safe_text import escaped, without_secrets
 
@@ -170,8 +172,13 @@ def shard(
 def curate(
     config: Annotated[Path, Argument(metavar="CONFIG", help="A YAML file with `sources`, `output_dir` and `steps`.")],
     overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Such as workers=8.")] = None,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="Try the steps on N rows of each source, in output_dir/trial.")
+    ] = None,
 ) -> None:
-    """Filter and rewrite data into a meta file that trains as it is. A rerun goes on where it stopped."""
+    """Filter, rewrite and make data into a meta file that trains as it is. A rerun goes on where it stopped."""
+    if limit:
+        overrides = [*(overrides or ()), f"limit={limit}"]
     try:
         result = api.curate(config, overrides)
     except KeyboardInterrupt:
@@ -179,6 +186,47 @@ def curate(
         exit_immediately(INTERRUPTED_STATUS)
     if launched_rank() == 0:
         print_curation(result)
+
+
+@app.command()
+def audit(
+    meta: Annotated[str, Argument(metavar="META", help="A data file or folder, or a meta file.")],
+    validation: Annotated[str | None, Option(metavar="META", help="Data to show beside it.")] = None,
+    output: Annotated[Path, Option(dir_okay=False)] = Path("audit.html"),
+    samples: Annotated[int, Option(min=1, max=20_000, help="They are drawn evenly from the sources.")] = 2000,
+    image_model: str = "facebook/dinov2-small",
+    text_model: str = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    fonts: Annotated[list[Path] | None, Option(help="A font file or a folder of them. Can be repeated.")] = None,
+    min_fonts: Annotated[int, Option(min=1, help="A language with fewer is marked, and rendered.")] = 20,
+    render: Annotated[Path | None, Option(help="A new folder, for pictures of text in those languages.")] = None,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Write one HTML file: a map of the data's images and texts, its largest concepts, and its languages' fonts."""
+    require_extra("curate", "`audit`")
+    path = local_path(output)
+    check_page_path(path, AUDIT)
+    training_sources = read_meta(meta)
+    validation_sources = read_meta(validation) if validation else {}
+    with importing_libraries():
+        from internvl_train.curate.settings import allowing_bare_folders
+        from internvl_train.report.audit import Audit, write_audit
+
+    settings = Audit(
+        title=" and ".join(Path(Location(name)).name or name for name in (meta, validation) if name),
+        training={name: allowing_bare_folders(source) for name, source in training_sources.items()},
+        validation={
+            name: allowing_bare_folders(source.for_held_out_data()) for name, source in validation_sources.items()
+        },
+        samples=samples,
+        image_model=image_model,
+        text_model=text_model,
+        font_paths=[local_path(font) for font in fonts or ()],
+        min_fonts=min_fonts,
+        render_dir=local_path(render) if render else None,
+        cache_dir=cache_folder(cache_dir),
+    )
+    write_audit(settings, path)
+    print_line(f"Wrote {path}")
 
 
 @app.command()

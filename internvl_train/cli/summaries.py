@@ -17,9 +17,7 @@ if TYPE_CHECKING:
     from internvl_train.infer.pair_folder import PairsResult
     from internvl_train.infer.result import EvaluationResult
 
-# These are fields of a curation step's counts.
-_STEP_COLUMNS = ("examined", "dropped", "undecided", "rewritten", "left")
-_COLUMN_WIDTH = 14
+_COLUMN_WIDTH = 12
 
 
 def print_scores(result: EvaluationResult) -> None:
@@ -76,7 +74,8 @@ def print_curation(result: CurationResult) -> None:
             f"Decisions about rows that have changed or gone, and so not applied: {result.unmatched_decisions:,}"
         )
     total = result.total
-    print_line(f"Kept {total.kept:,} of {counted(total.rows, 'row')}. {result.rejected} lists the dropped ones.")
+    made = f" and {counted(total.made, 'made sample')}" if total.made else ""
+    print_line(f"Kept {total.kept:,} of {counted(total.rows, 'row')}{made}. {result.rejected} lists the dropped ones.")
     if total.undecided:
         print_line(f"Held back until someone decides: {total.undecided:,}, listed in {result.undecided.name}.")
     print_line(f"Review them in {result.review_page}")
@@ -89,11 +88,14 @@ def print_curation(result: CurationResult) -> None:
 
 
 def _print_step_counts(result: CurationResult) -> None:
+    from internvl_train.curate.result import outcome_columns
+
+    columns = ("examined", *outcome_columns(result.total.made), "left")
     name_width = max(len(counts.step) for counts in result.steps)
-    headings = "".join(f"{column:>{_COLUMN_WIDTH}}" for column in _STEP_COLUMNS)
+    headings = "".join(f"{column:>{_COLUMN_WIDTH}}" for column in columns)
     print_line(f"{'step':<{name_width}}{headings}")
     for counts in result.steps:
-        numbers = "".join(f"{getattr(counts, column):>{_COLUMN_WIDTH},}" for column in _STEP_COLUMNS)
+        numbers = "".join(f"{getattr(counts, column):>{_COLUMN_WIDTH},}" for column in columns)
         print_line(f"{counts.step:<{name_width}}{numbers}")
 
 

@@ -1,42 +1,37 @@
 """`Item`, the view of one sample that a step examines."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import random
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from PIL import Image
 
+from internvl_train.curate.changes import Changes, with_changes
 from internvl_train.curate.image_statistics import PictureStatistics, measure_picture
 from internvl_train.curate.runner.parts import Part
-from internvl_train.data.media.files import MediaFile
+from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.images import read_image
 from internvl_train.data.media.video import open_video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
-from internvl_train.data.sources.rows.messages import MaskedText, build_turn
-from internvl_train.data.sources.rows.pairs import join_pair
-from internvl_train.data.sources.sample import MEDIA_TAGS, Sample, Turn
-from internvl_train.errors import BadSample
-from internvl_train.safe_text import quoted
+from internvl_train.data.sources.sample import Sample, Turn
 
 FRAMES_PER_VIDEO = 8
-
-# The group makes `split` return the tags too: texts are at the even positions, and tags at the odd ones.
-_MEDIA_TAG = re.compile(f"({'|'.join(MEDIA_TAGS.values())})")
 
 
 @dataclass
 class Item:
-    """One sample as a step sees it, with the rewrites of earlier steps. What is costly is computed on first use."""
+    """One sample as a step sees it, with the changes of earlier steps. What is costly is computed on first use."""
 
     part: Part
     # This counts from 0 within the part.
     row_index: int
     stored_row: Row
-    # These are the texts of the turns, if a step has rewritten them.
-    new_texts: Sequence[str] | None = None
+    # Earlier steps have made this sample of the row's own.
+    changes: Changes | None = None
     # An earlier phase of the same step found this out about the sample.
     context: Any = None
 
@@ -52,13 +47,15 @@ class Item:
 
     @property
     def fields(self) -> dict[str, Any]:
-        """The row as it is in the file."""
+        """The row as it is in the file, with any fields that steps have added."""
+        if self.changes and "fields" in self.changes:
+            return {**self.stored_row.fields, **self.changes["fields"]}
         return self.stored_row.fields
 
     @cached_property
     def sample(self) -> Sample:
         sample = parse_row(self.stored_row, self.part.source, self.part.root, self.part.answers)
-        return sample if self.new_texts is None else _with_texts(sample, self.new_texts)
+        return with_changes(sample, self.changes, self.part.images_folder) if self.changes else sample
 
     @property
     def texts(self) -> list[str]:
@@ -79,15 +76,31 @@ class Item:
     def has_media(self) -> bool:
         return bool(self.sample.media)
 
+    @property
+    def has_text(self) -> bool:
+        """Whether the sample is more than its pictures, as those of a bare folder are not."""
+        return bool(self.answers)
+
+    def random(self, seed: int = 0) -> random.Random:
+        """Return a generator that depends only on `seed` and on the sample, wherever its row or its folder moves."""
+        files = [(file.name.rpartition("/")[2], zlib.crc32(file.content or b"")) for file in self.sample.files]
+        return random.Random(ascii([seed, self.texts, files, [video.clip for video in self.sample.videos]]))
+
+    def images(self) -> Iterator[Image.Image]:
+        """Yield each image as the model sees it, without the videos. Every call decodes them."""
+        return (Image.fromarray(read_image(file)) for file in self.sample.images)
+
+    def video_frames(self) -> Iterator[Image.Image]:
+        """Yield evenly spaced frames of each video."""
+        return (frame for video in self.sample.videos for frame in _frames_of(video))
+
     def pictures(self) -> Iterator[Image.Image]:
         """Yield each image as the model sees it, and evenly spaced frames of each video. Every call decodes them."""
         for image_or_video in self.sample.media:
             if isinstance(image_or_video, MediaFile):
                 yield Image.fromarray(read_image(image_or_video))
-                continue
-            with open_video(image_or_video) as clip:
-                frames = clip.read(_evenly_spaced_frames(clip.count))
-                yield from map(Image.fromarray, frames)
+            else:
+                yield from _frames_of(image_or_video)
 
     @cached_property
     def picture_statistics(self) -> list[PictureStatistics]:
@@ -97,54 +110,16 @@ class Item:
         return [measure_picture(picture) for picture in self.pictures()]
 
 
-def _evenly_spaced_frames(frames_in_clip: int) -> list[int]:
+def _frames_of(video: Video) -> Iterator[Image.Image]:
+    with open_video(video) as clip:
+        yield from map(Image.fromarray, clip.read(evenly_spaced_frames(clip.count, FRAMES_PER_VIDEO)))
+
+
+def evenly_spaced_frames(frames_in_clip: int, wanted: int) -> list[int]:
     """Cut a clip into equal stretches, and return the number of the middle frame of each."""
-    stretches = min(FRAMES_PER_VIDEO, frames_in_clip)
+    stretches = min(wanted, frames_in_clip)
     return [int((stretch + 0.5) * frames_in_clip / stretches) for stretch in range(stretches)]
 
 
 def _text_without_tags(turn: Turn) -> str:
     return "".join([part for part in turn.parts if isinstance(part, str)]).strip()
-
-
-def _with_texts(sample: Sample, texts: Sequence[str]) -> Sample:
-    """Return the sample with new texts in its turns. It ends with the last answer that has a text."""
-    all_turns = sample.all_turns
-    has_too_few = sample.rejected and len(texts) < len(all_turns)
-    if has_too_few or len(texts) > len(all_turns) or not all(isinstance(text, str) for text in texts):
-        raise BadSample(f"a rewrite needs one text for each of the sample's turns ({len(all_turns)})")
-    turns = tuple(_with_text(turn, text) for turn, text in zip(all_turns, texts, strict=False))
-    if sample.rejected:
-        return join_pair(replace(sample, turns=turns[:-1]), replace(sample, turns=(*turns[:-2], turns[-1])))
-    return replace(sample, turns=turns).first_answers()
-
-
-def _with_text(turn: Turn, text: str) -> Turn:
-    """Return the turn with a new text, and with its images and videos where that text has their tags."""
-    if text == turn.text:
-        return turn
-    media = [part for part in turn.parts if not isinstance(part, str)]
-    # Only in a user's turn does a tag ask for an image. In any other it is plain text.
-    asks_for_image = turn.role == "user" and MEDIA_TAGS[MediaFile] in text
-    pieces: list[Any] = [text]
-    if media or asks_for_image:
-        pieces = _MEDIA_TAG.split(text)
-        if pieces[1::2] != [MEDIA_TAGS[type(part)] for part in media]:
-            raise BadSample(f"a rewritten turn must keep its <image> and <video> tags, and {quoted(text, 80)} does not")
-        pieces[1::2] = media
-    return build_turn(turn.role, _with_masks(pieces, turn), turn.supervised)
-
-
-def _with_masks(pieces: list[Any], original: Turn) -> list[Any]:
-    """Mark again, in a rewritten answer, the texts that were not to be learned. Each must be there, and only once."""
-    for position in original.masked_parts:
-        masked_text = str(original.parts[position])
-        holders = [index for index, piece in enumerate(pieces) if type(piece) is str and masked_text in piece]
-        if len(holders) != 1 or pieces[holders[0]].count(masked_text) != 1:
-            raise BadSample(
-                f"a rewritten answer must have its part that is not learned once: {quoted(masked_text, 80)}"
-            )
-        (index,) = holders
-        before, _, after = pieces[index].partition(masked_text)
-        pieces = [*pieces[:index], before, MaskedText(masked_text), after, *pieces[index + 1 :]]
-    return pieces

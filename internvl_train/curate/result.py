@@ -7,6 +7,11 @@ from typing import Any, Self
 from internvl_train.curate.output.folder import META_FILE, REJECTED_FILE, REVIEW_PAGE, UNDECIDED_FILE
 
 
+def outcome_columns(samples_made: int) -> tuple[str, ...]:
+    """Return the counts that a table shows of each step or source."""
+    return ("dropped", "undecided", "rewritten", *(("made", "replaced") if samples_made else ()))
+
+
 @dataclass(frozen=True)
 class RowCounts:
     """What became of the rows of one source, or of all of them."""
@@ -18,6 +23,10 @@ class RowCounts:
     undecided: int
     # These are also counted as kept, dropped or undecided.
     rewritten: int
+    # Steps have made these samples, which are also counted as kept, dropped, undecided or replaced.
+    made: int
+    # These have given way to the samples that were made of them.
+    replaced: int
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,8 @@ class StepCounts:
     dropped: int
     undecided: int
     rewritten: int
+    made: int
+    replaced: int
     left: int
     settings: dict[str, Any]
 

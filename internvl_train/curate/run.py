@@ -1,17 +1,16 @@
 """Runs a curation from top to bottom: reads the sources, runs the steps over them, and writes the result."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from internvl_train.curate.duplicates.phases import comparison_phase, fingerprint_phase, leak_phase
-from internvl_train.curate.duplicates.step import Duplicates
+from internvl_train.curate.builtin_steps import FILTERS, SCHEDULES
+from internvl_train.curate.models.estimate import announce_requests
+from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.output.folder import WORK_FOLDER, claim_output_dir
 from internvl_train.curate.output.writer import write_output
 from internvl_train.curate.result import CurationResult
 from internvl_train.curate.runner.part_reader import read_parts
-from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.phase import StepPhase
 from internvl_train.curate.runner.pruning import mark_start, prune_work
 from internvl_train.curate.runner.scheduler import PhaseScheduler
@@ -41,49 +40,55 @@ def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> Curation
         require_shared(work_dir, "output_dir", distributed)
         require_shared(cache_dir, "cache_dir", distributed)
 
-        parts = read_parts(curation.sources, work_dir, cache_dir, workers)
+        parts = read_parts(
+            curation.sources,
+            work_dir,
+            cache_dir,
+            workers,
+            text_is_optional_in=curation.sources_with_optional_text(),
+            limit=curation.settings.limit,
+        )
         test_parts_by_step = {
             step_name: read_parts(sources, work_dir, cache_dir, workers, is_test=True)
             for step_name, sources in curation.test_sets.items()
         }
-        verdict_log = _run_steps(curation, parts, test_parts_by_step, work_dir, workers)
+        scheduler = PhaseScheduler(VerdictLog(curation.decisions), parts, test_parts_by_step, work_dir, workers)
+        verdict_log = _run_steps(curation, scheduler, cache_dir)
         all_test_parts = [part for test_parts in test_parts_by_step.values() for part in test_parts]
         summary = write_output(curation, verdict_log, parts, all_test_parts, workers)
         distributed.on_main(partial(prune_work, work_dir, [*parts, *all_test_parts], verdict_log))
     return CurationResult.from_summary(summary, output_dir)
 
 
-def _run_steps(
-    curation: Curation,
-    parts: Sequence[Part],
-    test_parts_by_step: Mapping[str, Sequence[Part]],
-    work_dir: Path,
-    workers: PartWorkers,
-) -> VerdictLog:
+def _run_steps(curation: Curation, scheduler: PhaseScheduler, cache_dir: Path) -> VerdictLog:
     """Run every step over the parts, and return the log of their verdicts."""
-    scheduler = PhaseScheduler(VerdictLog(curation.decisions), parts, workers)
+    workers = scheduler.workers
     for step in curation.steps:
-        phase = workers.distributed.on_main(partial(_phase_of, step, curation.sources_examined_by(step)))
-        if not isinstance(step, Duplicates):
+        if isinstance(step, PromptedStep):
+            step = step.bound_to(cache_dir)
+        phase = _phase_of(
+            step, workers.distributed.on_main(partial(step_key, step)), curation.sources_examined_by(step)
+        )
+        if isinstance(step, PromptedStep) and any(model.url for model in step.models()):
+            announce_requests(step, phase, scheduler.flush(), scheduler.parts, cache_dir, workers)
+        schedule = next((schedule for kind, schedule in SCHEDULES.items() if isinstance(step, kind)), None)
+        if schedule:
+            schedule(step, phase, scheduler)
+        else:
             scheduler.add(phase)
-            continue
-        if phase.name in test_parts_by_step:
-            scheduler.add(leak_phase(step, phase, test_parts_by_step[phase.name], work_dir, workers))
-        scheduler.add(fingerprint_phase(step, phase, parts))
-        # No sample can be compared with its likely copies until all have their fingerprints.
-        verdict_log = scheduler.flush()
-        scheduler.add(comparison_phase(step, phase, verdict_log, parts, work_dir, workers))
     return scheduler.flush()
 
 
-def _phase_of(step: Step, source_names: frozenset[str]) -> StepPhase:
+def _phase_of(step: Step, key: str, source_names: frozenset[str]) -> StepPhase:
     """Return the whole step as one phase."""
     overrides_decide = type(step).decide is not Step.decide
     return StepPhase(
         name=str(step.name),
-        key=step_key(step),
+        key=key,
         sources=source_names,
         examine=step.examine_all,
         decide=step.decide if overrides_decide else None,
         batch=step.batch(),
+        needs_text=step.NEEDS_TEXT,
+        may_make_samples=type(step) not in FILTERS.values(),
     )

@@ -12,6 +12,7 @@ from internvl_train.config.error_messages import to_user_error
 from internvl_train.config.field_types import Folder, PositiveCount, Section, as_list
 from internvl_train.config.meta import parse_sources
 from internvl_train.config.overrides import Override, Overrides, parse_overrides
+from internvl_train.config.source import PictureSource
 from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.runner.decisions import DECISIONS_FILE, Decisions, read_decisions
 from internvl_train.curate.step import Step
@@ -20,6 +21,9 @@ from internvl_train.data.sources.conversions.image_folders import has_answers
 from internvl_train.data.sources.folder_listing import list_folder_tree
 from internvl_train.io.paths import local_path
 from internvl_train.io.urls import is_remote
+
+# A trial's result goes into this folder of `output_dir`, so that it never replaces a whole one.
+_TRIAL_FOLDER = "trial"
 
 
 class Settings(Section):
@@ -34,6 +38,8 @@ class Settings(Section):
     cache_dir: Folder | None = None
     # The review page shows this many flagged samples of each step.
     review_samples: Annotated[PositiveCount, Field(le=10_000)] = 100
+    # A trial takes only so many rows of each source.
+    limit: PositiveCount | None = None
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,18 @@ class Curation:
                 examined.add(name)
         return frozenset(examined)
 
+    def sources_with_optional_text(self) -> set[str]:
+        """Return the names of the bare folders, and of the sources for which a step starts from the pictures."""
+        names = {name for name, source in self.sources.items() if isinstance(source, PictureSource)}
+        return names.union(*(self.sources_examined_by(step) for step in self.steps if step.STARTS_FROM_PICTURES))
+
 
 def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Curation:
     """Read and validate a config, from a file or a mapping. No rows are read yet."""
     document = Document.of(config)
     settings, step_overrides = _read_settings(document, overrides)
+    if settings.limit:
+        settings = settings.model_copy(update={"output_dir": settings.output_dir / _TRIAL_FOLDER})
     steps = build_steps(settings.steps, step_overrides, document)
     input_files = [document.file] if document.file else []
 
@@ -79,12 +92,14 @@ def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Cu
         input_files.append(meta_file)
         return read_meta(meta_file, document.folder)
 
-    sources = read_sources(settings.sources, "sources")
+    sources = {
+        name: allowing_bare_folders(source) for name, source in read_sources(settings.sources, "sources").items()
+    }
     for step in steps:
         check_source_names(step, sources, document)
     test_sets = {
         str(step.name): {
-            name: _as_test_set(source)
+            name: allowing_bare_folders(source.for_held_out_data())
             for name, source in read_sources(step.test_sets, f"steps.{step.name}.test_sets").items()
         }
         for step in steps
@@ -101,9 +116,8 @@ def load_curation(config: ConfigInput, overrides: Overrides | None = None) -> Cu
     )
 
 
-def _as_test_set(source: Source) -> Source:
-    """A test set needs no answers, so a bare folder of images will do."""
-    source = source.for_held_out_data()
+def allowing_bare_folders(source: Source) -> Source:
+    """Return a source of folders that have only images and videos as one that needs no answers."""
     folders = [path for path in source.annotation if not is_remote(path) and Path(path).is_dir()]
     if folders == source.annotation and not any(has_answers(list_folder_tree(folder)) for folder in folders):
         return source.for_pictures_alone()
@@ -117,7 +131,7 @@ def _read_settings(document: Document, overrides: Overrides | None) -> tuple[Set
     step_overrides = []
     for override in parse_overrides(overrides, example="steps.loops.tolerance=2"):
         _use_typed_options(override.value, override.typed_value)
-        value = override.typed_value if override.key.endswith(".options") else override.value
+        value = override.typed_value if "options" in override.key.split(".") else override.value
         if override.key.startswith("steps."):
             step_overrides.append(override._replace(value=value))
         else:
@@ -133,11 +147,16 @@ def _use_typed_options(steps: Any, typed_steps: Any) -> None:
 
     A config is read as text for its schema to convert, but only a model or a server knows the keys of `options`.
     """
-    if not isinstance(steps, list):
-        return
-    for config, typed_config in zip(steps, typed_steps, strict=True):
-        if isinstance(config, dict) and "options" in config:
-            config["options"] = typed_config["options"]
+    if isinstance(steps, list):
+        for config, typed_config in zip(steps, typed_steps, strict=True):
+            _use_typed_options(config, typed_config)
+    elif isinstance(steps, dict):
+        # A step's second model has options too.
+        for (key, value), typed_value in zip(steps.items(), typed_steps.values(), strict=False):
+            if key == "options":
+                steps[key] = typed_value
+            else:
+                _use_typed_options(value, typed_value)
 
 
 def _find_meta_file(name: str | Path, document: Document) -> Path:

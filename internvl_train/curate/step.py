@@ -1,16 +1,14 @@
-"""The base class of curation steps, and the verdicts that a step can give on a sample."""
+"""The base class of curation steps."""
 
 import json
-from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
 from internvl_train.config.field_types import Name, Section, as_list
 from internvl_train.curate.item import Item
-
-# Steps do not return "unreadable". The runner records it when a sample's pictures cannot be decoded.
-Action = Literal["keep", "skip", "drop", "review", "rewrite", "unreadable"]
+from internvl_train.curate.verdicts import SKIP, Verdict
 
 # These are types for the settings of steps.
 Names = Annotated[tuple[Name, ...], BeforeValidator(as_list)]
@@ -20,58 +18,9 @@ Share = Annotated[float, Field(ge=0, le=1)]
 READ = "read"
 REVIEW = "review"
 
-_SCORE_DECIMALS = 4
-
-
-class Verdict(NamedTuple):
-    """What a step says of one sample. Make one with `keep`, `drop`, `review` or `rewrite`, or use `SKIP`.
-
-    Verdicts are stored as JSON lists, in the order of these fields.
-    """
-
-    action: Action
-    reason: str = ""
-    score: float | None = None
-    # A rewrite gives the new text of each turn here.
-    texts: list[str] | None = None
-    # One phase of a step tells this to a later phase, or to the review page. It must be JSON.
-    note: Any = None
-
-
-KEEP = Verdict("keep")
-# The step has nothing to say of such a sample. It is kept, and not counted as examined.
-SKIP = Verdict("skip")
-
-
-def keep(score: float | None = None) -> Verdict:
-    """Let the sample pass. A score goes into the step's histogram, and into the row's history."""
-    return KEEP if score is None else Verdict("keep", score=_rounded(score))
-
-
-def drop(reason: str, score: float | None = None) -> Verdict:
-    """Take the sample out. It is listed in `rejected.jsonl` with the reason."""
-    return Verdict("drop", reason, _rounded(score))
-
-
-def review(reason: str, score: float | None = None) -> Verdict:
-    """Hold the sample back until a person decides."""
-    return Verdict("review", reason, _rounded(score))
-
-
-def rewrite(texts: Sequence[str], reason: str = "", score: float | None = None) -> Verdict:
-    """Replace `item.texts`. Each turn must keep its `<image>` and `<video>` tags. Fewer texts cut off turns."""
-    return Verdict("rewrite", reason, _rounded(score), list(texts))
-
-
-def _rounded(score: float | None) -> float | None:
-    """Return a Python int as it is, and any other number, such as NumPy's, as a rounded Python float."""
-    if score is None or type(score) is int:
-        return score
-    return round(float(score), _SCORE_DECIMALS)
-
 
 class Step(Section):
-    """A filter or a rewriter of samples. Its fields are its settings in the config.
+    """A filter, a rewriter or a maker of samples. Its fields are its settings in the config.
 
     Override `examine`, or `examine_all` and `batch` to take several samples at a time. A step is sent to worker
     processes, so a model is loaded in a cached function and never kept in the step.
@@ -87,6 +36,10 @@ class Step(Section):
     VERSION: ClassVar[int] = 1
     # These settings do not change what `examine` returns, so changing them repeats no work.
     SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = {"name", "exempt", "only"}
+    # A step that needs text skips the samples that are only pictures.
+    NEEDS_TEXT: ClassVar[bool] = True
+    # A row without text is unreadable, unless it is in a bare folder, or a step with this setting is to examine it.
+    STARTS_FROM_PICTURES: ClassVar[bool] = False
 
     def examine(self, item: Item) -> Verdict:
         """Return the verdict on one sample."""
@@ -122,3 +75,15 @@ class Step(Section):
             return sorted(value, key=str) if isinstance(value, set | frozenset) else str(value)
 
         return json.loads(json.dumps(self.model_dump(exclude=without), default=to_plain))
+
+
+def examine_where(
+    items: list[Item], applies: Callable[[Item], bool], examine: Callable[[list[Item]], Sequence[Verdict]]
+) -> list[Verdict]:
+    """Examine the items that a step applies to as one batch, and skip the others."""
+    verdicts = [SKIP] * len(items)
+    indices = [index for index, item in enumerate(items) if applies(item)]
+    if indices:
+        for index, verdict in zip(indices, examine([items[index] for index in indices]), strict=True):
+            verdicts[index] = verdict
+    return verdicts

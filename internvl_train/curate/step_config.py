@@ -29,13 +29,25 @@ def build_steps(value: Any, overrides: Sequence[Override], document: Document) -
     """Return the steps that `value`, the config's `steps`, lists. Each override's key is `steps.NAME.SETTING`."""
     configs = _configs_by_name(_listed_configs(value, document), document)
     for override in overrides:
-        name, _, setting = override.key.removeprefix("steps.").rpartition(".")
+        name, *keys = override.key.removeprefix("steps.").split(".")
         if name not in configs:
             raise UserError(
                 f"{override.origin}: steps.{name}: is not one of the steps {', '.join(configs)}. Correct it."
             )
-        configs[name][setting] = override.value
+        if not keys:
+            raise UserError(
+                f"{override.origin}: steps.{name}: is a whole step. Name a setting: steps.{name}.KEY=VALUE."
+            )
+        configs[name] = _with_value(configs[name], keys, override.value)
     return [_build_step(name, config, document) for name, config in configs.items()]
+
+
+def _with_value(settings: Any, keys: list[str], value: Any) -> Any:
+    """Return a copy of the settings with a value under these nested keys."""
+    if not keys:
+        return value
+    settings = settings if isinstance(settings, dict) else {}
+    return settings | {keys[0]: _with_value(settings.get(keys[0]), keys[1:], value)}
 
 
 def check_source_names(step: Step, sources: dict[str, Source], document: Document) -> None:

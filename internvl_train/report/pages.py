@@ -16,6 +16,7 @@ class PageKind(NamedTuple):
 
 DATA_REPORT = PageKind("page.html", "data report")
 COMPARISON = PageKind("comparison.html", "comparison of runs")
+AUDIT = PageKind("audit.html", "audit of data")
 WORST_ANSWERS = PageKind("worst_answers.html", "worst answers")
 
 

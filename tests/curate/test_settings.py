@@ -66,7 +66,9 @@ def test_defaults_overrides_and_exempt_sources(tmp_path):
 
 
 def test_the_manual_has_every_step_and_setting():
-    manual = "".join((ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("curating.md", "steps.md"))
+    manual = "".join(
+        (ROOT / "docs" / name).read_text(encoding="utf-8") for name in ("curating.md", "steps.md", "making-data.md")
+    )
     settings = {key for step_class in BUILTIN_STEPS.values() for key in step_class.model_fields}
     words = {*BUILTIN_STEPS, *settings}
     assert [word for word in words if not re.search(rf"`{word}[`:]", manual)] == []

@@ -1,33 +1,37 @@
-"""Gathers all parts' fingerprints on one rank, and lists for each sample the earlier ones that it may be a copy of."""
+"""Lists for each sample the earlier ones that it may be a copy of. Each rank holds only its share of the hashes."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from enum import IntEnum, auto
-from functools import partial
-from itertools import pairwise
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from internvl_train.curate.duplicates.fingerprints import FINGERPRINT
-from internvl_train.curate.duplicates.neighbours import contradictions, first_copies, near_pairs
-from internvl_train.curate.duplicates.step import Duplicates
+from internvl_train.curate.changes import Changes
+from internvl_train.curate.duplicates.exchange import Exchange, Records, exchanging
+from internvl_train.curate.duplicates.fingerprints import FINGERPRINT, NUMBERED_FINGERPRINT
+from internvl_train.curate.duplicates.neighbours import contradictions, first_copies, keep_nearest, near_pairs, pairs_of
 from internvl_train.curate.runner.parts import Part
+from internvl_train.curate.runner.row_state import RowState
 from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
-from internvl_train.data.tables import IntArray
-from internvl_train.io.cache import cache_key
-from internvl_train.io.seals import build_once
+from internvl_train.io.atomic import atomic_file, atomic_folder, remove_folder
+from internvl_train.io.cache import cache_key, mark_as_used
+from internvl_train.io.seals import build_once, is_folder_intact, seal_folder
 
 # Stored work is found by these names. A part's export is a folder with the three files.
 _CANDIDATES_FOLDER = "suspects"
 _FINGERPRINTS_FILE = "prints"
 _ROW_INDICES_FILE = "places"
-_REWRITTEN_TEXTS_FILE = "texts"
+# This lists [index in the export, name, changes] for each sample that is not simply its row.
+_CHANGED_SAMPLES_FILE = "changed"
 _ROW_INDEX = np.dtype("<i4")
+# A sample's number is that of its part, shifted by this, plus its index in the part's export.
+_PART_SHIFT = 32
 
 
 class Relation(IntEnum):
@@ -45,49 +49,72 @@ class Candidate(NamedTuple):
     # Rows count from 0 in their part.
     row_index: int
     relation: Relation
-    # Its turns' texts, if a step has rewritten them and a comparison needs them.
-    rewritten_texts: list[str] | None
+    changes: Changes | None
+    is_made: bool
 
 
-class _Matches(NamedTuple):
-    """Pairs of samples, as arrays of shape [pairs] sorted by `sample`. Samples are numbered through all the parts."""
+class _Export(NamedTuple):
+    """What is needed of a part's export to name its samples."""
 
-    sample: IntArray
-    other: IntArray
-    relation: IntArray
+    row_indices: list[int]
+    changed: dict[int, tuple[str, Changes]]
+
+    def sample(self, index: int) -> tuple[int, str, Changes | None]:
+        """Return a sample's row index, name and changes."""
+        row_index = self.row_indices[index]
+        name, changes = self.changed.get(index, (str(row_index), None))
+        return row_index, name, changes
 
 
 def find_candidates(
-    step: Duplicates,
-    examined_sources: frozenset[str],
+    title: str,
+    fingerprint_of: Callable[[RowState], str],
+    text_similarity: float | None,
     verdict_log: VerdictLog,
     parts: Sequence[Part],
     work_dir: Path,
     workers: PartWorkers,
 ) -> Path:
-    """Return a folder with a JSON file for each part, which holds `[[row index, [Candidate, ...]], ...]`."""
-    # Of two copies the earlier stays, so the sources that cannot lose any come first.
-    exempt_parts = [part for part in parts if part.source_name not in examined_sources]
-    examined_parts = [part for part in parts if part.source_name in examined_sources]
-    parts = exempt_parts + examined_parts
+    """Return a folder with a JSON file for each part, which holds `[[sample's name, [Candidate, ...]], ...]`.
 
-    exports = workers.map(f"{step.name}: gathering", partial(_export_fingerprints, verdict_log, str(step.name)), parts)
-    settings = [step.VERSION, step.near, step.text_similarity]
-    key = cache_key([str(export) for export in exports], [part.key for part in parts], settings)
+    `fingerprint_of` gives a sample's in hex, or nothing. Without `text_similarity`, no near copies are looked for.
+    """
+    exports = workers.map(f"{title}: gathering", partial(_export_fingerprints, verdict_log, fingerprint_of), parts)
+    key = cache_key([str(export) for export in exports], [part.key for part in parts], text_similarity)
     folder = work_dir / _CANDIDATES_FOLDER / key
-    workers.distributed.on_main(lambda: build_once(folder, partial(_write_candidates, step, parts, exports)))
+    distributed = workers.distributed
+    if distributed.on_main(partial(_can_be_reused, folder)):
+        return folder
+    with ExitStack() as publishing:
+        draft = distributed.on_main(lambda: publishing.enter_context(atomic_folder(folder)))
+        with exchanging(folder.parent, distributed) as exchange:
+            pairs_by_relation = _find_pairs(exports, text_similarity, exchange)
+            distributed.on_each(partial(_write_candidates, pairs_by_relation, parts, exports, draft))
+        distributed.on_main(partial(seal_folder, draft))
+        distributed.on_main(publishing.close)
     return folder
 
 
-def _export_fingerprints(verdict_log: VerdictLog, step_name: str, part: Part) -> Path:
+def _can_be_reused(folder: Path) -> bool:
+    if is_folder_intact(folder):
+        mark_as_used(folder)
+        return True
+    if folder.exists():
+        remove_folder(folder)
+    return False
+
+
+def _export_fingerprints(verdict_log: VerdictLog, fingerprint_of: Callable[[RowState], str], part: Part) -> Path:
     """Write the fingerprints of the part's samples that no step has stopped. The folder is named for its contents."""
-    states = [state for state in verdict_log.row_states(part) if not state.stopped_by]
+    states = [state for state in verdict_log.row_states(part) if not state.stopped_by and fingerprint_of(state)]
+    changed = [(index, state.name, state.changes) for index, state in enumerate(states) if state.changes]
     contents = {
-        _FINGERPRINTS_FILE: bytes.fromhex("".join(state.verdicts[step_name].note for state in states)),
+        _FINGERPRINTS_FILE: bytes.fromhex("".join(map(fingerprint_of, states))),
         _ROW_INDICES_FILE: np.array([state.row_index for state in states], _ROW_INDEX).tobytes(),
-        _REWRITTEN_TEXTS_FILE: json.dumps([(state.row_index, state.texts) for state in states if state.texts]).encode(),
+        _CHANGED_SAMPLES_FILE: json.dumps(changed).encode(),
     }
-    folder = part.folder / hashlib.sha256(b"".join(contents.values())).hexdigest()[:32]
+    digest = hashlib.sha256(b"".join(file_name.encode() + content for file_name, content in contents.items()))
+    folder = part.folder / digest.hexdigest()[:32]
 
     def write(draft: Path) -> None:
         for file_name, content in contents.items():
@@ -97,69 +124,80 @@ def _export_fingerprints(verdict_log: VerdictLog, step_name: str, part: Part) ->
     return folder
 
 
-def _write_candidates(step: Duplicates, parts: Sequence[Part], exports: Sequence[Path], folder: Path) -> None:
-    row_indices_by_part = [np.fromfile(export / _ROW_INDICES_FILE, _ROW_INDEX) for export in exports]
-    row_indices = np.concatenate(row_indices_by_part)  # [samples]
-    # Part p has the samples from `part_bounds[p]` up to `part_bounds[p + 1]`.
-    part_bounds = np.cumsum([0, *map(len, row_indices_by_part)])
-    matches = _find_matches(step, exports, part_bounds)
+def _find_pairs(exports: Sequence[Path], text_similarity: float | None, exchange: Exchange) -> dict[Relation, Records]:
+    """Pair each exact copy with its original, and each original with those that resemble or contradict it.
 
-    # An exact copy is neither compared nor shown, so its original needs no texts.
-    needs_texts = np.zeros(len(row_indices), bool)
-    needs_texts[matches.other[matches.relation != Relation.EXACT_COPY]] = True
-    texts_by_part = [
-        _read_rewritten_texts(export, row_indices[start:stop][needs_texts[start:stop]])
-        for export, (start, stop) in zip(exports, pairwise(part_bounds), strict=True)
-    ]
-
-    other_parts = np.searchsorted(part_bounds, matches.other, "right") - 1
-    match_bounds = np.searchsorted(matches.sample, part_bounds)
-    for part, (start, stop) in zip(parts, pairwise(match_bounds), strict=True):
-        candidates: dict[int, list[Candidate]] = {}
-        for row, other_part, other_row, relation in zip(
-            row_indices[matches.sample[start:stop]].tolist(),
-            other_parts[start:stop].tolist(),
-            row_indices[matches.other[start:stop]].tolist(),
-            matches.relation[start:stop].tolist(),
-            strict=True,
-        ):
-            texts = texts_by_part[other_part].get(other_row)
-            candidate = Candidate(parts[other_part].key, other_row, Relation(relation), texts)
-            candidates.setdefault(row, []).append(candidate)
-        (folder / f"{part.key}.json").write_text(json.dumps(list(candidates.items())))
-
-
-def _find_matches(step: Duplicates, exports: Sequence[Path], part_bounds: IntArray) -> _Matches:
-    """Pair each exact copy with its original, and each original with those that resemble or contradict it."""
-    fingerprints = np.empty(part_bounds[-1], FINGERPRINT)
-    for export, (start, stop) in zip(exports, pairwise(part_bounds), strict=True):
-        fingerprints[start:stop] = np.fromfile(export / _FINGERPRINTS_FILE, FINGERPRINT)
-
+    A rank gets the pairs of the samples in its own parts, sorted by the sample.
+    """
+    fingerprints = _read_own_fingerprints(exports, exchange.distributed.rank, exchange.distributed.world_size)
+    fingerprints = exchange.by_remainder(fingerprints, fingerprints["exact_digest"].astype("S4").view(np.uint32))
     first_copy = first_copies(fingerprints)
     is_original = first_copy == np.arange(len(first_copy))
-    copies = np.flatnonzero(~is_original)
-    originals = np.flatnonzero(is_original)
+    copies = pairs_of(fingerprints["sample"][~is_original], fingerprints["sample"][first_copy[~is_original]])
     fingerprints = fingerprints[is_original]  # This frees the full array before the sorts.
-    groups = [_with_relation(copies, first_copy[copies], Relation.EXACT_COPY)]
-    if step.near:
-        near = near_pairs(fingerprints, step.text_similarity)
-        groups.append(_with_relation(originals[near.later], originals[near.earlier], Relation.SIMILAR))
-    contradicted, contradicting = contradictions(fingerprints)
-    groups.append(_with_relation(originals[contradicted], originals[contradicting], Relation.CONTRADICTION))
 
-    samples, others, relations = map(np.concatenate, zip(*groups, strict=True))
-    order = np.argsort(samples, kind="stable")
-    return _Matches(samples[order], others[order], relations[order])
-
-
-def _with_relation(samples: IntArray, others: IntArray, relation: Relation) -> _Matches:
-    return _Matches(samples, others, np.full(len(samples), relation, np.int8))
+    pairs_by_relation = {Relation.EXACT_COPY: copies}
+    if text_similarity is not None:
+        pairs_by_relation[Relation.SIMILAR] = near_pairs(fingerprints, text_similarity, exchange)
+    pairs_by_relation[Relation.CONTRADICTION] = contradictions(fingerprints, exchange)
+    return {
+        relation: keep_nearest(exchange.by_remainder(pairs, pairs["sample"] >> _PART_SHIFT))
+        for relation, pairs in pairs_by_relation.items()
+    }
 
 
-def _read_rewritten_texts(export: Path, row_indices: NDArray[np.int32]) -> dict[int, list[str]]:
-    """Return by row index the texts of those of the rows that a step has rewritten."""
-    wanted = set(row_indices.tolist())
-    if not wanted:
-        return {}
-    rewritten = json.loads((export / _REWRITTEN_TEXTS_FILE).read_bytes())
-    return {row_index: texts for row_index, texts in rewritten if row_index in wanted}
+def _read_own_fingerprints(exports: Sequence[Path], rank: int, world_size: int) -> Records:
+    paths = {number: exports[number] / _FINGERPRINTS_FILE for number in range(rank, len(exports), world_size)}
+    total = sum(path.stat().st_size for path in paths.values()) // FINGERPRINT.itemsize
+    fingerprints = np.empty(total, NUMBERED_FINGERPRINT)
+    start = 0
+    for part_number, path in paths.items():
+        of_part = np.fromfile(path, FINGERPRINT)
+        stop = start + len(of_part)
+        fingerprints[list(FINGERPRINT.names or ())][start:stop] = of_part
+        fingerprints["sample"][start:stop] = (part_number << _PART_SHIFT) + np.arange(len(of_part))
+        start = stop
+    return fingerprints
+
+
+def _write_candidates(
+    pairs_by_relation: dict[Relation, Records],
+    parts: Sequence[Part],
+    exports: Sequence[Path],
+    folder: Path,
+    rank: int,
+    world_size: int,
+) -> None:
+    """Write the file of each part that falls to this rank."""
+    # Each export is read once for the samples that are wanted of it, since all of them would not fit in memory.
+    wanted = np.unique(
+        np.concatenate([pairs[name] for pairs in pairs_by_relation.values() for name in ("sample", "other")])
+    )
+    read_export = lru_cache(maxsize=1)(_read_export)
+    samples = {}
+    for sample in wanted.tolist():
+        part_number, index = divmod(sample, 2**_PART_SHIFT)
+        samples[sample] = read_export(exports[part_number]).sample(index)
+
+    samples_by_relation = {relation: pairs["sample"].copy() for relation, pairs in pairs_by_relation.items()}
+    for part_number in range(rank, len(parts), world_size):
+        bounds = [part_number << _PART_SHIFT, (part_number + 1) << _PART_SHIFT]
+        candidates: dict[str, list[Candidate]] = {}
+        for relation, pairs in pairs_by_relation.items():
+            start, stop = samples_by_relation[relation].searchsorted(bounds)
+            for sample, other, _ in pairs[start:stop].tolist():
+                _, name, _ = samples[sample]
+                row_index, other_name, changes = samples[other]
+                # An exact copy is neither compared nor shown, so its original needs no changes.
+                changes = None if relation is Relation.EXACT_COPY else changes
+                is_made = other_name != str(row_index)
+                candidate = Candidate(parts[other >> _PART_SHIFT].key, row_index, relation, changes, is_made)
+                candidates.setdefault(name, []).append(candidate)
+        with atomic_file(folder / f"{parts[part_number].key}.json") as file:
+            file.write(json.dumps(list(candidates.items())).encode())
+
+
+def _read_export(export: Path) -> _Export:
+    changed = json.loads((export / _CHANGED_SAMPLES_FILE).read_bytes())
+    row_indices = np.fromfile(export / _ROW_INDICES_FILE, _ROW_INDEX).tolist()
+    return _Export(row_indices, {index: (name, changes) for index, name, changes in changed})

@@ -11,9 +11,9 @@ from internvl_train.curate.words import normalized_words
 
 _MAX_ANSWER_CHARACTERS = 80
 _NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
-_NUMBERS = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
-_NUMBERS |= {character: str(number) for number, character in enumerate("零一二三四五六七八九十")} | {"两": "2"}
-_NUMBER = "|".join([r"-?\d[\d,]*(?:\.\d+)?", *_NUMBERS])
+NUMBERS_BY_WORD = {word: str(number) for number, word in enumerate(_NUMBER_WORDS.split())}
+NUMBERS_BY_WORD |= {character: str(number) for number, character in enumerate("零一二三四五六七八九十")} | {"两": "2"}
+_NUMBER = "|".join([r"-?\d[\d,]*(?:\.\d+)?", *NUMBERS_BY_WORD])
 _YES = r"yes|true|correct|是的?|对的?|有"
 _NO = r"no|false|incorrect|不是的?|否|不对|没有|不"
 # Each pattern's group is the claim. What may follow it is a unit, or the rest of a sentence that only spells it out.
@@ -43,7 +43,7 @@ class Claim(NamedTuple):
 
 def claim_of(item: Item) -> Claim | None:
     """Return what the sample's last answer claims, if it is short and comes from a closed set."""
-    answer = item.answers[-1]
+    answer = item.answers[-1] if item.has_text else ""
     if len(answer) > _MAX_ANSWER_CHARACTERS or not item.questions:
         return None
     for kind, pattern in _PATTERNS_BY_KIND.items():
@@ -61,4 +61,4 @@ def _claim_of_number(number: str, unit: str, question: str) -> Claim:
     """`2 m` and `200 cm` do not contradict each other, so a unit is a kind of its own. What is counted is no unit."""
     is_counted = not unit or not unit.isascii() or unit.lower() in normalized_words(question)
     kind = "number" if is_counted else f"number of {unit.lower()}"
-    return Claim(kind, str(float(_NUMBERS.get(number, number).replace(",", ""))))
+    return Claim(kind, str(float(NUMBERS_BY_WORD.get(number, number).replace(",", ""))))

@@ -12,7 +12,7 @@ from internvl_train.curate.duplicates.step import Duplicates
 from internvl_train.curate.duplicates.texts import NormalizedText, word_similarity
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.step import KEEP, Verdict, drop, review
+from internvl_train.curate.verdicts import KEEP, Verdict, drop, review
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,15 @@ class CopyFinder:
             part = self.parts_by_key[candidate.part_key]
             row_index = candidate.row_index
             if candidate.relation == Relation.EXACT_COPY:
-                return drop(f"the same as {part.describe_row(row_index)}", 1)._replace(note={"is_copy": True})
-            other = [candidate.part_key, row_index, candidate.rewritten_texts]
+                return drop(f"the same as {part.describe_row(row_index, candidate.is_made)}", 1)._replace(
+                    note={"is_copy": True}
+                )
+            other = [candidate.part_key, row_index, candidate.changes]
             if candidate.relation == Relation.CONTRADICTION:
-                reason = f"its answer contradicts that of {part.describe_row(row_index)}"
+                reason = f"its answer contradicts that of {part.describe_row(row_index, candidate.is_made)}"
                 return review(reason)._replace(note={"other": other})
 
-            earlier = Item(part, row_index, part.fetch(row_index), candidate.rewritten_texts)
+            earlier = Item(part, row_index, part.fetch(row_index), candidate.changes)
             text = text or NormalizedText.of(item)
             earlier_text = NormalizedText.of(earlier)
             similarity = word_similarity(text, earlier_text, item.has_media)
@@ -47,7 +49,9 @@ class CopyFinder:
                 and (text == earlier_text or self._have_same_meaning(item, earlier))
             ):
                 note = {"is_copy": True, "other": other}
-                return drop(f"nearly the same as {part.describe_row(row_index)}", similarity)._replace(note=note)
+                return drop(
+                    f"nearly the same as {part.describe_row(row_index, candidate.is_made)}", similarity
+                )._replace(note=note)
         return KEEP
 
     def _have_same_pictures(self, item: Item, earlier: Item) -> bool:

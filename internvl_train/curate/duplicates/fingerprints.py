@@ -1,4 +1,4 @@
-"""Reduces a sample to a fingerprint: a few hashes, small enough for one rank to hold those of all samples."""
+"""Reduces a sample to a fingerprint: a few hashes, small enough for a rank to hold those of millions."""
 
 import hashlib
 
@@ -29,6 +29,13 @@ FINGERPRINT = np.dtype(
         ("claim", f"<u{_CLAIM_BYTES}"),
     ]
 )
+# While copies are looked for, each fingerprint has its sample's number.
+NUMBERED_FINGERPRINT = np.dtype([*FINGERPRINT.descr, ("sample", "<i8")])
+
+
+def exact_fingerprint(content: bytes) -> bytes:
+    """Return a `FINGERPRINT` record that matches only those of the same content."""
+    return hashlib.sha256(content).digest()[:_EXACT_DIGEST_BYTES].ljust(FINGERPRINT.itemsize, b"\0")
 
 
 def fingerprint_of(item: Item, near: bool) -> bytes:

@@ -24,7 +24,7 @@ from internvl_train.curate.duplicates.questions import Likeness, likeness, quest
 from internvl_train.curate.image_statistics import PHASH_BITS
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import Part
-from internvl_train.curate.step import KEEP, Verdict, drop
+from internvl_train.curate.verdicts import KEEP, Verdict, drop
 
 # A text is compared with a test question if it contains this share of that question's shingles.
 _MIN_SHARE_OF_SHINGLES = 0.6
@@ -52,7 +52,7 @@ class LeakFinder:
             if not item.has_media:
                 same_questions = index.look_up(whole_question_keys(np.array([hash_question(words)], np.uint64)))
                 if len(same_questions):
-                    return self._drop("the question", index.targets[same_questions[0]], 1)
+                    return self.drop_as_leak("the question", index.targets[same_questions[0]], 1)
 
             hits, shared_shingles = np.unique(index.look_up(shingle_keys(words)), return_counts=True)
             is_question = index.targets["picture"][hits] == NO_PICTURE
@@ -63,9 +63,9 @@ class LeakFinder:
                 target = index.targets[hit]
                 found = likeness(self._words_of(target), words)
                 if found is Likeness.SAME:
-                    return self._drop("the question", target, share)
+                    return self.drop_as_leak("the question", target, share)
                 if found is Likeness.UNCLEAR:
-                    doubt = self._drop("nearly the question", target, share)._replace(action="review")
+                    doubt = self.drop_as_leak("nearly the question", target, share)._replace(action="review")
         return doubt
 
     def _words_of(self, target: np.void) -> list[str]:
@@ -78,15 +78,15 @@ class LeakFinder:
             targets = self._picture_targets(item, statistics.phash)
             identical = targets[targets["digest"] == np.array(statistics.digest, "S32")]
             if len(identical):
-                return self._drop("a picture", identical[0], 1)
+                return self.drop_as_leak("a picture", identical[0], 1)
 
             nearest = _nearest_pictures(targets, statistics.phash)
             if not nearest:
                 continue
             picture = _decode_picture(item, picture_index)
             for target, distance in nearest:
-                if is_same_picture(picture, _decode_picture(self._item_of(target), target["picture"])):
-                    return self._drop("a picture", target, 1 - distance / PHASH_BITS)
+                if is_same_picture(picture, self.picture_of(target)):
+                    return self.drop_as_leak("a picture", target, 1 - distance / PHASH_BITS)
         return None
 
     def _picture_targets(self, item: Item, phash: bytes) -> NDArray[Any]:
@@ -94,10 +94,17 @@ class LeakFinder:
         index = load_leak_index(self.index_folder)
         targets = index.targets[np.unique(index.look_up(phash_keys(phash)))]
         targets = targets[targets["picture"] != NO_PICTURE]
-        if self.needs_question:
-            hashes = np.array([hash_question(question_words(question)) for question in item.questions], np.uint64)
-            targets = targets[np.isin(targets["question"], hashes)]
-        return targets
+        return self.with_needed_question(targets, item)
+
+    def with_needed_question(self, targets: NDArray[Any], item: Item) -> NDArray[Any]:
+        """Return the targets that the sample would leak by showing their pictures."""
+        if not self.needs_question:
+            return targets
+        hashes = np.array([hash_question(question_words(question)) for question in item.questions], np.uint64)
+        return targets[np.isin(targets["question"], hashes)]
+
+    def picture_of(self, target: np.void) -> Image.Image:
+        return _decode_picture(self._item_of(target), target["picture"])
 
     def _locate(self, target: np.void) -> tuple[Part, int]:
         """Return the part that a target is from, and its row's index there."""
@@ -107,11 +114,11 @@ class LeakFinder:
         part, row_index = self._locate(target)
         return Item(part, row_index, part.fetch(row_index))
 
-    def _drop(self, leaked: str, target: np.void, score: float) -> Verdict:
+    def drop_as_leak(self, leaked: str, target: np.void, score: float) -> Verdict:
         part, row_index = self._locate(target)
         verdict = drop(f"it has {leaked} of the test set's {part.describe_row(row_index)}", score)
-        rewritten_texts = None  # No step rewrites a test set.
-        return verdict._replace(note={"other": [part.key, row_index, rewritten_texts]})
+        changes = None  # No step changes a test set.
+        return verdict._replace(note={"other": [part.key, row_index, changes]})
 
 
 def _nearest_pictures(targets: NDArray[Any], phash: bytes) -> list[tuple[np.void, int]]:

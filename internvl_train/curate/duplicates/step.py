@@ -19,7 +19,7 @@ class Duplicates(Step):
     text_similarity: Annotated[float, Field(ge=0.5, le=1)] = 0.8
     # An embedding model that must also agree on the turns that differ.
     text_model: Name | None = None
-    # An embedding model that decides in place of the pixels.
+    # An embedding model that decides in place of the pixels, and finds cropped and padded test pictures.
     image_model: Name | None = None
     # The least cosine under either model.
     embedding_similarity: Share = 0.95
@@ -29,6 +29,7 @@ class Duplicates(Step):
     leaks: Literal["image", "question"] = "image"
 
     VERSION: ClassVar[int] = 2
+    NEEDS_TEXT: ClassVar[bool] = False
 
     def inputs(self) -> Any:
         return [model_version(model) for model in (self.text_model, self.image_model) if model]

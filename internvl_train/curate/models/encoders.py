@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -45,32 +47,50 @@ def caption_similarities(model_name: str, pictures: Sequence[Image.Image], capti
 
 
 @torch.inference_mode()
-def picture_similarity(model_name: str, first: Image.Image, second: Image.Image) -> float:
-    """Return the cosine of two pictures' embeddings, under a vision model or the vision half of a model like CLIP."""
+def embed_pictures(model_name: str, pictures: Sequence[Image.Image]) -> NDArray[np.float32]:
+    """Return unit vectors [pictures, hidden], from a vision model or the vision half of a model like CLIP."""
     model = load_model("AutoModel", model_name)
     encode = getattr(model, "get_image_features", model)
-    output = encode(**_image_inputs(model_name, model, [first, second]))
+    output = encode(**_image_inputs(model_name, model, pictures))
     # A ViT's pooler is often not in its checkpoint.
     uses_class_token = model.config.model_type in ("vit", "deit")
     pooled = output.last_hidden_state[:, 0] if uses_class_token else output.pooler_output
-    embeddings = pooled.flatten(1).float()  # [2, hidden]
-    return float(F.cosine_similarity(embeddings[0], embeddings[1], dim=0))
+    return F.normalize(pooled.flatten(1).float()).cpu().numpy()
 
 
 @torch.inference_mode()
-def text_similarity(model_name: str, first: str, second: str) -> float:
-    """Return the cosine of two texts' embeddings, each the mean of its tokens' hidden states."""
+def embed_texts(model_name: str, texts: Sequence[str]) -> NDArray[np.float32]:
+    """Return unit vectors [texts, hidden], each from the mean of its tokens' hidden states."""
     model = load_model("AutoModel", model_name)
     tokenizer = load_processor("AutoTokenizer", model_name)
     max_positions = getattr(model.config, "max_position_embeddings", _DEFAULT_MAX_POSITIONS)
     max_length = min(tokenizer.model_max_length, max_positions)
+    token_ids = tokenizer(list(map(replace_surrogates, texts)), truncation=True, max_length=max_length)["input_ids"]
+    sequences = [torch.tensor(ids, dtype=torch.long) for ids in token_ids]
+    input_ids = pad_sequence(sequences, batch_first=True, padding_value=tokenizer.pad_token_id or 0).to(model.device)
+    mask = pad_sequence([torch.ones_like(ids) for ids in sequences], batch_first=True).to(model.device)
+    hidden_states = model(input_ids=input_ids, attention_mask=mask).last_hidden_state  # [texts, tokens, hidden]
+    return F.normalize((hidden_states.float() * mask[..., None]).sum(1)).cpu().numpy()
 
-    def embed(text: str) -> Tensor:
-        inputs = tokenizer(replace_surrogates(text), truncation=True, max_length=max_length, return_tensors="pt")
-        hidden_states = model(**inputs.to(model.device)).last_hidden_state[0]  # [tokens, hidden]
-        return hidden_states.float().mean(0)
 
-    return float(F.cosine_similarity(embed(first), embed(second), dim=0))
+def picture_similarity(model_name: str, first: Image.Image, second: Image.Image) -> float:
+    """Return the cosine of two pictures' embeddings."""
+    return float(np.dot(*embed_pictures(model_name, [first, second])))
+
+
+def text_similarity(model_name: str, first: str, second: str) -> float:
+    return float(np.dot(*embed_texts(model_name, [first, second])))
+
+
+@torch.inference_mode()
+def detect_objects(model_name: str, picture: Image.Image, min_score: float) -> list[tuple[str, list[float]]]:
+    """Return each object's name and its corners, in fractions of the picture. A batch's padding would change them."""
+    model = load_model("AutoModelForObjectDetection", model_name)
+    processor = load_processor("AutoImageProcessor", model_name)
+    output = model(**_image_inputs(model_name, model, [picture]))
+    (found,) = processor.post_process_object_detection(output, threshold=min_score)
+    names = [model.config.id2label[label] for label in found["labels"].tolist()]
+    return list(zip(names, found["boxes"].float().tolist(), strict=True))
 
 
 @torch.inference_mode()

@@ -7,10 +7,10 @@ from pydantic import Field
 
 from internvl_train.config.field_types import Name, PositiveCount
 from internvl_train.curate.item import Item
-from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.models.request import Reply, Request
-from internvl_train.curate.models.scorers import examine_where
-from internvl_train.curate.step import Verdict, keep, review
+from internvl_train.curate.models.scorers import PromptedScorer
+from internvl_train.curate.step import examine_where
+from internvl_train.curate.verdicts import Verdict, keep, review
 from internvl_train.safe_text import quoted
 from internvl_train.wording import shortened
 
@@ -51,7 +51,7 @@ _LABELLED_SCORE = re.compile(rf"(?:score|rating|评分|得分|分数)(?: is| of)
 _BARE_SCORE = re.compile(rf"[\s*`\[]*{_SCORE}[\s*`\].分]*")
 
 
-class _Judge(PromptedStep):
+class _Judge(PromptedScorer):
     """The base of the steps that ask for a score. A sample whose reply has none waits for review."""
 
     max_new_tokens: PositiveCount = 64
@@ -65,7 +65,7 @@ class _Judge(PromptedStep):
             Request(f"{_quote_sample(item, self.max_characters)}\n\n{self.prompt or instruction}\n{_REPLY_FORMAT}")
             for item, instruction in zip(items, instructions, strict=True)
         ]
-        replies = self.ask(requests, items[0].part.cache, is_usable=lambda reply: parse_score(reply) is not None)
+        replies = self.ask(requests, is_usable=lambda reply: parse_score(reply) is not None)
         return [_verdict_of(reply) for reply in replies]
 
 
@@ -87,6 +87,9 @@ class Quality(_Judge):
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
         return examine_where(items, lambda item: not item.has_media, self._examine_texts)
+
+    def follow_ups(self) -> int:
+        return 0 if self.prompt else 1
 
     def _examine_texts(self, items: list[Item]) -> list[Verdict]:
         if self.prompt:  # It replaces every domain's criteria.
@@ -110,7 +113,7 @@ class Quality(_Judge):
         requests = [
             Request(f"{_quote_sample(item, _CHARACTERS_SHOWN_FOR_DOMAIN)}\n\n{_DOMAIN_QUESTION}") for item in items
         ]
-        return [_parse_domain(reply) for reply in self.ask(requests, part.cache)]
+        return [_parse_domain(reply) for reply in self.ask(requests)]
 
 
 def _quote_sample(item: Item, max_characters: int) -> str:
@@ -129,8 +132,8 @@ def _verdict_of(reply: Reply) -> Verdict:
     return keep(score)
 
 
-def parse_score(reply: Reply) -> float | None:
-    """Return the score, or None unless the reply gives exactly one, on our scale."""
+def parse_score(reply: Reply, scale: int = _MAX_SCORE) -> float | None:
+    """Return the score, or None unless the reply gives exactly one, from 0 to `scale`."""
     if reply.is_still_thinking:
         return None
     text = reply.final_text
@@ -138,13 +141,13 @@ def parse_score(reply: Reply) -> float | None:
         text = text.rstrip("0123456789./")
     bare_score = _BARE_SCORE.fullmatch(text)
     matches = [bare_score] if bare_score else list(_LABELLED_SCORE.finditer(text))
-    if any(match["scale"] not in (None, str(_MAX_SCORE)) for match in matches):
+    if any(match["scale"] not in (None, str(scale)) for match in matches):
         return None
     scores = {float(match["score"]) for match in matches}
     if len(scores) != 1:
         return None
     score = scores.pop()
-    return score if 0 <= score <= _MAX_SCORE else None
+    return score if 0 <= score <= scale else None
 
 
 def _parse_domain(reply: Reply) -> str | None:

@@ -1,12 +1,14 @@
 """Generates replies with a transformers model in this process."""
 
 from collections.abc import Iterator
+from itertools import groupby, islice
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, LogitsProcessorList
 
+from internvl_train.curate.models.client import ModelSettings
 from internvl_train.curate.models.loading import load_model, load_processor
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.errors import UserError
@@ -30,17 +32,23 @@ class _GumbelNoise:
         return scores / self._temperature - torch.stack(draws).log()
 
 
-@torch.inference_mode()
-def generate(
-    model_name: str, requests: list[Request], *, max_new_tokens: int, temperature: float, options: dict[str, Any]
-) -> Iterator[tuple[Request, Reply]]:
-    """Yield each request with its reply, from one batch. Either all the requests have a picture or none has.
+def generate(settings: ModelSettings, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
+    """Yield each request with its reply. Requests of like length share a batch, so that little of it is padding."""
+    by_length = sorted(requests, key=lambda request: (len(request.pictures), len(request.prompt)))
+    for _, group in groupby(by_length, lambda request: bool(request.pictures)):
+        while batch := list(islice(group, settings.batch_size)):
+            yield from _generate_batch(settings, batch)
 
-    `options` go to a VLM's processor, or to an LLM's chat template.
-    """
-    has_pictures = requests[0].jpeg is not None
-    model = load_model("AutoModelForImageTextToText" if has_pictures else "AutoModelForCausalLM", model_name)
-    processor = load_processor("AutoProcessor" if has_pictures else "AutoTokenizer", model_name)
+
+@torch.inference_mode()
+def _generate_batch(settings: ModelSettings, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
+    """Either all the requests have pictures or none has. `options` go to a VLM's processor, or an LLM's template."""
+    model_name = settings.model
+    max_new_tokens = settings.max_new_tokens
+    has_pictures = bool(requests[0].pictures)
+    is_vlm = has_pictures or _is_only_a_vlm(model_name)
+    model = load_model("AutoModelForImageTextToText" if is_vlm else "AutoModelForCausalLM", model_name)
+    processor = load_processor("AutoProcessor" if is_vlm else "AutoTokenizer", model_name)
     if not processor.chat_template:
         raise UserError(f"{model_name}: has no chat template. Name an instruction-tuned model.")
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -51,8 +59,10 @@ def generate(
     max_prompt_tokens = max_positions - max_new_tokens
     chats = {}
     for request in requests:
-        prompt = _break_special_tokens(request.prompt, tokenizer)
-        chat = _render_chat(processor, prompt, has_pictures, options)
+        content = [
+            _break_special_tokens(part, tokenizer) if isinstance(part, str) else part for part in request.content()
+        ]
+        chat = _render_chat(processor, content, is_vlm, settings.options)
         prompt_tokens = len(tokenizer(chat, add_special_tokens=False)["input_ids"])
         if prompt_tokens <= max_prompt_tokens:
             chats[request] = chat
@@ -64,14 +74,14 @@ def generate(
 
     arguments = {"text": list(chats.values()), "padding": True, "add_special_tokens": False, "return_tensors": "pt"}
     if has_pictures:
-        picture_arguments = {"images": [[request.picture()] for request in chats], **options}
+        picture_arguments = {"images": [request.decoded_pictures() for request in chats], **settings.options}
         inputs = processor(**arguments, **picture_arguments).to(model.device, model.dtype)
     else:
         inputs = processor(**arguments).to(model.device)
 
     logits_processors = LogitsProcessorList()
-    if temperature:
-        logits_processors.append(_GumbelNoise([request.seed for request in chats], temperature, model.device))
+    if settings.temperature:
+        logits_processors.append(_GumbelNoise([request.seed for request in chats], settings.temperature, model.device))
     stop_ids = _stop_token_ids(model, tokenizer)
     sequences = model.generate(
         **inputs,
@@ -95,9 +105,15 @@ def _break_special_tokens(prompt: str, tokenizer: Any) -> str:
     return prompt
 
 
-def _render_chat(processor: Any, prompt: str, has_picture: bool, options: dict[str, Any]) -> str:
-    content: Any = [{"type": "image"}, {"type": "text", "text": prompt}] if has_picture else prompt
-    template_options = {} if has_picture else options
+def _is_only_a_vlm(model_name: str) -> bool:
+    """Return whether even a request without pictures needs the model as a VLM."""
+    return type(load_processor("AutoConfig", model_name)) not in MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _render_chat(processor: Any, parts: list[str | bytes], is_vlm: bool, options: dict[str, Any]) -> str:
+    typed_parts = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
+    content = typed_parts if is_vlm else parts[0]
+    template_options = {} if is_vlm else options
     messages = [{"role": "user", "content": content}]
     return str(processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **template_options))
 

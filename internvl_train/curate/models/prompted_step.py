@@ -1,107 +1,80 @@
-"""The base of the steps that prompt a generating model, in this process or on a server."""
+"""The base of the steps that prompt a generating model, built-in or a user's."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, JsonValue
-
-from internvl_train.config.field_types import Count, NonNegative, Positive, PositiveCount, ServerUrl
-from internvl_train.curate.models.loading import model_version
-from internvl_train.curate.models.reply_cache import ReplyCache
+from internvl_train.curate.models.client import SETTINGS_OF_SENDING, Client, ModelSettings
 from internvl_train.curate.models.request import Reply, Request
-from internvl_train.curate.models.scorers import Scorer
-from internvl_train.curate.words import replace_surrogates
+from internvl_train.curate.step import Step
+from internvl_train.distributed.workers import map_in_threads
+from internvl_train.io.cache import cache_folder
 
 # A batch has this many requests for each concurrent one, so that few idle while it waits for its slowest reply.
 _REQUESTS_PER_SLOT = 8
 
 
-class PromptedStep(Scorer):
-    """A step that prompts `model`: on the server at `url` if there is one, and otherwise with transformers."""
+class WouldSend(BaseException):
+    """A dry run ends with this, in place of its first requests. A step's `except Exception` must not catch it."""
 
-    batch_size: PositiveCount = 8
-    max_new_tokens: PositiveCount = 256
-    temperature: NonNegative = 0
-    # These go to a local model's processor or chat template, or into the body of a server's requests.
-    options: dict[str, JsonValue] = Field(default_factory=dict)
-    url: ServerUrl | None = None
-    # The environment variable that holds the server's API key.
-    key_variable: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] = "OPENAI_API_KEY"
-    concurrency: Annotated[PositiveCount, Field(le=1024)] = 16
-    retries: Count = 5
-    timeout: Positive = 300
+    def __init__(self, settings: ModelSettings, requests: list[Request]) -> None:
+        self.settings = settings
+        self.requests = requests
 
-    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Scorer.SETTINGS_OUTSIDE_KEY | {
-        "key_variable",
-        "concurrency",
-        "retries",
-        "timeout",
-    }
+
+class PromptedStep(ModelSettings, Step):
+    """A step with the settings of a model, which it prompts through `ask` in its `examine_all`."""
+
+    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Step.SETTINGS_OUTSIDE_KEY | SETTINGS_OF_SENDING
+
+    _cache_dir: Path | None = None
+    _is_dry_run: bool = False
 
     def batch(self) -> int:
         return self.concurrency * _REQUESTS_PER_SLOT if self.url else self.batch_size
 
     def inputs(self) -> Any:
-        return self._generator_version()
+        _, *other_models = self.models()
+        own_version = self.generator_version()
+        return [own_version, *(model.generator_version() for model in other_models)] if other_models else own_version
+
+    def models(self) -> list[ModelSettings]:
+        """Return the step's own model, and then those of its other settings."""
+        return [self, *(value for _, value in self if isinstance(value, ModelSettings))]
+
+    def follow_ups(self) -> int:
+        """Return how many more requests may follow each of the first ones, for the estimate of a server's load."""
+        return 0
+
+    def bound_to(self, cache_dir: Path, is_dry_run: bool = False) -> Self:
+        """Return a copy that keeps its replies in this folder."""
+        step = self.model_copy()
+        step._cache_dir = cache_dir
+        step._is_dry_run = is_dry_run
+        return step
 
     def ask(
         self,
-        requests: list[Request],
-        cache_dir: Path,
-        max_new_tokens: int | None = None,
+        requests: Sequence[Request | str],
+        model: ModelSettings | None = None,
         is_usable: Callable[[Reply], bool] = lambda reply: reply.is_answer,
+        **settings: Any,
     ) -> list[Reply]:
         """Return a reply for each request, in order. Only those that are not in the cache are generated, once each.
 
+        `model` is asked in place of the step's own, and `settings` such as `max_new_tokens` replace the model's.
         The cache has only the replies that `is_usable` takes. The next run asks for the others.
         """
-        requests = [request._replace(prompt=replace_surrogates(request.prompt)) for request in requests]
-        max_new_tokens = max_new_tokens or self.max_new_tokens
-        # This is not `inputs()`, to which a subclass may add what has no bearing on a reply.
-        settings = [self._generator_version(), self.url, self.temperature, max_new_tokens, self.options]
-        cache = ReplyCache(cache_dir, json.dumps(settings, sort_keys=True))
-
-        replies = {}
-        missing = []
-        for request in dict.fromkeys(requests):
-            stored_reply = cache.load(request)
-            if stored_reply is None or not is_usable(stored_reply):
-                missing.append(request)
-            else:
-                replies[request] = stored_reply
-        if missing:
-            for request, reply in self._generate(missing, max_new_tokens):
-                replies[request] = reply
-                if is_usable(reply):
-                    cache.store(request, reply)
-        return [replies[request] for request in requests]
-
-    def _generator_version(self) -> Any:
-        return self.model if self.url else model_version(self.model)
-
-    def _generate(self, requests: list[Request], max_new_tokens: int) -> Iterator[tuple[Request, Reply]]:
-        # One of these modules imports openai and the other torch, so each is imported only when it is used.
-        if self.url:
-            from internvl_train.curate.models.server import ServerSettings, ask_server
-
-            settings = ServerSettings(
-                step_name=str(self.name),
-                url=self.url,
-                key_variable=self.key_variable,
-                model=self.model,
-                max_new_tokens=max_new_tokens,
-                temperature=self.temperature,
-                options=self.options,
-                concurrency=self.concurrency,
-                retries=self.retries,
-                timeout=self.timeout,
-            )
-            return ask_server(settings, requests)
-
-        from internvl_train.curate.models.local_generation import generate
-
-        return generate(
-            self.model, requests, max_new_tokens=max_new_tokens, temperature=self.temperature, options=self.options
+        own_settings = {name: getattr(model or self, name) for name in ModelSettings.model_fields}
+        client = Client(
+            ModelSettings(**own_settings | settings), str(self.name), cache_folder(self._cache_dir), is_usable
         )
+        wrapped = [Request(request) if isinstance(request, str) else request for request in requests]
+        sent = map_in_threads(Request.as_sent, wrapped)
+
+        replies = {request: reply for request in set(sent) if (reply := client.stored_reply(request))}
+        if missing := [request for request in dict.fromkeys(sent) if request not in replies]:
+            if self._is_dry_run:
+                raise WouldSend(client.settings, missing)
+            replies.update(client.generate(missing))
+        return [replies[request] for request in sent]

@@ -38,7 +38,8 @@ class ReplyCache:
             file.write(json.dumps([reply.text, reply.is_cut_off, _checksum_of(reply)]).encode())
 
     def _path(self, request: Request) -> Path:
-        key = json.dumps([self.settings, request.prompt, request.seed]).encode() + (request.jpeg or b"")
+        key = json.dumps([self.settings, request.prompt, request.seed, *request.labels]).encode()
+        key += b"".join(request.jpegs())
         digest = hashlib.sha256(key).hexdigest()
         # The first three digits spread the files over 4,096 folders.
         return self.cache_dir / "replies" / digest[:3] / f"{digest[3:32]}.json"

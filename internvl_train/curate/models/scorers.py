@@ -1,6 +1,5 @@
 """The steps that keep a sample if a model's score is within bounds."""
 
-from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Self
 
@@ -10,8 +9,10 @@ from internvl_train.config.field_types import Name, PositiveCount
 from internvl_train.curate.item import Item
 from internvl_train.curate.models.captions import SampleScope, is_captioned
 from internvl_train.curate.models.loading import model_version
+from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.models.siglip import SIGLIP, can_read, with_default_threshold
-from internvl_train.curate.step import SKIP, Names, Step, Verdict, drop, keep
+from internvl_train.curate.step import Names, Step, examine_where
+from internvl_train.curate.verdicts import SKIP, Verdict, drop, keep
 from internvl_train.distributed.workers import map_in_threads
 
 # This loses 1% of true captions: see docs/results.md.
@@ -20,21 +21,13 @@ _SIGLIP_THRESHOLD = 0.02
 _MAX_CHARACTERS_PER_TOKEN = 32
 
 
-class Scorer(Step):
-    """The base of the steps with a model. `examine_all` only scores, so that new bounds need no model."""
+class Bounded(Step):
+    """The base of the steps whose `examine_all` only scores, so that new bounds need no model."""
 
-    model: Name
-    batch_size: PositiveCount = 32
     at_least: float | None = None
     at_most: float | None = None
 
-    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Step.SETTINGS_OUTSIDE_KEY | {"batch_size", "at_least", "at_most"}
-
-    def batch(self) -> int:
-        return self.batch_size
-
-    def inputs(self) -> Any:
-        return model_version(self.model)
+    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Step.SETTINGS_OUTSIDE_KEY | {"at_least", "at_most"}
 
     def decide(self, verdict: Verdict) -> Verdict:
         score = verdict.score
@@ -47,16 +40,25 @@ class Scorer(Step):
         return verdict
 
 
-def examine_where(
-    items: list[Item], applies: Callable[[Item], bool], examine: Callable[[list[Item]], Sequence[Verdict]]
-) -> list[Verdict]:
-    """Examine the items that a step applies to as one batch, and skip the others."""
-    verdicts = [SKIP] * len(items)
-    indices = [index for index, item in enumerate(items) if applies(item)]
-    if indices:
-        for index, verdict in zip(indices, examine([items[index] for index in indices]), strict=True):
-            verdicts[index] = verdict
-    return verdicts
+class Scorer(Bounded):
+    """The base of the steps in which a local model gives the score."""
+
+    model: Name
+    batch_size: PositiveCount = 32
+
+    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Bounded.SETTINGS_OUTSIDE_KEY | {"batch_size"}
+
+    def batch(self) -> int:
+        return self.batch_size
+
+    def inputs(self) -> Any:
+        return model_version(self.model)
+
+
+class PromptedScorer(PromptedStep, Bounded):
+    """The base of the steps that prompt a model, and then keep what scores within bounds."""
+
+    SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = PromptedStep.SETTINGS_OUTSIDE_KEY | Bounded.SETTINGS_OUTSIDE_KEY
 
 
 class Similarity(Scorer):
@@ -105,6 +107,8 @@ class Classifier(Scorer):
     """Scores a sample by what an image classifier says of its worst picture."""
 
     labels: Names = ()
+
+    NEEDS_TEXT: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _require_one_bound(self) -> Self:

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from dataclasses import dataclass
-from io import BytesIO
 from threading import Event
 from typing import Any
 
 from PIL import Image
 
+from internvl_train.curate.models.client import ModelSettings
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.errors import UserError
 from internvl_train.io.chat_server import ChatServer, ServerAddress, image_part
@@ -17,31 +16,15 @@ from internvl_train.io.chat_server import ChatServer, ServerAddress, image_part
 _PROBE_PICTURE_SIZE = (224, 224)
 
 
-@dataclass(frozen=True)
-class ServerSettings:
-    """The settings of a step that say where and how to send its requests."""
-
-    step_name: str
-    url: str
-    key_variable: str
-    model: str
-    max_new_tokens: int
-    temperature: float
-    options: dict[str, Any]
-    concurrency: int
-    retries: int
-    timeout: float
-
-
-def ask_server(settings: ServerSettings, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
+def ask_server(settings: ModelSettings, step_name: str, requests: list[Request]) -> Iterator[tuple[Request, Reply]]:
     """Yield each request with its reply as that arrives, so that all are stored before a failure ends the run."""
     address = ServerAddress(
-        url=settings.url,
+        url=str(settings.url),
         model=settings.model,
         key_variable=settings.key_variable,
         retries=settings.retries,
         timeout=settings.timeout,
-        asker=f"step `{settings.step_name}`",
+        asker=f"step `{step_name}`",
         settings_to_check="the step's `url` and `model`",
         way_on="The same command goes on from the replies so far.",
     )
@@ -52,7 +35,7 @@ def ask_server(settings: ServerSettings, requests: list[Request]) -> Iterator[tu
 class _Batch:
     """Sends one batch of requests until the first failure."""
 
-    def __init__(self, server: ChatServer, settings: ServerSettings) -> None:
+    def __init__(self, server: ChatServer, settings: ModelSettings) -> None:
         self._server = server
         self._settings = settings
         self._has_failed = Event()
@@ -78,7 +61,9 @@ class _Batch:
 
         if len(refusals) == len(requests):
             # Either these samples are all too much for it, or the settings are wrong. The smallest request tells.
-            probe = self._ask(Request("Hello.", _grey_jpeg() if requests[0].jpeg else None))
+            probe = self._ask(
+                Request("Hello.", [Image.new("RGB", _PROBE_PICTURE_SIZE, "grey")] if requests[0].pictures else [])
+            )
             if not isinstance(probe, Reply) or probe.refusal:
                 raise self._server.failure(f"it takes no request ({refusals[0]})")
 
@@ -98,13 +83,10 @@ class _Batch:
             return failure
 
 
-def _grey_jpeg() -> bytes:
-    file = BytesIO()
-    Image.new("RGB", _PROBE_PICTURE_SIZE, "grey").save(file, "JPEG")
-    return file.getvalue()
-
-
 def _message_content(request: Request) -> Any:
-    if request.jpeg is None:
+    if not request.pictures:
         return request.prompt
-    return [image_part("jpeg", request.jpeg), {"type": "text", "text": request.prompt}]
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else image_part("jpeg", part)
+        for part in request.content()
+    ]

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from io import BytesIO
 from itertools import islice
 from typing import Any, TypedDict
@@ -10,6 +11,7 @@ from typing import Any, TypedDict
 from PIL import Image
 
 from internvl_train.curate.item import Item
+from internvl_train.curate.output.counts import section_of
 from internvl_train.curate.runner.decisions import Decision
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.row_state import RowState
@@ -34,6 +36,7 @@ _MAX_ID_CHARACTERS = 200
 class SampleView(TypedDict):
     """As much of one sample as a card shows."""
 
+    caption: str
     # Each is the picture's full size as text, and its WebP file in base64.
     pictures: list[tuple[str, str]]
     # Each is a role and its text.
@@ -41,7 +44,7 @@ class SampleView(TypedDict):
 
 
 class Card(TypedDict):
-    """One flagged row. A draft stores its cards as JSON, and review.html renders them."""
+    """One sample. A draft stores its cards as JSON, and review.html renders them."""
 
     step: str
     # These are the fields of a `Decision`. The page sets `decision` to the person's choice, and saves them.
@@ -49,25 +52,35 @@ class Card(TypedDict):
     file: str
     score: float | None
     is_undecided: bool
-    # The flagged sample comes first. The sample that it is a near copy or a leak of may follow.
+    # The step has made or changed the sample, and the card only shows what came of that.
+    is_kept: bool
+    # The sample comes first. The one that it is a near copy or a leak of, or that it was made of, may follow.
     views: list[SampleView]
 
 
-def build_card(
-    part: Part, state: RowState, step_name: str, item: Item | None, parts_by_key: Mapping[str, Part]
-) -> Card:
-    """Return the card of a row that this step stopped. `item` is None if the row is not even JSON.
+def build_card(part: Part, state: RowState, item: Item | None, parts_by_key: Mapping[str, Part]) -> Card:
+    """Return the card of a sample that a step has stopped, made or changed. `item` is None if the row is not even JSON.
 
-    The verdict's note may be a dict with two keys. `other` is [part key, row index, rewritten texts] of a sample to
+    The verdict's note may be a dict with two keys. `other` is [part key, row index, changes] of a sample to
     show beside this one, and `is_copy` ties the decision to this one copy of the row.
     """
-    verdict = state.verdicts[step_name]
+    section = section_of(state)
+    assert section
+    step_name = section.step
+    verdict = dict(state.history)[step_name]
     note = verdict.note if isinstance(verdict.note, dict) else {}
-    views = [_view(item)]
+    views = [_view(item, caption="")]
     if "other" in note:
-        other_part_key, other_row_index, other_texts = note["other"]
+        other_part_key, other_row_index, other_changes = note["other"]
         other_part = parts_by_key[other_part_key]
-        views.append(_view(Item(other_part, other_row_index, other_part.fetch(other_row_index), other_texts)))
+        views.append(
+            _view(Item(other_part, other_row_index, other_part.fetch(other_row_index), other_changes), "The other one")
+        )
+    elif item and state.changes:
+        earlier = replace(item, changes=state.origin.changes if state.origin else None)
+        # Its pictures are left out, as they may have the faces that a step has blurred.
+        if earlier.has_text and earlier.texts != item.texts:
+            views.append(SampleView(caption="Before", pictures=[], turns=_turns_of(earlier)))
 
     if step_name == REVIEW:
         # The card carries the decision that dropped the row, so that a change of mind replaces that decision.
@@ -90,6 +103,7 @@ def build_card(
         file=part.file_name,
         score=verdict.score,
         is_undecided=verdict.action == "review",
+        is_kept=section.is_kept,
         views=views,
     )
 
@@ -106,18 +120,13 @@ def _escape_surrogates(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _view(item: Item | None) -> SampleView:
+def _view(item: Item | None, caption: str) -> SampleView:
     """Return as much of the sample as can be read. A row that cannot be parsed is shown as its JSON."""
-    view = SampleView(pictures=[], turns=[])
+    view = SampleView(caption=caption, pictures=[], turns=[])
     if item is None:
         return view
     with suppress(BadSample):
-        turns = item.sample.turns
-        view["turns"] = [(turn.role, shortened(turn.text, _MAX_TURN_CHARACTERS)) for turn in turns[:_MAX_TURNS]]
-        if len(turns) > _MAX_TURNS:
-            view["turns"].append(("", f"and {len(turns) - _MAX_TURNS:,} more turns"))
-        if item.sample.rejected:
-            view["turns"].append(("rejected", shortened(item.sample.rejected.text, _MAX_TURN_CHARACTERS)))
+        view["turns"] = _turns_of(item)
         for picture in islice(item.pictures(), _MAX_PICTURES):
             full_size = f"{picture.width} x {picture.height}"
             view["pictures"].append((full_size, _as_base64(picture)))
@@ -125,6 +134,19 @@ def _view(item: Item | None) -> SampleView:
         row_json = without_secrets(to_json(item.fields).decode())
         view["turns"] = [("row", shortened(row_json, _MAX_UNPARSED_ROW_CHARACTERS))]
     return view
+
+
+def _turns_of(item: Item) -> list[tuple[str, str]]:
+    turns = item.sample.turns
+    shown: list[tuple[str, str]] = [
+        (turn.role, shortened(turn.text, _MAX_TURN_CHARACTERS)) for turn in turns[:_MAX_TURNS]
+    ]
+    if len(turns) > _MAX_TURNS:
+        shown.append(("", f"and {len(turns) - _MAX_TURNS:,} more turns"))
+    if item.sample.rejected:
+        shown.append(("rejected", shortened(item.sample.rejected.text, _MAX_TURN_CHARACTERS)))
+    shown += [("clip", "{:g} to {:g} s".format(*video.clip)) for video in item.sample.videos if video.clip]
+    return shown
 
 
 def _as_base64(picture: Image.Image) -> str:

@@ -50,8 +50,8 @@ class Draft:
     folder: Path
     verdict_log: VerdictLog
     layout: KeptLayout
-    # The review page shows these rows: their indexes, by the key of their part.
-    rows_to_show: Mapping[str, set[int]]
+    # The review page shows these rows: their names, by the key of their part.
+    rows_to_show: Mapping[str, set[str]]
     # Those of test sets are here too, since a card may show the row that its sample is a copy of.
     parts_by_key: Mapping[str, Part]
 
@@ -103,13 +103,14 @@ class Draft:
             self._kept_row_writer(part) as write_kept_row,
         ):
             for state, row in pair_with_rows(part, self.verdict_log.row_states(part)):
-                item = None if row is None else Item(part, state.row_index, row, state.texts)
+                item = None if row is None else Item(part, state.row_index, row, state.changes)
+                if rows_to_show and state.name in rows_to_show:
+                    cards.append(build_card(part, state, item, self.parts_by_key))
                 if state.stopped_by:
-                    is_dropped = state.verdicts[state.stopped_by].action == "drop"
-                    file = rejected_file if is_dropped else undecided_file
-                    file.write(_flagged_line(part, state, state.stopped_by, item))
-                    if state.row_index in rows_to_show:
-                        cards.append(build_card(part, state, state.stopped_by, item, self.parts_by_key))
+                    action = state.verdicts[state.stopped_by].action
+                    if action != "replace":
+                        file = rejected_file if action == "drop" else undecided_file
+                        file.write(_flagged_line(part, state, state.stopped_by, item))
                 elif item is not None:
                     try:
                         write_kept_row(item, state)
@@ -147,6 +148,9 @@ def _flagged_line(part: Part, state: RowState, step_name: str, item: Item | None
         "reason": verdict.reason,
         "score": verdict.score,
     }
+    if state.origin and item:
+        # No file has this sample, so its line says what it was.
+        fields |= {"made_by": state.origin.step_name, "texts": item.texts}
     return to_json(fields) + b"\n"
 
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from internvl_train.config import Source
 from internvl_train.curate.item import Item
+from internvl_train.curate.output.history import json_with_history
 from internvl_train.curate.output.layout import KeptFormat
 from internvl_train.curate.runner.row_state import RowState
-from internvl_train.curate.step import READ
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
@@ -30,7 +30,6 @@ from internvl_train.data.webdataset_writer import add_members, tar_members_of
 from internvl_train.errors import BadSample
 from internvl_train.io.urls import relative
 
-_HISTORY_FIELD = "curation"
 # Rows that leave their root are checked under this one, so that a path which still needs it does not pass for right.
 _NO_ROOT = "/no root"
 
@@ -39,9 +38,9 @@ def jsonl_line(item: Item, state: RowState, kept_format: KeptFormat) -> bytes:
     """Return a kept sample as one line of a JSONL file."""
     keeps_root = kept_format is KeptFormat.JSONL
     needs_new_paths = not keeps_root and item.has_media
-    is_unchanged = not state.texts and not needs_new_paths and not _needs_row_settings(item)
+    is_unchanged = not state.changes and not needs_new_paths and not _needs_row_settings(item)
     fields = item.fields if is_unchanged else _rebuild_for_jsonl(item, keeps_root)
-    return _json_with_history(fields, item, state) + b"\n"
+    return json_with_history(fields, item, state) + b"\n"
 
 
 def add_to_tar(archive: tarfile.TarFile, item: Item, state: RowState) -> None:
@@ -55,12 +54,13 @@ def add_to_tar(archive: tarfile.TarFile, item: Item, state: RowState) -> None:
         fields = json.loads(json_member.removeprefix(codecs.BOM_UTF8))
     is_from_tar = bool(item.stored_row.members)
     holds_its_files = is_from_tar and all(file.name in members for file in item.sample.files)
-    if state.texts or not holds_its_files or _needs_row_settings(item):
+    if state.changes or not holds_its_files or _needs_row_settings(item):
         rebuilt = _rebuild_for_tar(item, sample_key, members, caption_member=name_by_suffix.get("txt"))
         fields = rebuilt.fields
         members = dict(rebuilt.members)
     # The JSON comes first, so that its repeated name separates two neighbouring samples that have the same key.
-    add_members(archive, {f"{sample_key}.json": _json_with_history(fields, item, state), **members})
+    members = {f"{sample_key}.json": json_with_history(fields, item, state), **members}
+    add_members(archive, members)
 
 
 def _needs_row_settings(item: Item) -> bool:
@@ -97,7 +97,7 @@ def _rebuild_for_tar(item: Item, sample_key: str, members: Mapping[str, bytes], 
     standard_fields = json.loads(content_by_suffix.pop("json"))
     media_members = {f"{sample_key}.{suffix}": content for suffix, content in content_by_suffix.items()}
     # What the original sample was read from must go, since a picture that is left beside a row may become its image.
-    used_names = {caption_member, *(file.name for file in _before_rewrites(item).sample.files)}
+    used_names = {caption_member, *(file.name for file in replace(item, changes=None).sample.files)}
     other_members = {name: content for name, content in members.items() if name not in used_names}
     standard_row = Row(standard_fields, other_members | media_members)
 
@@ -125,12 +125,13 @@ def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[Medi
 
     If those would not read back as the same sample as `standard_row` does, return its fields instead.
     """
-    if _needs_row_settings(item):
+    changes = item.changes or {}
+    if _needs_row_settings(item) or not changes.keys() <= {"texts", "fields"}:
         return standard_row.fields
     with suppress(BadSample):
         fields = _with_renamed_files(item, new_names)
-        if item.new_texts:
-            _replace_texts(fields, item.new_texts)
+        if "texts" in changes:
+            _replace_texts(fields, changes["texts"])
         edited_row = standard_row._replace(fields=fields)
         if _read_back(item, edited_row, root) == _read_back(item, standard_row, root):
             return fields
@@ -180,32 +181,3 @@ def _read_back(item: Item, row: Row, root: str) -> Sample:
     source = item.part.source
     written_source = source.model_copy(update={name: Source.model_fields[name].default for name in Source.ROW_SETTINGS})
     return parse_row(row._replace(fields=written_fields), written_source, root, item.part.answers)
-
-
-def _before_rewrites(item: Item) -> Item:
-    return replace(item, new_texts=None)
-
-
-def _json_with_history(fields: dict[str, Any], item: Item, state: RowState) -> bytes:
-    return to_json(fields | {_HISTORY_FIELD: _history(item, state)})
-
-
-def _history(item: Item, state: RowState) -> list[Any]:
-    """Return the events of earlier curations, followed by one for each step that examined the row."""
-    earlier = item.fields.get(_HISTORY_FIELD) or []
-    # A value that is not a list is the user's, and is preserved as a first event.
-    events = list(earlier) if isinstance(earlier, list) else [{"step": READ, "before": earlier}]
-    texts = _before_rewrites(item).texts if state.texts else None
-    for step_name, verdict in state.verdicts.items():
-        if verdict.action == "skip":
-            continue
-        event: dict[str, Any] = {"step": step_name}
-        if verdict.score is not None:
-            event["score"] = verdict.score
-        if verdict.reason:
-            event["note"] = verdict.reason
-        if verdict.texts:
-            event["before"] = texts
-            texts = verdict.texts
-        events.append(event)
-    return events

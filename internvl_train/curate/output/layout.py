@@ -1,6 +1,5 @@
 """Decides which files each source's kept rows go into, and what the new meta file says of them."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,6 +7,7 @@ from typing import Any
 
 from internvl_train.config import Source
 from internvl_train.config.meta import PATHS_FROM_META
+from internvl_train.curate.output.counts import VerdictCounts
 from internvl_train.curate.output.folder import KEPT_FOLDER
 from internvl_train.curate.runner.parts import Part
 from internvl_train.data.webdataset_writer import shard_name, shard_pattern, unique_file_stems
@@ -38,14 +38,16 @@ class KeptLayout:
     meta: dict[str, dict[str, Any]]
 
 
-def lay_out_kept_rows(
-    sources: Mapping[str, Source], parts: Sequence[Part], kept_by_part_key: Counter[str]
-) -> KeptLayout:
+def lay_out_kept_rows(sources: Mapping[str, Source], parts: Sequence[Part], counts: VerdictCounts) -> KeptLayout:
+    kept_by_part_key = counts.kept_by_part_key
     parts_by_source: dict[str, list[Part]] = {}
     for part in parts:
         parts_by_source.setdefault(part.source_name, []).append(part)
     stem_by_source = unique_file_stems(list(parts_by_source))
-    format_by_source = {name: _choose_format(source_parts) for name, source_parts in parts_by_source.items()}
+    format_by_source = {
+        name: KeptFormat.TARS if name in counts.sources_with_new_images else _choose_format(source_parts)
+        for name, source_parts in parts_by_source.items()
+    }
     nonempty_part_keys = {part.key for part in parts if kept_by_part_key[part.key]}
 
     jsonl_by_source = {}

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from internvl_train.curate.output.cards import Card
 from internvl_train.curate.output.counts import VerdictCounts
 from internvl_train.curate.output.histogram import score_histogram
+from internvl_train.curate.result import outcome_columns
 from internvl_train.curate.runner.decisions import DECISIONS_FILE, DECISIONS_FORMAT
 from internvl_train.curate.settings import Curation
 from internvl_train.curate.step import READ, REVIEW
@@ -37,6 +38,7 @@ def render_review_page(
     return environment.get_template("review.html").render(
         summary=summary,
         steps=[_step_section(funnel_line, counts, cards) for funnel_line in summary["steps"]],
+        columns=outcome_columns(summary["made"]),
         review_step=REVIEW,
         output_dir=curation.settings.output_dir.absolute(),
         script=script,
@@ -48,12 +50,13 @@ def render_review_page(
 def _step_section(funnel_line: dict[str, Any], counts: VerdictCounts, cards: Sequence[Card]) -> dict[str, Any]:
     """Return a step's line of the funnel, together with the rest that the page shows of that step."""
     step_name = funnel_line["step"]
-    step_cards = [card for card in cards if card["step"] == step_name]
+    step_cards = [card for card in cards if card["step"] == step_name and not card["is_kept"]]
     undecided_cards = [card for card in step_cards if card["is_undecided"]]
     dropped_cards = [card for card in step_cards if not card["is_undecided"]]
     return funnel_line | {
         "histogram": score_histogram(counts.scores, step_name),
         "cards": undecided_cards + dropped_cards,
+        "examples": [card for card in cards if card["step"] == step_name and card["is_kept"]],
         # No decision can make an unreadable row train.
         "can_decide": step_name != READ,
     }

@@ -50,17 +50,26 @@ def _funnel(
         actions = actions_by_step[name]
         outcomes = _outcomes(actions)
         # `read` and `review` see every row, and record no verdict on those that pass.
-        examined = rows_left if name in (READ, REVIEW) else actions["keep"] + sum(outcomes.values())
-        rows_left -= outcomes["dropped"] + outcomes["undecided"]
+        examined = rows_left if name in (READ, REVIEW) else actions["examined"]
+        rows_left += _net_gain(actions)
         settings = settings_by_step.get(name, {})
         funnel.append({"step": name, "examined": examined, **outcomes, "left": rows_left, "settings": settings})
     return funnel
 
 
 def _row_counts(rows: int, actions: Counter[str]) -> dict[str, int]:
-    kept = rows - actions["drop"] - actions["review"]
-    return {"rows": rows, "kept": kept, **_outcomes(actions)}
+    return {"rows": rows, "kept": rows + _net_gain(actions), **_outcomes(actions)}
+
+
+def _net_gain(actions: Counter[str]) -> int:
+    return actions["made"] - actions["drop"] - actions["review"] - actions["replace"]
 
 
 def _outcomes(actions: Counter[str]) -> dict[str, int]:
-    return {"dropped": actions["drop"], "undecided": actions["review"], "rewritten": actions["rewrite"]}
+    return {
+        "dropped": actions["drop"],
+        "undecided": actions["review"],
+        "rewritten": actions["rewrite"],
+        "made": actions["made"],
+        "replaced": actions["replace"],
+    }

@@ -51,7 +51,7 @@ def write_output(
         draft = Draft(
             folder=draft_dir,
             verdict_log=verdict_log,
-            layout=lay_out_kept_rows(curation.sources, parts, counts.kept_by_part_key),
+            layout=lay_out_kept_rows(curation.sources, parts, counts),
             rows_to_show=_rows_to_show(counts),
             parts_by_key={part.key: part for part in (*parts, *test_parts)},
         )
@@ -70,7 +70,7 @@ def _result_key(
     return cache_key(
         summary,
         curation.settings.review_samples,
-        counts.reasons_checksum,
+        counts.checksum,
         [part.key for part in parts],
         [phase.key for phase in verdict_log.phases],
         [source.model_dump() for source in curation.sources.values()],
@@ -78,13 +78,13 @@ def _result_key(
     )
 
 
-def _rows_to_show(counts: VerdictCounts) -> dict[str, set[int]]:
-    """Return the indexes of the rows that the review page shows, by the key of their part."""
-    row_indexes: dict[str, set[int]] = {}
-    for flagged_rows in counts.flagged_by_step.values():
-        for flagged_row in flagged_rows:
-            row_indexes.setdefault(flagged_row.part_key, set()).add(flagged_row.row_index)
-    return row_indexes
+def _rows_to_show(counts: VerdictCounts) -> dict[str, set[str]]:
+    """Return the names of the samples that the review page shows, by the key of their part."""
+    names: dict[str, set[str]] = {}
+    for shown_rows in counts.shown_by_section.values():
+        for shown_row in shown_rows:
+            names.setdefault(shown_row.part_key, set()).add(shown_row.name)
+    return names
 
 
 def _finish_draft(

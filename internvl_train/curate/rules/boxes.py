@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from internvl_train.curate.item import Item
-from internvl_train.curate.step import Verdict, drop, review
+from internvl_train.curate.verdicts import Verdict, drop, review
 from internvl_train.tokens import BOX_OVERSHOOT, BOX_SCALE
 
 Box = tuple[float, ...]

@@ -1,6 +1,7 @@
 """The rules on a sample's pictures, which are its images and a few frames of each video."""
 
 import re
+from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -8,7 +9,8 @@ from PIL import Image
 from internvl_train.config.field_types import Count, NonNegative
 from internvl_train.curate.image_statistics import BLANK_CONTRAST
 from internvl_train.curate.item import Item
-from internvl_train.curate.step import SKIP, Step, Verdict, drop, keep
+from internvl_train.curate.step import Step
+from internvl_train.curate.verdicts import SKIP, Verdict, drop, keep
 
 _TILE_SIDE = 448
 _ASKS_FOR_A_COLOUR = re.compile(
@@ -34,6 +36,8 @@ class Tiny(Step):
     min_short_side: Count = 5
     min_long_side: Count = 17
 
+    NEEDS_TEXT: ClassVar[bool] = False
+
     def examine(self, item: Item) -> Verdict:
         if not item.has_media:
             return SKIP
@@ -55,6 +59,8 @@ class Blank(Step):
 
     contrast: Count = BLANK_CONTRAST
 
+    NEEDS_TEXT: ClassVar[bool] = False
+
     def examine(self, item: Item) -> Verdict:
         if not item.has_media:
             return SKIP
@@ -73,6 +79,8 @@ class Blurred(Step):
     """
 
     at_least: NonNegative = 100
+
+    NEEDS_TEXT: ClassVar[bool] = False
 
     def examine(self, item: Item) -> Verdict:
         if not item.has_media:

@@ -14,6 +14,11 @@ _ASKS_FOR_A_LAYOUT = re.compile(
     r"|pattern)\b|内容|转[写换成为]|表格|依次|从左到右",
     re.IGNORECASE,
 )
+_ASKS_FOR_A_TRANSCRIPT = re.compile(
+    r"\b(?:convert|digiti[sz]e|parse|markdown|html|latex|csv|title|author|headline|heading|brand|spell\w*"
+    r"|name (?:on|of the (?:book|shop|store|street|company|restaurant)))\b|转[写换成为]|标题",
+    re.IGNORECASE,
+)
 _ASKS_ABOUT_A_SCREEN = re.compile(
     r"\b(?:screen\w*|page|dialog|pop-?up|window|terminal|console|display\w*|message|title|heading|label|sign|cell"
     r"|column|banner)s?\b|屏幕|截图|页面|弹窗|显示|提示",
@@ -40,6 +45,11 @@ _ASKS_TO_REPEAT = re.compile(
 def asks_to_read(item: Item) -> bool:
     """Return whether the answer may go through what the picture shows, line by line or thing by thing."""
     return _asks_of_a_picture(item, _ASKS_FOR_TEXT, _ASKS_FOR_A_LAYOUT)
+
+
+def asks_for_text(item: Item, question: str) -> bool:
+    """Return whether the answer to one of the sample's questions may be text that is read off a picture."""
+    return item.has_media and bool(_ASKS_FOR_TEXT.search(question) or _ASKS_FOR_A_TRANSCRIPT.search(question))
 
 
 def may_ask_for_an_error(item: Item, answer: str) -> bool:

@@ -15,7 +15,8 @@ from internvl_train.curate.rules.code_spans import fence_edges
 from internvl_train.curate.rules.intents import asks_to_read, asks_to_repeat
 from internvl_train.curate.rules.repeat_limits import is_record, repeat_limit
 from internvl_train.curate.rules.repeated_sentences import find_repeated_sentences
-from internvl_train.curate.step import Step, Verdict, drop, keep, review
+from internvl_train.curate.step import Step
+from internvl_train.curate.verdicts import Verdict, drop, keep, review
 from internvl_train.data.repetitions import Repetition, find_repetitions
 from internvl_train.safe_text import quoted
 

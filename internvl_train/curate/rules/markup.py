@@ -7,7 +7,8 @@ from internvl_train.curate.item import Item
 from internvl_train.curate.rules.boxes import malformed_box, unclosed_tag
 from internvl_train.curate.rules.code_spans import without_code
 from internvl_train.curate.rules.latex import latex_imbalance
-from internvl_train.curate.step import SKIP, Step, Verdict, drop, keep
+from internvl_train.curate.step import Step
+from internvl_train.curate.verdicts import SKIP, Verdict, drop, keep
 
 # An answer to such a question names commands one by one.
 _ASKS_ABOUT_LATEX = re.compile(

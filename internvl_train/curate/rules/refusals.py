@@ -7,7 +7,8 @@ from internvl_train.curate.item import Item
 from internvl_train.curate.rules.blindness import CANNOT_SEE, I_CANNOT, PICTURES
 from internvl_train.curate.rules.error_texts import is_error_message, is_placeholder
 from internvl_train.curate.rules.intents import may_ask_for_an_error
-from internvl_train.curate.step import Step, Verdict, drop, keep, review
+from internvl_train.curate.step import Step
+from internvl_train.curate.verdicts import Verdict, drop, keep, review
 from internvl_train.curate.words import word_count
 from internvl_train.safe_text import quoted
 

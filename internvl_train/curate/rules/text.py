@@ -9,7 +9,8 @@ from internvl_train.config.field_types import Count, PositiveCount
 from internvl_train.curate.item import Item
 from internvl_train.curate.rules.code_spans import without_code
 from internvl_train.curate.rules.mojibake import decoding_problem
-from internvl_train.curate.step import Share, Step, Verdict, drop, keep
+from internvl_train.curate.step import Share, Step
+from internvl_train.curate.verdicts import Verdict, drop, keep
 
 # These are the space, the zero-width characters and the byte order mark.
 _INVISIBLE = " \u200b\u200c\u200d\ufeff"

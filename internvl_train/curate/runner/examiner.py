@@ -1,21 +1,22 @@
 """Runs one phase group over one part, on the samples that have no stored verdict yet."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.phase import PhaseGroup, StepPhase
 from internvl_train.curate.runner.row_state import RowState, pair_with_rows
+from internvl_train.curate.runner.validation import has_its_images, validated
 from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.verdict_store import VerdictStore
-from internvl_train.curate.step import KEEP, Verdict
+from internvl_train.curate.step import examine_where
+from internvl_train.curate.verdicts import KEEP, Verdict
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.progress import progress
-from internvl_train.safe_text import quoted
 
 # A model may take hours over one part.
 SECONDS_BETWEEN_SAVES = 60
@@ -24,11 +25,7 @@ SECONDS_BETWEEN_SAVES = 60
 def examine_part(verdict_log: VerdictLog, group: PhaseGroup, part: Part) -> None:
     """Store the group's verdicts on every row of the part that no earlier step has stopped."""
     store = VerdictStore(part, group)
-    if not store.phases:
-        return
-    states = [
-        state for state in verdict_log.row_states(part) if not state.stopped_by and _needs_examining(store.get(state))
-    ]
+    states = unexamined_states(verdict_log, store, part)
     if not states:
         return
     try:
@@ -41,21 +38,34 @@ def examine_part(verdict_log: VerdictLog, group: PhaseGroup, part: Part) -> None
         store.save()
 
 
-def _needs_examining(stored_verdicts: list[Verdict] | None) -> bool:
-    # These two are tried again: a server that failed on the sample or on its picture may have been set right since.
-    return stored_verdicts is None or stored_verdicts[-1].action in ("review", "unreadable")
+def unexamined_states(verdict_log: VerdictLog, store: VerdictStore, part: Part) -> list[RowState]:
+    """Return the states of the samples that the store's group has still to examine."""
+    if not store.phases:
+        return []
+    states = verdict_log.row_states(part)
+    return [state for state in states if not state.stopped_by and _needs_examining(store.get(state), part)]
+
+
+def _needs_examining(stored_verdicts: list[Verdict] | None, part: Part) -> bool:
+    # Failures are tried again: a server that failed on the sample or on its picture may have been set right since.
+    if stored_verdicts is None or stored_verdicts[-1].action in ("review", "unreadable"):
+        return True
+    made_samples = stored_verdicts[-1].samples or ()
+    if any(made.action == "review" or not made.all_changes for made in made_samples):
+        return True
+    return not all(has_its_images(verdict, part) for verdict in (*stored_verdicts, *made_samples) if verdict.changes)
 
 
 def _pair_with_items(store: VerdictStore, part: Part, states: Sequence[RowState]) -> Iterator[tuple[RowState, Item]]:
     for state, row in pair_with_rows(part, states):
         if row is not None:
-            yield state, Item(part, state.row_index, row, state.texts, store.given_to(state))
+            yield state, Item(part, state.row_index, row, state.changes, store.given_to(state))
 
 
 def _examine_with_rules(phases: Sequence[StepPhase], state: RowState, item: Item) -> list[Verdict]:
     """Return the verdict of each phase on one sample, up to the phase that stops it."""
     # `state` must stay as it was before the group, because the verdicts are stored under it.
-    scratch_state = RowState(state.row_index, state.digest, state.decisions)
+    scratch_state = RowState(state.row_index, state.digest, state.decisions, changes=state.changes)
     verdicts = []
     for phase in phases:
         (verdict,) = _examine(phase, [item])
@@ -63,8 +73,8 @@ def _examine_with_rules(phases: Sequence[StepPhase], state: RowState, item: Item
         scratch_state.record(phase, verdict)
         if scratch_state.stopped_by:
             break
-        if verdict.texts:
-            item = replace(item, new_texts=scratch_state.texts)
+        if verdict.action == "rewrite":
+            item = replace(item, changes=scratch_state.changes)
     return verdicts
 
 
@@ -88,6 +98,8 @@ def _examine_in_batches(store: VerdictStore, part: Part, states: Sequence[RowSta
 
 def _examine(phase: StepPhase, items: list[Item]) -> list[Verdict]:
     """Call the phase, which may be a user's code, and return one validated verdict for each item."""
+    if phase.needs_text and items[0].part.text_is_optional and not all(item.has_text for item in items):
+        return examine_where(items, lambda item: item.has_text, partial(_examine, phase))
     try:
         verdicts = phase.examine(items)
     except BadSample as error:
@@ -104,27 +116,4 @@ def _examine(phase: StepPhase, items: list[Item]) -> list[Verdict]:
         return [KEEP]
     if not isinstance(verdicts, list) or len(verdicts) != len(items):
         raise UserError(f"step `{phase.name}`: `examine_all` must return a list with one verdict for each item.")
-    return [_validated(phase, item, verdict) for item, verdict in zip(items, verdicts, strict=True)]
-
-
-def _validated(phase: StepPhase, item: Item, verdict: Verdict) -> Verdict:
-    """Return the verdict as it is to be stored. Raise `UserError` if the step is at fault."""
-    if not isinstance(verdict, Verdict) or not isinstance(verdict.reason, str):
-        problem = f"got {quoted(verdict, 80)}. Return keep(), drop(REASON), review(REASON), rewrite(TEXTS) or SKIP"
-        raise _faulty_step(phase, item, problem)
-    if verdict.score is not None and not math.isfinite(verdict.score):
-        return Verdict("review", f"the score is {verdict.score}")
-    if verdict.texts is None:
-        return verdict
-    if verdict.texts == item.texts:
-        return Verdict("keep", score=verdict.score)
-    try:
-        # Applying the rewrite checks its tags, and cuts off any turns after the last answer.
-        applied_texts = replace(item, new_texts=verdict.texts).texts
-    except BadSample as error:
-        raise _faulty_step(phase, item, f"{error}. Correct the step") from None
-    return verdict._replace(texts=applied_texts)
-
-
-def _faulty_step(phase: StepPhase, item: Item, problem: str) -> UserError:
-    return UserError(f"step `{phase.name}`, at {item.part.describe_row(item.row_index)}: {problem}.")
+    return [validated(phase, item, verdict) for item, verdict in zip(items, verdicts, strict=True)]

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from internvl_train.curate.runner.parts import (
     WORK_VERSION,
     Part,
 )
+from internvl_train.curate.runner.sampling import choose_rows
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.data.index.indexing import lay_out_files
 from internvl_train.data.media.images import image_size
@@ -49,6 +50,7 @@ from internvl_train.io.cache import cache_key
 from internvl_train.io.location import Location
 from internvl_train.io.progress import print_line
 from internvl_train.io.seals import is_folder_intact, seal_folder
+from internvl_train.wording import counted
 
 _SUMMARY_FILE = "summary.json"
 # This lists the local images and videos that the part's rows name.
@@ -70,6 +72,7 @@ class _PartSummary(NamedTuple):
     # This changes when one of the local images and videos that the rows name does.
     media_stamp: str
     tally: StoredTally
+    samples_without_text: int = 0
 
 
 class _ReadPart(NamedTuple):
@@ -78,15 +81,28 @@ class _ReadPart(NamedTuple):
 
 
 def read_parts(
-    sources: dict[str, Source], work_dir: Path, cache_dir: Path, workers: PartWorkers, is_test: bool = False
+    sources: dict[str, Source],
+    work_dir: Path,
+    cache_dir: Path,
+    workers: PartWorkers,
+    is_test: bool = False,
+    text_is_optional_in: Collection[str] = (),
+    limit: int | None = None,
 ) -> list[Part]:
-    """Return the parts of all sources in order, on every rank, with all their fields filled in."""
+    """Return the parts of all sources in order, on every rank, with all their fields filled in.
+
+    With a `limit`, only each source's first parts are read, and that many of their rows are chosen.
+    """
     distributed = workers.distributed
     files_by_source = distributed.on_main(
         lambda: {name: list_files(name, source, cache_dir) for name, source in sources.items()}
     )
     lay_out_files(lambda: [file for files in files_by_source.values() for file in files], cache_dir, distributed)
-    unread_parts = distributed.on_main(partial(_list_parts, sources, files_by_source, work_dir, cache_dir, is_test))
+    unread_parts = distributed.on_main(
+        partial(_list_parts, sources, files_by_source, work_dir, is_test, text_is_optional_in)
+    )
+    if limit:
+        unread_parts = distributed.on_main(partial(_first_parts, unread_parts, limit))
     summaries = workers.map("Reading", _read_part, unread_parts)
 
     read_by_source: dict[str, list[_ReadPart]] = {name: [] for name in sources}
@@ -96,22 +112,36 @@ def read_parts(
     for name, source_parts in read_by_source.items():
         completed = _complete_parts(source_parts)
         distributed.on_main(partial(_refuse_if_unusable, name, sources[name], completed, is_test))
-        distributed.on_main(partial(_print_file_notes, name, files_by_source[name]))
-        parts += [read.part for read in completed]
+        distributed.on_main(partial(_print_notes, name, files_by_source[name], completed))
+        complete_parts = [read.part for read in completed]
+        parts += choose_rows(complete_parts, limit) if limit else complete_parts
     return parts
+
+
+def _first_parts(parts: Sequence[Part], limit: int) -> list[Part]:
+    """Read each source's parts until they have `limit` samples, and return those."""
+    samples_by_source = Counter[str]()
+    first_parts = []
+    for part in parts:
+        if samples_by_source[part.source_name] < limit:
+            samples_by_source[part.source_name] += _read_part(part).samples
+            first_parts.append(part)
+    return first_parts
 
 
 def _list_parts(
     sources: Mapping[str, Source],
     files_by_source: Mapping[str, Sequence[SourceFile]],
     work_dir: Path,
-    cache_dir: Path,
     is_test: bool,
+    text_is_optional_in: Collection[str],
 ) -> list[Part]:
     """Return one part, not yet read, for each span of each file."""
     parts = []
     for name, source in sources.items():
-        parse_settings = (Location(source.root or "").cache_identity(), source.category, is_test, reading_key(source))
+        text_is_optional = name in text_is_optional_in
+        reading = "text is optional" if text_is_optional else is_test
+        parse_settings = (Location(source.root or "").cache_identity(), source.category, reading, reading_key(source))
         # The same file may be listed twice, and two workers must not share a folder.
         times_listed = Counter[str]()
         for file in files_by_source[name]:
@@ -122,7 +152,7 @@ def _list_parts(
                     WORK_VERSION, name, times_listed[file.url], file.url, file.folder.name, span, parse_settings
                 )
                 folder = work_dir / "parts" / key[:2] / key
-                parts.append(Part(name, source, file, layout.kind, span, folder, cache_dir, is_test))
+                parts.append(Part(name, source, file, layout.kind, span, folder, is_test, text_is_optional))
     return parts
 
 
@@ -152,10 +182,15 @@ def _complete_parts(source_parts: Sequence[_ReadPart]) -> list[_ReadPart]:
     return completed
 
 
-def _print_file_notes(source_name: str, files: Sequence[SourceFile]) -> None:
+def _print_notes(source_name: str, files: Sequence[SourceFile], source_parts: Sequence[_ReadPart]) -> None:
     """Say what is left out of the source's files. Unknown fields need no note, as kept rows have them too."""
     for note in for_source(source_name, file_notes(files)):
         print_line(note)
+    if without_text := sum(read.summary.samples_without_text for read in source_parts):
+        print_line(
+            f"Source `{source_name}`: no text was found in {counted(without_text, 'row')}. "
+            "Unless a step writes some, only distillation can train on them."
+        )
 
 
 def _refuse_if_unusable(source_name: str, source: Source, source_parts: Sequence[_ReadPart], is_test: bool) -> None:
@@ -191,7 +226,7 @@ def _skipped_rows(source_parts: Sequence[_ReadPart]) -> Iterator[SkippedRow]:
 def _read_part(part: Part) -> _PartSummary:
     """Return the part's summary. An earlier run's is reused, unless an image or a video has changed or turned up."""
     if is_folder_intact(part.folder):
-        summary = _PartSummary._make(json.loads((part.folder / _SUMMARY_FILE).read_bytes()))
+        summary = _PartSummary(*json.loads((part.folder / _SUMMARY_FILE).read_bytes()))
         media_paths = json.loads((part.folder / _MEDIA_PATHS_FILE).read_bytes())
         if summary.media_stamp == media_stamp(media_paths) and not _has_recovered_row(part):
             return summary
@@ -221,6 +256,7 @@ def _scan_part(part: Part) -> _PartSummary:
     # The dict serves as an ordered set.
     media_paths: dict[str, None] = {}
     samples = 0
+    samples_without_text = 0
     media_files = 0
     holds_media = False
     names_files = False
@@ -250,6 +286,8 @@ def _scan_part(part: Part) -> _PartSummary:
             bad_rows.append((row.number, row.result.reason, row.result.kind))
             continue
         samples += 1
+        if part.text_is_optional and row.sample and not any(turn.supervised for turn in row.sample.turns):
+            samples_without_text += 1
         media_files += len(files)
         holds_media = holds_media or any(file.content is not None for file in files)
         names_files = names_files or any(file.content is None for file in files)
@@ -263,6 +301,7 @@ def _scan_part(part: Part) -> _PartSummary:
         names_files=names_files,
         media_stamp=media_stamp(media_paths),
         tally=tally.stored(),
+        samples_without_text=samples_without_text,
     )
     remove_drafts(part.folder.parent, part.folder.name)
     with atomic_folder(part.folder) as draft:

@@ -42,10 +42,10 @@ class Part:
     span: Span
     # This holds the part's row table and its verdict stores.
     folder: Path
-    # This is the config's `cache_dir`, where steps keep the replies of models.
-    cache: Path
     # A test set's rows need no answers.
     is_test: bool = False
+    # A row may be only pictures.
+    text_is_optional: bool = False
 
     # The remaining fields are known only once the part has been read.
     # The key changes with the part's rows, and with the files that they name.
@@ -56,6 +56,8 @@ class Part:
     holds_media: bool = False
     # A usable row gives the path or the URL of an image or a video.
     names_files: bool = False
+    # Under a limit, only the rows with these indices are curated.
+    chosen_rows: frozenset[int] | None = None
 
     @cached_property
     def root(self) -> str:
@@ -64,7 +66,14 @@ class Part:
 
     @property
     def answers(self) -> Answers:
-        return Answers.TO_GENERATE if self.is_test else Answers.TO_EXAMINE
+        if self.is_test:
+            return Answers.TO_GENERATE
+        return Answers.TO_WRITE if self.text_is_optional else Answers.TO_EXAMINE
+
+    @property
+    def images_folder(self) -> Path:
+        """The folder of the images that steps have changed."""
+        return self.folder / "images"
 
     @property
     def file_name(self) -> str:
@@ -79,9 +88,10 @@ class Part:
         """Return the row's number among all the files of its source, from 1."""
         return self.rows_before_in_source + row_index + 1
 
-    def describe_row(self, row_index: int) -> str:
-        """Return the words by which a message points to the row."""
-        return f"row {self.row_number(row_index)} of {self.file_name} (source `{self.source_name}`)"
+    def describe_row(self, row_index: int, is_made: bool = False) -> str:
+        """Return the words by which a message points to the row, or to a sample that was made of it."""
+        row = f"row {self.row_number(row_index)} of {self.file_name} (source `{self.source_name}`)"
+        return f"a sample made of {row}" if is_made else row
 
     def scan(self) -> Iterator[Record | None]:
         """Yield the record of each row in order, or None for a blank line. Refuse rows that have changed."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from internvl_train.curate.item import Item
-from internvl_train.curate.step import Verdict
+from internvl_train.curate.verdicts import KEEP, Verdict
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,13 @@ class StepPhase:
     examine: Callable[[list[Item]], list[Verdict]]
     decide: Callable[[Verdict], Verdict] | None = None
     batch: int = 0
-    # An earlier phase may leave a folder with a file PART_KEY.json for each part, of [row index, value] pairs.
-    # Each value becomes that row's `Item.context`. A row without a value is kept unexamined.
+    needs_text: bool = True
+    # The phases after one that may make samples are in another group, which those samples go through too.
+    may_make_samples: bool = False
+    # An earlier phase may leave a folder with a file PART_KEY.json for each part, of [sample's name, value] pairs.
+    # Each value becomes that sample's `Item.context`. A sample without a value is not examined, and gets `otherwise`.
     context: Path | None = None
+    otherwise: Verdict = KEEP
 
     @property
     def runs_alone(self) -> bool:

@@ -8,7 +8,8 @@ from internvl_train.curate.runner.parts import BLANK_LINE_DIGEST, Part
 from internvl_train.curate.runner.phase import PhaseGroup, StepPhase
 from internvl_train.curate.runner.row_state import RowState
 from internvl_train.curate.runner.verdict_store import VerdictStore
-from internvl_train.curate.step import READ, REVIEW, Verdict
+from internvl_train.curate.step import READ
+from internvl_train.curate.verdicts import Verdict
 from internvl_train.errors import UserError
 
 
@@ -32,7 +33,7 @@ class VerdictLog:
         return replace(self, groups=(*self.groups, group))
 
     def row_states(self, part: Part) -> list[RowState]:
-        """Return the state of each row of the part, in order. Blank lines have none."""
+        """Return the state of each row of the part, in order, each followed by those of the samples made of it."""
         states = self._states_before_any_step(part)
         for group in self.groups:
             store = VerdictStore(part, group)
@@ -44,6 +45,11 @@ class VerdictLog:
                     raise UserError(f"{part.folder}: some of this run's work is missing. Run the same command again.")
                 for phase, verdict in zip(store.phases, verdicts, strict=False):
                     state.record(phase, verdict)
+            if store.phases and store.phases[-1].may_make_samples:
+                phase = store.phases[-1]
+                states = [
+                    each for state in states for each in (state, *state.made_samples(phase, part, self.decisions))
+                ]
         return states
 
     def _states_before_any_step(self, part: Part) -> list[RowState]:
@@ -51,13 +57,11 @@ class VerdictLog:
         bad_rows = part.bad_rows()
         states = []
         for row_index, digest in enumerate(part.row_table()["digest"].tolist()):
-            if digest == BLANK_LINE_DIGEST:
+            if digest == BLANK_LINE_DIGEST or (part.chosen_rows is not None and row_index not in part.chosen_rows):
                 continue
             state = RowState(row_index, digest, self.decisions.about_row(part, row_index, digest))
             if row_index in bad_rows:
                 state.stop(READ, Verdict("drop", bad_rows[row_index].reason))
-            for decision in state.decisions:
-                if decision.decision == "drop" and not state.stopped_by:
-                    state.stop(REVIEW, Verdict("drop", f"{decision.step}: {decision.reason}"))
+            state.stop_if_a_person_dropped_it()
             states.append(state)
         return states

@@ -11,7 +11,7 @@ from typing import Any
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.phase import PhaseGroup, StepPhase
 from internvl_train.curate.runner.row_state import RowState
-from internvl_train.curate.step import KEEP, SKIP, Verdict
+from internvl_train.curate.verdicts import KEEP, SKIP, Verdict
 from internvl_train.io.cache import cache_key
 from internvl_train.io.seals import read_checked, write_checked
 
@@ -43,24 +43,24 @@ class VerdictStore:
         self._verdicts_by_row_key: dict[str, list[Any]] = json.loads(read_checked(self._path) or "{}")
         # A phase whose rows are given values is alone in its group.
         given_folder = group[0].context
-        self._given_by_row_index: dict[int, Any] | None = None
+        self._given_by_name: dict[str, Any] | None = None
         if given_folder and self.phases:
-            self._given_by_row_index = dict(json.loads((given_folder / f"{part.key}.json").read_bytes()))
+            self._given_by_name = dict(json.loads((given_folder / f"{part.key}.json").read_bytes()))
 
     def given_to(self, state: RowState) -> Any:
         """Return what an earlier phase of the step found out about the row, or None."""
-        return self._given_by_row_index[state.row_index] if self._given_by_row_index else None
+        return self._given_by_name[state.name] if self._given_by_name else None
 
     def get(self, state: RowState) -> list[Verdict] | None:
         """Return the verdicts on the row, or None if it has still to be examined."""
         if not self.phases:
             return []
-        if self._given_by_row_index is not None and state.row_index not in self._given_by_row_index:
-            return [KEEP]
+        if self._given_by_name is not None and state.name not in self._given_by_name:
+            return [self.phases[0].otherwise]
         stored = self._verdicts_by_row_key.get(self._row_key(state))
         if stored is None:
             return None
-        return [_COMMON_VERDICTS[value] if type(value) is int else Verdict._make(value) for value in stored]
+        return [_COMMON_VERDICTS[value] if type(value) is int else Verdict.from_json(value) for value in stored]
 
     def put(self, state: RowState, verdicts: list[Verdict]) -> None:
         """Set the verdicts on the row. They reach the disk with the next `save`."""
@@ -72,12 +72,12 @@ class VerdictStore:
         write_checked(self._path, json.dumps(self._verdicts_by_row_key, separators=(",", ":")).encode())
 
     def _row_key(self, state: RowState) -> str:
-        """Return the row's index, followed by a hash of anything else that the group's verdicts on it depend on."""
+        """Return the sample's name, followed by a hash of anything else that the group's verdicts on it depend on."""
         context = self.given_to(state)
         # Overruling a phase lets the row reach the later ones of the group. The last phase has none after it.
         overruled = [state.is_overruled(phase.name) for phase in self.phases[:-1]] if state.decisions else []
         is_any_overruled = any(overruled)
-        if not (state.texts or context or is_any_overruled):
-            return str(state.row_index)
-        circumstances = cache_key(state.texts, context, overruled if is_any_overruled else False)
-        return f"{state.row_index} {circumstances}"
+        if not (state.changes or context or is_any_overruled):
+            return state.name
+        circumstances = cache_key(state.changes, context, overruled if is_any_overruled else False)
+        return f"{state.name} {circumstances}"

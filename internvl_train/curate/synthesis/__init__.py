@@ -1,1 +1,1 @@
-"""The steps in which a model writes new text."""
+"""The steps that make data: new texts, new samples and changed images."""

@@ -2,23 +2,23 @@
 
 import hashlib
 import re
-from io import BytesIO
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from internvl_train.config.field_types import Count, Name, NonNegative, OneOrMany
+from internvl_train.curate.changes import without_tags
 from internvl_train.curate.item import Item
 from internvl_train.curate.languages import possible_languages
 from internvl_train.curate.models.captions import SampleScope, is_captioned
 from internvl_train.curate.models.loading import model_version
-from internvl_train.curate.models.prompted_step import PromptedStep
-from internvl_train.curate.models.request import Reply, Request
-from internvl_train.curate.models.scorers import examine_where
+from internvl_train.curate.models.request import Reply, Request, to_jpeg
+from internvl_train.curate.models.scorers import PromptedScorer
 from internvl_train.curate.models.siglip import SIGLIP, with_default_threshold
 from internvl_train.curate.rules.loops import has_loop
 from internvl_train.curate.rules.refusals import is_refusal
-from internvl_train.curate.step import Verdict, keep, review, rewrite
+from internvl_train.curate.step import examine_where
+from internvl_train.curate.verdicts import Verdict, keep, review, rewrite
 from internvl_train.data.media.files import MediaFile
 from internvl_train.data.sources.sample import MEDIA_TAGS
 from internvl_train.distributed.workers import map_in_threads
@@ -33,12 +33,10 @@ PROMPTS = [
 ]
 # This is stricter than for a filter, since a new caption that fails costs no sample. It stops 99% of swapped ones.
 _SIGLIP_THRESHOLD = 0.06
-# A larger picture is scaled down before it is sent.
-_MAX_PICTURE_SIDE = 1344
 _UP_TO_LAST_SENTENCE_END = re.compile(r".*(?:[.!?](?=\s)|[。！？])", re.DOTALL)
 
 
-class Recaption(PromptedStep):
+class Recaption(PromptedScorer):
     """Replaces a caption with a generated one, if that fits the picture. The score is their similarity.
 
     It drops nothing: a sample whose new caption fails stays as it was.
@@ -64,7 +62,7 @@ class Recaption(PromptedStep):
     @field_validator("prompts")
     @classmethod
     def _remove_media_tags(cls, prompts: list[str]) -> list[str]:
-        return [re.sub("|".join(MEDIA_TAGS.values()), "", prompt).strip() for prompt in prompts]
+        return list(map(without_tags, prompts))
 
     def inputs(self) -> Any:
         return [super().inputs(), model_version(self.similarity_model)]
@@ -80,7 +78,7 @@ class Recaption(PromptedStep):
             return verdict
         if self.at_least is not None and verdict.score < self.at_least:
             return Verdict("keep", f"the new caption's similarity is under {self.at_least:g}", verdict.score)
-        return rewrite(new_texts, "a new caption", verdict.score)
+        return rewrite(new_texts, "a new caption", verdict.score, model=self.model, prompt=without_tags(new_texts[-2]))
 
     def _applies_to(self, item: Item) -> bool:
         turns = [turn for turn in item.sample.turns if turn.role != "system"]
@@ -97,10 +95,8 @@ class Recaption(PromptedStep):
         from internvl_train.curate.models.encoders import caption_similarities
 
         requests = map_in_threads(self._request_for, items)
-        replies = self.ask(
-            requests, items[0].part.cache, is_usable=lambda reply: reply.is_answer and bool(_caption_of(reply))
-        )
-        captions = [_caption_of(reply) for reply in replies]
+        replies = self.ask(requests, is_usable=lambda reply: reply.is_answer and bool(whole_sentences_of(reply)))
+        captions = [whole_sentences_of(reply) for reply in replies]
 
         verdicts = {}
         usable = []
@@ -115,7 +111,7 @@ class Recaption(PromptedStep):
         # A server's batch is larger than the similarity model's.
         for start in range(0, len(usable), self.batch_size):
             batch = usable[start : start + self.batch_size]
-            pictures = [requests[index].picture() for index in batch]
+            pictures = [requests[index].decoded_pictures()[0] for index in batch]
             scores = caption_similarities(self.similarity_model, pictures, [captions[index] for index in batch])
             for index, score in zip(batch, scores, strict=True):
                 new_texts = _new_texts(items[index], requests[index].prompt, captions[index])
@@ -124,23 +120,19 @@ class Recaption(PromptedStep):
 
     def _request_for(self, item: Item) -> Request:
         """Build the request from the sample alone, so that a row that moves in its file is not paid for again."""
-        picture = next(item.pictures())
-        picture.thumbnail((_MAX_PICTURE_SIDE, _MAX_PICTURE_SIDE))
-        file = BytesIO()
-        picture.save(file, "JPEG", quality=95, subsampling=0)
-        jpeg = file.getvalue()
+        jpeg = to_jpeg(next(item.pictures()))
         # The old caption is part of the seed, so that several captions of one picture do not all become the same one.
         digest = hashlib.sha256(jpeg + repr([self.seed, item.answers[0]]).encode()).digest()
         seed = int.from_bytes(digest[:4]) >> 1  # It fits a signed 32-bit integer.
-        return Request(self.prompts[seed % len(self.prompts)], jpeg, seed)
+        return Request(self.prompts[seed % len(self.prompts)], [jpeg], seed)
 
 
 def _may_share_a_language(*texts: str) -> bool:
     return bool(set.intersection(*(possible_languages(text) for text in texts if text)))
 
 
-def _caption_of(reply: Reply) -> str:
-    """Return the caption, which may be empty. A reply that was cut off ends at its last whole sentence."""
+def whole_sentences_of(reply: Reply) -> str:
+    """Return the reply's text, which may be empty. A reply that was cut off ends at its last whole sentence."""
     text = reply.final_text.strip()
     if not reply.is_cut_off:
         return text

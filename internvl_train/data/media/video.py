@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from PIL import Image
+
 from internvl_train.data.media.files import FRAME_SUFFIXES, MediaFile, Video
 from internvl_train.data.media.frames import FrameClock
 from internvl_train.data.media.images import Pixels, read_image, reporting_unreadable
@@ -27,8 +30,11 @@ class FrameReader(Protocol):
     def clock(self) -> FrameClock | None:
         """Return the frames' times, or None if they have none."""
 
-    def read(self, numbers: list[int]) -> Iterator[Pixels]:
-        """Yield these frames. The numbers may repeat, but must not decrease."""
+    def read(self, numbers: list[int], side: int | None = None) -> Iterator[Pixels]:
+        """Yield these frames. The numbers may repeat, but must not decrease.
+
+        With `side`, every frame is scaled to a square of that size. A small one is quicker to make.
+        """
 
 
 class _StillFrameReader:
@@ -39,8 +45,10 @@ class _StillFrameReader:
         self.count = len(files)
         self.clock = FrameClock([0, self.count], [0, self.count / fps]) if fps else None
 
-    def read(self, numbers: list[int]) -> Iterator[Pixels]:
-        return (read_image(self._files[number]) for number in numbers)
+    def read(self, numbers: list[int], side: int | None = None) -> Iterator[Pixels]:
+        for number in numbers:
+            pixels = read_image(self._files[number])
+            yield np.asarray(Image.fromarray(pixels).resize((side, side))) if side else pixels
 
 
 @dataclass(frozen=True)
@@ -63,9 +71,9 @@ class Clip:
             return 0.0
         return clock.seconds_at(self.first + number) - clock.seconds_at(self.first)
 
-    def read(self, numbers: list[int]) -> Iterator[Pixels]:
+    def read(self, numbers: list[int], side: int | None = None) -> Iterator[Pixels]:
         """Yield these frames. The numbers may repeat, but must not decrease."""
-        return self.reader.read([self.first + number for number in numbers])
+        return self.reader.read([self.first + number for number in numbers], side)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from internvl_train.data.media.files import MediaFile
@@ -141,12 +142,13 @@ class VideoFileReader:
             )
         return video_end
 
-    def read(self, numbers: list[int]) -> Iterator[Pixels]:
+    def read(self, numbers: list[int], side: int | None = None) -> Iterator[Pixels]:
         """Yield these frames. The numbers may repeat, but must not decrease."""
         frames: Iterator[_TimedFrame] = iter(())
         # Decoding runs one frame ahead, since only the next frame's start shows that this one is the target.
         current: _TimedFrame | None = None
         upcoming: _TimedFrame | None = None
+        scaler = VideoReformatter()
         last_keyframe = 0
         longest_from_keyframe = 0
         for number in numbers:
@@ -172,7 +174,8 @@ class VideoFileReader:
                 )
             if self._display_matrix is None:
                 self._display_matrix = _display_matrix_of(current.frame)
-            yield _as_displayed(_rgb_pixels(current.frame), self._display_matrix)
+            frame = scaler.reformat(current.frame, side, side, "rgb24", interpolation="AREA") if side else current.frame
+            yield _as_displayed(_rgb_pixels(frame), self._display_matrix)
 
     def _decode_from_before(self, target: int) -> tuple[_TimedFrame, Iterator[_TimedFrame]]:
         """Return a keyframe at or before the target, or else the video's first frame, and the frames after it.

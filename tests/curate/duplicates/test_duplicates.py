@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from internvl_train.curate.duplicates.fingerprints import FINGERPRINT
+from internvl_train.curate.duplicates.exchange import Exchange
+from internvl_train.curate.duplicates.fingerprints import NUMBERED_FINGERPRINT
 from internvl_train.curate.duplicates.neighbours import MAX_CANDIDATES, near_pairs
 from internvl_train.errors import UserError
 from tests.builders import read_lines, row, write_source
@@ -165,14 +166,15 @@ def test_a_crowd_of_lookalikes_gives_few_pairs_and_hides_no_copy():
     shared_bits = rng.random(256) < 0.5
     crowd = shared_bits ^ (rng.random((crowd_size, 256)) < 0.12)
     copies = crowd[:copy_count] ^ (rng.random((copy_count, 256)) < 0.02)
-    fingerprints = np.zeros(crowd_size + copy_count, FINGERPRINT)
+    fingerprints = np.zeros(crowd_size + copy_count, NUMBERED_FINGERPRINT)
+    fingerprints["sample"] = np.arange(len(fingerprints))
     fingerprints["phash"] = np.packbits(np.concatenate([crowd, copies]), axis=1)
 
-    pairs = near_pairs(fingerprints, 0.8)
-    assert (pairs.earlier < pairs.later).all()
-    assert np.bincount(pairs.later).max() == MAX_CANDIDATES
+    pairs = near_pairs(fingerprints, 0.8, Exchange())
+    assert (pairs["other"] < pairs["sample"]).all()
+    assert np.bincount(pairs["sample"]).max() == MAX_CANDIDATES
     planted_pairs = {(crowd_size + original, original) for original in range(copy_count)}
-    assert len(planted_pairs - set(zip(pairs.later, pairs.earlier, strict=True))) <= 2
+    assert len(planted_pairs - set(zip(pairs["sample"], pairs["other"], strict=True))) <= 2
 
 
 def test_a_sample_with_a_test_sets_picture_or_question_is_dropped(tmp_path, pictures):

@@ -147,7 +147,9 @@ def test_embeddings_have_the_last_word_on_near_copies(tmp_path, parts):
 def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(tmp_path, parts, has_pictures):
     name = str(save_whole({"path": str(REFERENCE / "model")}, tmp_path / "vlm")) if has_pictures else parts["llm"]
     jpegs = [encoded(photo(number), "JPEG") if has_pictures else None for number in range(3)]
-    requests = [Request(prose(number, 1 + 4 * number), jpeg, number) for number, jpeg in enumerate(jpegs)]
+    requests = [
+        Request(prose(number, 1 + 4 * number), [jpeg] if jpeg else [], number) for number, jpeg in enumerate(jpegs)
+    ]
     processor = transformers.AutoProcessor.from_pretrained(name)
     auto_class = transformers.AutoModelForImageTextToText if has_pictures else transformers.AutoModelForCausalLM
     model = auto_class.from_pretrained(name)
@@ -155,7 +157,7 @@ def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(tmp_path, parts,
     for request in requests:
         content = request.prompt
         if has_pictures:
-            (tmp_path / "a.jpg").write_bytes(request.jpeg)
+            (tmp_path / "a.jpg").write_bytes(request.pictures[0])
             content = [
                 {"type": "image", "image": Image.open(tmp_path / "a.jpg")},
                 {"type": "text", "text": request.prompt},
@@ -169,7 +171,7 @@ def test_a_batch_gives_each_prompt_the_reply_that_it_gets_alone(tmp_path, parts,
 
     def reply_texts(temperature, batch, cache_name):
         step = Recaption(model=name, temperature=temperature)
-        return [reply.text for reply in step.ask(batch, tmp_path / cache_name, max_new_tokens=6)]
+        return [reply.text for reply in step.bound_to(tmp_path / cache_name).ask(batch, max_new_tokens=6)]
 
     assert reply_texts(0, requests, "greedy") == expected
     sampled = reply_texts(1, requests, "together")
@@ -191,5 +193,5 @@ def test_a_judge_that_talks_nonsense_or_lacks_room_sends_samples_to_review(tmp_p
         curated(tmp_path, [row("?", "x"), row("?", prose(0, 1000))], [step])
     assert rejected(tmp_path / "out") == {}
     assert rejected(tmp_path / "out", "undecided.jsonl").keys() == {1, 2}
-    (reply,) = Quality(model=parts["llm"]).ask([Request("x " * 3000)], tmp_path, max_new_tokens=4)
+    (reply,) = Quality(model=parts["llm"]).bound_to(tmp_path).ask([Request("x " * 3000)], max_new_tokens=4)
     assert "the model has room for 2,044" in reply.refusal

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from internvl_train.curate.models import encoders
+from internvl_train.curate.models.client import Client
 from internvl_train.curate.models.judges import Repetition, parse_score
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.curate.synthesis.recaption import PROMPTS, Recaption
@@ -252,5 +253,7 @@ def test_a_reply_that_was_paid_for_keeps_its_key(tmp_path, step_class, jpeg, sto
     path.write_text('["Stored", true]')
     step = step_class(model="m", url="http://127.0.0.1:8000/v1", options={"top_k": 5, "stop": ["10"]})
     # The URL is only part of the key: nothing is sent to it.
-    with patch.object(step_class, "_generate", side_effect=AssertionError):
-        assert step.ask([Request("Say.", jpeg, seed=7)], tmp_path) == [Reply("Stored", is_cut_off=True)]
+    with patch.object(Client, "generate", side_effect=AssertionError):
+        assert step.bound_to(tmp_path).ask([Request("Say.", [jpeg] if jpeg else [], seed=7)]) == [
+            Reply("Stored", is_cut_off=True)
+        ]

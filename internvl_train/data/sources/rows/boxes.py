@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from internvl_train.config import Source
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.images import ImageHeader, read_header
 from internvl_train.data.sources.rows.fields import Fields, RowFields
 from internvl_train.data.sources.rows.messages import Message, substitute
+from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.values import as_list, as_number, as_objects, as_text, structured
 from internvl_train.errors import BadSample
 from internvl_train.safe_text import quoted
@@ -104,6 +106,25 @@ def write_boxes(messages: list[Message], text: str, row: RowFields, media: Seque
         _fill_tags(messages, _REF_TAG, refs, tags=text.count(_REF_TAG))
     if has_box_tags:
         _fill_tags(messages, _BOX_TAG, list(_box_texts(objects, _Pictures(images))), tags=text.count(_BOX_TAG))
+
+
+def named_boxes(objects: Any, images: Sequence[MediaFile]) -> list[tuple[str, list[int]]]:
+    """Return each box in a row's `objects` that has a name, from 0 to 1000. The row's text need not use them."""
+    if not objects or not images:
+        return []
+    fields = _take_objects(RowFields({"objects": objects}, Source.model_construct(annotation=[]), FieldTally()))
+    names = _take_list(fields, "ref")
+    if not names:
+        return []
+    texts = list(_box_texts(fields, _Pictures(images)))
+    if len(names) != len(texts):
+        return []
+    return [
+        (as_text(name, "a `ref`"), box)
+        for name, text in zip(names, texts, strict=True)
+        if text.startswith("<box>")
+        for box in json.loads(text.removeprefix("<box>").removesuffix("</box>"))
+    ]
 
 
 def _take_objects(row: RowFields) -> Fields:

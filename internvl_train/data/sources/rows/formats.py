@@ -70,6 +70,8 @@ class Answers(Enum):
     OPTIONAL = auto()
     # A model is to give them, or it is a test set. So a flat row needs only a question, or an image and a `prompt`.
     TO_GENERATE = auto()
+    # A curation step is to write them. As `TO_EXAMINE`, but a row without any text is one turn with its pictures.
+    TO_WRITE = auto()
 
 
 @dataclass(frozen=True)
@@ -196,6 +198,8 @@ def parse_row(
     row = RowFields(stored.fields, source, tally or FieldTally())
     _refuse_rows_for_other_uses(row, stored)
     row, rejected_row = split_pair(row)
+    if answers is Answers.TO_WRITE and rejected_row is None and _has_no_text(row):
+        return _read_without_text(row, stored, root)
     if isinstance(source, PictureSource):
         return _read_pictures(row, stored, root)
     if rejected_row is None:
@@ -237,6 +241,20 @@ def _read_sample(row: RowFields, stored: Row, root: str, answers: Answers) -> Sa
     turns = to_turns(messages, keeps_empty_answers=answers is not Answers.TO_LEARN)
     sample = Sample(turns, is_document, row.source.system_prompt, tools, row.notes())
     return sample if answers in (Answers.OPTIONAL, Answers.TO_GENERATE) else sample.first_answers()
+
+
+def _has_no_text(row: RowFields) -> bool:
+    return not any(row_format.matches(row) for row_format in ROW_FORMATS) and flat.lacks_question(row)
+
+
+def _read_without_text(row: RowFields, stored: Row, root: str) -> Sample:
+    attachments = Attachments(row, stored.members, root)
+    _, media = _take_media(row, [], attachments)
+    if not media:
+        raise BadSample("the row has neither a text in a known format, nor an image or a video", RowFault.NO_PICTURE)
+    account_for_unread_fields(row, media, task_names=None)
+    attachments.tally_unused_members(media)
+    return Sample((Turn("user", tuple(media)),), system_prompt=row.source.system_prompt, notes=row.notes())
 
 
 def _read_pictures(row: RowFields, stored: Row, root: str) -> Sample:

@@ -38,7 +38,7 @@ _MEDIA_NAME = re.compile(
     r"_?(id|name|path|file|filename|url|uri|list|b64|base64|\d+)?s?"
 )
 # A file name in one of these says nothing about what the model should see.
-_NEVER_MEDIA = ("id", "answers", "curation", "avatar_url", SET_ASIDE)
+_NEVER_MEDIA = ("id", "answers", "curation", "ocr", "avatar_url", SET_ASIDE)
 _NUMBERED_MEDIA_NAME = re.compile(r"(image|img|picture|photo|video)_?\d+")
 _NAME_OF_AN_ORIGIN = re.compile(r"(\w*(url|uri|link|name|path|file|id|key|source)s?|\w*orig\w*|old\w*|image|img|video)")
 # A picture in an object within an object is still found.

@@ -34,7 +34,9 @@ def to_row(
         return row
 
     turns = sample.turns[:-1] if sample.rejected else sample.turns
-    row["messages"] = [message for turn in turns for message in _to_messages(turn)]
+    is_pictures_alone = len(sample.turns) == 1 and sample.turns[0].parts == tuple(sample.media)
+    if not is_pictures_alone:
+        row["messages"] = [message for turn in turns for message in _to_messages(turn)]
     if sample.rejected:
         row["chosen"] = _to_messages(sample.turns[-1])
         row["rejected"] = _to_messages(sample.rejected)

@@ -55,7 +55,7 @@ def curated_anew(folder: Path, rows: list[Row], steps: list[Any]) -> dict[str, l
 def beside_library(
     folder: Path, rows: list[Row], steps: list[Any], library: Callable[[], object], repeats: int = 2
 ) -> dict[str, list[Row]]:
-    """Time a whole curation and a plain loop over the library in turn, print the best of each, and return the result."""
+    """Time a whole curation and a plain loop over the library in turn, print their best, and return the result."""
     ours = []
     theirs = []
     for _ in range(repeats):
@@ -65,7 +65,6 @@ def beside_library(
         start = time.perf_counter()
         result = curated_anew(folder, rows, steps)
         ours.append(time.perf_counter() - start)
-    print(
-        f"{len(rows)} rows: {min(ours):.2f} s, and the library alone {min(theirs):.2f} s ({min(ours) / min(theirs) - 1:+.0%})"
-    )
+    added = min(ours) / min(theirs) - 1
+    print(f"{len(rows)} rows: {min(ours):.2f} s, and the library alone {min(theirs):.2f} s ({added:+.0%})")
     return result

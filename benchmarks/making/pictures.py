@@ -25,8 +25,8 @@ from benchmarks.making.common import (
 )
 
 FONTS = Path("/usr/share/fonts/truetype/dejavu")
-# A model counted the people's faces in these pictures. Those of `left*` and `right*` are at the edge, behind a board.
-FACES_BY_NAME = {"messi5.jpg": 1, "basketball1.png": 2, "basketball2.png": 2}
+# Each of these shows one face from the front or the side.
+PORTRAITS = [SAMPLES / name for name in ("messi5.jpg", "basketball1.png", "left06.jpg", "right06.jpg")]
 
 
 def ocr(folder: Path) -> None:
@@ -53,29 +53,37 @@ def ocr(folder: Path) -> None:
 
 
 def faces(folder: Path) -> None:
+    """Beside the few portraits, put each of scikit-image's 100 faces from LFW on a photo, at 30 to 120 pixels."""
     from facenet_pytorch import MTCNN
+    from skimage.data import lfw_subset
 
-    people = [*(SAMPLES / name for name in FACES_BY_NAME), *sorted(SAMPLES.glob("[lr]*t[01][0-9].jpg"))]
-    others = [photo for photo in PHOTOS if photo not in people]
-    others += [stamp for stamp in stamps() if "people" not in stamp.parts][::4]
-    rows = [question_about(path, meta=path in people) for path in people + others]
+    draws = random.Random(0)
+    photos = [photo for photo in PHOTOS if photo not in PORTRAITS]
+    paths_by_kind = {"portrait": PORTRAITS, "pasted face": [], "photo without one": photos}
+    paths_by_kind["stamp"] = [stamp for stamp in stamps() if "people" not in stamp.parts][::4]
+    for number, face in enumerate(lfw_subset()[:100]):
+        picture = opened(SAMPLES / "home.jpg")
+        side = draws.randint(30, 120)
+        corner = (draws.randint(0, 380), draws.randint(0, 250))
+        picture.paste(Image.fromarray((255 * face).astype("uint8")).resize((side, side)), corner)
+        picture.save(folder / f"{number}.jpg", quality=90)
+        paths_by_kind["pasted face"].append(folder / f"{number}.jpg")
+    rows = [question_about(path, meta=kind) for kind, paths in paths_by_kind.items() for path in paths]
     detector = MTCNN(keep_all=True)
 
     def detect_all() -> None:
-        for path in people + others:
-            if min((picture := opened(path)).size) > 20:
+        for row in rows:
+            if min((picture := opened(row["image"])).size) > 20:
                 detector.detect(picture)
 
     beside_library(folder, rows, ["face_blur"], detect_all)
-    blurred = Counter[bool]()
+    blurred = Counter[str]()
     with tarfile.open(max(folder.glob("run-*")) / "out/kept/all/000000.tar") as archive:
         for member in archive:
             if member.name.endswith(".json") and (file := archive.extractfile(member)):
                 row = json.load(file)
                 blurred[row["meta"]] += row["curation"][-1]["score"] > 0
-    print(
-        f"Blurred: {blurred[True]} of {len(people)} pictures of people, and {blurred[False]} of {len(others)} others."
-    )
+    print("Blurred:", ", ".join(f"{kind} {blurred[kind]} of {len(paths)}" for kind, paths in paths_by_kind.items()))
 
 
 def concepts(folder: Path) -> None:
@@ -117,7 +125,7 @@ def _padded(picture: Image.Image, draws: random.Random) -> Image.Image:
 
 
 def leaks(folder: Path) -> None:
-    """The test set is the photos and every tenth stamp. Training has edited copies of them, and every third other stamp."""
+    """The test set is the photos and every tenth stamp. Training has edited copies, and a third of the other stamps."""
     draws = random.Random(0)
     test_pictures = {"photo": PHOTOS, "stamp": stamps()[::10]}
     innocent = [stamp for stamp in stamps() if stamp not in test_pictures["stamp"]][::3]

@@ -77,9 +77,7 @@ def translate(folder: Path) -> None:
             event = line["curation"][-1] if outcome == "kept" else line
             english, german = pairs[event.get("origin", line)["row"] - 1]
             likenesses.append(fuzz.ratio(translation, german))
-            print(
-                f"  {outcome} {event['score']} {event.get('model', event.get('reason'))}: {english!r} {translation!r} {german!r}"
-            )
+            print(" ", outcome, event["score"], event.get("model", event.get("reason")), [english, translation, german])
         if lines:
             print(f"{outcome}: {len(lines)}, with {mean(likenesses):.0f}% of the characters of the translators' own")
 

@@ -36,6 +36,4 @@ def train_and_test(folder: Path) -> None:
             model, write_jsonl(folder / f"{kind}.jsonl", rows), metrics=["exact_match"], max_new_tokens=8
         )
         score = result.scores()["exact_match"]
-        print(
-            f"{kind}: {score:.1%} of {len(rows)}. Always giving the commonest answer scores {commonest / len(rows):.1%}."
-        )
+        print(f"{kind}: {score:.1%} of {len(rows)}. The commonest answer scores {commonest / len(rows):.1%}.")

@@ -92,15 +92,15 @@ class Item:
 
     def video_frames(self) -> Iterator[Image.Image]:
         """Yield evenly spaced frames of each video."""
-        return (frame for video in self.sample.videos for frame in _frames_of(video))
+        return (frame for video in self.sample.videos for frame in _frames_of(video, FRAMES_PER_VIDEO))
 
-    def pictures(self) -> Iterator[Image.Image]:
+    def pictures(self, frames_per_video: int = FRAMES_PER_VIDEO) -> Iterator[Image.Image]:
         """Yield each image as the model sees it, and evenly spaced frames of each video. Every call decodes them."""
         for image_or_video in self.sample.media:
             if isinstance(image_or_video, MediaFile):
                 yield Image.fromarray(read_image(image_or_video))
             else:
-                yield from _frames_of(image_or_video)
+                yield from _frames_of(image_or_video, frames_per_video)
 
     @cached_property
     def picture_statistics(self) -> list[PictureStatistics]:
@@ -110,9 +110,9 @@ class Item:
         return [measure_picture(picture) for picture in self.pictures()]
 
 
-def _frames_of(video: Video) -> Iterator[Image.Image]:
+def _frames_of(video: Video, count: int) -> Iterator[Image.Image]:
     with open_video(video) as clip:
-        yield from map(Image.fromarray, clip.read(evenly_spaced_frames(clip.count, FRAMES_PER_VIDEO)))
+        yield from map(Image.fromarray, clip.read(evenly_spaced_frames(clip.count, count)))
 
 
 def evenly_spaced_frames(frames_in_clip: int, wanted: int) -> list[int]:

@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from internvl_train import api
 from internvl_train.cli.summaries import print_curation
+from internvl_train.config import read_meta
+from internvl_train.data.sources.reading import read_source
 from tests.builders import read_lines, write_source
 
 SYLLABLES = [start + vowel for start in "bdfgklmnprstvz" for vowel in "aeiou"]
@@ -115,3 +117,27 @@ def encoded(picture, kind="PNG"):
     file = BytesIO()
     picture.save(file, kind)
     return file.getvalue()
+
+
+def exchanges(output, source="s"):
+    """Return the texts of the turns of each kept sample that a step has made."""
+    made = [row for row in kept(output, source) if any("origin" in event for event in row["curation"])]
+    return [
+        [turn.get("content", turn.get("value")) for turn in row.get("messages") or row["conversations"]] for row in made
+    ]
+
+
+def reasons(output, name="rejected.jsonl"):
+    return [line["reason"] for line in read_lines(output / name)]
+
+
+def trained_on(output):
+    """Return the samples that training reads from the result, which must all be usable."""
+    skipped = []
+    samples = [
+        sample
+        for name, source in read_meta(output / "meta.json").items()
+        for sample in read_source("Reading", name, source, output.parent / "cache", lambda _, row: row.sample, skipped)
+    ]
+    assert not skipped
+    return samples

@@ -4,7 +4,9 @@ import os
 import signal
 from pathlib import Path
 
-from internvl_train.curate import SKIP, Step, drop, keep, review, rewrite
+from PIL import ImageOps
+
+from internvl_train.curate import SKIP, PromptedStep, Request, Step, drop, keep, make, new_sample, review, rewrite
 
 
 class Replace(Step):
@@ -65,3 +67,65 @@ class Logged(Step):
         if not marker.exists():
             marker.touch()
             os.killpg(0, signal.SIGKILL)
+
+
+class Quiz(Step):
+    """Makes a sample of each word of the answer. It refuses `bad`, and is unsure of `odd`."""
+
+    replace: bool = False
+
+    def examine(self, item):
+        samples = []
+        for word in item.answers[0].split():
+            sample = new_sample([("Say a word.", word)], score=len(word), model="quizzer", prompt="One word")
+            outcomes = {"bad": sample.dropped("it is bad"), "odd": sample.held("it is odd")}
+            samples.append(outcomes.get(word, sample))
+        return make(samples, replace=self.replace)
+
+
+class Mirror(Step):
+    """Flips the last image, in place or in a new sample."""
+
+    adds: bool = False
+
+    def examine(self, item):
+        images = list(item.images())
+        flipped = {len(images) - 1: ImageOps.mirror(images[-1])}
+        if self.adds:
+            return make([new_sample(images=flipped)])
+        return rewrite(images=flipped, fields={"side": "other"}, model="mirror")
+
+
+class Mistaken(Step):
+    mistake: str
+
+    def examine(self, item):
+        return {
+            "bare": new_sample([("Q", "A")]),
+            "unchanged": make([new_sample()]),
+            "tags": make([new_sample([("<image><image>Q", "A")])]),
+            "empty": make([new_sample([("Q", " ")])]),
+            "position": rewrite(images={5: next(item.images())}),
+            "json": rewrite(fields={"when": {1}}),
+            "field": rewrite(fields={"answer": "A"}),
+            "clip": make([new_sample(clip=(0, 1))]),
+        }[self.mistake]
+
+
+class AltText(PromptedStep):
+    """The example of docs/making-data.md."""
+
+    NEEDS_TEXT = False
+    STARTS_FROM_PICTURES = True
+
+    def examine_all(self, items):
+        prompt = "Write alt text for this image."
+        replies = self.ask([Request(prompt, list(item.images())) for item in items])
+        verdicts = []
+        for item, reply in zip(items, replies, strict=True):
+            if reply.failure:
+                sample = drop(reply.failure)
+            else:
+                sample = new_sample([(prompt, reply.final_text)], model=self.model, prompt=prompt)
+            verdicts.append(make([sample], replace=not item.has_text))
+        return verdicts

@@ -39,7 +39,7 @@ class ConceptBalance(Step):
     max_share: Share = 0.01
     # This is a multiple of the size of the median sample's concept, so that data about a few things is left alone.
     max_times_typical: Annotated[float, Field(ge=1)] = 10
-    max_samples: PositiveCount = 20
+    max_samples: PositiveCount = 50
     seed: Count = 0
 
     SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = Step.SETTINGS_OUTSIDE_KEY | {

@@ -5,8 +5,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
-# A border differs from the picture's corner by no more than this, out of 255, which allows for JPEG's noise.
-_BORDER_TOLERANCE = 24
+# A line of pixels is inside the border if this share of it differs from the corner by this much, out of 255.
+# Both allow for the ripples that JPEG leaves beside an edge.
+_BORDER_TOLERANCE = 40
+_MIN_SHARE_OF_A_LINE = 0.05
 # Features are found at this size of the longer side, to which a small picture is enlarged too.
 _SIDE = 512
 _MAX_FEATURES = 1000
@@ -18,7 +20,7 @@ _MIN_SHARE_OF_THE_PART = 0.85
 _MIN_SHARE_OF_THE_WHOLE = 0.2
 # Alignment is never exact, so the pixels are compared after a blur, and not at the very edge.
 _BLUR_RADIUS = 3
-_MARGIN = 8
+_MARGIN_IN_RADII = 3
 _MAX_PIXEL_DIFFERENCE = 40
 
 
@@ -26,8 +28,10 @@ def without_border(picture: Image.Image) -> Image.Image:
     """Cut off plain margins. Padding may be on either side, and may lie around a plain background of another colour."""
     for corner in ((0, 0), (-1, -1), (0, 0)):
         plain = Image.new("RGB", picture.size, picture.getpixel(corner))
-        differs = ImageChops.difference(picture, plain).point(lambda value: value > _BORDER_TOLERANCE)
-        picture = picture.crop(differs.getbbox())
+        differs = np.asarray(ImageChops.difference(picture, plain)).max(2) > _BORDER_TOLERANCE
+        (columns,), (rows,) = (np.nonzero(differs.mean(axis) > _MIN_SHARE_OF_A_LINE) for axis in (0, 1))
+        if len(columns) and len(rows):
+            picture = picture.crop((int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1))
     return picture
 
 
@@ -48,10 +52,10 @@ def one_is_part_of_other(first: Image.Image, second: Image.Image) -> bool:
     smaller_share, larger_share = sorted((overlap.sum() / overlap.size, overlap.sum() / area_of_fine))
     if larger_share < _MIN_SHARE_OF_THE_PART or smaller_share < _MIN_SHARE_OF_THE_WHOLE:
         return False
-    kernel = np.ones((2 * _MARGIN + 1,) * 2, np.uint8)
-    inner = cv2.erode(overlap, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(0,)).astype(bool)
     # An enlarged picture's pixels are wider than ours, and so is their error.
     radius = _BLUR_RADIUS * max(1, _SIDE / max(coarse.size) / 2)
+    kernel = np.ones((2 * round(_MARGIN_IN_RADII * radius) + 1,) * 2, np.uint8)
+    inner = cv2.erode(overlap, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(0,)).astype(bool)
     difference = cv2.absdiff(*(cv2.GaussianBlur(pixels, (0, 0), radius) for pixels in (aligned, coarse_pixels)))
     return bool(inner.any() and difference[inner].max() <= _MAX_PIXEL_DIFFERENCE)
 

@@ -26,6 +26,8 @@ from internvl_train.wording import shortened
 _MAX_PICTURES = 4
 # A scanned page can be read at this size.
 _PICTURE_SIDE = 1600
+_FRAMES_PER_VIDEO = 2
+_FRAME_SIDE = 640
 _WEBP_QUALITY = 60
 _MAX_TURNS = 12
 _MAX_TURN_CHARACTERS = 3000
@@ -127,9 +129,10 @@ def _view(item: Item | None, caption: str) -> SampleView:
         return view
     with suppress(BadSample):
         view["turns"] = _turns_of(item)
-        for picture in islice(item.pictures(), _MAX_PICTURES):
+        side = _FRAME_SIDE if item.sample.videos else _PICTURE_SIDE
+        for picture in islice(item.pictures(_FRAMES_PER_VIDEO), _MAX_PICTURES):
             full_size = f"{picture.width} x {picture.height}"
-            view["pictures"].append((full_size, _as_base64(picture)))
+            view["pictures"].append((full_size, _as_base64(picture, side)))
     if not view["turns"]:
         row_json = without_secrets(to_json(item.fields).decode())
         view["turns"] = [("row", shortened(row_json, _MAX_UNPARSED_ROW_CHARACTERS))]
@@ -149,9 +152,9 @@ def _turns_of(item: Item) -> list[tuple[str, str]]:
     return shown
 
 
-def _as_base64(picture: Image.Image) -> str:
+def _as_base64(picture: Image.Image, side: int) -> str:
     """Shrink the picture in place, and return it as a WebP file in base64."""
-    picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    picture.thumbnail((side, side))
     file = BytesIO()
     picture.save(file, "WEBP", quality=_WEBP_QUALITY, method=1)
     return base64.b64encode(file.getvalue()).decode()

@@ -15,6 +15,9 @@ from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.verdicts import KEEP
 
+# Nobody decides on the samples that are kept, so a few are enough to show what a step makes.
+_MAX_EXAMPLES = 20
+
 
 class ActionKey(NamedTuple):
     source: str
@@ -139,5 +142,7 @@ def _add_up(all_counts: Iterable[VerdictCounts], max_shown: int) -> VerdictCount
         total.applied_decisions |= counts.applied_decisions
         for section, shown_rows in counts.shown_by_section.items():
             candidates = total.shown_by_section.get(section, []) + shown_rows
-            total.shown_by_section[section] = sorted(candidates)[:max_shown]
+            total.shown_by_section[section] = sorted(candidates)[
+                : min(max_shown, _MAX_EXAMPLES) if section.is_kept else max_shown
+            ]
     return total

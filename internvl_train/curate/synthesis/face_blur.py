@@ -74,14 +74,15 @@ class FaceBlur(Step):
 
     def find_faces(self, image: Image.Image) -> list[Face]:
         scale = max(1, max(image.size) / _MAX_SEARCHED_SIDE)
-        searched = image.resize((max(1, round(image.width / scale)), max(1, round(image.height / scale))))
+        size = (max(1, round(image.width / scale)), max(1, round(image.height / scale)))
+        searched = image.resize(size) if scale > 1 else image
         if min(searched.size) <= self.min_face:
             return []
         boxes, _ = _detector(self.min_face, self.min_confidence).detect(searched)
         return [] if boxes is None else [Face(*(float(corner) * scale for corner in box)) for box in boxes]
 
     def _blurred(self, image: Image.Image, faces: list[Face]) -> Image.Image:
-        image = image.copy()
+        """Blur the faces in place, and return the image."""
         for face in faces:
             across = self.margin * (face.right - face.left)
             down = self.margin * (face.bottom - face.top)

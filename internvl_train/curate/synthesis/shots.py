@@ -17,6 +17,7 @@ from internvl_train.extras import require_extra
 
 # Frames are scaled to about as many pixels as PySceneDetect itself looks at.
 _FRAME_SIDE = 192
+_DECODING_THREADS = 3
 # Cuts within this time of one another are one, such as a flash.
 _MIN_SECONDS_BETWEEN_CUTS = 0.5
 # A clip has the frames that start between its two times, so those are put this far before a frame.
@@ -54,7 +55,7 @@ class Shots(Step):
     def examine(self, item: Item) -> Verdict:
         if len(item.sample.media) != 1 or not item.sample.videos:
             return SKIP
-        with open_video(item.sample.videos[0]) as clip:
+        with open_video(item.sample.videos[0], _DECODING_THREADS) as clip:
             clock = clip.reader.clock
             if clock is None:  # Frames without times have no seconds to cut at.
                 return SKIP

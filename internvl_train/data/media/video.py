@@ -77,8 +77,11 @@ class Clip:
 
 
 @contextmanager
-def open_video(video: Video) -> Iterator[Clip]:
-    """Open a video, or raise `BadSample`. Only headers are read until frames are asked for."""
+def open_video(video: Video, threads: int = 1) -> Iterator[Clip]:
+    """Open a video, or raise `BadSample`. Only headers are read until frames are asked for.
+
+    One thread decodes by default, since the loader's workers already use the cores.
+    """
     name = video.files[0].name
     with reporting_unreadable(name, "video"):
         stills = still_frames(video)
@@ -88,7 +91,7 @@ def open_video(video: Video) -> Iterator[Clip]:
             require_extra("video", f"{name}: a video file")
             from internvl_train.data.media.video_decoding import open_video_file
 
-            with open_video_file(video.files[0]) as reader:
+            with open_video_file(video.files[0], threads) as reader:
                 yield _cut_clip(reader, video.clip, name)
 
 

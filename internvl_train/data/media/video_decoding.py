@@ -58,9 +58,10 @@ class VideoFileReader:
     Frame n is the one on screen at n / rate, so that a long video of varying rate is sampled evenly in time.
     """
 
-    def __init__(self, reopen: Callable[[], InputContainer], name: str) -> None:
+    def __init__(self, reopen: Callable[[], InputContainer], name: str, threads: int) -> None:
         self._reopen = reopen
         self._name = name
+        self._threads = threads
         self._container = reopen()
         # It is read from one frame only, as PyAV frees a frame late once its side data was looked at.
         self._display_matrix: _DisplayMatrix | None = None
@@ -174,7 +175,11 @@ class VideoFileReader:
                 )
             if self._display_matrix is None:
                 self._display_matrix = _display_matrix_of(current.frame)
-            frame = scaler.reformat(current.frame, side, side, "rgb24", interpolation="AREA") if side else current.frame
+            frame = (
+                scaler.reformat(current.frame, side, side, "rgb24", interpolation="FAST_BILINEAR")
+                if side
+                else current.frame
+            )
             yield _as_displayed(_rgb_pixels(frame), self._display_matrix)
 
     def _decode_from_before(self, target: int) -> tuple[_TimedFrame, Iterator[_TimedFrame]]:
@@ -206,7 +211,9 @@ class VideoFileReader:
         """Yield the frames from the container's present position on."""
         stream = self._stream
         if not stream.codec_context.is_open:
-            stream.codec_context.thread_count = 1  # The loader's workers already use the cores.
+            stream.codec_context.thread_count = self._threads
+            if self._threads > 1:
+                stream.codec_context.thread_type = "AUTO"
         for number, frame in enumerate(self._container.decode(stream)):
             if self._counts_frames:
                 yield _TimedFrame(frame, number, number + 1)
@@ -248,7 +255,7 @@ def _as_displayed(pixels: Pixels, matrix: _DisplayMatrix) -> Pixels:
 
 
 @contextmanager
-def open_video_file(file: MediaFile) -> Iterator[VideoFileReader]:
+def open_video_file(file: MediaFile, threads: int) -> Iterator[VideoFileReader]:
     """Open a video file. An error of FFmpeg's, also while frames are read, becomes a `BadSample`."""
     name = file.name
     with (
@@ -264,7 +271,7 @@ def open_video_file(file: MediaFile) -> Iterator[VideoFileReader]:
             return open_container.enter_context(container)
 
         try:
-            yield VideoFileReader(reopen, name)
+            yield VideoFileReader(reopen, name, threads)
         except av.FFmpegError as error:
             raise BadSample(
                 f"{name} is empty, damaged or not a video: {error.strerror}", RowFault.DAMAGED_FILE

@@ -112,7 +112,7 @@ def _largest_concepts(samples: list[AuditedSample], kind: str) -> list[dict[str,
     if not samples:
         return []
     all_rows = sum(sample.source.weight for sample in samples)
-    concepts = []
+    concepts: list[dict[str, Any]] = []
     for concept in find_concepts(np.stack([sample.embeddings[kind] for sample in samples]), CONCEPT_SIMILARITY):
         members = [samples[index] for index in concept.members]
         if len(members) < _MIN_CONCEPT_SAMPLES:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any
 
 from fontTools.ttLib import TTFont
 from PIL import Image, ImageDraw, ImageFont, features
@@ -99,7 +100,7 @@ def _is_letter(character: str) -> bool:
 
 def render_texts(languages: Sequence[Language], lines_per_language: int, folder: Path) -> int:
     """Write pictures of each language's lines, in its fonts in turn, as a source that trains. Return their number."""
-    rows = []
+    rows: list[dict[str, Any]] = []
     with atomic_folder(folder) as draft:
         (draft / "images").mkdir()
         for language in languages:

@@ -57,7 +57,7 @@ def translate(folder: Path) -> None:
     """Translate descriptions of stamps into German, and compare them with those of Tux Paint's translators."""
     german_by_english = {description_of(stamp): description_of(stamp, "de") for stamp in stamps()}
     pairs = [(english, german) for english, german in german_by_english.items() if english and german]
-    pairs = [(english, german) for english, german in pairs if 20 < len(english) < 120][::4][:48]
+    pairs = [(english, german) for english, german in pairs if 20 < len(english) < 120][::8][:24]
     rows = [{"id": number, "question": f"{number}?", "answer": english} for number, (english, _) in enumerate(pairs)]
     step = {
         "step": "translate",

@@ -74,8 +74,9 @@ def print_curation(result: CurationResult) -> None:
             f"Decisions about rows that have changed or gone, and so not applied: {result.unmatched_decisions:,}"
         )
     total = result.total
-    made = f" and {counted(total.made, 'made sample')}" if total.made else ""
-    print_line(f"Kept {total.kept:,} of {counted(total.rows, 'row')}{made}. {result.rejected} lists the dropped ones.")
+    rows = counted(total.rows, "row")
+    kept = f"{counted(total.kept, 'sample')}, from {rows} and the {total.made:,} that steps made of them"
+    print_line(f"Kept {kept if total.made else f'{total.kept:,} of {rows}'}. {result.rejected} lists the dropped ones.")
     if total.undecided:
         print_line(f"Held back until someone decides: {total.undecided:,}, listed in {result.undecided.name}.")
     print_line(f"Review them in {result.review_page}")
@@ -84,7 +85,13 @@ def print_curation(result: CurationResult) -> None:
             f"Nothing is left, so there is no meta.json. See the reasons in {result.review_page.name}, "
             "and loosen the steps. If a server has failed, run the same command again."
         )
-    print_line(f"Train with data.sources={result.meta}")
+    if result.kept_without_text:
+        print_line(
+            f"Kept without any text: {result.kept_without_text:,}. Only distillation can train on those. "
+            "A step such as `video_captions`, or `instructions` with `sees: image`, writes text for them."
+        )
+    verb = "Train with" if result.kept_without_text < total.kept else "They are in"
+    print_line(f"{verb} data.sources={result.meta}")
 
 
 def _print_step_counts(result: CurationResult) -> None:

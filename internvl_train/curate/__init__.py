@@ -11,7 +11,7 @@ from internvl_train.curate.item import Item  # noqa: E402
 from internvl_train.curate.models.client import ModelSettings  # noqa: E402
 from internvl_train.curate.models.prompted_step import PromptedStep  # noqa: E402
 from internvl_train.curate.models.request import Reply, Request  # noqa: E402
-from internvl_train.curate.step import Step  # noqa: E402
+from internvl_train.curate.step import Step, examine_where  # noqa: E402
 from internvl_train.curate.verdicts import SKIP, Verdict, drop, keep, make, new_sample, review, rewrite  # noqa: E402
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Step",
     "Verdict",
     "drop",
+    "examine_where",
     "keep",
     "make",
     "new_sample",

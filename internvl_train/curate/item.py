@@ -3,13 +3,13 @@
 import random
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from PIL import Image
 
-from internvl_train.curate.changes import Changes, with_changes
+from internvl_train.curate.changes import Changes, combined, with_changes
 from internvl_train.curate.image_statistics import PictureStatistics, measure_picture
 from internvl_train.curate.runner.parts import Part
 from internvl_train.data.media.files import MediaFile, Video
@@ -34,6 +34,8 @@ class Item:
     changes: Changes | None = None
     # An earlier phase of the same step found this out about the sample.
     context: Any = None
+    # A step has made this sample of the row's own.
+    is_made: bool = False
 
     @property
     def source(self) -> str:
@@ -80,6 +82,13 @@ class Item:
     def has_text(self) -> bool:
         """Whether the sample is more than its pictures, as those of a bare folder are not."""
         return bool(self.answers)
+
+    def changed_by(self, changes: Changes) -> "Item":
+        return replace(self, changes=combined(self.changes, changes))
+
+    def with_original(self) -> list["Item"]:
+        """Return this sample, followed by the row's own if steps have changed that."""
+        return [self, replace(self, changes=None, is_made=False)] if self.changes else [self]
 
     def random(self, seed: int = 0) -> random.Random:
         """Return a generator that depends only on `seed` and on the sample, wherever its row or its folder moves."""

@@ -51,6 +51,8 @@ class CurationResult:
     total: RowCounts
     sources: dict[str, RowCounts]
     steps: list[StepCounts]
+    # Only distillation can train on these.
+    kept_without_text: int
     # This many decisions were about rows that have changed or gone.
     unmatched_decisions: int
     # This meta file trains as it is. It is None if no row was kept.
@@ -66,6 +68,7 @@ class CurationResult:
             total=RowCounts(**{field.name: summary[field.name] for field in fields(RowCounts)}),
             sources={name: RowCounts(**counts) for name, counts in summary["sources"].items()},
             steps=[StepCounts(**counts) for counts in summary["steps"]],
+            kept_without_text=summary["kept_without_text"],
             unmatched_decisions=summary["decisions"]["unmatched"],
             meta=output_dir / META_FILE if summary["kept"] else None,
             rejected=output_dir / REJECTED_FILE,

@@ -22,6 +22,7 @@ from internvl_train.curate.step import Step
 from internvl_train.distributed.ranks import SINGLE_RANK, RankGroup, require_shared
 from internvl_train.io.cache import cache_folder
 from internvl_train.io.locks import lock_folder
+from internvl_train.io.progress import print_line
 
 
 def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> CurationResult:
@@ -57,7 +58,17 @@ def curate(curation: Curation, distributed: RankGroup = SINGLE_RANK) -> Curation
         all_test_parts = [part for test_parts in test_parts_by_step.values() for part in test_parts]
         summary = write_output(curation, verdict_log, parts, all_test_parts, workers)
         distributed.on_main(partial(prune_work, work_dir, [*parts, *all_test_parts], verdict_log))
-    return CurationResult.from_summary(summary, output_dir)
+        result = CurationResult.from_summary(summary, output_dir)
+        distributed.on_main(partial(_name_idle_makers, curation, result))
+    return result
+
+
+def _name_idle_makers(curation: Curation, result: CurationResult) -> None:
+    """A filter may well find nothing to judge, but a step that makes data is then likely set up wrongly."""
+    examined = {counts.step: counts.examined for counts in result.steps}
+    for step in curation.steps:
+        if type(step) not in FILTERS.values() and not examined[str(step.name)]:
+            print_line(f"`{step.name}` has found no sample to work on. {step.NEEDS}".strip())
 
 
 def _run_steps(curation: Curation, scheduler: PhaseScheduler, cache_dir: Path) -> VerdictLog:

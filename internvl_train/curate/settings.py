@@ -32,7 +32,7 @@ class Settings(Section):
     sources: Any
     output_dir: Folder
     steps: Any = None
-    # The default is `decisions.json` in `output_dir`, if it is there.
+    # The default is `decisions.json` in `output_dir` and in its trial's folder, where there is one.
     decisions: Annotated[list[Folder], BeforeValidator(as_list)] | None = None
     workers: Annotated[PositiveCount, Field(le=4096)] | None = None
     cache_dir: Folder | None = None
@@ -171,5 +171,5 @@ def _find_meta_file(name: str | Path, document: Document) -> Path:
 def _decisions_files(settings: Settings) -> list[Path]:
     if settings.decisions is not None:
         return settings.decisions
-    default_file = settings.output_dir / DECISIONS_FILE
-    return [default_file] if default_file.is_file() else []
+    default_files = [folder / DECISIONS_FILE for folder in (settings.output_dir / _TRIAL_FOLDER, settings.output_dir)]
+    return [file for file in default_files if file.is_file()]

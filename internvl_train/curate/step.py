@@ -36,6 +36,8 @@ class Step(Section):
     VERSION: ClassVar[int] = 1
     # These settings do not change what `examine` returns, so changing them repeats no work.
     SETTINGS_OUTSIDE_KEY: ClassVar[set[str]] = {"name", "exempt", "only"}
+    # This sentence is printed if a step that makes data finds no sample that it applies to.
+    NEEDS: ClassVar[str] = ""
     # A step that needs text skips the samples that are only pictures.
     NEEDS_TEXT: ClassVar[bool] = True
     # A row without text is unreadable, unless it is in a bare folder, or a step with this setting is to examine it.

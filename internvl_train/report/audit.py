@@ -63,7 +63,7 @@ def write_audit(audit: Audit, path: Path) -> None:
     colours = {
         name: source_colour(number) for number, name in enumerate(dict.fromkeys(source.name for source in sources))
     }
-    languages, unclear_texts = languages_of((text for sample in training for text in sample.texts), fonts)
+    languages = languages_of((text for sample in training for text in sample.texts), fonts)
 
     kinds = ("image", "text")
     write_page(
@@ -78,7 +78,6 @@ def write_audit(audit: Audit, path: Path) -> None:
         similarity=CONCEPT_SIMILARITY,
         fonts=fonts,
         languages=languages,
-        unclear_texts=unclear_texts,
     )
     if audit.render_dir:
         with_few_fonts = [language for language in languages if len(language.covering_fonts) < audit.min_fonts]

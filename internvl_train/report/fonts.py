@@ -67,30 +67,29 @@ def _load_font(path: Path) -> Font:
     return Font(path, frozenset(map(chr, code_points)))
 
 
-def languages_of(texts: Iterable[str], fonts: Sequence[Font]) -> tuple[list[Language], int]:
-    """Return the texts' languages, the commonest first, and the number of texts that are too short to tell."""
-    texts_by_code = defaultdict(list)
-    unclear = 0
+def languages_of(texts: Iterable[str], fonts: Sequence[Font]) -> list[Language]:
+    """Return the texts' languages, the commonest first. Texts too short to tell are grouped by their script."""
+    texts_by_name = defaultdict(list)
     for text in dict.fromkeys(unicodedata.normalize("NFC", text) for text in texts):
-        codes = possible_languages(text)
-        if len(codes) == 1 and any(map(str.isalpha, text)):
-            texts_by_code[codes.pop()].append(text)
-        else:
-            unclear += 1
-    languages = [_language(code, own_texts, fonts) for code, own_texts in texts_by_code.items()]
-    return sorted(languages, key=lambda language: -len(language.texts)), unclear
+        scripts = Counter(unicodedata.name(letter, "other").split()[0] for letter in text if letter.isalpha())
+        if not scripts:
+            continue
+        code, *other_codes = possible_languages(text)
+        ((script, _),) = scripts.most_common(1)
+        texts_by_name[f"Short texts in {script} script" if other_codes else language_name(code)].append(text)
+    languages = [_language(name, own_texts, fonts) for name, own_texts in texts_by_name.items()]
+    return sorted(languages, key=lambda language: -len(language.texts))
 
 
-def _language(code: str, texts: list[str], fonts: Sequence[Font]) -> Language:
+def _language(name: str, texts: list[str], fonts: Sequence[Font]) -> Language:
     letters = Counter(filter(_is_letter, "".join(texts)))
-    covering_fonts = [
-        font
-        for font in fonts
-        if sum(count for letter, count in letters.items() if letter in font.characters)
-        >= _COVERED_SHARE * letters.total()
-    ]
+
+    def covers(font: Font) -> bool:
+        covered = sum(count for letter, count in letters.items() if letter in font.characters)
+        return covered >= _COVERED_SHARE * letters.total()
+
     lacking = [letter for letter, _ in letters.most_common() if not any(letter in font.characters for font in fonts)]
-    return Language(language_name(code), texts, covering_fonts, "".join(lacking))
+    return Language(name, texts, list(filter(covers, fonts)), "".join(lacking))
 
 
 def _is_letter(character: str) -> bool:
@@ -116,6 +115,8 @@ def render_texts(languages: Sequence[Language], lines_per_language: int, folder:
                 _render(line, font, draws).save(draft / name)
                 notes = {"meta": {"language": language.name, "font": font.path.name}}
                 rows.append({"image": name, "question": _QUESTION, "answer": line, **notes})
+        if not rows:
+            raise UserError("--render: no line could be rendered. The page names the letters that the fonts lack.")
         append_json_lines(draft / "rows.jsonl", rows)
         meta = {"rendered_text": {"annotation": "rows.jsonl", PATHS_FROM_META: True, "data_augment": "document"}}
         (draft / "meta.json").write_text(json.dumps(meta, indent=2) + "\n")

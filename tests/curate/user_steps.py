@@ -6,7 +6,19 @@ from pathlib import Path
 
 from PIL import ImageOps
 
-from internvl_train.curate import SKIP, PromptedStep, Request, Step, drop, keep, make, new_sample, review, rewrite
+from internvl_train.curate import (
+    SKIP,
+    PromptedStep,
+    Request,
+    Step,
+    drop,
+    examine_where,
+    keep,
+    make,
+    new_sample,
+    review,
+    rewrite,
+)
 
 
 class Replace(Step):
@@ -119,8 +131,11 @@ class AltText(PromptedStep):
     STARTS_FROM_PICTURES = True
 
     def examine_all(self, items):
+        return examine_where(items, lambda item: item.has_media, self.describe)
+
+    def describe(self, items):
         prompt = "Write alt text for this image."
-        replies = self.ask([Request(prompt, list(item.images())) for item in items])
+        replies = self.ask([Request(prompt, list(item.pictures())) for item in items])
         verdicts = []
         for item, reply in zip(items, replies, strict=True):
             if reply.failure:

@@ -67,9 +67,11 @@ class EditedLeakFinder:
 
         def all_pictures() -> Iterator[Image.Image]:
             for index, item in enumerate(items):
-                for picture in item.pictures():
-                    owners.append(index)
-                    yield picture
+                has_other_pictures = not {"images", "clip"}.isdisjoint(item.changes or {})
+                for version in item.with_original() if has_other_pictures else [item]:
+                    for picture in version.pictures():
+                        owners.append(index)
+                        yield picture
 
         for number, (picture, embedding) in enumerate(self._embedded(all_pictures())):
             owner = owners[number]
@@ -91,7 +93,9 @@ class EditedLeakFinder:
         close = np.flatnonzero(cosines >= _MIN_COSINE)
         for index in close[np.argsort(-cosines[close])[:_MAX_PICTURES_TO_COMPARE]]:
             same_picture = all_targets[all_targets["digest"] == test_pictures[index]["digest"]]
-            targets = self.leaks.with_needed_question(same_picture, item)
+            targets = np.concatenate(
+                [self.leaks.with_needed_question(same_picture, each) for each in item.with_original()]
+            )
             if len(targets) and one_is_part_of_other(picture, self.leaks.picture_of(targets[0])):
                 return self.leaks.drop_as_leak("a cropped or padded picture", targets[0], cosines[index])
         return KEEP

@@ -41,7 +41,14 @@ class LeakFinder:
     needs_question: bool
 
     def __call__(self, items: list[Item]) -> list[Verdict]:
-        return [self._picture_leak(item) or self._question_leak(item) or KEEP for item in items]
+        return list(map(self._examine, items))
+
+    def _examine(self, item: Item) -> Verdict:
+        # A test sample is no less of a leak once it is translated or blurred.
+        for version in item.with_original():
+            if verdict := self._picture_leak(version) or self._question_leak(version):
+                return verdict
+        return KEEP
 
     def _question_leak(self, item: Item) -> Verdict | None:
         index = load_leak_index(self.index_folder)

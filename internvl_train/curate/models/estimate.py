@@ -85,7 +85,7 @@ def _spread(values: Sequence[T], count: int) -> list[T]:
 
 def _items_to_try(log: VerdictLog, phase: StepPhase, part: Part) -> list[Item]:
     states = _spread(unexamined_states(log, VerdictStore(part, (phase,)), part), _SAMPLES_TO_TRY_PER_PART)
-    return [Item(part, state.row_index, row, state.changes) for state, row in pair_with_rows(part, states) if row]
+    return [state.item(part, row) for state, row in pair_with_rows(part, states) if row]
 
 
 def _first_requests(step: PromptedStep, item: Item) -> list[tuple[Request, int]]:

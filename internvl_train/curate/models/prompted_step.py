@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, get_args
+
+from pydantic import model_validator
 
 from internvl_train.curate.models.client import SETTINGS_OF_SENDING, Client, ModelSettings
 from internvl_train.curate.models.request import Reply, Request
@@ -29,6 +31,19 @@ class PromptedStep(ModelSettings, Step):
 
     _cache_dir: Path | None = None
     _is_dry_run: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _share_server(cls, settings: Any) -> Any:
+        """Put a second model that names no `url` on the step's own server."""
+        if not isinstance(settings, dict) or not settings.get("url"):
+            return settings
+        server = {name: settings[name] for name in ("url", *SETTINGS_OF_SENDING) if name in settings}
+        for name, field in cls.model_fields.items():
+            is_a_model = ModelSettings in (field.annotation, *get_args(field.annotation))
+            if is_a_model and isinstance(settings.get(name), dict) and "url" not in settings[name]:
+                settings = settings | {name: server | settings[name]}
+        return settings
 
     def batch(self) -> int:
         return self.concurrency * _REQUESTS_PER_SLOT if self.url else self.batch_size
@@ -66,9 +81,10 @@ class PromptedStep(ModelSettings, Step):
         The cache has only the replies that `is_usable` takes. The next run asks for the others.
         """
         own_settings = {name: getattr(model or self, name) for name in ModelSettings.model_fields}
-        client = Client(
-            ModelSettings(**own_settings | settings), str(self.name), cache_folder(self._cache_dir), is_usable
-        )
+        ModelSettings.model_validate(own_settings | settings)
+        # The values go into the cache's key as they are. Validation would make 0.0 of a default of 0.
+        asked = ModelSettings.model_construct(**own_settings | settings)
+        client = Client(asked, str(self.name), cache_folder(self._cache_dir), is_usable)
         wrapped = [Request(request) if isinstance(request, str) else request for request in requests]
         sent = map_in_threads(Request.as_sent, wrapped)
 

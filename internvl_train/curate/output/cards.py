@@ -54,8 +54,10 @@ class Card(TypedDict):
     file: str
     score: float | None
     is_undecided: bool
-    # The step has made or changed the sample, and the card only shows what came of that.
+    # The step has made or changed the sample, which is kept.
     is_kept: bool
+    # Nothing can be decided about a sample that could not be made.
+    can_decide: bool
     # The sample comes first. The one that it is a near copy or a leak of, or that it was made of, may follow.
     views: list[SampleView]
 
@@ -106,6 +108,7 @@ def build_card(part: Part, state: RowState, item: Item | None, parts_by_key: Map
         score=verdict.score,
         is_undecided=verdict.action == "review",
         is_kept=section.is_kept,
+        can_decide=not state.origin or state.changes != (state.origin.changes or {}),
         views=views,
     )
 

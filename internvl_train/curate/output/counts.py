@@ -15,7 +15,7 @@ from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.runner.workers import PartWorkers
 from internvl_train.curate.verdicts import KEEP
 
-# Nobody decides on the samples that are kept, so a few are enough to show what a step makes.
+# A few of the kept samples are enough to show what a step makes.
 _MAX_EXAMPLES = 20
 
 
@@ -62,6 +62,7 @@ class VerdictCounts:
     scores: Counter[ScoreKey] = field(default_factory=Counter)
     rows_by_source: Counter[str] = field(default_factory=Counter)
     kept_by_part_key: Counter[str] = field(default_factory=Counter)
+    kept_without_text: int = 0
     sources_with_new_images: set[str] = field(default_factory=set)
     shown_by_section: dict[Section, list[ShownRow]] = field(default_factory=dict)
     # This covers all reasons and changes, which a retry can alter while the counts stay.
@@ -115,7 +116,11 @@ def _count_part(verdict_log: VerdictLog, max_shown: int, part: Part) -> VerdictC
         counts.actions[ActionKey(source, step, "examined")] -= count
 
     counts.kept_by_part_key[part.key] = sum(not state.stopped_by for state in states)
+    rows_without_text = part.rows_without_text()
     for state in states:
+        if not state.stopped_by:
+            exchanges = state.changes.get("exchanges") if state.changes else None
+            counts.kept_without_text += state.row_index in rows_without_text if exchanges is None else not exchanges
         counts.applied_decisions.update(state.decisions)
         section = section_of(state)
         if section is None:
@@ -137,6 +142,7 @@ def _add_up(all_counts: Iterable[VerdictCounts], max_shown: int) -> VerdictCount
         total.scores.update(counts.scores)
         total.rows_by_source.update(counts.rows_by_source)
         total.kept_by_part_key.update(counts.kept_by_part_key)
+        total.kept_without_text += counts.kept_without_text
         total.checksum += counts.checksum
         total.sources_with_new_images |= counts.sources_with_new_images
         total.applied_decisions |= counts.applied_decisions

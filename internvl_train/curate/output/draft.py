@@ -103,7 +103,7 @@ class Draft:
             self._kept_row_writer(part) as write_kept_row,
         ):
             for state, row in pair_with_rows(part, self.verdict_log.row_states(part)):
-                item = None if row is None else Item(part, state.row_index, row, state.changes)
+                item = None if row is None else state.item(part, row)
                 if rows_to_show and state.name in rows_to_show:
                     cards.append(build_card(part, state, item, self.parts_by_key))
                 if state.stopped_by:

@@ -6,6 +6,7 @@ one that `to_row` writes, which can hold any sample.
 
 import codecs
 import json
+import re
 import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,8 +21,15 @@ from internvl_train.curate.runner.row_state import RowState
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.sources.containers import Row
 from internvl_train.data.sources.rows import parse_row
-from internvl_train.data.sources.rows.attachments import IMAGE_KEYS, LOCATION_KEYS, VIDEO_KEYS, Attachments
-from internvl_train.data.sources.rows.fields import Fields, RowFields
+from internvl_train.data.sources.rows.attachments import (
+    BASE64_STARTS,
+    IMAGE_KEYS,
+    LOCATION_KEYS,
+    VIDEO_KEYS,
+    Attachments,
+    looks_like_media,
+)
+from internvl_train.data.sources.rows.fields import Fields, RowFields, with_set_aside
 from internvl_train.data.sources.rows.formats import SYSTEM_NAMES
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.rows.writing import to_json, to_json_string, to_row
@@ -32,6 +40,7 @@ from internvl_train.io.urls import relative
 
 # Rows that leave their root are checked under this one, so that a path which still needs it does not pass for right.
 _NO_ROOT = "/no root"
+_LEFT_OUT = "left out, as a step has changed the row's image"
 
 
 def jsonl_line(item: Item, state: RowState, kept_format: KeptFormat) -> bytes:
@@ -60,6 +69,9 @@ def add_to_tar(archive: tarfile.TarFile, item: Item, state: RowState) -> None:
         members = dict(rebuilt.members)
     # The JSON comes first, so that its repeated name separates two neighbouring samples that have the same key.
     members = {f"{sample_key}.json": json_with_history(fields, item, state), **members}
+    if state.origin:  # Other readers of tars refuse a name that comes twice.
+        own_key = sample_key + re.sub(r"[^\w-]", "_", state.origin.lineage)
+        members = {f"{own_key}.{_suffix_of(name, sample_key)}": content for name, content in members.items()}
     add_members(archive, members)
 
 
@@ -99,12 +111,31 @@ def _rebuild_for_tar(item: Item, sample_key: str, members: Mapping[str, bytes], 
     # What the original sample was read from must go, since a picture that is left beside a row may become its image.
     used_names = {caption_member, *(file.name for file in replace(item, changes=None).sample.files)}
     other_members = {name: content for name, content in members.items() if name not in used_names}
+    if "images" in (item.changes or {}):
+        # A second copy of the image would still show what the step has taken out.
+        copies = [name for name, content in other_members.items() if _is_picture_data(content, name)]
+        other_members = {name: content for name, content in other_members.items() if name not in copies}
+        standard_fields = with_set_aside(_without_picture_data(standard_fields), dict.fromkeys(copies, _LEFT_OUT))
     standard_row = Row(standard_fields, other_members | media_members)
 
     suffixes = [_suffix_of(file.name, sample_key) for file in _read_back(item, standard_row, _NO_ROOT).files]
     new_names = dict(zip(item.sample.files, suffixes, strict=False))
     fields = _fields_in_best_shape(item, standard_row, new_names, root=_NO_ROOT)
     return Row(fields, standard_row.members)
+
+
+def _is_picture_data(value: Any, name: str = "") -> bool:
+    if isinstance(value, str):
+        return value.startswith(BASE64_STARTS)
+    return isinstance(value, bytes) and (looks_like_media(value) or looks_like_media(name))
+
+
+def _without_picture_data(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_picture_data(element) for key, element in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_picture_data, value))
+    return _LEFT_OUT if _is_picture_data(value) else value
 
 
 def _sample_key(item: Item) -> str:
@@ -126,7 +157,7 @@ def _fields_in_best_shape(item: Item, standard_row: Row, new_names: Mapping[Medi
     If those would not read back as the same sample as `standard_row` does, return its fields instead.
     """
     changes = item.changes or {}
-    if _needs_row_settings(item) or not changes.keys() <= {"texts", "fields"}:
+    if item.is_made or _needs_row_settings(item) or not changes.keys() <= {"texts", "fields"}:
         return standard_row.fields
     with suppress(BadSample):
         fields = _with_renamed_files(item, new_names)

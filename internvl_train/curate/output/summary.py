@@ -26,6 +26,7 @@ def build_summary(curation: Curation, verdict_log: VerdictLog, counts: VerdictCo
     return {
         "format": OUTPUT_FORMAT,
         **_row_counts(rows, all_actions),
+        "kept_without_text": counts.kept_without_text,
         "decisions": {"applied": applied_decisions, "unmatched": len(curation.decisions.all) - applied_decisions},
         "sources": {
             name: _row_counts(counts.rows_by_source[name], actions_by_source[name]) for name in curation.sources

@@ -14,9 +14,15 @@ _ASKS_FOR_A_LAYOUT = re.compile(
     r"|pattern)\b|内容|转[写换成为]|表格|依次|从左到右",
     re.IGNORECASE,
 )
+# This is narrower than the first, as a mere mention of words or of text will not do.
 _ASKS_FOR_A_TRANSCRIPT = re.compile(
-    r"\b(?:convert|digiti[sz]e|parse|markdown|html|latex|csv|title|author|headline|heading|brand|spell\w*"
-    r"|name (?:on|of the (?:book|shop|store|street|company|restaurant)))\b|转[写换成为]|标题",
+    r"transcri|\bOCR\b|\bwhat (?:do|does|did) (?:\S+ ){1,6}(?:say|read|spell)\b|\b(?:is|are|'s) (?:written|printed)\b"
+    r"|\b(?:what|which)(?:'s| is| are)? (?:the |all |this )*(?:text|words?|letters?)\b"
+    r"(?! (?:best |would |could )?(?:describ|colou?r|about))"
+    r"|\b(?:read|extract|recogni[sz]e|type|copy|write) (?:out |off |down |up |all |the |this )*(?:text|words|lines)\b"
+    r"|(?:^|[.\n] ?)(?:please )?(?:read|digiti[sz]e|parse|convert)\b"
+    r"|\bwhat(?:'s| is| are) the (?:\w+ )?(?:title|headline|heading|brand)s?\b|\bwho (?:wrote|is the author)\b"
+    r"|写[了着的]是?什么|(?:识别|提取|读出).{0,8}(?:文字|文本)|转[录写]|标题是",
     re.IGNORECASE,
 )
 _ASKS_ABOUT_A_SCREEN = re.compile(
@@ -48,8 +54,8 @@ def asks_to_read(item: Item) -> bool:
 
 
 def asks_for_text(item: Item, question: str) -> bool:
-    """Return whether the answer to one of the sample's questions may be text that is read off a picture."""
-    return item.has_media and bool(_ASKS_FOR_TEXT.search(question) or _ASKS_FOR_A_TRANSCRIPT.search(question))
+    """Return whether the answer to one of the sample's questions is text that is read off a picture."""
+    return item.has_media and bool(_ASKS_FOR_A_TRANSCRIPT.search(question))
 
 
 def may_ask_for_an_error(item: Item, answer: str) -> bool:

@@ -59,7 +59,7 @@ def _needs_examining(stored_verdicts: list[Verdict] | None, part: Part) -> bool:
 def _pair_with_items(store: VerdictStore, part: Part, states: Sequence[RowState]) -> Iterator[tuple[RowState, Item]]:
     for state, row in pair_with_rows(part, states):
         if row is not None:
-            yield state, Item(part, state.row_index, row, state.changes, store.given_to(state))
+            yield state, state.item(part, row, store.given_to(state))
 
 
 def _examine_with_rules(phases: Sequence[StepPhase], state: RowState, item: Item) -> list[Verdict]:

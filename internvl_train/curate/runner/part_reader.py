@@ -18,6 +18,7 @@ from internvl_train.curate.runner.parts import (
     BLANK_LINE_DIGEST,
     ROW_TABLE_DTYPE,
     ROW_TABLE_FILE,
+    WITHOUT_TEXT_FILE,
     WORK_VERSION,
     Part,
 )
@@ -50,7 +51,6 @@ from internvl_train.io.cache import cache_key
 from internvl_train.io.location import Location
 from internvl_train.io.progress import print_line
 from internvl_train.io.seals import is_folder_intact, seal_folder
-from internvl_train.wording import counted
 
 _SUMMARY_FILE = "summary.json"
 # This lists the local images and videos that the part's rows name.
@@ -72,7 +72,6 @@ class _PartSummary(NamedTuple):
     # This changes when one of the local images and videos that the rows name does.
     media_stamp: str
     tally: StoredTally
-    samples_without_text: int = 0
 
 
 class _ReadPart(NamedTuple):
@@ -112,7 +111,7 @@ def read_parts(
     for name, source_parts in read_by_source.items():
         completed = _complete_parts(source_parts)
         distributed.on_main(partial(_refuse_if_unusable, name, sources[name], completed, is_test))
-        distributed.on_main(partial(_print_notes, name, files_by_source[name], completed))
+        distributed.on_main(partial(_print_file_notes, name, files_by_source[name]))
         complete_parts = [read.part for read in completed]
         parts += choose_rows(complete_parts, limit) if limit else complete_parts
     return parts
@@ -182,15 +181,10 @@ def _complete_parts(source_parts: Sequence[_ReadPart]) -> list[_ReadPart]:
     return completed
 
 
-def _print_notes(source_name: str, files: Sequence[SourceFile], source_parts: Sequence[_ReadPart]) -> None:
+def _print_file_notes(source_name: str, files: Sequence[SourceFile]) -> None:
     """Say what is left out of the source's files. Unknown fields need no note, as kept rows have them too."""
     for note in for_source(source_name, file_notes(files)):
         print_line(note)
-    if without_text := sum(read.summary.samples_without_text for read in source_parts):
-        print_line(
-            f"Source `{source_name}`: no text was found in {counted(without_text, 'row')}. "
-            "Unless a step writes some, only distillation can train on them."
-        )
 
 
 def _refuse_if_unusable(source_name: str, source: Source, source_parts: Sequence[_ReadPart], is_test: bool) -> None:
@@ -226,7 +220,7 @@ def _skipped_rows(source_parts: Sequence[_ReadPart]) -> Iterator[SkippedRow]:
 def _read_part(part: Part) -> _PartSummary:
     """Return the part's summary. An earlier run's is reused, unless an image or a video has changed or turned up."""
     if is_folder_intact(part.folder):
-        summary = _PartSummary(*json.loads((part.folder / _SUMMARY_FILE).read_bytes()))
+        summary = _PartSummary._make(json.loads((part.folder / _SUMMARY_FILE).read_bytes()))
         media_paths = json.loads((part.folder / _MEDIA_PATHS_FILE).read_bytes())
         if summary.media_stamp == media_stamp(media_paths) and not _has_recovered_row(part):
             return summary
@@ -256,7 +250,7 @@ def _scan_part(part: Part) -> _PartSummary:
     # The dict serves as an ordered set.
     media_paths: dict[str, None] = {}
     samples = 0
-    samples_without_text = 0
+    rows_without_text = []
     media_files = 0
     holds_media = False
     names_files = False
@@ -287,7 +281,7 @@ def _scan_part(part: Part) -> _PartSummary:
             continue
         samples += 1
         if part.text_is_optional and row.sample and not any(turn.supervised for turn in row.sample.turns):
-            samples_without_text += 1
+            rows_without_text.append(row.number)
         media_files += len(files)
         holds_media = holds_media or any(file.content is not None for file in files)
         names_files = names_files or any(file.content is None for file in files)
@@ -301,7 +295,6 @@ def _scan_part(part: Part) -> _PartSummary:
         names_files=names_files,
         media_stamp=media_stamp(media_paths),
         tally=tally.stored(),
-        samples_without_text=samples_without_text,
     )
     remove_drafts(part.folder.parent, part.folder.name)
     with atomic_folder(part.folder) as draft:
@@ -309,6 +302,7 @@ def _scan_part(part: Part) -> _PartSummary:
         (draft / _SUMMARY_FILE).write_text(json.dumps(summary))
         (draft / BAD_ROWS_FILE).write_text(json.dumps(bad_rows))
         (draft / _MEDIA_PATHS_FILE).write_text(json.dumps(list(media_paths)))
+        (draft / WITHOUT_TEXT_FILE).write_text(json.dumps(rows_without_text))
         seal_folder(draft)
     return summary
 

@@ -27,6 +27,8 @@ ROW_TABLE_DTYPE = np.dtype([("digest", "<u8"), ("offset", "<i8"), ("size", "<i8"
 BLANK_LINE_DIGEST = 0
 # This lists [row index, reason, kind of fault] for each row that training could not read.
 BAD_ROWS_FILE = "bad.json"
+# This lists the indices of the rows that are only pictures.
+WITHOUT_TEXT_FILE = "without_text.json"
 
 _MISSING: Any = object()
 
@@ -109,6 +111,9 @@ class Part:
         """Return why training could not read a row, by row index, for each such row."""
         bad_rows = json.loads((self.folder / BAD_ROWS_FILE).read_bytes())
         return {row_index: BadSample(reason, RowFault(kind)) for row_index, reason, kind in bad_rows}
+
+    def rows_without_text(self) -> set[int]:
+        return set(json.loads((self.folder / WITHOUT_TEXT_FILE).read_bytes())) if self.text_is_optional else set()
 
     def fetch(self, row_index: int) -> Row:
         """Read one row, without scanning those before it."""

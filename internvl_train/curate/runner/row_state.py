@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from internvl_train.curate.changes import Changes, combined
+from internvl_train.curate.item import Item
 from internvl_train.curate.runner.decisions import Decision, Decisions
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.phase import StepPhase
@@ -50,6 +51,10 @@ class RowState:
     def history(self) -> tuple[tuple[str, Verdict], ...]:
         """Each step's name and verdict, starting with those on the samples that this one was made of."""
         return (*(self.origin.history if self.origin else ()), *self.verdicts.items())
+
+    def item(self, part: Part, row: Row, context: Any = None) -> Item:
+        """Return the sample as a step sees it now."""
+        return Item(part, self.row_index, row, self.changes, context, is_made=self.origin is not None)
 
     def is_overruled(self, step_name: str) -> bool:
         """Return whether a person has decided that the sample passes this step."""

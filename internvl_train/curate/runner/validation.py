@@ -3,22 +3,30 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import replace
 from io import BytesIO
+from itertools import chain
 from typing import Any
 
 from PIL import Image
 
-from internvl_train.curate.changes import MEDIA_TAG, Changes, combined, tags_of
+from internvl_train.config import Source
+from internvl_train.curate.changes import MEDIA_TAG, Changes, tags_of
 from internvl_train.curate.item import Item
 from internvl_train.curate.runner.parts import Part
 from internvl_train.curate.runner.phase import StepPhase
-from internvl_train.curate.verdicts import Verdict
+from internvl_train.curate.verdicts import Verdict, drop
+from internvl_train.data.sources.containers import Row
+from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.fields import name_of
 from internvl_train.data.sources.rows.formats import known_keys
+from internvl_train.data.sources.rows.writing import to_row
 from internvl_train.errors import BadSample, UserError
 from internvl_train.io.atomic import atomic_file
 from internvl_train.safe_text import quoted
+
+_UNUSUAL_TAG = re.compile("<(?!/?(?:image|video|ref|box)>)")
 
 
 def validated(phase: StepPhase, item: Item, verdict: Verdict) -> Verdict:
@@ -62,7 +70,24 @@ def _validated_sample(item: Item, sample: Verdict) -> Verdict:
         raise BadSample(f"`make` takes a list of new_sample(...), each with some change, and got {quoted(sample, 80)}")
     if sample.score is not None and not math.isfinite(sample.score):
         sample = sample.held(f"the score is {sample.score}")._replace(score=None)
-    return _with_checked_changes(item, sample)
+    sample = _with_checked_changes(item, sample)
+    if reason := _why_unreadable(item, sample):
+        return drop(f"training could not read the new sample: {reason}")
+    return sample
+
+
+def _why_unreadable(item: Item, sample: Verdict) -> str | None:
+    """A model may write markup such as `<bbox>`, which asks for something when it stands in a row."""
+    texts = [*(sample.texts or ()), *chain.from_iterable((sample.changes or {}).get("exchanges", ()))]
+    if not any(map(_UNUSUAL_TAG.search, texts)):
+        return None
+    changed = item.changed_by(sample.all_changes or {}).sample
+    fields = to_row(replace(changed, notes={}), lambda image: "image.png", lambda video: "video.mp4")
+    try:
+        parse_row(Row(fields), Source.model_construct(annotation=[]), root="/")
+    except BadSample as error:
+        return error.reason
+    return None
 
 
 def _with_checked_changes(item: Item, verdict: Verdict) -> Verdict:
@@ -81,7 +106,7 @@ def _with_checked_changes(item: Item, verdict: Verdict) -> Verdict:
     if verdict.texts == []:
         raise BadSample("a rewrite needs a text for at least one question and its answer")
     # Applying the changes checks their tags, and cuts off any turns after the last answer.
-    applied_texts = replace(item, changes=combined(item.changes, verdict.all_changes or {})).texts
+    applied_texts = item.changed_by(verdict.all_changes or {}).texts
     return verdict._replace(texts=applied_texts) if verdict.texts else verdict
 
 

@@ -10,16 +10,27 @@ from internvl_train.curate.item import Item
 from internvl_train.curate.models.captions import is_captioned
 from internvl_train.data.sources.rows.boxes import named_boxes
 from internvl_train.data.sources.rows.fields import name_of
-from internvl_train.data.sources.rows.flat import CLASS_PROMPT
+from internvl_train.data.sources.rows.flat import CLASS_PROMPT, DETECTION_PROMPT
 from internvl_train.data.sources.rows.values import structured
+from internvl_train.errors import BadSample
 from internvl_train.tokens import BOX_SCALE
 
 # These are the corners in thousandths of the picture: left, top, right, bottom.
 Box = tuple[int, ...]
 
 OCR_FIELD = "ocr"
+# The `ocr` step puts a line that opens with this before a question.
+OCR_HEADING = "Text in the image: "
+OCR_LINE = re.compile(f"{OCR_HEADING}.*\n?")
 
 _REF_WITH_BOXES = re.compile(r"<ref>([^<]+)</ref>\s*<box>([\d\s,\[\]]+)</box>")
+_ASKS_FOR_ALL_OBJECTS = re.compile(
+    r"(?:please )?(?:detect|find|locate|list)(?: and \w+)? (?:all|every)(?: the)? objects?"
+    r"(?: in (?:the|this)(?: following)? (?:image|picture))?(?: and mark their positions)?\W*",
+    re.IGNORECASE,
+)
+# Folders of classes are often named like `001.Albatross` or `n02085620-Chihuahua`.
+_CLASS_NUMBER = re.compile(r"^(?:\d{2,}\.|n\d{8}-)(?=[A-Za-z])")
 _MARKDOWN_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 
 
@@ -30,22 +41,39 @@ class Objects(NamedTuple):
     is_complete: bool
 
 
-def has_one_image(item: Item) -> bool:
-    return len(item.sample.media) == 1 and not item.sample.videos
+def is_subject(item: Item) -> bool:
+    """Return whether the sample is one to ask about. Questions that a step has made say nothing new of their image."""
+    has_one_image = len(item.sample.media) == 1 and not item.sample.videos
+    return has_one_image and not (item.is_made and item.has_text and caption_of(item) is None)
 
 
 def objects_of(item: Item) -> Objects:
     """Return the objects in the sample's answers, or else those of the row's `objects`."""
     answers = "\n".join(item.answers)
-    found = _REF_WITH_BOXES.findall(answers)
-    if not found:
+    if found := _REF_WITH_BOXES.findall(answers):
+        boxes_by_name = group_boxes((name, box) for name, text in found for box in _boxes_in(text))
+        is_only_a_list = not any(map(str.isalpha, _REF_WITH_BOXES.sub("", answers)))
+        return Objects(boxes_by_name, is_only_a_list and _asks_for_all_objects(_without_ocr_text(item)))
+    try:
         pairs = named_boxes(field_of(item, "objects"), item.sample.images)
-        return Objects(group_boxes(pairs), is_complete=bool(pairs))
-    boxes_by_name = group_boxes((name, box) for name, text in found for box in _boxes_in(text))
-    questions = " ".join(item.questions).casefold()
-    is_only_a_list = not any(map(str.isalpha, _REF_WITH_BOXES.sub("", answers)))
-    was_asked_by_name = any(re.search(rf"\b{re.escape(name.casefold())}", questions) for name in boxes_by_name)
-    return Objects(boxes_by_name, is_complete=is_only_a_list and not was_asked_by_name)
+    except BadSample:
+        if not item.has_text:
+            raise
+        pairs = []  # The row is sound as it is, and its `objects` are something else.
+    is_used_by_text = not any(name_of(key) == "objects" for key in item.sample.notes)
+    return Objects(group_boxes(pairs), is_complete=bool(pairs) and not is_used_by_text)
+
+
+def _asks_for_all_objects(item: Item) -> bool:
+    question = " ".join(item.questions)
+    return question in (DETECTION_PROMPT, item.part.source.prompt) or bool(_ASKS_FOR_ALL_OBJECTS.fullmatch(question))
+
+
+def _without_ocr_text(item: Item) -> Item:
+    """Return the sample with the questions that it had before the `ocr` step."""
+    if not any(OCR_HEADING in question for question in item.questions):
+        return item
+    return item.changed_by({"texts": [OCR_LINE.sub("", text) for text in item.texts]})
 
 
 def group_boxes(named_boxes: Iterable[tuple[str, Sequence[int]]]) -> dict[str, list[Box]]:
@@ -84,7 +112,7 @@ def label_of(item: Item, label_field: str) -> str | None:
     label = field_of(item, label_field)
     is_read_as_answer = name_of(label_field) == "label" and label_field not in item.part.source.ignore_fields
     if label is not None and is_read_as_answer and item.has_text:
-        asks_for_class = item.questions[0] in (CLASS_PROMPT, item.part.source.prompt)
+        asks_for_class = _without_ocr_text(item).questions[0] in (CLASS_PROMPT, item.part.source.prompt)
         label = item.answers[0] if asks_for_class else None
     is_a_name = isinstance(label, str) and any(map(str.isalpha, label))
     return (readable(label) or None) if is_a_name else None
@@ -92,11 +120,11 @@ def label_of(item: Item, label_field: str) -> str | None:
 
 def readable(name: str) -> str:
     """Return a class's name as a text would have it."""
-    return " ".join(without_tags(name).replace("_", " ").split())
+    return " ".join(_CLASS_NUMBER.sub("", without_tags(name)).replace("_", " ").split())
 
 
 def caption_of(item: Item) -> str | None:
-    return item.answers[0] if is_captioned(item, "captions") else None
+    return item.answers[0] if is_captioned(_without_ocr_text(item), "captions") else None
 
 
 def ocr_lines_of(item: Item) -> list[dict[str, Any]]:
@@ -121,9 +149,9 @@ def table_of(item: Item) -> list[list[str]]:
         return []
     if all(isinstance(row, dict) for row in table):
         table = [list(table[0]), *([row.get(heading) for heading in table[0]] for row in table)]
-    if not all(isinstance(row, list) and len(row) == len(table[0]) for row in table):
+    if not all(isinstance(row, list) and row and len(row) == len(table[0]) for row in table):
         return []
-    return [["" if cell is None else without_tags(str(cell)) for cell in row] for row in table]
+    return [["" if cell is None else without_tags(str(cell).replace("**", "")) for cell in row] for row in table]
 
 
 def _is_rule(line: str) -> bool:

@@ -9,13 +9,14 @@ from internvl_train.config.field_types import Count, Name, NonNegative, Positive
 from internvl_train.curate.changes import without_tags
 from internvl_train.curate.duplicates.claims import NUMBERS_BY_WORD
 from internvl_train.curate.item import Item
+from internvl_train.curate.models.chatter import unwrapped, without_closing
 from internvl_train.curate.models.client import ModelSettings
 from internvl_train.curate.models.judges import parse_score
 from internvl_train.curate.models.loading import model_version
 from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.models.request import Reply, Request
 from internvl_train.curate.step import Share
-from internvl_train.curate.synthesis.annotations import has_one_image
+from internvl_train.curate.synthesis.annotations import is_subject
 from internvl_train.curate.synthesis.like_questions import question_fingerprint
 from internvl_train.curate.synthesis.scenes import Scene, describe_scenes
 from internvl_train.curate.verdicts import SKIP, Verdict, drop, make, new_sample
@@ -28,7 +29,7 @@ _INSTRUCTION = (
     "Write as someone who sees the image, and never mention any notes."
 )
 _ABOUT_BOXES = " You may ask where something is. Then copy its box exactly as it is given, and make none up."
-_FORMAT = "Use this form for each:\nQuestion: ...\nAnswer: ..."
+_FORMAT = "Use this form for each, with these two English labels:\nQuestion: ...\nAnswer: ..."
 _JUDGING = (
     "Question: {question}\nAnswer: {answer}\n\nRate this question and answer about the image. 1 means that the answer "
     "is wrong or cannot be told, 5 that the question is sensible and the answer certainly right. "
@@ -42,8 +43,18 @@ _JUDGE_SCALE = 5
 _LABEL = r"^[\W\d]*(?:{})(?: ?\d+)?[*_ ]*[:：][*_ ]*"
 _QUESTION_LABEL = re.compile(_LABEL.format("question|q|问题?"), re.IGNORECASE | re.MULTILINE)
 _ANSWER_LABEL = re.compile(_LABEL.format("answer|a|答案?|回答") + r"|(?<=\?) +answer: *", re.IGNORECASE | re.MULTILINE)
+# Many models only number their questions.
+_UNLABELLED_QUESTION = re.compile(
+    r"^(?![\W\d]*(?:question|q|answer|a)(?: ?\d+)?[*_ ]*:)"
+    r"[*# ]*\d+[.)] *(.+[?？][*_ ]*\n)(?=\s*[-*_ ]*(?:answer|a)[*_ ]*:)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_HEADING_AT_THE_END = re.compile(r"\n *(?:#.*|[-*_]{3,}|```|[*_]*(?:[A-Za-z&]+ ){0,2}\d+[.:][*_]*|\*\*[^*\n]+\*\*)\Z")
+_NEGATION = re.compile(r"\b(?:no|not|none|never|nothing|without|cannot)\b|n['’]t\b|[不没]", re.IGNORECASE)
 _SPEAKS_OF_THE_NOTES = re.compile(
-    r"\b(?:the|these|your) (?:given |provided )?(?:notes|caption|description|annotations?)\b", re.IGNORECASE
+    r"\b(?:the|these|your) (?:given |provided )?(?:notes|caption|description|annotations?)\b"
+    r"|\b(?:information|details) (?:given|provided)|\b(?:given|provided) information",
+    re.IGNORECASE,
 )
 _FILLER_WORDS = "a an the it is are was there they this that of in on at image picture"
 
@@ -77,6 +88,7 @@ class Instructions(PromptedStep):
     at_least: Annotated[float, Field(ge=0, le=_JUDGE_SCALE)] = 4
     votes: Annotated[PositiveCount, Field(le=25)] = 3
 
+    NEEDS: ClassVar[str] = "It needs one image, with a caption, a label, boxes or OCR text, or else `sees: image`."
     STARTS_FROM_PICTURES: ClassVar[bool] = True
     NEEDS_TEXT: ClassVar[bool] = False
 
@@ -87,7 +99,7 @@ class Instructions(PromptedStep):
         return self.questions * (self.votes if self.check == "vote" else 1)
 
     def examine_all(self, items: list[Item]) -> list[Verdict]:
-        indices = [index for index, item in enumerate(items) if has_one_image(item)]
+        indices = [index for index, item in enumerate(items) if is_subject(item)]
         scenes = describe_scenes(
             [items[index] for index in indices], self.sees == "image", self.detector, self.detector_at_least
         )
@@ -109,8 +121,6 @@ class Instructions(PromptedStep):
                     next(checked) if each.sample.action == "keep" else each.sample for each in written_by_index[index]
                 ]
                 verdicts.append(make(samples, replace=not item.has_text))
-            elif index in indices and not item.has_text:
-                verdicts.append(drop("it has no text, and no boxes or OCR text to ask about. Try `sees: image`"))
             else:
                 verdicts.append(SKIP)
         return verdicts
@@ -181,15 +191,22 @@ class Instructions(PromptedStep):
 
 def exchanges_in(reply: Reply) -> list[tuple[str, str]]:
     """Return each whole question and answer of a reply. One that is cut off loses its last."""
-    blocks = _QUESTION_LABEL.split(reply.final_text)[1:] if reply.is_answer else []
+    labelled = _UNLABELLED_QUESTION.sub(r"Question: \1", reply.final_text)
+    blocks = _QUESTION_LABEL.split(labelled)[1:] if reply.is_answer else []
     exchanges = []
     for block in blocks[:-1] if reply.is_cut_off else blocks:
         question, *answers = _ANSWER_LABEL.split(block)
         if len(answers) == 1:
-            # A model may close with a remark of its own, after an empty line.
-            answer = answers[0].strip().partition("\n\n")[0] if block is blocks[-1] else answers[0]
-            exchanges.append((without_tags(question).strip("*_ "), answer.strip().removesuffix("---").strip()))
+            exchanges.append((without_tags(question).strip("*_ "), _without_trailer(answers[0])))
     return [exchange for exchange in exchanges if all(any(map(str.isalnum, text)) for text in exchange)]
+
+
+def _without_trailer(answer: str) -> str:
+    """Remove the next pair's heading, or the model's closing remark."""
+    answer = without_closing(answer)
+    while heading := _HEADING_AT_THE_END.search(answer):
+        answer = answer[: heading.start()].strip()
+    return unwrapped(answer)
 
 
 def _score_in(reply: Reply) -> float | None:
@@ -200,11 +217,12 @@ def answers_agree(question: str, first: str, second: str) -> bool:
     """Return whether one answer says all that the other does, apart from the words of the question."""
     asked = set(normalized_words(question))
     first_words, second_words = (_telling_words(answer) for answer in (first, second))
-    for truth in ({"yes"}, {"no"}):
-        if truth <= first_words:
-            return truth <= second_words
-    if ("not" in first_words) != ("not" in second_words):
+    if "yes" in first_words & second_words:
+        return True
+    if bool(_NEGATION.search(first)) != bool(_NEGATION.search(second)):
         return False
+    if all(normalized_words(answer)[:1] == ["no"] for answer in (first, second)):
+        return True
     # Where the question offers the answer, as in "Is it red or blue?", only its words are left to compare.
     if first_words - asked and second_words - asked:
         first_words -= asked

@@ -1,6 +1,7 @@
 """The step that reads the text in each image with RapidOCR."""
 
 import hashlib
+import re
 from functools import cache
 from importlib.metadata import version
 from typing import Any, ClassVar, Self
@@ -13,15 +14,12 @@ from internvl_train.config.field_types import Count, PositiveCount
 from internvl_train.curate.changes import MEDIA_TAG, without_tags
 from internvl_train.curate.item import Item
 from internvl_train.curate.step import Share, Step
-from internvl_train.curate.synthesis.annotations import OCR_FIELD, in_thousandths
+from internvl_train.curate.synthesis.annotations import OCR_FIELD, OCR_HEADING, in_thousandths
 from internvl_train.curate.verdicts import SKIP, Verdict, keep, rewrite
 from internvl_train.distributed.ranks import ranks_on_this_node
 from internvl_train.distributed.workers import available_cores
 from internvl_train.extras import require_extra
 from internvl_train.wording import counted
-
-# This opens the line that is put before a question.
-OCR_HEADING = "Text in the image: "
 
 _BATCH_SIZE = 16
 # RapidOCR fails on a picture whose short side it would scale down to nothing.
@@ -94,6 +92,8 @@ class Ocr(Step):
 
     def _line_for(self, lines: list[dict[str, Any]], position: int) -> str:
         text = " | ".join(without_tags(line["text"]) for line in lines if line["image"] == position)
+        # A page may show markup such as `<bbox>`, which in a row would ask for something.
+        text = re.sub(r"<(?=\S)", "< ", text)
         if len(text) > self.max_characters:
             text = text[: self.max_characters].rsplit(" | ", 1)[0]
         return f"{OCR_HEADING}{text}" if text else ""

@@ -23,12 +23,12 @@ _NEVER_TRANSLATED = "|".join(
         r"\\begin\{(?P<environment>[^{}]+)\}.*?\\end\{(?P=environment)\}",
         r"\\[A-Za-z]+(?:\{[^{}]*\})*",
         r"https?://[^\s<>\"]*[^\s<>\".,;:!?)]",
-        r"\[[-\d.,\s\[\]]*\d[-\d.,\s\[\]]*\]",
+        r"\[[\[\s]{0,9}-?\.?\d[-\d.,\s\[\]]{0,2000}\]",
         # A text may have what looks like one of our placeholders.
         r"\{\d+\}",
     ]
 )
-_QUOTED = r"\"[^\"\n]+\"|“[^”\n]+”|「[^」\n]+」|(?<!\w)'[^'\n]+'(?!\w)"
+_QUOTED = r"\"[^\"\n]+\"|[“„][^“”\n]+[“”]|«[^»\n]+»|‘[^’\n]+’|「[^」\n]+」|(?<!\w)'[^'\n]+'(?!\w)"
 _PLACEHOLDER = re.compile(r"\{(\d+)\}")
 # Placeholders that have lines to themselves, at the start or the end of a text, are not sent at all.
 _FRAME = re.compile(r"(?P<start>\s*(?:\{\d+\}[ \t]*\n\s*)*)(?P<core>.*?)(?P<end>(?:\n\s*\{\d+\})*\s*)", re.DOTALL)

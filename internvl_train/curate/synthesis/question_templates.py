@@ -16,7 +16,7 @@ _MAX_COUNT = 10
 _WRONG_OPTIONS = 3
 _DRAWS_FOR_AN_ABSENT_NAME = 20
 _NUMBER = re.compile(r"[$€£]?(-?(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?) ?%?")
-_SUMMARY_ROW = re.compile(r"total|sum|average|mean|overall|\ball\b|合计|总计|平均", re.IGNORECASE)
+_SUMMARY = re.compile(r"\b(?:(?:grand |sub-?)?total|sum|average|mean|overall|all)\b:?|合计|总计|平均", re.IGNORECASE)
 
 _NAMING = (
     "What is this?",
@@ -27,22 +27,24 @@ _NAMING = (
 _CHOICE = ("What does the picture show?", "Which of these is in the image?", "Choose the best name for this.")
 _BY_LETTER = "Answer with the option's letter."
 # Names come in any number and language, so no template puts an article or a plural ending on one.
+# Nor is one in quotes, which `translate` would take for text off the picture.
 _PRESENCE = (
-    'Does the picture show anything of the kind "{name}"?',
-    'Is there any "{name}" in this image?',
-    'Can you see any "{name}" here? Answer yes or no.',
-    'Would "{name}" be a right tag for this picture?',
+    "Does the picture show any kind of {name}?",
+    "Is there any {name} in this image?",
+    "Can you see any {name} here? Answer yes or no.",
+    "Would {name} be a right tag for this picture?",
 )
 _COUNTING = (
-    'How many instances of "{name}" are in the picture?',
-    'Count each "{name}" in this image. Answer with a number.',
-    'How many times does "{name}" appear here?',
+    "How many instances of {name} are in the picture?",
+    "Count each {name} in this image. Answer with a number.",
+    "How many times does any {name} appear here?",
 )
 _LOCATING = (
     "Locate every <ref>{name}</ref> in the image.",
     "Give the bounding boxes of <ref>{name}</ref>.",
     "Where is <ref>{name}</ref>? Answer with boxes.",
 )
+_LOCATING_ONE = ("Locate one <ref>{name}</ref> in the image.", "Give a bounding box for <ref>{name}</ref>.")
 _REGION = ("What is in the region {box}?", "Name the object at {box}.", "What does {box} hold?")
 _CELL = ('In the table, what is "{column}" for "{row}"?', 'Look up "{row}". What stands under "{column}"?')
 _EXTREME = ('Which row of the table has the {extreme} "{column}"?', 'For which entry is "{column}" the {extreme}?')
@@ -60,6 +62,8 @@ class Facts:
 
     label: str | None
     objects: Objects
+    # The image has more of these than it has boxes for.
+    crowds: list[str]
     table: list[list[str]]
     # These say how many of the source's images have each label, and each kind of object.
     labels: Mapping[str, int]
@@ -76,7 +80,7 @@ def _absent_names(facts: Facts, of_labels: bool, draws: random.Random) -> list[s
     if of_labels:
         vocabulary, present = facts.labels, [str(facts.label)]
     else:
-        vocabulary, present = facts.object_names, list(facts.objects.boxes_by_name)
+        vocabulary, present = facts.object_names, [*facts.objects.boxes_by_name, *facts.crowds]
     if not vocabulary or not (of_labels or facts.objects.is_complete):
         return []
     drawn = draws.choices(list(vocabulary), list(vocabulary.values()), k=_DRAWS_FOR_AN_ABSENT_NAME)
@@ -126,7 +130,7 @@ def counting(facts: Facts, draws: random.Random) -> Iterator[list[Question]]:
     if not facts.objects.is_complete:
         return
     for name, boxes in facts.objects.boxes_by_name.items():
-        if len(boxes) <= _MAX_COUNT:
+        if len(boxes) <= _MAX_COUNT and name not in facts.crowds:
             yield [_ask(_COUNTING, str(len(boxes)), draws, name=name)]
     for name in _absent_names(facts, False, draws)[:1]:
         yield [_ask(_COUNTING, "0", draws, name=name)]
@@ -134,9 +138,12 @@ def counting(facts: Facts, draws: random.Random) -> Iterator[list[Question]]:
 
 def grounding(facts: Facts, draws: random.Random) -> Iterator[list[Question]]:
     for name, boxes in facts.objects.boxes_by_name.items():
-        yield [_ask(_LOCATING, f"<ref>{name}</ref>{box_tags(boxes)}", draws, name=name)]
+        if facts.objects.is_complete and name not in facts.crowds:
+            yield [_ask(_LOCATING, f"<ref>{name}</ref>{box_tags(boxes)}", draws, name=name)]
+        else:
+            yield [_ask(_LOCATING_ONE, f"<ref>{name}</ref>{box_tags([draws.choice(boxes)])}", draws, name=name)]
     for name in _absent_names(facts, False, draws)[:1]:
-        yield [_ask(_LOCATING, f'There is no "{name}" in the image.', draws, name=name)]
+        yield [_ask(_LOCATING, f"There is no {name} in the image.", draws, name=name)]
 
 
 def table(facts: Facts, draws: random.Random) -> Iterator[list[Question]]:
@@ -151,7 +158,9 @@ def table(facts: Facts, draws: random.Random) -> Iterator[list[Question]]:
         if filled := [row for row in rows if row[0] and row[column] and row_names[row[0]] == 1]:
             row = draws.choice(filled)
             yield [_ask(_CELL, row[column], draws, column=heading, row=row[0])]
-        entries = [row for row in rows if not _SUMMARY_ROW.search(row[0])]
+        entries = [row for row in rows if not _SUMMARY.fullmatch(row[0])]
+        if any(_SUMMARY.search(row[0]) for row in entries):  # `Total sales` may or may not be a sum of the others.
+            continue
         values = [float(match[1].replace(",", "")) for row in entries if (match := _NUMBER.fullmatch(row[column]))]
         if len(values) == len(entries) > 1:
             extreme, value = draws.choice([("highest", max(values)), ("lowest", min(values))])

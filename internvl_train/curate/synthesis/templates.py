@@ -18,11 +18,12 @@ from internvl_train.curate.runner.row_state import pair_with_rows
 from internvl_train.curate.runner.scheduler import PhaseScheduler
 from internvl_train.curate.runner.verdict_log import VerdictLog
 from internvl_train.curate.step import Step
-from internvl_train.curate.synthesis.annotations import has_one_image, label_of, objects_of, table_of
+from internvl_train.curate.synthesis.annotations import is_subject, label_of, objects_of, readable, table_of
 from internvl_train.curate.synthesis.question_templates import WRITERS, Facts, Kind, Question
-from internvl_train.curate.verdicts import SKIP, Verdict, drop, make, new_sample
+from internvl_train.curate.verdicts import SKIP, Verdict, make, new_sample
 from internvl_train.errors import BadSample
 from internvl_train.io.cache import cache_key
+from internvl_train.io.progress import print_line
 
 # Only a source's commonest names are asked about as absent. The rarest are often phrases, which may fit any picture.
 _MAX_NAMES = 2000
@@ -33,6 +34,15 @@ class Vocabulary(NamedTuple):
 
     labels: Mapping[str, int]
     object_names: Mapping[str, int]
+    # Some image is in several rows with other names, or has a list as its label. So no row tells all that it shows.
+    rows_are_partial: bool = False
+
+
+class Survey(NamedTuple):
+    """What a row does not tell of itself."""
+
+    vocabulary_by_source: Mapping[str, Vocabulary]
+    crowds_by_file: Mapping[str, Mapping[str, list[str]]]
 
 
 class Templates(Step):
@@ -46,23 +56,32 @@ class Templates(Step):
     all_objects_have_boxes: bool = True
     seed: Count = 0
 
+    NEEDS: ClassVar[str] = (
+        "Its `kinds` need one image, with a class's name in `label_field`, with boxes or with a table."
+    )
     STARTS_FROM_PICTURES: ClassVar[bool] = True
     NEEDS_TEXT: ClassVar[bool] = False
 
-    def examine_with(self, vocabulary_by_source: Mapping[str, Vocabulary], items: list[Item]) -> list[Verdict]:
-        return [self._examine(item, vocabulary_by_source[item.source]) for item in items]
+    def examine_with(self, survey: Survey, items: list[Item]) -> list[Verdict]:
+        return [self._examine(item, survey) for item in items]
 
-    def _examine(self, item: Item, vocabulary: Vocabulary) -> Verdict:
-        questions = self._questions_for(item, vocabulary) if has_one_image(item) else []
+    def _examine(self, item: Item, survey: Survey) -> Verdict:
+        questions = self._questions_for(item, survey) if is_subject(item) else []
         if not questions:
-            return SKIP if item.has_text else drop("it has no text, and no label, boxes or table to ask about")
+            return SKIP
         samples = [new_sample([(question.text, question.answer)], prompt=question.template) for question in questions]
         return make(samples, replace=not item.has_text)
 
-    def _questions_for(self, item: Item, vocabulary: Vocabulary) -> list[Question]:
+    def _questions_for(self, item: Item, survey: Survey) -> list[Question]:
         objects = objects_of(item)
-        objects = objects._replace(is_complete=objects.is_complete and self.all_objects_have_boxes)
-        facts = Facts(label_of(item, self.label_field), objects, table_of(item), *vocabulary)
+        vocabulary = survey.vocabulary_by_source[item.source]
+        tells_all = self.all_objects_have_boxes and not vocabulary.rows_are_partial
+        objects = objects._replace(is_complete=objects.is_complete and tells_all)
+        crowds = list(map(readable, survey.crowds_by_file[item.part.file.url].get(str(item.fields.get("id")), ())))
+        other_labels = {} if vocabulary.rows_are_partial else vocabulary.labels
+        facts = Facts(
+            label_of(item, self.label_field), objects, crowds, table_of(item), other_labels, vocabulary.object_names
+        )
         draws = item.random(self.seed)
         groups_by_kind = [list(WRITERS[kind](facts, draws)) for kind in dict.fromkeys(self.kinds)]
         draws.shuffle(groups_by_kind)
@@ -84,30 +103,49 @@ def schedule_templates(step: Templates, phase: StepPhase, scheduler: PhaseSchedu
     count_names = partial(_count_names, step.label_field, scheduler.flush())
     labels = defaultdict[str, Counter[str]](Counter)
     object_names = defaultdict[str, Counter[str]](Counter)
+    partial_sources = set()
     for part, names in zip(parts, scheduler.workers.map(f"{phase.name}: names", count_names, parts), strict=True):
         labels[part.source_name].update(names.labels)
         object_names[part.source_name].update(names.object_names)
+        if names.rows_are_partial:
+            partial_sources.add(part.source_name)
+    for name in sorted(partial_sources):
+        line = (
+            f"{phase.name}: in `{name}`, an image has several labels or rows, so nothing is counted or called absent."
+        )
+        scheduler.workers.distributed.on_main(partial(print_line, line))
     vocabulary_by_source = {
-        name: Vocabulary(_commonest(labels[name]), _commonest(object_names[name])) for name in labels
+        name: Vocabulary(_commonest(labels[name]), _commonest(object_names[name]), name in partial_sources)
+        for name in labels
     }
+    files = {part.file.url: part.file for part in parts}
+    crowds = scheduler.workers.distributed.on_main(lambda: {url: file.coco_crowds() for url, file in files.items()})
     key = cache_key(phase.key, vocabulary_by_source)
-    scheduler.add(replace(phase, key=key, examine=partial(step.examine_with, vocabulary_by_source)))
+    scheduler.add(replace(phase, key=key, examine=partial(step.examine_with, Survey(vocabulary_by_source, crowds))))
 
 
 def _count_names(label_field: str, verdict_log: VerdictLog, part: Part) -> Vocabulary:
     labels = Counter[str]()
     object_names = Counter[str]()
+    facts_by_image: dict[int, object] = {}
+    rows_are_partial = False
     states = [state for state in verdict_log.row_states(part) if not state.stopped_by]
     for state, row in pair_with_rows(part, states):
-        if row is None or not has_one_image(item := Item(part, state.row_index, row, state.changes)):
+        if row is None or not is_subject(item := state.item(part, row)):
             continue
-        if label := label_of(item, label_field):
-            labels[label] += 1
+        label = label_of(item, label_field)
+        boxes_by_name = {}
         # The step itself reports a row whose boxes are faulty.
         with suppress(BadSample):
             if (objects := objects_of(item)).is_complete:
-                object_names.update(objects.boxes_by_name.keys())
-    return Vocabulary(_commonest(labels), _commonest(object_names))
+                boxes_by_name = objects.boxes_by_name
+        labels.update([label] if label else [])
+        object_names.update(boxes_by_name.keys())
+        if label or boxes_by_name:
+            facts = (label, boxes_by_name)
+            is_a_list = bool(label and (";" in label or "|" in label))
+            rows_are_partial |= is_a_list or facts_by_image.setdefault(hash(item.sample.images[0]), facts) != facts
+    return Vocabulary(_commonest(labels), _commonest(object_names), rows_are_partial)
 
 
 def _commonest(counts: Counter[str]) -> dict[str, int]:

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 from pydantic import Field, field_validator
 
 from internvl_train.config.field_types import Name, PositiveCount
+from internvl_train.curate.changes import without_tags
 from internvl_train.curate.item import Item
 from internvl_train.curate.languages import can_tell, language_code, language_name, possible_languages
+from internvl_train.curate.models.chatter import unwrapped, without_chatter
 from internvl_train.curate.models.client import ModelSettings
 from internvl_train.curate.models.judges import parse_score
 from internvl_train.curate.models.loading import model_version
@@ -17,11 +19,11 @@ from internvl_train.curate.models.request import Reply
 from internvl_train.curate.rules.intents import asks_for_text
 from internvl_train.curate.rules.loops import has_loop
 from internvl_train.curate.step import Share, examine_where
-from internvl_train.curate.synthesis.annotations import ocr_lines_of
-from internvl_train.curate.synthesis.ocr import OCR_HEADING
+from internvl_train.curate.synthesis.annotations import OCR_HEADING, OCR_LINE, ocr_lines_of, table_of
 from internvl_train.curate.synthesis.protected_text import ProtectedText, protect, without_placeholders
 from internvl_train.curate.verdicts import Verdict, drop, make, new_sample
-from internvl_train.curate.words import word_count
+from internvl_train.curate.words import normalized_words, word_count
+from internvl_train.errors import BadSample
 from internvl_train.wording import shortened
 
 # Replies are cached by their prompts, so a change to any of these texts makes users pay again.
@@ -42,6 +44,16 @@ _SCORING_TOKENS = 64
 # A shorter answer, such as "bat", needs its question. Nor can its language be told.
 _FEW_WORDS = 6
 _MAX_CONTEXT_CHARACTERS = 500
+# A shorter text may be a name, which is the same in any language.
+_WORDS_THAT_MUST_CHANGE = 3
+# A translation has this field, with its language's code.
+_LANGUAGE_FIELD = "translated_into"
+# This is a line that ends in a colon, or words like `Translation:` in one of the commonest languages.
+_LABEL = re.compile(
+    r"(?:[^\n:]{0,120}:[*_ ]*\n"
+    r"|(?:[^\n:]{0,60}(?:translat|übersetz|tradu|перевод|翻译|译文|翻訳|번역)[^\n:]{0,40}|\W*text):[*_]*)\s*",
+    re.IGNORECASE,
+)
 
 
 class _Text(NamedTuple):
@@ -95,18 +107,22 @@ class Translate(PromptedStep):
         return examine_where(items, self._applies_to, self._translate_samples)
 
     def _applies_to(self, item: Item) -> bool:
+        if item.fields.get(_LANGUAGE_FIELD):  # Each language is translated from the original.
+            return False
         words = " ".join(text.protected.core for text in self._texts_of(item) if text.protected.has_words)
         # Variants of a language, such as Brazilian Portuguese, cannot be told apart.
-        return bool(words) and possible_languages(without_placeholders(words)) != {self.language}
+        can_be_told = word_count(words) >= _FEW_WORDS
+        return bool(words) and not (can_be_told and possible_languages(without_placeholders(words)) == {self.language})
 
     def _texts_of(self, item: Item) -> list[_Text]:
         """Return what is to be translated of each turn."""
-        ocr_texts = [line["text"] for line in ocr_lines_of(item) if len(line["text"]) > 1]
+        read_off = [line["text"] for line in ocr_lines_of(item) if len(line["text"]) > 1]
+        read_off += [cell for row in table_of(item) for cell in row if len(cell) > 1] if item.has_media else []
         texts = []
         question = ""
         for turn in item.sample.all_turns:
             # Parts that are not learned must be found again in the new text.
-            literals = [*ocr_texts, *(str(turn.parts[position]) for position in turn.masked_parts)]
+            literals = [*read_off, *(str(turn.parts[position]) for position in turn.masked_parts)]
             literals += re.findall(f"{OCR_HEADING}(.+)", turn.text)
             is_answer = turn.role == "assistant"
             if is_answer and asks_for_text(item, question) and _is_all_read_off(turn.text):
@@ -115,7 +131,7 @@ class Translate(PromptedStep):
             needs_context = is_answer and word_count(protected.core) < _FEW_WORDS
             texts.append(_Text(protected, shortened(question, _MAX_CONTEXT_CHARACTERS) if needs_context else ""))
             if turn.role == "user":
-                question = re.sub(f"<image>|<video>|{OCR_HEADING}.+", "", turn.text).strip()
+                question = without_tags(OCR_LINE.sub("", turn.text))
         return texts
 
     def _translate_samples(self, items: list[Item]) -> list[Verdict]:
@@ -130,9 +146,12 @@ class Translate(PromptedStep):
                 update={} if is_set else {"max_new_tokens": self.max_new_tokens}
             )
             attempts.update(zip(low, self._attempt(low, second_model), strict=True))
-        return [make([self._sample_of(texts, attempts)], replace=not self.keep_original) for texts in texts_by_item]
+        return [
+            make([self._sample_of(item, texts, attempts)], replace=not self.keep_original)
+            for item, texts in zip(items, texts_by_item, strict=True)
+        ]
 
-    def _sample_of(self, texts: list[_Text], attempts: dict[_Text, _Attempt]) -> Verdict:
+    def _sample_of(self, item: Item, texts: list[_Text], attempts: dict[_Text, _Attempt]) -> Verdict:
         own_attempts = [attempts[text] for text in texts if text in attempts]
         for attempt in own_attempts:
             if attempt.translation is None:
@@ -141,12 +160,17 @@ class Translate(PromptedStep):
             text.protected.restored(str(attempts[text].translation) if text in attempts else text.protected.core)
             for text in texts
         ]
+        try:
+            item.changed_by({"texts": new_texts}).sample  # noqa: B018 (building it checks the texts)
+        except BadSample as error:
+            return drop(f"the translation is no sample: {error}")
         worst = min(own_attempts, key=lambda attempt: attempt.score)
         sample = new_sample(
             None,
             f"in {self._language_name}",
             worst.score,
             texts=new_texts,
+            fields={_LANGUAGE_FIELD: self.language},
             model=", ".join(dict.fromkeys(attempt.model for attempt in own_attempts)),
             prompt=_INSTRUCTION.format(language=self._language_name),
         )
@@ -184,7 +208,7 @@ class Translate(PromptedStep):
         return f"{instruction}\n\nText:\n{protected.core}"
 
     def _checked(self, protected: ProtectedText, reply: Reply, model: str) -> _Attempt:
-        translation = reply.final_text.strip()
+        translation = _bare_translation(reply.final_text, protected.core)
         damage = reply.failure or ("the reply is cut off; raise `max_new_tokens`" if reply.is_cut_off else None)
         if damage := damage or protected.damage(translation):
             return _Attempt(None, 0, model, damage)
@@ -196,7 +220,12 @@ class Translate(PromptedStep):
                 return f"It lacks the glossary's `{term}`"
         if has_loop(translation) and not has_loop(protected.core):
             return "It loops"
+        if translation.count("\n\n") > protected.core.count("\n\n"):
+            return "It has more paragraphs than the original"
         words = without_placeholders(translation)
+        own_words = {word for word in normalized_words(words) if word.isalpha()}
+        if len(own_words) >= _WORDS_THAT_MUST_CHANGE and own_words <= set(normalized_words(protected.core)):
+            return "It has only the original's words"
         language, _, _ = self.language.partition("_")
         if word_count(words) >= _FEW_WORDS and can_tell(language) and language not in possible_languages(words):
             return f"It is not in {self._language_name}"
@@ -215,6 +244,16 @@ class Translate(PromptedStep):
         settings = {} if self.judge else {"max_new_tokens": _SCORING_TOKENS, "temperature": 0}
         replies = self.ask(prompts, self.judge, lambda reply: parse_score(reply) is not None, **settings)
         return [None if score is None else score / 10 for score in map(parse_score, replies)]
+
+
+def _bare_translation(reply: str, original: str) -> str:
+    """Take off what the model has put around the translation, unless the original has the like."""
+    translation = reply.strip()
+    while translation.count(":") > original.count(":") and (label := _LABEL.match(translation)):
+        translation = translation[label.end() :]
+    if translation.count("\n") > original.count("\n"):
+        translation = without_chatter(translation)
+    return unwrapped(translation) if unwrapped(original) == original else translation
 
 
 def _is_all_read_off(answer: str) -> bool:

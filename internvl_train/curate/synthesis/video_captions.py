@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from internvl_train.config.field_types import Count, Name, PositiveCount
 from internvl_train.curate.item import Item, evenly_spaced_frames
+from internvl_train.curate.models.chatter import unwrapped, without_chatter
 from internvl_train.curate.models.prompted_step import PromptedStep
 from internvl_train.curate.models.request import Reply, Request, to_jpeg
 from internvl_train.curate.rules.loops import has_loop
@@ -22,7 +23,7 @@ FrameCount = Annotated[PositiveCount, Field(le=128)]
 
 _PROMPT = (
     "Describe what happens in the video, in order, and only what the frames show. "
-    "Write one line for each event, which starts with its start and end in seconds, like `START-END s: `."
+    "Write one line for each event, which starts with its start and end in seconds, in the form START-END s: EVENT"
 )
 _QUESTIONS = ("Describe this video.", "What happens in this clip?", "Tell me what the video shows.")
 _QUESTIONS_WITH_TIMES = (
@@ -39,12 +40,18 @@ _UNIT = r"(?: ?(?:s|secs?|seconds?)\b| ?秒)"
 _CLOCK_TIME = r"(?<![\d:])0\d?(?::\d\d){1,2}(?:\.\d+)?"
 _NUMBER = r"(?<![\d.:])\d+(?:\.\d+)?"
 # These are the `1990s`, or someone's `30s`.
-_DECADE = re.compile(r"\b(?:the|his|her|their|early|late|mid)[ -]\d*0s\b", re.IGNORECASE)
+_DECADE = re.compile(r"\b(?:the|his|her|their|early|late|mid)[ -]\d*0s\b|\b[12]\d\d0s\b", re.IGNORECASE)
 _TIMES = re.compile(
     rf"(?:(?P<start>{_CLOCK_TIME}|{_NUMBER}){_UNIT}? ?(?:[-–—~]|to|到|至) ?)?"
     rf"(?P<end>{_CLOCK_TIME}|{_NUMBER}(?={_UNIT}))"
 )
-_BARE_RANGE = re.compile(rf"^(\W*{_NUMBER} ?[-–] ?{_NUMBER})(?=[\])*]*:)", re.MULTILINE)
+_ANY_TIME = r"\d+(?::\d\d){0,2}(?:\.\d+)?"
+# This is the form that the prompt asks for.
+_TIMES_OPENING_A_LINE = re.compile(
+    rf"^(?:\d+[.)] )?[^\w\n]*(?P<start>{_ANY_TIME}){_UNIT}? ?(?:[-–—~]|to) ?(?P<end>{_ANY_TIME})"
+    rf"(?:{_UNIT}|[\])*]*[:：]\D)",
+    re.MULTILINE,
+)
 
 
 class _Shown(NamedTuple):
@@ -97,7 +104,7 @@ class VideoCaptions(PromptedStep):
         return _Shown(Request(prompt, frames, self.seed, labels), seconds)
 
     def _sample_of(self, item: Item, shown: _Shown, reply: Reply) -> Verdict:
-        caption = whole_sentences_of(reply)
+        caption = unwrapped(without_chatter(whole_sentences_of(reply)))
         if reply.failure or not caption:
             return drop(reply.failure or "the model's reply has no whole sentence")
         spans = times_in(caption)
@@ -112,8 +119,9 @@ class VideoCaptions(PromptedStep):
 
 def times_in(caption: str) -> list[tuple[float, float]]:
     """Return the start and the end of each stretch that the caption names, in seconds. A moment has both alike."""
-    caption = _BARE_RANGE.sub(r"\1 s", _DECADE.sub("", caption))
-    return [(_seconds(match["start"] or match["end"]), _seconds(match["end"])) for match in _TIMES.finditer(caption)]
+    # Where lines open with times, any others are about what is shown, such as a timer.
+    matches = list(_TIMES_OPENING_A_LINE.finditer(caption)) or _TIMES.finditer(_DECADE.sub("", caption))
+    return [(_seconds(match["start"] or match["end"]), _seconds(match["end"])) for match in matches]
 
 
 def _seconds(time: str) -> float:

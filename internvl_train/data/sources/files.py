@@ -118,6 +118,14 @@ class SourceFile:
             raise self.changed_error()
         return record.row
 
+    def coco_crowds(self) -> dict[str, list[str]]:
+        """Return what `coco.crowds_of` does, or nothing for any other kind of file."""
+        if self.layout().kind != CONVERTED or not unpacked_name(self.url).endswith(".json"):
+            return {}
+        size = size_of(self._readable)
+        content = coco.load_if_coco(self._readable, read_range(self._readable, 0, min(size, HEAD_BYTES)), size)
+        return coco.crowds_of(content) if content else {}
+
     def refuse_if_original_edited(self, kind: str) -> None:
         """Refuse an edit to a small file whose rows are read from a copy. It would keep a run from resuming later."""
         if self.digest and (kind == "parquet" or self.rows_path(kind) != self.url):

@@ -1,19 +1,25 @@
 """Samples that steps make, and images that they change: later steps see them, and the result accounts for them."""
 
+import base64
 import json
 import re
+import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import ImageOps
 
 from internvl_train import api
 from internvl_train.data.media.images import read_image
+from internvl_train.data.webdataset_writer import add_members
 from internvl_train.errors import UserError
 from tests.builders import read_lines, row, snapshot, write_source
 from tests.chat_server import serving
 from tests.curate.curating import (
     curated,
+    encoded,
     exchanges,
     kept,
     photo,
@@ -85,11 +91,12 @@ def test_decisions_reach_made_samples_and_are_never_offered_for_a_replaced_row(t
     )
     page = (output / "review.html").read_text()
     offered = [json.loads(text.replace("&#34;", '"')) for text in re.findall(r'data-decision="([^"]+)"', page)]
-    assert [decision["reason"] for decision in offered] == ["it is odd", "it is bad"]
+    assert [decision["reason"] for decision in offered] == ["it is odd", "it is bad", ""]
     assert "Quiz: what is kept" in page
 
     decisions = [offered[0] | {"decision": "drop"}, offered[1] | {"decision": "keep"}]
-    (output / "decisions.json").write_text(json.dumps({"format": 1, "decisions": decisions}))
+    (output / "trial").mkdir()
+    (output / "trial" / "decisions.json").write_text(json.dumps({"format": 1, "decisions": decisions}))
     result = api.curate(config)
     assert [answer for _, answer in exchanges(output)] == ["bad", "cat"]
     assert kept(output)[0]["curation"][-1]["model"] == "quizzer"
@@ -134,6 +141,8 @@ def test_a_changed_image_is_stored_without_loss_and_the_inputs_stay(tmp_path):
     assert (mirrored.notes["side"], event["fields_before"], event["model"]) == ("other", {"side": "this"}, "mirror")
     assert event["origin"]["row"] == 1
     assert snapshot(tmp_path / "in") == before
+    with tarfile.open(output / "kept/s/000000.tar") as archive:
+        assert len(set(archive.getnames())) == len(archive.getnames()) == 6
 
 
 @pytest.mark.parametrize(
@@ -167,7 +176,7 @@ def test_a_bare_folder_is_filtered_by_its_pictures(tmp_path, capsys):
     saved(tmp_path / "pictures", "tiny.png", photo(5, (4, 4)))
     output = curated(tmp_path, folder)
     assert [row["file_name"] for row in kept(output, "pictures")] == ["0.png", "1.png"]
-    assert "no text was found in 4 rows" in capsys.readouterr().out
+    assert "Kept without any text: 2." in capsys.readouterr().out
 
 
 def test_a_users_step_gets_the_estimate_the_retries_the_cache_and_a_trial(tmp_path, capsys):
@@ -197,3 +206,24 @@ def test_a_sample_that_could_not_be_made_is_listed_and_tried_again(tmp_path):
         assert (len(kept(output)), reasons(output)) == (1, ["the model's reply is empty or an error: ''"])
         server.answer = lambda content: "A blur."
         assert (len(kept(run(config))), reasons(output)) == (2, [])
+
+
+def test_no_other_copy_of_a_changed_image_is_kept_and_its_original_can_be_a_leak(tmp_path):
+    original = encoded(photo(0))
+    table = {"image": [{"bytes": original}], "decoded_image": [{"bytes": original}], "caption": ["A blur."]}
+    pq.write_table(pa.table(table), tmp_path / "rows.parquet")
+    with tarfile.open(tmp_path / "rows.tar", "w") as archive:
+        fields = json.dumps({"image": "png", "caption": "A blur."}).encode()
+        add_members(archive, {"a.json": fields, "a.png": original, "a.orig.png": original, "a.cls": b"7"})
+    sources = {kind: {"annotation": str(tmp_path / f"rows.{kind}")} for kind in ("parquet", "tar")}
+    mirror = {"step": f"{STEPS}:Mirror"}
+    output = curated(tmp_path, sources, [mirror])
+    assert len(trained_on(output)) == 2
+    for kind in sources:
+        written = (output / "kept" / kind / "000000.tar").read_bytes()
+        assert original not in written and base64.b64encode(original) not in written
+        assert b"left out, as a step has changed" in written
+    assert b"a.cls" in written
+
+    result = api.curate(write_curation(tmp_path, sources, [mirror, {"step": "duplicates", "test_sets": sources}]))
+    assert [line["step"] for line in read_lines(result.rejected)] == ["duplicates.leaks"] * 2

@@ -11,7 +11,7 @@ from tests.builders import jolt, write_source
 from tests.chat_server import serving
 from tests.curate.curating import curated, exchanges, kept, photo, reasons, saved, trained_on
 
-STEP = {"step": "instructions", "questions": 6}
+STEP = {"step": "instructions", "questions": 7}
 
 
 def written(*pairs):
@@ -29,6 +29,7 @@ def test_questions_are_judged_and_their_boxes_must_be_the_rows(tmp_path):
             ("How old is it?", "New."),
             ("What does the caption say?", "A cup."),
             ("What is written <image> there?", "SALE"),
+            ("Where exactly?", "At <bbox>."),
         )
 
     fields = {"caption": "A cup.", "objects": {"ref": ["cup"], "bbox": [[20, 10, 40, 50]]}}
@@ -48,6 +49,7 @@ def test_questions_are_judged_and_their_boxes_must_be_the_rows(tmp_path):
         "the box [1, 2, 3, 4] is not among those that the model was given",
         "the judge gives it 3 of 5",
         "it speaks of notes that the trained model will not see",
+        "training could not read the new sample: the text has 1 <bbox> tags, and `objects` has 0 for them",
     ]
     assert reasons(output, "undecided.jsonl") == ["the judge's reply has no score: 'Hm.'"]
     assert len(trained_on(output)) == 3
@@ -113,6 +115,16 @@ def test_a_detector_gives_the_boxes_that_its_pipeline_does(tmp_path):
     [
         ("Sure!\n1. **Question:** Why?\n   **Answer:** So.\n\nAnything else?", False, [("Why?", "So.")]),
         ("Q1: Why?\nA1: So.\nAnd so.\n\nQ2: How? Answer: Thus.", False, [("Why?", "So.\nAnd so."), ("How?", "Thus.")]),
+        (
+            "Q: Why?\nA: So.\n\n### Pair 2\nQ: What?\nA: These:\n\n- a\n- b",
+            False,
+            [("Why?", "So."), ("What?", "These:\n\n- a\n- b")],
+        ),
+        (
+            '1. Why?\n\nAnswer: "So."\n**2. Topic 2**\n2. How?\nAnswer: Thus.\nI hope this helps!',
+            False,
+            [("Why?", "So."), ("How?", "Thus.")],
+        ),
         ("问题：为什么？\n答案：因为。", False, [("为什么？", "因为。")]),
         ("Question: Why?\nAnswer: So.\nQuestion: How?\nAnswer: Th", True, [("Why?", "So.")]),
         ("Question: ...\nAnswer: ...\nQuestion: Alone?", False, []),
@@ -147,6 +159,9 @@ def test_a_made_up_box_is_found_in_any_notation(text):
         ("Is it red or blue?", "It is red.", "Blue", False),
         ("Is it wet?", "Yes, it is raining.", "Yes.", True),
         ("Is it wet?", "It is wet.", "It is not wet.", False),
+        ("Is there a dog?", "There is a dog.", "There is no dog.", False),
+        ("Is it black?", "The cat is black.", "The cat isn't black.", False),
+        ("Is it wet?", "No, it is dry.", "No.", True),
         ("What is it?", "A cup.", "", False),
     ],
 )

@@ -1,12 +1,15 @@
 """`translate`, against a scripted server."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from internvl_train.curate.rules.intents import asks_for_text
+from internvl_train.curate.synthesis import translate
 from internvl_train.curate.synthesis.protected_text import protect
 from internvl_train.errors import UserError
-from tests.builders import read_lines, row
+from tests.builders import read_lines, row, write_source
 from tests.chat_server import serving
 from tests.curate.curating import curated, exchanges, kept, photo, reasons, saved
 
@@ -25,6 +28,11 @@ PROTECTED = [
     '"no entry"',
     '<tool_call>{"name": "find"}</tool_call>',
 ]
+
+
+@pytest.fixture
+def any_words_will_do(monkeypatch):
+    monkeypatch.setattr(translate, "_WORDS_THAT_MUST_CHANGE", 99)
 
 
 def shouting(prompt):
@@ -51,7 +59,7 @@ def test_a_translation_that_loses_repeats_or_swaps_tags_is_refused(translation):
     assert protect("<ref>cat</ref><box>[[1, 2, 3, 4]]</box>", [], False, {}).damage(translation)
 
 
-def test_tags_boxes_and_text_off_the_picture_stay(tmp_path):
+def test_tags_boxes_and_text_off_the_picture_stay(tmp_path, any_words_will_do):
     image = saved(tmp_path, "a.png", photo(0))
     rows = [
         row("<image>\nFind the cat.", "<ref>the cat</ref><box>[[1, 2, 3, 4]]</box>", image=image),
@@ -108,6 +116,8 @@ def test_low_scores_go_to_the_second_model_and_then_to_a_person(tmp_path):
         ("Die Bank ist neu.", "undecided.jsonl", "lacks the glossary's `Sitzbank`"),
         ("The Sitzbank in the park is very new and green.", "undecided.jsonl", "not in German"),
         ("Die Sitzbank ist…", "rejected.jsonl", "cut off"),
+        ("The Sitzbank is new.", "undecided.jsonl", "only the original's words"),
+        ("Die Sitzbank ist neu.\n\nOder auch nicht.", "undecided.jsonl", "more paragraphs"),
         ("Die Sitzbank ist neu.", None, None),
     ],
 )
@@ -123,3 +133,69 @@ def test_rules_overrule_a_generous_judge(tmp_path, reply, file, reason):
 def test_an_unknown_language_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"steps\.translate\.language: .*such as German"):
         curated(tmp_path, [row("Q", "A")], [TRANSLATE | {"model": "m", "language": "Germn"}])
+
+
+@pytest.mark.parametrize(
+    ("question", "is_read_off"),
+    [
+        ("What color is the bus?\nAnswer the question using a single word or phrase.", False),
+        ("Describe the image in 50 words.", False),
+        ("What would you say is the mood?", False),
+        ("Suggest a title for it.", False),
+        ("What word best describes it?", False),
+        ("What does the red sign say?", True),
+        ("What is written on it?", True),
+        ("Extract all the text.", True),
+        ("Convert the page to Markdown.", True),
+        ("What is the title of this book?", True),
+        ("牌子上写着什么？", True),
+    ],
+)
+def test_only_an_answer_that_is_read_off_the_picture_stays_whole(question, is_read_off):
+    assert asks_for_text(SimpleNamespace(has_media=True), question) == is_read_off
+
+
+def test_a_translation_that_is_no_sample_is_listed_and_that_of_a_leak_is_a_leak(tmp_path, any_words_will_do):
+    leaked = row("Which river runs through the old town?", "The long one.")
+    rows = [{"question": "What is it?", "chosen": "A sofa", "rejected": "A Sofa"}, leaked]
+    test_sets = {"test": write_source(tmp_path / "test.jsonl", [leaked])}
+    with serving(
+        lambda prompt: shouting(prompt).replace("WHICH RIVER RUNS THROUGH THE OLD TOWN", "Welcher Fluss")
+    ) as server:
+        output = curated(tmp_path, rows, [TRANSLATE | server.settings, {"step": "duplicates", "test_sets": test_sets}])
+    assert [line["step"] for line in read_lines(output / "rejected.jsonl")] == ["translate", *["duplicates.leaks"] * 2]
+    assert len(kept(output)) == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Hier ist die Übersetzung:\n\nJa",
+        'The German translation is: "Ja"',
+        "**Translation:** Ja",
+        "Text:\nJa",
+        "„Ja“",
+        "**Ja**",
+        "```\nJa\n```",
+        "Sure! Here is the German translation:\n\nJa\n\n(Note: this is formal.)\nLet me know if that helps!",
+    ],
+)
+def test_what_a_chat_model_puts_around_a_translation_goes(reply):
+    assert translate._bare_translation(reply, "Yes") == "Ja"
+
+
+@pytest.mark.parametrize(
+    ("original", "reply"), [("Steps:\nGo.", "Schritte:\nGeh."), ('"Yes"', "„Ja“"), ("He said, go.", "Er sagte: Geh.")]
+)
+def test_what_belongs_to_a_translation_stays(original, reply):
+    assert translate._bare_translation(reply, original) == reply
+
+
+def test_each_language_is_translated_from_the_original_and_a_judge_shares_the_server(tmp_path):
+    with serving(
+        lambda prompt: "Score: 9" if "Score: N" in prompt else "Oui" if "French" in prompt else "Ja"
+    ) as server:
+        step = TRANSLATE | server.settings | {"judge": {"model": "big"}}
+        output = curated(tmp_path, [row("1?", "Yes")], [step, step | {"name": "french", "language": "fr"}])
+    assert [answer for _, answer in exchanges(output)] == ["Oui", "Ja"]
+    assert [request["model"] for request in server.requests] == ["m", "big"] * 2

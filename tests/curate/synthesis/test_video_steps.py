@@ -63,7 +63,7 @@ def test_a_row_with_text_stays_and_a_clip_is_cut_within_itself(tmp_path, film):
         ([4, 9], True),
     ]
     # The shots that have no text yet can be curated again.
-    with serving(lambda content: "It pans.") as server:
+    with serving(lambda content: "Sure! Here's a description:\n\nIt pans.\n\nLet me know if you need more!") as server:
         again = curated(tmp_path / "again", str(output / "meta.json"), [{"step": "video_captions", **server.settings}])
     assert [answer for _, answer in exchanges(again)] == ["It pans."] * 3
     assert len(trained_on(again)) == 5
@@ -89,7 +89,8 @@ def test_a_caption_whose_times_do_not_fit_goes_and_the_row_stays(tmp_path, film,
 @pytest.mark.parametrize(
     ("caption", "expected"),
     [
-        ("0.0s - 2.5s: a. At 4 sec, b.", [(0, 2.5), (4, 4)]),
+        ("From 0.0s - 2.5s, a. At 4 sec, b.", [(0, 2.5), (4, 4)]),
+        ("1. 0-4 s: A 1950s car and a timer at 30 seconds.\n1:10-1:30: b", [(0, 4), (70, 90)]),
         ("**00:03–01:05**: a\n[70-80]: b", [(3, 65), (70, 80)]),
         ("第2到5秒，猫跳了。", [(2, 5)]),
         ("A man in his 30s from the 1990s sees 2-3 signs and a clock at 10:30.", []),

@@ -59,6 +59,16 @@ def convert(content: dict[str, Any], notes: list[str]) -> Iterator[ConvertedRow]
         ) from None
 
 
+def crowds_of(content: dict[str, Any]) -> dict[str, list[str]]:
+    """Return, by an image's id, the categories of which it has a crowd. Its row has no box for those."""
+    names = {category["id"]: category["name"] for category in content.get("categories") or []}
+    crowds: dict[str, list[str]] = {}
+    for annotation in content["annotations"]:
+        if annotation.get("iscrowd") and annotation.get("category_id") in names:
+            crowds.setdefault(str(annotation["image_id"]), []).append(names[annotation["category_id"]])
+    return crowds
+
+
 def _rows_of(content: dict[str, Any], notes: list[str]) -> Iterator[ConvertedRow]:
     images = {image["id"]: image for image in content["images"]}
     names = {category["id"]: category["name"] for category in content.get("categories") or []}

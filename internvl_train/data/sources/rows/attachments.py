@@ -38,8 +38,8 @@ _POSSIBLE_FILE_KEYS = ("filename", "file", "file_path", "filepath", "path", "ima
 _FILE_KEYS = frozenset((*IMAGE_KEYS, *VIDEO_KEYS, *_FALLBACK_IMAGE_KEYS, *_FALLBACK_VIDEO_KEYS, *_POSSIBLE_FILE_KEYS))
 
 # A text that holds a file starts as a data: URL does, or as a JPEG or a PNG file does in base64.
-_BASE64_STARTS = ("data:", "/9j/", "iVBORw0KGgo")
-_BASE64_MEDIA_STARTS = ("data:image/", "data:video/", *_BASE64_STARTS[1:])
+BASE64_STARTS = ("data:", "/9j/", "iVBORw0KGgo")
+_BASE64_MEDIA_STARTS = ("data:image/", "data:video/", *BASE64_STARTS[1:])
 _MEDIA_FILE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....(WEBP|AVI )|....ftyp|\x1aE\xdf", re.DOTALL
 )
@@ -154,7 +154,7 @@ class Attachments:
             return MediaFile("the file in the row", value)
         if not isinstance(value, str) or not value.strip():
             raise BadSample(f"an image or video is given as {quoted(value, 40)}, not a path")
-        if value.startswith(_BASE64_STARTS):
+        if value.startswith(BASE64_STARTS):
             return MediaFile("the data: URL", _decode_base64(value))
         path = value.strip().replace("\\", "/")  # The row may have been typed, or written on Windows.
         member_name = self._find_member(path, suffixes) if self._members else None
@@ -200,7 +200,7 @@ def _take_list(fields: Fields, names: tuple[str, ...]) -> list[Any]:
 def _files_in(value: Any) -> list[Any]:
     """Return the files in a value. A table's cell may spell a list, or have several paths with `;` between them."""
     value = structured(value)
-    if isinstance(value, str) and not value.startswith(_BASE64_STARTS) and _BETWEEN_PATHS.search(value):
+    if isinstance(value, str) and not value.startswith(BASE64_STARTS) and _BETWEEN_PATHS.search(value):
         paths = _BETWEEN_PATHS.split(value)
         if all(_has_suffix(path, MEDIA_SUFFIXES) for path in paths):
             return paths

@@ -21,7 +21,7 @@ from internvl_train.errors import BadSample, RowFault
 KNOWN_NOTES = frozenset({
     # These name the row or its origin.
     "id", "uid", "uuid", "idx", "index", "key", "name", "source", "data_source", "dataset", "split",
-    "license", "url", "meta", "metadata", "curation", SET_ASIDE,
+    "license", "url", "meta", "metadata", "curation", "translated_into", SET_ASIDE,
     # These repeat what the row or its files show.
     "length", "width", "height", "width_list", "height_list", "original_width", "original_height", "duration", "exif",
     "sha256", "status", "error_message", "image_id", "video_id", "file_name", "raw_url", "matched_sim",

@@ -54,8 +54,9 @@ def shots(folder: Path) -> None:
 
 def captions(folder: Path) -> None:
     step = {"step": "video_captions", "model": VLM, "max_new_tokens": 100, "options": {"do_image_splitting": False}}
+    clips = curated_anew(folder, [{"video": str(_write_film(folder))}], ["shots"])["kept"]
     with timing_generation():
-        result = curated_anew(folder, [{"video": str(_write_film(folder))}], ["shots", step])
+        result = curated_anew(folder, clips, [step])
     for row in result["kept"]:
         print(row["clip"], repr(row["messages"][1]["content"]))
     for row in result["rejected"]:

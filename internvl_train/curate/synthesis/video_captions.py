@@ -16,6 +16,7 @@ from internvl_train.curate.rules.refusals import is_refusal
 from internvl_train.curate.step import examine_where
 from internvl_train.curate.synthesis.recaption import whole_sentences_of
 from internvl_train.curate.verdicts import Verdict, drop, make, new_sample
+from internvl_train.curate.words import word_count
 from internvl_train.data.media.video import open_video
 from internvl_train.distributed.workers import map_in_threads
 
@@ -34,6 +35,7 @@ _QUESTIONS_WITH_TIMES = (
 _SECONDS_PER_KEY_FRAME = 2
 # A model may round the end of the clip up.
 _SLACK_SECONDS = 1
+_MIN_WORDS = 2
 
 _UNIT = r"(?: ?(?:s|secs?|seconds?)\b| ?秒)"
 # A clock on a wall reads `10:30`, so only a time with a leading zero is taken for one in the video.
@@ -112,6 +114,8 @@ class VideoCaptions(PromptedStep):
         sample = new_sample([(question, caption)], model=self.model, prompt=shown.request.prompt)
         if is_refusal(caption) or has_loop(reply.text) or "START-END" in caption:
             return sample.dropped("the caption is a refusal, a loop or a copy of the prompt")
+        if word_count(re.sub(r"[\d.:]+ ?s?", "", caption)) < _MIN_WORDS:
+            return sample.dropped("the caption has hardly any words")
         if misfit := _misfit(spans, shown.seconds):
             return sample.dropped(f"the caption's times do not fit: {misfit}")
         return sample

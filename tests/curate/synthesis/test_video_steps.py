@@ -75,6 +75,7 @@ def test_a_row_with_text_stays_and_a_clip_is_cut_within_itself(tmp_path, film):
         ("0-3 s: It pans.\n3-9 s: It stops.", "9 s is after the end, at 5.0 s"),
         ("3-5 s: It pans.\n0-3 s: It stops.", "0 s comes after 3 s"),
         ("From 4 to 2 seconds it pans.", "ends before it starts"),
+        ("0.6 s:\n1.8 s:", "hardly any words"),
         ("I cannot view videos.", "a refusal"),
     ],
 )

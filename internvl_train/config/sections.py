@@ -32,6 +32,7 @@ from internvl_train.config.field_types import (
     as_list_unsplit,
 )
 from internvl_train.config.source import FrameCount, Source, TileLimit
+from internvl_train.errors import UserError
 from internvl_train.tokens import IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
 
 LossAverage = Literal["token", "sample", "square"]
@@ -287,6 +288,8 @@ class EngineConfig(RunSection):
     # Whether sharded state is kept in host memory.
     offload: FreeToChange[bool] = False
     deepspeed_config: FreeToChange[Folder | None] = None
+    # The number of neighbouring ranks that share each pack.
+    sequence_parallel: FreeToChange[Annotated[PositiveCount, Field(le=1024)]] = 1
     precision: DecidesIndirectly[Literal["auto", "bf16", "fp32", "fp8"]] = "auto"
     activation_checkpointing: FreeToChange[bool | Literal["auto"]] = "auto"
     # These two win over `activation_checkpointing`.
@@ -296,6 +299,15 @@ class EngineConfig(RunSection):
     triton_loss: FreeToChange[bool | Literal["auto"]] = "auto"
     # The most disk space that a frozen ViT's outputs may take, to spare later epochs the ViT.
     vit_cache_gib: FreeToChange[Annotated[float, Field(ge=0, le=1e6)]] = 50
+
+    def packs_at_once(self, world_size: int) -> int:
+        """Return how many packs so many ranks run side by side, or refuse ranks that do not make whole groups."""
+        if world_size % self.sequence_parallel:
+            raise UserError(
+                f"engine.sequence_parallel: {self.sequence_parallel} does not divide the number of ranks, "
+                f"{world_size}. Change either; `plan` and `report` take the ranks as --world-size."
+            )
+        return world_size // self.sequence_parallel
 
     @property
     def implied_backend(self) -> str:

@@ -15,9 +15,11 @@ import torch.distributed as dist
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.distributed import distributed_c10d
+from torch.distributed.device_mesh import init_device_mesh
 
 from internvl_train.distributed.devices import local_device
 from internvl_train.distributed.ranks import launched_world_size
+from internvl_train.distributed.sequence_group import SequenceGroup
 from internvl_train.errors import UserError, user_message
 from internvl_train.io.progress import print_line
 
@@ -30,6 +32,8 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=2)
 
 # These two gloo groups never time out. One is for the main thread, and one for a background thread.
 _cpu_groups: dict[str, Any] = {}
+# These are by their size. Stages that share one reuse it.
+_sequence_groups: dict[int, SequenceGroup] = {}
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,17 @@ class DistributedContext:
         joined_sum = self.sum(joined.to(self.device)).cpu()
         sums = joined_sum.split([array.size for array in arrays.values()])
         return {name: total.numpy().reshape(arrays[name].shape) for name, total in zip(arrays, sums, strict=True)}
+
+    def sequence_group(self, size: int) -> SequenceGroup:
+        """Return this rank's group of so many neighbours, which must divide the world size."""
+        if size == 1:
+            return SequenceGroup()
+        if size not in _sequence_groups:
+            shape = (self.world_size // size, size)
+            mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("data", "sequence"))
+            host_group, _ = dist.new_subgroups(size, backend="gloo", timeout=_NO_TIMEOUT)
+            _sequence_groups[size] = SequenceGroup(size, self.rank % size, mesh.get_group("sequence"), host_group)
+        return _sequence_groups[size]
 
     def connect_to_store(self) -> dist.Store:
         """Return a new connection to the store in which the ranks met. It is free while another one waits."""
@@ -183,6 +198,7 @@ def _disconnect_ranks() -> None:
     """End the groups' threads. One that frees a tensor while Python shuts down would abort the process."""
     if dist.is_initialized():
         dist.destroy_process_group()
+    _sequence_groups.clear()
     _cpu_groups.clear()  # A group joins its threads only when the last reference to it goes.
 
 

@@ -21,6 +21,7 @@ from internvl_train.data.plan.plan import PackSize
 from internvl_train.model.block_model import BlockModel
 from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.samples import PackedSamples
+from internvl_train.model.blocks.shared_attention import SharedSamples
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
 from internvl_train.model.blocks.vision import Projector, VisionEncoder
 from internvl_train.model.blocks.vocabulary import Head
@@ -79,6 +80,9 @@ class PackedModel(BlockModel):
         else:
             image_features = self._image_features(pack.tiles, pack.origin, recomputed.vision)
 
+        if share := pack.share:  # This rank has some of the tiles, and other ones' placeholders.
+            image_features = share.group.all_to_all(image_features, share.features_sent, share.features_received)
+
         # The image features take the places of the placeholder tokens. They are [image tokens, LLM width].
         embeddings = self.embeddings(pack.input_ids)  # [tokens, LLM width]
         embeddings = embeddings.index_put((pack.image_positions,), image_features)
@@ -89,7 +93,8 @@ class PackedModel(BlockModel):
         row_embeddings = samples.to_rows(embeddings)  # [rows, LLM width]
         predicting_rows = samples.rows_of(pack.predicting_positions)  # [supervised]
         position_ids = samples.to_rows(pack.position_ids)  # [rows]
-        hidden: Tensor = self.decoder(row_embeddings, position_ids, samples, predicting_rows, recomputed.llm)
+        attention = SharedSamples(samples, pack.share.group) if pack.share else samples
+        hidden: Tensor = self.decoder(row_embeddings, position_ids, attention, predicting_rows, recomputed.llm)
         return hidden
 
     def _image_features(self, tiles: Tensor, origin: PassOrigin | None = None, recomputed_blocks: int = 0) -> Tensor:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ _CONFLICTING_KEYS = (
 # Packs are tried at their full size, then at a half and at a quarter.
 _PACK_DIVISORS = (1, 2, 4)
 _MIN_PACK_LIMIT = 2
+_GROUP_SIZES = (2, 3, 4, 6, 8, 16, 32)
 
 
 def memory_advice(
@@ -49,10 +51,14 @@ def memory_advice(
     hardware = Hardware(world_size, min(world_size, GPUS_PER_NODE), round(gpu_gibibytes * 2**30))
     dtype = torch.float32 if config.engine.precision == "fp32" else torch.bfloat16
     layout = choose_layout(config, dtype, sizes.count(), sizes.count_trained(TrainedParts.of(config)), hardware)
-    trace = cache(
-        partial(trace_activations, model_config, config, dtype=dtype, native=dtype == torch.bfloat16, teacher=teacher)
-    )
-    memory_plan = MemoryPlan(config, sizes, trace(largest_pack), largest_pack, largest_sample, layout, hardware)
+
+    @cache
+    def trace(pack: PackSize, sequence_parallel: int) -> ActivationMemory:
+        traced_config = _with_engine(config, {"sequence_parallel": sequence_parallel})
+        return trace_activations(model_config, traced_config, pack, dtype, dtype == torch.bfloat16, teacher)
+
+    activations = trace(largest_pack, config.engine.sequence_parallel)
+    memory_plan = MemoryPlan(config, sizes, activations, largest_pack, largest_sample, layout, hardware)
     return MemoryAdvice(
         **vars(_estimate(memory_plan)),
         gpu_bytes=hardware.bytes_per_rank,
@@ -76,30 +82,43 @@ def _estimate(memory_plan: MemoryPlan) -> MemoryEstimate:
     )
 
 
-def _settings_that_fit(memory_plan: MemoryPlan, trace: Callable[[PackSize], ActivationMemory]) -> list[FittingSettings]:
-    """Return every engine that fits. If none does, try them with offloading, and then with smaller packs."""
-    config = memory_plan.config
-    resets = _resets_to_defaults(config.engine)
-    config = config.model_copy(update={"engine": config.engine.model_copy(update=resets)})
-    for divisor in _PACK_DIVISORS:
+def _settings_that_fit(
+    memory_plan: MemoryPlan, trace: Callable[[PackSize, int], ActivationMemory]
+) -> list[FittingSettings]:
+    """Return every engine that fits. If none does, try sharing packs among ranks, offloading, and smaller packs."""
+    engine = memory_plan.config.engine
+    resets = _resets_to_defaults(engine)
+    config = _with_engine(memory_plan.config, resets)
+    hardware = memory_plan.hardware
+    larger_groups = [size for size in _GROUP_SIZES if size > engine.sequence_parallel and hardware.ranks % size == 0]
+    for divisor, offload, group_size in product(
+        _PACK_DIVISORS, (False, True), (engine.sequence_parallel, *larger_groups)
+    ):
         pack = memory_plan.largest_pack
-        pack_overrides = ""
+        other_overrides = "" if group_size == engine.sequence_parallel else f" engine.sequence_parallel={group_size}"
         if divisor > 1:
             pack = PackSize._make(max(_MIN_PACK_LIMIT, size // divisor) for size in pack)
-            pack_overrides = f" data.pack_tokens={pack.tokens} data.pack_tiles={pack.tiles}"
+            other_overrides += f" data.pack_tokens={pack.tokens} data.pack_tiles={pack.tiles}"
         sample = PackSize._make(map(min, pack, memory_plan.largest_sample))
-        resized = replace(memory_plan, config=config, activations=trace(pack), largest_pack=pack, largest_sample=sample)
+        resized = replace(memory_plan, config=config, largest_pack=pack, largest_sample=sample)
 
-        for offload in (False, True):
-            fitting = []
-            for settings, layout in _candidate_engines(memory_plan.layout.dtype, memory_plan.hardware, offload):
-                estimate = _estimate(replace(resized, layout=layout))
-                if estimate.fits:
-                    overrides = _engine_overrides(settings, resets) + pack_overrides
-                    fitting.append(FittingSettings(**vars(estimate), settings=overrides))
-            if fitting:
-                return fitting
+        fitting = []
+        for settings, layout in _candidate_engines(memory_plan.layout.dtype, hardware, offload):
+            candidate = replace(resized, layout=layout)
+            # A trace takes a while, and cannot help where the weights alone are too much.
+            if candidate.state_bytes >= candidate.usable_bytes:
+                continue
+            estimate = _estimate(replace(candidate, activations=trace(pack, group_size)))
+            if estimate.fits:
+                overrides = _engine_overrides(settings, resets) + other_overrides
+                fitting.append(FittingSettings(**vars(estimate), settings=overrides))
+        if fitting:
+            return fitting
     return []
+
+
+def _with_engine(config: Config, settings: EngineSettings) -> Config:
+    return config.model_copy(update={"engine": config.engine.model_copy(update=settings)})
 
 
 def _resets_to_defaults(engine: EngineConfig) -> EngineSettings:

@@ -61,6 +61,7 @@ def summarise_stage(planned: PlannedStage, world_size: int) -> StageSummary:
     """Return the figures of a stage that both `plan` and `report` show."""
     plan = planned.plan
     config = planned.stage.config
+    packs_at_once = config.engine.packs_at_once(world_size)
     sources = _source_totals(planned)
     tokens = sum(source.tokens for source in sources.values())
     tiles = sum(source.tiles for source in sources.values())
@@ -75,8 +76,8 @@ def summarise_stage(planned: PlannedStage, world_size: int) -> StageSummary:
         token_fill=tokens / (plan.packs * config.data.pack_tokens),
         tile_fill=tiles / (plan.packs * config.data.pack_tiles),
         world_size=world_size,
-        idle_share=plan.idle_share(world_size),
-        busy_share=plan.busy_share(world_size, flop_cost_of(config, planned.blueprint)),
+        idle_share=plan.idle_share(packs_at_once),
+        busy_share=plan.busy_share(packs_at_once, flop_cost_of(config, planned.blueprint)),
         sources=sources,
         categories=_category_totals(sources),
         validation_samples=sum(source.counts["entries"] for source in planned.validation_sources),
@@ -161,7 +162,7 @@ def _step_samples(planned: PlannedStage, step: int, world_size: int) -> Iterator
             yield StepSample(
                 stage=planned.stage.name,
                 pack=slot + 1,
-                rank=slot % world_size,
+                rank=slot % config.engine.packs_at_once(world_size) * config.engine.sequence_parallel,
                 source=index.name,
                 file=file,
                 row=row,

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 
 from internvl_train.config.recipe import Optimization
 from internvl_train.data.loader.pack import Pack
+from internvl_train.data.loader.pack_shares import share_of
 from internvl_train.data.loader.random_packs import random_pack
 from internvl_train.data.loader.reader import PackReader
 from internvl_train.data.plan.plan import PackSize
@@ -78,12 +79,14 @@ def _try_pack(
 ) -> None:
     """Take a step that changes nothing, on random samples with the sizes of these entries."""
 
+    group = distributed.sequence_group(reader.config.engine.sequence_parallel)
+
     def random_pass(sample_sizes: list[PackSize]) -> Pack:
         pack = random_pack(sample_sizes, pack_format=reader.pack_format, vocabulary=memory_plan.sizes.vocabulary)
-        return pack.to(distributed.device)
+        return share_of(pack, group).to(distributed.device)
 
     passes = [random_pass(sample_sizes) for sample_sizes in trial_passes(entries, memory_plan)]
-    accumulates = reader.plan.packs_per_step > distributed.world_size or len(passes) > 1
+    accumulates = reader.plan.packs_per_step > reader.packs_at_once or len(passes) > 1
     # DDP's gradient sums exist from the start. The other engines need an earlier pass to allocate theirs.
     blank_pack = random_pass([]) if accumulates and memory_plan.layout.backend != "ddp" else None
     try_passes(engine, passes, blank_pack)

@@ -109,6 +109,7 @@ def _train_stage(
 ) -> None:
     """Index the stage's data, lock and open its folder, and train it."""
     folder = stage.config.output_dir
+    stage.config.engine.packs_at_once(distributed.world_size)  # A refusal should not wait for the indexing.
     blueprint = _read_blueprint_main_first(stage.config.model, stage.config.train.teacher, distributed)
     sources, validation_sources = measure_data(stage.config, blueprint, distributed)
     distributed.on_main(blueprint.weights_fingerprint)  # This downloads the weights, on which a default depends.

@@ -136,8 +136,8 @@ class MemoryPlan:
     def _splitter_for(self, recomputed: RecomputedBlocks) -> PackSplitter:
         bytes_per_tile = self.activations.vision.kept(recomputed.vision)
         bytes_per_token = self.activations.llm.kept(recomputed.llm)
-        # A pass without images runs one blank tile.
-        bytes_per_pass = max(1, self.room_bytes - bytes_per_tile)
+        # A rank may run a blank tile, or one more than its share.
+        bytes_per_pass = max(1, self.room_bytes - bytes_per_tile * self.activations.ranks)
         return PackSplitter(bytes_per_token, bytes_per_tile, bytes_per_pass, self.layout.communicates_in_every_pass)
 
     @cached_property
@@ -171,6 +171,7 @@ class MemoryPlan:
     def _time_and_work(self, recomputed: RecomputedBlocks) -> tuple[float, float]:
         """Return a sort key: how long the largest pack takes, and for ties, how much it computes. Both are in FLOPs."""
         computing = self._flops_of_largest_pack + self.added_flops(self.largest_pack, recomputed)
+        computing /= self.activations.ranks
         communicating = self.passes(recomputed) * self._communication_per_pass
         # FSDP2 communicates while it computes. ZeRO's overlap is off.
         time = max(computing, communicating) if self.layout.backend == "fsdp" else computing + communicating
@@ -212,6 +213,8 @@ class MemoryPlan:
             split = "in one pass"
         else:
             split = f"in about {passes} passes"
+        if self.activations.ranks > 1:
+            split = f"shared among {self.activations.ranks} ranks, {split}"
         text = f"{split}, recomputing {self.describe(self.recomputed)}"
         for_largest_sample = self.recomputed_for(self.largest_sample)
         if for_largest_sample != self.recomputed:

@@ -1,4 +1,7 @@
-"""This hands a rank its packs, step by step. Between two packs is where a run can stop, and where it shows progress."""
+"""This hands a rank its packs, step by step. Between two packs is where a run can stop, and where it shows progress.
+
+Under sequence parallelism each rank still loads packs of its own. Its group then runs them in turn, each in shares.
+"""
 
 import time
 from collections import Counter, deque
@@ -10,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from internvl_train.data.loader.pack import Pack
+from internvl_train.data.loader.pack_shares import receive_shares
 from internvl_train.data.loader.reader import PackOrder, PackReader
 from internvl_train.data.loader.workers import PackWorkers, slots_of
 from internvl_train.distributed.context import DistributedContext
@@ -31,6 +35,8 @@ class PackLoader:
         # This is how long the latest step waited for its packs.
         self.seconds_waited = 0.0
         self._distributed = distributed
+        self._group = distributed.sequence_group(reader.config.engine.sequence_parallel)
+        self._groups = distributed.world_size // self._group.size
         self._guards = guards
         self._step_label = step_label
         self._packs = PackWorkers(reader, [], pin_memory=distributed.device.type == "cuda")
@@ -42,8 +48,10 @@ class PackLoader:
         self._packs.restart(order_for(step, slot) for step in steps for slot in self.slots_of(step))
 
     def slots_of(self, step: int) -> range:
-        """Return the positions in the step of this rank's packs. All ranks get equally many, so some may be blank."""
-        return slots_of(self.reader.plan, step, self._distributed.rank, self._distributed.world_size)
+        """Return the positions in the step of the packs that this rank loads. All load as many, so some are blank."""
+        # Neighbouring slots go to different groups, so that a step with few packs keeps all of those busy.
+        first_slot = self._group.member * self._groups + self._distributed.rank // self._group.size
+        return slots_of(self.reader.plan, step, first_slot, self._distributed.world_size)
 
     def count_loaded(self, step: int, count: Callable[[Pack], Mapping[str, int]]) -> dict[str, NDArray[np.float64]]:
         """Return the sums of `count` over the step's passes on all ranks. They wait in memory for `passes_of`."""
@@ -56,13 +64,21 @@ class PackLoader:
 
     def passes_of(self, step: int) -> Iterator[tuple[Pack, bool]]:
         """Yield each pass of each of this rank's packs, with whether it is the step's last."""
-        slots = self.slots_of(step)
         if not self._loaded:
             self.seconds_waited = 0.0
-        for slot in slots:
+        group = self._group
+        slots = slots_of(self.reader.plan, step, self._distributed.rank // group.size, self._groups)
+        own_slots = iter(self.slots_of(step))
+        for turn, slot in enumerate(slots):
             self._guards.stop_requests.check()
-            passes = self._loaded.popleft() if self._loaded else self._wait_for(step, slot)
+            loader = turn % group.size
+            if loader == 0:
+                own_slot = next(own_slots)
+                own_passes = self._loaded.popleft() if self._loaded else self._wait_for(step, own_slot)
             self._guards.stalls.begin(partial(self._describe, "running", step, slot))
+            passes = own_passes
+            if group.size > 1:
+                passes = receive_shares(own_passes if loader == group.member else None, group, loader)
             for pack in passes:
                 is_last = slot == slots[-1] and pack is passes[-1]
                 yield pack, is_last

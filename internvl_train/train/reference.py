@@ -121,9 +121,11 @@ class Reference:
         log_probs = []
         for pack, _ in loader.passes_of(step):
             pack_keys = _in_pack(keys, loader, step, pack.origin.slot)
-            loaded_keys.append(pack_keys[list(pack.origin.sample_numbers)])
+            counted_pairs = list(pack.origin.sample_numbers) if pack.is_counted_here else []
+            loaded_keys.append(pack_keys[counted_pairs])
             with self.engine.no_grad():
-                log_probs.append(log_probs_in(self.engine.module(pack.to(self.distributed.device)).terms))
+                terms = self.engine.module(pack.to(self.distributed.device)).terms
+                log_probs.append(log_probs_in(terms)[: len(counted_pairs)])
         records = np.empty(sum(map(len, loaded_keys)), RECORD)
         records["key"] = np.concatenate(loaded_keys)
         records["log_probs"] = torch.cat(log_probs).cpu().numpy()

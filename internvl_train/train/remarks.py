@@ -37,12 +37,21 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
             f"The data is small for the recipe's {recipe_packs} packs a step, so a step has {plan.packs_per_step}. "
             "Set train.packs_per_step to choose."
         )
-    ranks_with_one_more_pack = plan.packs_per_step % world_size
+    packs_at_once = config.engine.packs_at_once(world_size)
+    ranks_with_one_more_pack = plan.packs_per_step % packs_at_once * config.engine.sequence_parallel
     if ranks_with_one_more_pack:
         lines.append(
             f"{world_size - ranks_with_one_more_pack} of {world_size} ranks wait for the others in every step. "
-            f"Set train.packs_per_step to a multiple of {world_size}."
+            f"Set train.packs_per_step to a multiple of {packs_at_once}."
         )
+    positions = getattr(blueprint.config.text_config, "max_position_embeddings", config.data.pack_tokens)
+    if config.data.pack_tokens > positions and not blueprint.teacher:
+        longest = plan.largest_sample(config.data).tokens
+        if longest > positions:
+            lines.append(
+                f"A sample has {longest:,} tokens, and the LLM was made for {positions:,} positions "
+                "(max_position_embeddings). It has to learn the later ones here, and servers refuse them by default."
+            )
     if config.model.new_tokens and "embeddings" not in TrainedParts.of(config).whole:
         lines.append(
             "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."

@@ -159,7 +159,7 @@ class StageTrainer:
         reader = replace(
             reader,
             splitter=memory_plan.splitter,
-            world_size=self.distributed.world_size,
+            packs_at_once=self.run.config.engine.packs_at_once(self.distributed.world_size),
             tile_store=vit_cache.store if vit_cache else None,
         )
         return PackLoader(reader, self.distributed, self.guards, step_label="step {step:,}")
@@ -192,7 +192,7 @@ class StageTrainer:
                 self.blueprint.config,
                 config,
                 layout,
-                full_pass_size(memory_plan),
+                full_pass_size(memory_plan, config.engine.sequence_parallel),
                 device,
                 self.blueprint.teacher_config,
             )

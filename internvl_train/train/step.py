@@ -28,6 +28,9 @@ from internvl_train.train.objectives import Objective, StepSamples
 from internvl_train.train.pack_loader import PackLoader
 from internvl_train.train.step_metrics import MetricSums, StepMetrics
 
+# Ranks that share a pack must not draw the same dropout masks.
+_SEEDS_PER_MEMBER = 2**20
+
 
 def accumulate_step(
     step: int,
@@ -66,7 +69,8 @@ def accumulate_gradient(engine: Engine, pack: Pack, scale: float, sync: bool) ->
     `sync` marks the step's last pass, after which the gradient is the sum over all ranks.
     """
     # This seeds dropout. Drop path draws from the pack's seed itself.
-    torch.manual_seed(pack.origin.seed + 1 + pack.origin.pass_number)
+    member = pack.share.group.member if pack.share else 0
+    torch.manual_seed(pack.origin.seed + 1 + pack.origin.pass_number + member * _SEEDS_PER_MEMBER)
     with engine.accumulate(sync):
         output = engine.module(pack)  # This calls the objective's `forward`, which runs the model.
         engine.backward(output.loss_sum * scale)

@@ -66,6 +66,10 @@ class MetricSums:
 
     def add(self, pack: Pack, terms: Tensor) -> None:
         """Count one pass, given the `terms` of its loss."""
+        if not pack.is_counted_here:
+            self._entries.append(pack.entries[:0])
+            self._terms.append(terms[:0])
+            return
         self._entries.append(pack.entries)
         self._terms.append(terms)
         self._skipped += pack.skipped

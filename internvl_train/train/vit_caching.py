@@ -82,6 +82,7 @@ def _sources_worth_storing(
     if (
         TrainedParts.of(config).touches("vision")
         or not config.engine.vit_cache_gib
+        or config.engine.sequence_parallel > 1
         or flops_per_tile < _MIN_FLOPS_PER_TILE
     ):
         return frozenset()

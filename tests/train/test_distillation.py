@@ -160,8 +160,9 @@ def test_stage_1_gets_the_distilled_vit(chained):
 
 
 def test_two_ranks_of_every_engine_follow_one_process(tmp_path, chained):
-    launch_runs("forked", on_each(chained, tmp_path, ENGINES))
-    for engine in ENGINES:
+    engines = ENGINES | {"shared packs": ["engine.sequence_parallel=2"]}
+    launch_runs("forked", on_each(chained, tmp_path, engines))
+    for engine in engines:
         for stage in ("whole", "lora"):
             alone = chained.parent / "run" / stage
             assert_close_metrics(tmp_path / engine / stage, alone, 1e-4)

@@ -175,8 +175,9 @@ def without_accuracies(folder):
 
 
 def test_two_ranks_of_every_engine_follow_one_process(tmp_path, chained):
-    launch_runs("forked", on_each(chained, tmp_path, ENGINES))
-    for engine in ENGINES:
+    engines = ENGINES | {"shared packs": [*ENGINES["fsdp"], "engine.sequence_parallel=2"]}
+    launch_runs("forked", on_each(chained, tmp_path, engines))
+    for engine in engines:
         for stage in ("mpo", "lora"):
             alone = chained.parent / "run" / stage
             found = [line.expected for line in without_accuracies(tmp_path / engine / stage)]

@@ -31,6 +31,7 @@ from internvl_train.data.plan.loss_weights import token_weights
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.data.sources.skipped import SkippedRow
 from internvl_train.data.tables import Table
+from internvl_train.distributed.sequence_group import SequenceGroup
 
 
 def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin: PassOrigin | None = None) -> Pack:
@@ -141,6 +142,8 @@ class Pack:
     # With a store of a frozen ViT's outputs: which tiles it has, and their outputs as bytes, which go to the device.
     stored_tiles: StoredTiles | None = None
     stored_outputs: Tensor | None = None  # [found, bytes per tile], uint8
+    # Under sequence parallelism, the tokens, the tiles and the targets are only this rank's. The rest is of the whole.
+    share: PackShare | None = None
 
     @property
     def samples(self) -> int:
@@ -149,8 +152,23 @@ class Pack:
     @property
     def size(self) -> PackSize:
         """Return what the pack holds. The filler token of a blank pack does not count."""
+        if self.share:
+            return self.share.whole_size
         tokens = len(self.input_ids) if self.samples else 0
         return PackSize(tokens, tiles=len(self.tiles), supervised=len(self.targets))
+
+    @property
+    def is_counted_here(self) -> bool:
+        """Of the ranks that share a pack, only the first adds it to the metrics."""
+        return not (self.share and self.share.group.member)
+
+    def for_all_targets(self, values: Tensor) -> Tensor:
+        """Given a value for each of `targets`, return those of the whole pack. Only this rank's have a gradient."""
+        return self.share.group.join(values, self.share.targets_by_member) if self.share else values
+
+    def for_all_tiles(self, values: Tensor) -> Tensor:
+        """Do the same for a value for each of `tiles`."""
+        return self.share.group.join(values, self.share.tiles_by_member) if self.share else values
 
     @property
     def tokens_not_run(self) -> int:
@@ -187,6 +205,18 @@ class Pack:
             name: function(value) for name, value in vars(self).items() if isinstance(value, Tensor)
         }
         return replace(self, **tensors)
+
+
+class PackShare(NamedTuple):
+    """Where one rank's part of a pack lies among the others'. See `pack_shares.py`. Each tuple is by member."""
+
+    group: SequenceGroup
+    whole_size: PackSize
+    # These count the image tokens whose features this rank computes for a member, and gets from one.
+    features_sent: tuple[int, ...]
+    features_received: tuple[int, ...]
+    tiles_by_member: tuple[int, ...]
+    targets_by_member: tuple[int, ...]
 
 
 class SequenceShape(NamedTuple):

@@ -68,7 +68,8 @@ class PackReader:
     tile: TileShape
     # Without a splitter, every pack is a single pass.
     splitter: PackSplitter | None = None
-    world_size: int = 1
+    # This many packs run side by side: one on each rank, or on each group of ranks that share theirs.
+    packs_at_once: int = 1
     tile_store: TileStore | None = None
 
     def __getitem__(self, order: PackOrder | tuple[int, int]) -> list[Pack]:
@@ -152,8 +153,8 @@ class PackReader:
         if not self.splitter.in_lockstep:
             return self.splitter.split(entries)
         # Ranks take the slots in turn, and those that run their packs side by side need equally many passes.
-        first_slot = slot - slot % self.world_size
-        side_by_side = [self.plan.pack_entries(step, first_slot + rank) for rank in range(self.world_size)]
+        first_slot = slot - slot % self.packs_at_once
+        side_by_side = [self.plan.pack_entries(step, first_slot + rank) for rank in range(self.packs_at_once)]
         return self.splitter.split(entries, side_by_side)
 
 

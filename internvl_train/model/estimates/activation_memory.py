@@ -1,5 +1,6 @@
 """This module estimates the memory of a pass by running the real blocks, forward and backward, on fake tensors."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -12,8 +13,10 @@ from transformers import InternVLConfig, InternVLVisionConfig
 
 from internvl_train.config import Config
 from internvl_train.data.loader.pack import Pack
+from internvl_train.data.loader.pack_shares import share_of
 from internvl_train.data.loader.random_packs import random_pack
 from internvl_train.data.plan.plan import PackSize
+from internvl_train.distributed.sequence_group import SequenceGroup
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.estimates.live_bytes import LiveBytes
 from internvl_train.model.formats.preprocessing import Preprocessing
@@ -61,12 +64,19 @@ class ActivationMemory:
     working: float
     # A frozen ViT holds at most this much for a tile, and frees it before the LLM runs. A small LLM may need less.
     frozen_vision_peak: float
+    # So many ranks share each pack. All figures are one rank's, for a tile or a token of the whole pack.
+    ranks: int = 1
 
     def kept(self, size: PackSize, recomputed: RecomputedBlocks) -> float:
         """Return the bytes that a pass needs beside `working`."""
-        tiles = max(1, size.tiles)  # A pass without images runs one blank tile.
+        tiles = _tiles_run(size, self.ranks)
         kept = tiles * self.vision.kept(recomputed.vision) + size.tokens * self.llm.kept(recomputed.llm)
         return max(kept, tiles * self.frozen_vision_peak - self.working)
+
+
+def _tiles_run(size: PackSize, ranks: int) -> int:
+    """Return the tiles of a pack if every rank ran as many as the busiest. One without any runs a blank tile."""
+    return max(1, math.ceil(size.tiles / ranks)) * ranks
 
 
 def trace_activations(
@@ -86,6 +96,7 @@ def trace_activations(
     train_config = config.train.model_copy(update={"drop_path": 0})
     config = config.model_copy(update={"train": train_config})
     pack = replace(pack, run_positions=None, shared_prefix_index=None)
+    pack = share_of(pack, SequenceGroup(config.engine.sequence_parallel))
     if teacher:
         return _trace_distillation(shallow, teacher, model_config, config, pack, dtype, native)
     try:
@@ -95,7 +106,7 @@ def trace_activations(
             raise
         # Some of transformers' layers, such as routed experts, need real values to run.
         trace = _trace_pass(with_dense_llm(shallow), config, pack, dtype, native)
-    return _extrapolate(trace, model_config, pack)
+    return _extrapolate(trace, model_config, pack, config.engine.sequence_parallel)
 
 
 @dataclass
@@ -154,12 +165,13 @@ def _trace_distillation(
         _watch(model.vision.blocks[0], first_block, live)
         distances = model(pack)
         distances.sum().backward()
-    tiles = max(1, len(pack.tiles))
+    ranks = config.engine.sequence_parallel
+    tiles = _tiles_run(pack.size, ranks)
     # All of the peak grows with the tiles, be it the teacher's temporaries or the cosine's gradients.
-    per_tile = live.peak / tiles + _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2
+    per_tile = live.peak / tiles + _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2 / ranks
     layers = model_config.vision_config.num_hidden_layers
     vision = _stack_memory(first_block, tiles, len(model.vision.blocks), per_tile, layers)
-    return ActivationMemory(vision, llm=StackMemory(0, 0, 0, 0), working=0, frozen_vision_peak=0)
+    return ActivationMemory(vision, llm=StackMemory(0, 0, 0, 0), working=0, frozen_vision_peak=0, ranks=ranks)
 
 
 @contextmanager
@@ -203,13 +215,13 @@ def _add_hooks(trace: _Trace, live: LiveBytes) -> None:
     _watch(trace.model.decoder.blocks[0], trace.first_llm_block, live)
 
 
-def _extrapolate(trace: _Trace, model_config: InternVLConfig, pack: Pack) -> ActivationMemory:
+def _extrapolate(trace: _Trace, model_config: InternVLConfig, pack: Pack, ranks: int) -> ActivationMemory:
     """Divide the trace by the pack's tiles and tokens, and add the blocks that the shallow model lacks."""
     model = trace.model
-    tiles = max(1, len(pack.tiles))
-    tokens = len(pack.input_ids)
+    tiles = _tiles_run(pack.size, ranks)
+    tokens = len(pack.input_ids) * ranks
     # The pack was made before the trace began, so the trace lacks its pixels.
-    pixel_bytes = _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2
+    pixel_bytes = _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2 / ranks
     traced_per_tile = trace.after_projector / tiles + pixel_bytes
     traced_per_token = (trace.after_forward - trace.after_projector) / tokens
 
@@ -235,7 +247,7 @@ def _extrapolate(trace: _Trace, model_config: InternVLConfig, pack: Pack) -> Act
         blocks=model_config.text_config.num_hidden_layers,
     )
     working = trace.peak_after_projector - trace.after_forward
-    return ActivationMemory(vision, llm, working, frozen_vision_peak)
+    return ActivationMemory(vision, llm, working, frozen_vision_peak, ranks)
 
 
 def _stack_memory(

@@ -22,11 +22,11 @@ def heaviest_pack(plan: Plan, blueprint: Blueprint, vit_trains: bool) -> int:
     return plan.costliest_pack(per_token, per_tile)
 
 
-def full_pass_size(memory_plan: MemoryPlan) -> PackSize:
-    """Return the largest pack's size, scaled down to what one pass may keep."""
+def full_pass_size(memory_plan: MemoryPlan, ranks: int = 1) -> PackSize:
+    """Return the largest pack's size, scaled down to what one pass may keep, and divided among so many ranks."""
     pack = memory_plan.largest_pack
     kept_bytes = memory_plan.activations.kept(pack, memory_plan.recomputed)
-    share = min(1, max(0, memory_plan.room_bytes) / kept_bytes)
+    share = min(1, max(0, memory_plan.room_bytes) / kept_bytes) / ranks
     return PackSize(
         tokens=math.floor(share * pack.tokens),
         tiles=math.floor(share * pack.tiles),

@@ -36,6 +36,7 @@ def _ways_to_make_room(config: Config, layout: EngineLayout, has_checkpoint: boo
         fixes.append("raise engine.recompute_vision_layers or engine.recompute_llm_layers")
     sharding = "engine.zero_stage=3" if layout.backend == "deepspeed" else "engine.backend=fsdp"
     fixes.append(f"shard over more ranks ({sharding})")
+    fixes.append("share each pack among more ranks (engine.sequence_parallel)")
     if not layout.offload:
         fixes.append("set engine.offload=true")
     return fixes

@@ -21,7 +21,7 @@ class DistillationObjective(Objective):
 
     def loss(self, pack: Pack) -> PackLoss:
         tile_losses = self.model(pack)  # [tiles]
-        return PackLoss(tile_losses.sum(), tile_losses.detach())
+        return PackLoss(tile_losses.sum(), pack.for_all_tiles(tile_losses.detach()))
 
     def sums_by_sample(self, entries: Table, terms: NDArray[np.float32]) -> Sums:
         return {"loss": sums_of_runs(terms, entries["tiles"])}

@@ -84,7 +84,8 @@ class PreferenceObjective(Objective):
     def loss(self, pack: Pack) -> PackLoss:
         # Each pair is two sequences. A blank pack has one, without targets.
         targets_by_answer = pack.targets_by_sequence[: 2 * pack.samples]
-        log_probs = _sums_by_answer(self._token_log_probs(pack), targets_by_answer).view(-1, 2)  # [pairs, 2]
+        token_log_probs = pack.for_all_targets(self._token_log_probs(pack))
+        log_probs = _sums_by_answer(token_log_probs, targets_by_answer).view(-1, 2)  # [pairs, 2]
         chosen_log_prob, rejected_log_prob = log_probs.T
         chosen_reward, rejected_reward = self._beta * (log_probs - pack.reference_log_probs).T
 
@@ -95,7 +96,7 @@ class PreferenceObjective(Objective):
         weights = self._term_weights
         pair_losses = weights.dpo * dpo + weights.bco * bco + weights.sft * sft
 
-        chosen_tokens = _sums_by_answer(torch.ones_like(pack.weights), targets_by_answer)[::2]
+        chosen_tokens = _sums_by_answer(torch.ones_like(token_log_probs), targets_by_answer)[::2]
         terms = _PairTerms(chosen_log_prob, rejected_log_prob, chosen_reward, rejected_reward, dpo, bco, chosen_tokens)
         return PackLoss(pair_losses.sum(), torch.stack(terms, dim=1).detach())
 

@@ -38,7 +38,7 @@ class SupervisedObjective(Objective):
     def loss(self, pack: Pack) -> PackLoss:
         hidden = self.model(pack)  # [supervised, width], at the positions that predict a target
         loss_sum, token_losses = self.model.head(hidden, pack.targets, pack.weights)
-        return PackLoss(loss_sum, token_losses)
+        return PackLoss(loss_sum, pack.for_all_targets(token_losses))
 
     def sums_by_sample(self, entries: Table, terms: NDArray[np.float32]) -> Sums:
         return {"loss": sums_of_runs(terms, entries["supervised"])}

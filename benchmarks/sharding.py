@@ -29,12 +29,12 @@ ENGINES = {
     "zero3": "engine.zero_stage=3",
     "fsdp": "engine.backend=fsdp",
 }
+_WIDE_LLM = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 8}
 
 
-def write_model(folder: Path, layers: int) -> Path:
+def write_model(folder: Path, layers: int, shape: dict[str, int] = _WIDE_LLM) -> Path:
     """The tiny model with a large LLM, in random weights. They are fp32, as many CPUs only emulate bf16."""
     settings = json.loads((REFERENCE / "model" / "config.json").read_text())
-    shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 8}
     settings["llm_config"] |= shape | {"num_hidden_layers": layers, "max_window_layers": layers}
     shutil.copytree(REFERENCE / "model", folder / "shapes")
     (folder / "shapes" / "config.json").write_text(json.dumps(settings))
@@ -42,7 +42,7 @@ def write_model(folder: Path, layers: int) -> Path:
     with torch.device("meta"):
         model = InternVLForConditionalGeneration(blueprint.config)
     shapes = stored_shapes(model)
-    tensors = (torch.randn(shape) * 0.02 for shape in shapes.values())
+    tensors = (torch.randn(size) * 0.02 for size in shapes.values())
     save_model(model, shapes, tensors, torch.float32, blueprint, 1, folder / "model")
     print(f"{model.num_parameters() / 1e9:.2f}B parameters: {model.num_parameters() * 4 / 1e9:.2f} GB")
     return folder / "model"

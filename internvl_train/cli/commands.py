@@ -242,6 +242,11 @@ def export(
     """Convert a model to either layout, merge a LoRA adapter, or extract the ViT or the projector."""
     result = api.export(model, output, layout=layout, part=part, precision=precision, base=base, code_from=code_from)
     print_line(f"Wrote {result.folder}")
+    if result.only_we_follow:
+        print_line(
+            f"It was trained on {' and on '.join(result.only_we_follow)}. `eval`, `predict` and `chat` follow that, "
+            "but transformers, vLLM and other runtimes do not, and its answers there may be worse."
+        )
     if result.lacks_remote_code:
         print_line("Its source had no code for the whole of it. For trust_remote_code, export with --code-from.")
 

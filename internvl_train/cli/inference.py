@@ -193,7 +193,9 @@ def chat(
     ] = None,
     image: Annotated[list[Path] | None, Option(exists=True, dir_okay=False, help="May be repeated.")] = None,
     video: Annotated[list[Path] | None, Option(exists=True, help="A file, or a folder of frames.")] = None,
-    frames: Annotated[int, Option(min=1, max=1024, help="The most that are taken from a video.")] = 8,
+    frames: Annotated[
+        int | None, Option(min=1, max=1024, help="The most from a video. Default: 8, or the model's.")
+    ] = None,
     max_new_tokens: Annotated[int, Option(min=1)] = 512,
 ) -> None:
     """Answer one question, or hold a conversation."""

@@ -31,7 +31,7 @@ from internvl_train.config.field_types import (
     as_list,
     as_list_unsplit,
 )
-from internvl_train.config.source import FrameCount, Source, TileLimit
+from internvl_train.config.source import FrameCount, FrameSampling, Source, TileLimit
 from internvl_train.errors import UserError
 from internvl_train.tokens import IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START, VIDEO
 
@@ -84,6 +84,8 @@ class FrameLimits(NamedTuple):
     fewest: int
     most: int
     timestamps: bool
+    # The frames lie closer together where more moves, and their number follows from that.
+    by_motion: bool = False
 
 
 class ModelConfig(RunSection):
@@ -128,12 +130,15 @@ class DataConfig(RunSection):
     validation: DecidesIndirectly[dict[str, Source] | float | None] = None
     # The limit for all of a sample's images together, without thumbnails.
     max_tiles: DecidesResult[TileLimit] = 12
+    # Neighbouring tiles share this much of their side.
+    tile_overlap: DecidesResult[Annotated[float, Field(ge=0, le=0.5)]] = 0
     # The most tokens and tiles that a pack holds.
     pack_tokens: DecidesResult[Annotated[int, Field(gt=1, le=2**24), PARSE_INTEGER]] = 16384
     pack_tiles: DecidesResult[Annotated[int, Field(gt=0, le=2**16), PARSE_INTEGER]] = 48
     min_frames: DecidesIndirectly[FrameCount] = 8
     max_frames: DecidesIndirectly[FrameCount] = 32
     frame_timestamps: DecidesIndirectly[bool] = False
+    frame_sampling: DecidesIndirectly[FrameSampling] = "uniform"
     # `sqrt` evens out the mix of large and small sources.
     balance: DecidesResult[Literal["none", "sqrt"]] = "none"
     curriculum: DecidesIndirectly[list[Phase]] = []
@@ -157,7 +162,18 @@ class DataConfig(RunSection):
         max_frames = source.max_frames or self.max_frames
         min_frames = min(max_frames, source.min_frames or self.min_frames)
         timestamps = self.frame_timestamps if source.frame_timestamps is None else source.frame_timestamps
-        return FrameLimits(min_frames, max_frames, timestamps)
+        by_motion = (source.frame_sampling or self.frame_sampling) == "motion"
+        # Without their times, unevenly spaced frames would misstate how fast things happen.
+        return FrameLimits(min_frames, max_frames, timestamps or by_motion, by_motion)
+
+    def sources_as_indexed(self) -> dict[str, Source]:
+        """Return the sources, each with those of this section's settings that its index depends on."""
+        sources = {}
+        for name, source in self.sources.items():
+            limits = self.frame_limits_of(name)
+            update = {"frame_sampling": "motion", "min_frames": limits.fewest}
+            sources[name] = source.model_copy(update=update) if limits.by_motion else source
+        return sources
 
     def weight_of(self, name: str, phase: Phase) -> float:
         """Return a source's weight in a phase: by its name, or else by its category, or else 1."""

@@ -28,6 +28,7 @@ from internvl_train.config.field_types import (
 
 TileLimit = Annotated[int, Field(gt=0, le=1024), PARSE_INTEGER]
 FrameCount = Annotated[int, Field(gt=0, le=1024), PARSE_INTEGER]
+FrameSampling = Literal["uniform", "motion"]
 Column = Literal[
     "image", "video", "question", "answer", "system", "chosen", "rejected", "id", "video_start", "video_end"
 ]
@@ -91,6 +92,7 @@ class Source(RunSection):
     min_frames: DecidesIndirectly[FrameCount | None] = None
     max_frames: DecidesIndirectly[FrameCount | None] = None
     frame_timestamps: DecidesIndirectly[bool | None] = None
+    frame_sampling: DecidesIndirectly[FrameSampling | None] = None
 
     @model_validator(mode="after")
     def _check_columns_and_prompts(self) -> Self:

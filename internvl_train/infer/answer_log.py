@@ -46,6 +46,7 @@ def question_key(question: Question) -> str:
         [(video.clip, video.fps) for video in sample.videos],
         question.max_tiles,
         question.frame_limits,
+        question.own_frames,
     )
 
 

@@ -11,6 +11,9 @@ from internvl_train.errors import BadSample
 from internvl_train.infer.questions import Question
 from internvl_train.infer.requests import Answerer, Reply, Request
 
+# A model that has learned from frames by motion has limits of its own.
+_FRAMES = 8
+
 
 @dataclass
 class Conversation:
@@ -18,7 +21,7 @@ class Conversation:
 
     answerer: Answerer
     media: Sequence[MediaFile | Video]
-    max_frames: int
+    max_frames: int | None
     max_new_tokens: int
     turns: tuple[Turn, ...] = field(default=(), init=False)
 
@@ -26,7 +29,8 @@ class Conversation:
         """Return the model's answer. A question that raises `BadSample` leaves the conversation as it was."""
         media = () if self.turns else self.media
         sample = Sample(self.turns + question_sample(text, media).turns)
-        question = Question(sample, FrameLimits(fewest=1, most=self.max_frames, timestamps=False))
+        frame_limits = FrameLimits(fewest=1, most=self.max_frames or _FRAMES, timestamps=False)
+        question = Question(sample, frame_limits, own_frames=(None, self.max_frames))
         ((_, replies),) = self.answerer.answer([Request(0, question, self.max_new_tokens)])
         if isinstance(replies, BadSample):
             raise replies

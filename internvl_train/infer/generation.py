@@ -122,7 +122,11 @@ class AnswerGenerator:
         question = request.question
         try:
             return request, build_prompt(
-                question.sample, self.blueprint, question.max_tiles, question.frame_limits, request.answer_start
+                question.sample,
+                self.blueprint,
+                question.max_tiles,
+                question.frame_limits_for(self.blueprint.preprocessing.own.frames_by_motion),
+                request.answer_start,
             )
         except BadSample as error:
             return request, error

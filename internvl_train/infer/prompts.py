@@ -9,6 +9,7 @@ from torch import Tensor
 
 from internvl_train.config import FrameLimits
 from internvl_train.data.loader.rendering import RenderSettings, render
+from internvl_train.data.media.motion import MotionMeter
 from internvl_train.data.media.tile_grids import tiles_per_image
 from internvl_train.data.media.tiles import join_tiles, tile_checksums
 from internvl_train.data.media.video import measure_videos
@@ -41,10 +42,14 @@ def build_prompt(
     """Tokenize and tile a sample that ends in a question. `max_tiles` defaults to the model's training limit."""
     chat = blueprint.chat_format
     available_frames, is_timed = measure_videos(sample.videos)
+    motion = MotionMeter() if frame_limits.by_motion and sample.videos and is_timed else None
+    if motion:
+        available_frames = min(available_frames, motion.frame_count(sample.videos, frame_limits.fewest))
     settings = RenderSettings(
         tiles_per_image=int(tiles_per_image(max_tiles or blueprint.preprocessing.max_tiles, len(sample.images))),
         frames=min(available_frames, frame_limits.most),
         timestamps=frame_limits.timestamps and is_timed,
+        motion=motion,
     )
     rendered = render(sample, settings, chat, blueprint.tile_shape)
     started_ids = chat.start_of_answer(answer_start) if answer_start else []

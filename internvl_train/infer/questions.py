@@ -59,6 +59,16 @@ class Question:
     row: int = 0
     id: object = None
     images: Sequence[str] = ()
+    # These are the fewest and the most frames, as far as the user has set them, for a model that has learned from
+    # frames by motion. With None, `frame_limits` hold for such a model too.
+    own_frames: tuple[int | None, int | None] | None = (None, None)
+
+    def frame_limits_for(self, trained: tuple[int, int] | None) -> FrameLimits:
+        """Return the limits for a model with these `frames_by_motion`."""
+        if trained is None or self.own_frames is None:
+            return self.frame_limits
+        fewest, most = (own or model for own, model in zip(self.own_frames, trained, strict=True))
+        return FrameLimits(min(fewest, most), most, timestamps=True, by_motion=True)
 
     @property
     def text(self) -> str:
@@ -152,7 +162,8 @@ def validation_readers(tables: Sequence[EntryTable], data: DataConfig, limit: in
             file, number = index.locate(row)
             try:
                 parsed = ParsedRow(number, index.read(row))
-                yield _question_of(name, index.source, file, parsed, max_tiles, table.frame_limits)
+                question = _question_of(name, index.source, file, parsed, max_tiles, table.frame_limits)
+                yield replace(question, own_frames=None)
             except BadSample as error:
                 yield SkippedRow(name, file, number, error.reason, error.kind)
 
@@ -225,4 +236,5 @@ def _question_of(
         images=[without_secrets(str(media.name)).removeprefix(root) for media in first_files],
         max_tiles=max_tiles,
         frame_limits=frame_limits,
+        own_frames=None if source.frame_sampling == "uniform" else (source.min_frames, source.max_frames),
     )

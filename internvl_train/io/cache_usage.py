@@ -19,6 +19,7 @@ _DRAFTS = "drafts"
 _PATTERNS_BY_KIND = {
     "indexes": (f"index/{KEY_PATTERN}",),
     "copies and measurements of files": (f"files/{KEY_PATTERN}",),
+    "videos' motion": (f"motion/??/{KEY_PATTERN}",),
     REPLIES: (f"replies/???/{'[0-9a-f]' * 29}.json",),
     _DRAFTS: (DRAFT_PATTERN, f"index/{DRAFT_PATTERN}", f"files/{DRAFT_PATTERN}"),
 }

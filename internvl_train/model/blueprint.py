@@ -4,20 +4,20 @@ A model is either whole (`model.path`: a complete InternVL) or assembled (`model
 a new projector).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, InternVLConfig, InternVLVisionConfig, PreTrainedConfig
 
-from internvl_train.config import ModelConfig
+from internvl_train.config import DataConfig, ModelConfig
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.errors import UserError
 from internvl_train.model.estimates.sizes import ModelSizes
 from internvl_train.model.formats import internlm2, original_layout, original_reader, readers
 from internvl_train.model.formats.chat_template import ChatStyle, read_chat_style
-from internvl_train.model.formats.preprocessing import Preprocessing, read_preprocessing
+from internvl_train.model.formats.preprocessing import OwnPreprocessing, Preprocessing, read_preprocessing
 from internvl_train.model.formats.pretrained import PretrainedFiles
 from internvl_train.model.formats.tokenizer import load_tokenizer, with_image_tokens
 from internvl_train.model.teacher import Teacher, read_teacher
@@ -58,7 +58,18 @@ class Blueprint:
 
     @property
     def tile_shape(self) -> TileShape:
-        return TileShape(self.tile_size, self.tokens_per_tile)
+        overlap = round(self.preprocessing.own.tile_overlap * self.tile_size)
+        return TileShape(self.tile_size, self.tokens_per_tile, overlap)
+
+    def with_preprocessing(self, own: OwnPreprocessing) -> Self:
+        return replace(self, preprocessing=replace(self.preprocessing, own=own))
+
+    def as_trained_on(self, data: DataConfig) -> Self:
+        """Return the blueprint of the model once it has trained on this data, whatever it was trained on before."""
+        all_limits = map(data.frame_limits_of, data.sources)
+        # A model has only one way to choose frames. It gets that of the first source that goes by motion.
+        frames = next(((limits.fewest, limits.most) for limits in all_limits if limits.by_motion), None)
+        return self.with_preprocessing(OwnPreprocessing(tile_overlap=data.tile_overlap, frames_by_motion=frames))
 
     @cached_property
     def chat_format(self) -> ChatFormat:

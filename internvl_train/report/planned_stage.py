@@ -34,7 +34,7 @@ def temporary_plan(stage: Stage) -> Iterator[PlannedStage]:
             "or plan only another stage, with --stage."
         )
     metrics_of(stage)
-    blueprint = read_blueprint(stage.planning_model, stage.config.train.teacher)
+    blueprint = read_blueprint(stage.planning_model, stage.config.train.teacher).as_trained_on(stage.config.data)
     stage = settle_defaults(stage, blueprint)
     config = stage.config
     sources, validation_sources = measure_data(config, blueprint)

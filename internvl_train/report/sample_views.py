@@ -120,7 +120,7 @@ def _sample_view(reader: PackReader, entry: np.void) -> SampleView:
     except BadSample as error:
         return SampleView(file, row, entry, problem=str(error))
     boxes = boxes_in(reader.chat.decode(rendered.text.ids))
-    images = [_image_view(picture, boxes) for picture in rendered.pictures[:_MAX_IMAGES]]
+    images = [_image_view(picture, boxes, reader.tile.overlap) for picture in rendered.pictures[:_MAX_IMAGES]]
     view = SampleView(file, row, entry, images=images, images_not_shown=len(rendered.pictures) - len(images))
     if reader.config.train.objective != "distill":
         view.spans = _first_spans(reader, rendered.text)
@@ -136,22 +136,24 @@ def _first_spans(reader: PackReader, text: TokenizedText) -> list[TextSpan]:
     return spans
 
 
-def _image_view(picture: Picture, boxes: list[BoxView]) -> ImageView:
+def _image_view(picture: Picture, boxes: list[BoxView], overlap: int) -> ImageView:
     grid_tiles = picture.tiles
     thumbnail = None
     if len(picture.tiles) > 1:  # A grid of several tiles is followed by a thumbnail of the whole image.
         grid_tiles = picture.tiles[:-1]
         thumbnail = _jpeg_url(picture.tiles[-1:], rows=1)
     rows = len(grid_tiles) // picture.columns
-    return ImageView(_jpeg_url(grid_tiles, rows), picture.columns, rows, thumbnail, boxes)
+    return ImageView(_jpeg_url(grid_tiles, rows, overlap), picture.columns, rows, thumbnail, boxes)
 
 
-def _jpeg_url(tiles: Tensor, rows: int) -> str:
+def _jpeg_url(tiles: Tensor, rows: int, overlap: int = 0) -> str:
     """Put `tiles` ([rows * columns, 3, size, size], uint8) together as one small image, and return its data URL."""
     size = tiles.shape[-1]
     columns = len(tiles) // rows
-    grid = tiles.view(rows, columns, 3, size, size).permute(0, 3, 1, 4, 2)  # [rows, size, columns, size, 3]
-    image = Image.fromarray(grid.reshape(rows * size, columns * size, 3).numpy())
+    stride = size - overlap
+    image = Image.new("RGB", (columns * stride + overlap, rows * stride + overlap))
+    for number, tile in enumerate(tiles.permute(0, 2, 3, 1).numpy()):
+        image.paste(Image.fromarray(tile), (number % columns * stride, number // columns * stride))
     image.thumbnail((columns * _MAX_TILE_PIXELS, rows * _MAX_TILE_PIXELS))
     jpeg = BytesIO()
     image.save(jpeg, "JPEG", quality=_JPEG_QUALITY)

@@ -40,6 +40,7 @@ def start_record(config: Config, blueprint: Blueprint, plan: Plan, dtype: torch.
         scales=lora.adapter_scales(config.train),
         dtype="float32" if dtype == torch.float32 else "bfloat16",
         stage_folder=config.output_dir.resolve(),
+        own_preprocessing=blueprint.preprocessing.own,
     )
 
 

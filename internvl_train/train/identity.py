@@ -61,6 +61,7 @@ def _source_values(config: Config, name: str) -> dict[str, Any]:
         "min_frames": frame_limits.fewest,
         "max_frames": frame_limits.most,
         "frame_timestamps": frame_limits.timestamps,
+        "frame_sampling": "motion" if frame_limits.by_motion else None,
         "curriculum": [[phase.start, data.weight_of(name, phase)] for phase in data.curriculum],
         "category": data.category_of(name) if data.adaptive_mix else None,
     }
@@ -69,7 +70,9 @@ def _source_values(config: Config, name: str) -> dict[str, Any]:
 def what_decides_outputs(identity: Identity) -> Identity:
     """Return the part of an identity that decides what the starting model makes of a planned sample."""
     keys = (WEIGHTS_KEY, _CHAT_FORMAT_KEY, PRECISION_KEY, "model.tile_size", "seed", "train.stage")
-    return {key: identity[key] for key in keys}
+    # These decide a planned sample's pixels too, in the runs that have them.
+    later_keys = [key for key in identity if key.endswith((".tile_overlap", ".frame_sampling")) and identity[key]]
+    return {key: identity[key] for key in (*keys, *later_keys)}
 
 
 def without_unread_data(stored: Identity, current: Identity) -> Identity:

@@ -40,6 +40,8 @@ def train(stages: Sequence[Stage], on_step: OnStep | None = None, owns_process: 
             stop_requests = StopRequests(distributed, owns_process)
             finished = distributed.on_main(lambda: [is_finished(stage.config) for stage in stages])
             unfinished = [stage for stage, is_done in zip(stages, finished, strict=True) if not is_done]
+            for stage in unfinished:
+                distributed.on_main(partial(stage.config.engine.packs_at_once, distributed.world_size))
             # A fault in the last stage's data should not wait for the first stage to finish.
             for stage in unfinished[1:]:
                 _check_data(stage, distributed)
@@ -71,6 +73,7 @@ def _freeing_the_model() -> Iterator[None]:
 def _check_data(stage: Stage, distributed: DistributedContext) -> None:
     """Index and check the sources of a stage whose starting model does not exist yet."""
     blueprint = _read_blueprint_main_first(stage.planning_model, stage.planning_teacher, distributed)
+    blueprint = blueprint.as_trained_on(stage.config.data)
     sources, _ = measure_data(stage.config, blueprint, distributed)
     distributed.on_main(partial(refuse_overlong_sources, sources, stage.config, blueprint))
 
@@ -81,6 +84,7 @@ def _check_finished_stage(stage: Stage, distributed: DistributedContext, compare
     Someone who starts a whole finished run again may have changed its data, so that is compared if it can be read.
     """
     blueprint = _read_blueprint_main_first(stage.config.model, stage.config.train.teacher, distributed)
+    blueprint = blueprint.as_trained_on(stage.config.data)
     stage = settle_defaults(stage, blueprint, distributed)
     sources = []
     if compares_data:
@@ -109,8 +113,8 @@ def _train_stage(
 ) -> None:
     """Index the stage's data, lock and open its folder, and train it."""
     folder = stage.config.output_dir
-    stage.config.engine.packs_at_once(distributed.world_size)  # A refusal should not wait for the indexing.
     blueprint = _read_blueprint_main_first(stage.config.model, stage.config.train.teacher, distributed)
+    blueprint = blueprint.as_trained_on(stage.config.data)
     sources, validation_sources = measure_data(stage.config, blueprint, distributed)
     distributed.on_main(blueprint.weights_fingerprint)  # This downloads the weights, on which a default depends.
     distributed.on_main(blueprint.teacher_fingerprint)

@@ -160,13 +160,22 @@ def test_stage_1_gets_the_distilled_vit(chained):
 
 
 def test_two_ranks_of_every_engine_follow_one_process(tmp_path, chained):
-    engines = ENGINES | {"shared packs": ["engine.sequence_parallel=2"]}
-    launch_runs("forked", on_each(chained, tmp_path, engines))
-    for engine in engines:
+    launch_runs("forked", on_each(chained, tmp_path, ENGINES))
+    for engine in ENGINES:
         for stage in ("whole", "lora"):
             alone = chained.parent / "run" / stage
             assert_close_metrics(tmp_path / engine / stage, alone, 1e-4)
             assert relative_error(weights(tmp_path / engine / stage), weights(alone)) < 1e-4
+
+
+def test_ranks_that_share_each_pack_follow_one_process(tmp_path, chained):
+    # Each rank would draw dropout masks of its own.
+    plain = [chained, "train.lora_dropout=0"]
+    run(*plain, f"output_dir={tmp_path / 'alone'}")
+    launch_runs("forked", [[*plain, "engine.sequence_parallel=2", f"output_dir={tmp_path / 'shared'}"]])
+    for stage in ("whole", "lora"):
+        assert_close_metrics(tmp_path / "shared" / stage, tmp_path / "alone" / stage, 1e-4)
+        assert relative_error(weights(tmp_path / "shared" / stage), weights(tmp_path / "alone" / stage)) < 1e-4
 
 
 def test_a_resume_repeats_the_run_bit_for_bit_and_refuses_another_teacher(tmp_path, chained):

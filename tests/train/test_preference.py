@@ -175,14 +175,26 @@ def without_accuracies(folder):
 
 
 def test_two_ranks_of_every_engine_follow_one_process(tmp_path, chained):
-    engines = ENGINES | {"shared packs": [*ENGINES["fsdp"], "engine.sequence_parallel=2"]}
-    launch_runs("forked", on_each(chained, tmp_path, engines))
-    for engine in engines:
+    launch_runs("forked", on_each(chained, tmp_path, ENGINES))
+    for engine in ENGINES:
         for stage in ("mpo", "lora"):
             alone = chained.parent / "run" / stage
             found = [line.expected for line in without_accuracies(tmp_path / engine / stage)]
             assert found == without_accuracies(alone), (engine, stage)
             assert relative_error(weights(tmp_path / engine / stage), weights(alone)) < 1e-4
+
+
+def test_ranks_that_share_each_pack_follow_one_process(tmp_path, chained):
+    # Each rank would draw dropout masks of its own.
+    plain = [chained, "train.lora_dropout=0"]
+    run(*plain, f"output_dir={tmp_path / 'alone'}")
+    launch_runs(
+        "forked", [[*plain, *ENGINES["fsdp"], "engine.sequence_parallel=2", f"output_dir={tmp_path / 'shared'}"]]
+    )
+    for stage in ("mpo", "lora"):
+        shared, alone = tmp_path / "shared" / stage, tmp_path / "alone" / stage
+        assert [line.expected for line in without_accuracies(shared)] == without_accuracies(alone)
+        assert relative_error(weights(shared), weights(alone)) < 1e-4
 
 
 @pytest.mark.parametrize("step", [2, 3, 4])

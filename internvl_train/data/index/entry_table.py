@@ -72,9 +72,9 @@ class EntryTable:
         return chain(self.index.skipped(), read_cached_skipped_rows(self.folder / "skipped.jsonl", self.name))
 
     def draw(self, numbers: IntArray, rng: np.random.Generator) -> Table:
-        """Return copies of the entries with these numbers, each with a newly drawn number of frames."""
+        """Return copies of the entries with these numbers. Their numbers of frames are drawn, or set by motion."""
         entries = self.entries[numbers]
-        if entries["videos"].any():
+        if entries["videos"].any() and not self.frame_limits.by_motion:
             draw_frames(entries, self.frame_limits, self.video_tokens, rng)
         return entries
 
@@ -83,7 +83,7 @@ def build_entry_tables(
     data: DataConfig, chat: ChatFormat, tile: TileShape, distributed: RankGroup = SINGLE_RANK, needs_pairs: bool = False
 ) -> list[EntryTable]:
     """Index the config's sources on all ranks, and return their entry tables, which rank 0 builds."""
-    indexes = index_sources(data.sources, chat, cache_folder(data.cache_dir), distributed)
+    indexes = index_sources(data.sources_as_indexed(), chat, cache_folder(data.cache_dir), distributed)
     # Distillation takes a mix as it is, and has no use for its sources of text alone. A remark names them.
     indexes = [index for index in indexes if not _lacks_only_pictures(index)] or indexes
     return distributed.on_main(lambda: [build_entry_table(index, data, chat, tile, needs_pairs) for index in indexes])
@@ -113,7 +113,9 @@ def build_entry_table(
         needs_pairs=needs_pairs,
     )
     limits = (fitter.max_tiles, fitter.pack_tokens, fitter.pack_tiles, index.source.max_samples, needs_pairs)
-    folder = index.folder / cache_key(tile.size, tile.tokens, limits, frame_limits.most, frame_limits.timestamps)
+    folder = index.folder / cache_key(
+        tile.size, tile.tokens, limits, frame_limits.most, frame_limits.timestamps, tile.overlap
+    )
     build_once(folder, partial(_write_entry_table, fitter))
 
     table = EntryTable(index, folder, frame_limits, fitter.video_tokens)

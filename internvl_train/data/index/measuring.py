@@ -25,6 +25,7 @@ from internvl_train.data.index.tokenizing import IMAGE_TAG_TOKENS, ChatFormat
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
+from internvl_train.data.media.motion import MotionMeter
 from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.media_stamps import local_media_paths, media_stamp
 from internvl_train.data.sources.rows.tally import FieldTally
@@ -45,7 +46,7 @@ SAMPLE = np.dtype(
         ("totals", "<i4"),
         # Where its records begin in the `images` table. Its last total says how many it has there.
         ("first_image", "<i8"),
-        # How many frames its longest video has.
+        # How many frames its longest video has, or how many its motion calls for if the source goes by that.
         ("frames", "<i4"),
         # Whether the frames of all its videos have times.
         ("is_timed", "?"),
@@ -137,7 +138,11 @@ def measure_span(chat: ChatFormat, task: SpanTask) -> SpanSummary:
     """Measure each row of the task's span, and write the task's result file. Rows count from 1 within the span."""
 
     def measure_row(parsed: ParsedRow) -> Measurements:
-        return measure_sample(parsed.sample, chat)
+        measurements = measure_sample(parsed.sample, chat)
+        if task.source.frame_sampling != "motion" or not (measurements.frames and measurements.is_timed):
+            return measurements
+        wanted = MotionMeter(task.file.cache).frame_count(parsed.sample.videos, fewest=task.source.min_frames or 1)
+        return measurements._replace(frames=min(measurements.frames, wanted))
 
     tally = FieldTally()
     scanned_rows = scan_rows(

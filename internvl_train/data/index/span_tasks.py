@@ -105,7 +105,9 @@ def span_tasks(name: str, source: Source, files: Sequence[SourceFile], chat: Cha
 
 def settings_key(source: Source, file: SourceFile, chat: ChatFormat) -> str:
     """Return a key for all that a file's measurements depend on, beside the file itself."""
-    return cache_key(Location(root_of(source, file.url)).cache_identity(), reading_key(source), chat.fingerprint)
+    root = Location(root_of(source, file.url)).cache_identity()
+    by_motion = ["motion", source.min_frames] if source.frame_sampling == "motion" else []
+    return cache_key(root, reading_key(source), chat.fingerprint, *by_motion)
 
 
 def write_result(task: SpanTask, result: SpanResult) -> None:

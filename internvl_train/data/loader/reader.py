@@ -29,6 +29,7 @@ from internvl_train.data.loader.pack import LoadedSample, Pack, PackFormat, Sequ
 from internvl_train.data.loader.passes import PackSplitter, SamplesByPass
 from internvl_train.data.loader.rendering import RenderedSample, RenderSettings, render
 from internvl_train.data.loader.tile_store import TileStore
+from internvl_train.data.media.motion import MotionMeter
 from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.media.tiles import tile_checksums
 from internvl_train.data.plan.plan import Plan
@@ -123,6 +124,7 @@ class PackReader:
             tiles_per_image=int(entry["tiles_per_image"]),
             frames=int(entry["frames"]),
             timestamps=bool(entry["timestamps"]),
+            motion=MotionMeter(index.files[0].cache) if index.source.frame_sampling == "motion" else None,
             augment=index.source.data_augment,
             piece=piece,
         )

@@ -19,6 +19,7 @@ from internvl_train.data.media.document_augmentation import add_noise, age_page
 from internvl_train.data.media.files import MediaFile, Video
 from internvl_train.data.media.frames import choose_frames, frame_label
 from internvl_train.data.media.images import read_image
+from internvl_train.data.media.motion import MotionMeter, frames_by_motion
 from internvl_train.data.media.tile_grids import TileShape, tile_grid
 from internvl_train.data.media.tiles import cut_tiles, jpeg_augment
 from internvl_train.data.media.video import open_video
@@ -35,6 +36,8 @@ class RenderSettings:
     # How many frames each video gives, and whether their labels show their times.
     frames: int = 0
     timestamps: bool = False
+    # With this, the frames lie closer together where more moves. Without, they are evenly spaced.
+    motion: MotionMeter | None = None
     augment: Augmentation = False
     # For a document, the positions in its outline that are kept after its header.
     piece: range | None = None
@@ -65,7 +68,7 @@ class RenderedSample(NamedTuple):
 def render(
     sample: Sample, settings: RenderSettings, chat: ChatFormat, tile: TileShape, rng: np.random.Generator | None = None
 ) -> RenderedSample:
-    """Load the sample's pictures and tokenize it. Without `rng`, frames are evenly spaced and nothing is augmented."""
+    """Load the sample's pictures and tokenize it. Without `rng`, no frame is random and nothing is augmented."""
     if sample.videos and not settings.frames:
         raise BadSample("the row has changed since it was indexed", RowFault.CHANGED)
 
@@ -100,7 +103,10 @@ def _load_videos(
 
     def load_frames_and_label(video: Video) -> list[str]:
         with open_video(video) as clip:
-            frame_numbers = choose_frames(clip.count, settings.frames, rng)
+            if settings.motion and clip.is_timed:
+                frame_numbers = frames_by_motion(clip, settings.motion.rates(video), settings.frames, rng)
+            else:
+                frame_numbers = choose_frames(clip.count, settings.frames, rng)
             for pixels in clip.read(frame_numbers):
                 frames.append(Picture(cut_tiles(pixels, 1, tile.size), columns=1))
             times = [clip.seconds(number) if settings.timestamps else None for number in frame_numbers]
@@ -114,9 +120,9 @@ def _load_image(file: MediaFile, settings: RenderSettings, tile: TileShape, rng:
     pixels = read_image(file)  # [height, width, 3]
     if settings.augment == "document" and rng is not None:
         pixels = age_page(pixels, rng)
-    tiles = cut_tiles(pixels, settings.tiles_per_image, tile.size)
+    tiles = cut_tiles(pixels, settings.tiles_per_image, tile.size, tile.overlap)
     height, width = pixels.shape[:2]
-    columns, _ = tile_grid(width, height, settings.tiles_per_image, tile.size)
+    columns, _ = tile_grid(width, height, settings.tiles_per_image, tile.size, tile.overlap)
     if settings.augment and rng is not None:
         tiles = add_noise(tiles, rng) if settings.augment == "document" else jpeg_augment(tiles, rng)
     return Picture(tiles, columns)

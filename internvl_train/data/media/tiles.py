@@ -20,13 +20,16 @@ from internvl_train.data.media.tile_grids import tile_grid
 JPEG_QUALITIES = range(75, 101)
 
 
-def cut_tiles(pixels: Pixels, max_tiles: int, size: int) -> Tensor:  # [tiles, 3, size, size], uint8
+def cut_tiles(pixels: Pixels, max_tiles: int, size: int, overlap: int = 0) -> Tensor:  # [tiles, 3, size, size], uint8
     """Return the tiles of the image's grid row by row, then a thumbnail of it if the grid has more than one."""
     image = torch.from_numpy(pixels).permute(2, 0, 1)
     _, height, width = image.shape
-    columns, rows = tile_grid(width, height, max_tiles, size)
-    resized = _resize(image, rows * size, columns * size)
-    tiles = [tile for row in resized.split(size, dim=1) for tile in row.split(size, dim=2)]
+    columns, rows = tile_grid(width, height, max_tiles, size, overlap)
+    stride = size - overlap
+    resized = _resize(image, rows * stride + overlap, columns * stride + overlap)
+    tops = range(0, rows * stride, stride)
+    lefts = range(0, columns * stride, stride)
+    tiles = [resized[:, top : top + size, left : left + size] for top in tops for left in lefts]
     if len(tiles) > 1:
         tiles.append(_resize(image, size, size))
     return join_tiles([tile[None] for tile in tiles])

@@ -77,10 +77,11 @@ class Clip:
 
 
 @contextmanager
-def open_video(video: Video, threads: int = 1) -> Iterator[Clip]:
+def open_video(video: Video, threads: int = 1, is_draft: bool = False) -> Iterator[Clip]:
     """Open a video, or raise `BadSample`. Only headers are read until frames are asked for.
 
-    One thread decodes by default, since the loader's workers already use the cores.
+    One thread decodes by default, since the loader's workers already use the cores. A draft is decoded faster,
+    but roughly, and may give a frame from just before the one that is asked for.
     """
     name = video.files[0].name
     with reporting_unreadable(name, "video"):
@@ -91,7 +92,7 @@ def open_video(video: Video, threads: int = 1) -> Iterator[Clip]:
             require_extra("video", f"{name}: a video file")
             from internvl_train.data.media.video_decoding import open_video_file
 
-            with open_video_file(video.files[0], threads) as reader:
+            with open_video_file(video.files[0], threads, is_draft) as reader:
                 yield _cut_clip(reader, video.clip, name)
 
 

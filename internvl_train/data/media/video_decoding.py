@@ -58,10 +58,11 @@ class VideoFileReader:
     Frame n is the one on screen at n / rate, so that a long video of varying rate is sampled evenly in time.
     """
 
-    def __init__(self, reopen: Callable[[], InputContainer], name: str, threads: int) -> None:
+    def __init__(self, reopen: Callable[[], InputContainer], name: str, threads: int, is_draft: bool) -> None:
         self._reopen = reopen
         self._name = name
         self._threads = threads
+        self._is_draft = is_draft
         self._container = reopen()
         # It is read from one frame only, as PyAV frees a frame late once its side data was looked at.
         self._display_matrix: _DisplayMatrix | None = None
@@ -214,6 +215,9 @@ class VideoFileReader:
             stream.codec_context.thread_count = self._threads
             if self._threads > 1:
                 stream.codec_context.thread_type = "AUTO"
+            if self._is_draft and not self._counts_frames:
+                # This leaves out the smoothing of blocks, and the frames that no other is built on.
+                stream.codec_context.options = {"skip_loop_filter": "all", "skip_frame": "noref"}
         for number, frame in enumerate(self._container.decode(stream)):
             if self._counts_frames:
                 yield _TimedFrame(frame, number, number + 1)
@@ -255,7 +259,7 @@ def _as_displayed(pixels: Pixels, matrix: _DisplayMatrix) -> Pixels:
 
 
 @contextmanager
-def open_video_file(file: MediaFile, threads: int) -> Iterator[VideoFileReader]:
+def open_video_file(file: MediaFile, threads: int, is_draft: bool) -> Iterator[VideoFileReader]:
     """Open a video file. An error of FFmpeg's, also while frames are read, becomes a `BadSample`."""
     name = file.name
     with (
@@ -271,7 +275,7 @@ def open_video_file(file: MediaFile, threads: int) -> Iterator[VideoFileReader]:
             return open_container.enter_context(container)
 
         try:
-            yield VideoFileReader(reopen, name, threads)
+            yield VideoFileReader(reopen, name, threads, is_draft)
         except av.FFmpegError as error:
             raise BadSample(
                 f"{name} is empty, damaged or not a video: {error.strerror}", RowFault.DAMAGED_FILE

@@ -65,6 +65,11 @@ class SourceFile:
     stamp: str | None = None
     digest: str | None = None
 
+    @property
+    def cache(self) -> Path:
+        """Return the whole cache's folder."""
+        return self.folder.parents[1]
+
     def rows_path(self, kind: str) -> str:
         """Return the path or URL that this kind of container reads the rows from."""
         return str(self.folder / "converted.jsonl") if kind == CONVERTED else self._readable

@@ -1,14 +1,40 @@
 """This module reads how a pretrained model wants its images prepared, whatever its layout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Literal
 
+from pydantic import Field, ValidationError
 from transformers import GotOcr2ImageProcessor
 
+from internvl_train.config.field_types import Section
+from internvl_train.config.source import FrameCount
+from internvl_train.errors import UserError
 from internvl_train.model.formats import original_layout, readers, timm_vits
 from internvl_train.model.formats.pretrained import PretrainedFiles
 
 # A stand-alone ViT in the transformers layout keeps its pixel statistics in this file.
 VIT_PREPROCESSOR_FILE = "preprocessor_config.json"
+# A model has this file only if it was trained on pictures that other runtimes would prepare differently.
+OWN_PREPROCESSING_FILE = "internvl_train_preprocessing.json"
+
+
+class OwnPreprocessing(Section):
+    """This is what our commands do to pictures, and no other runtime does. It is a stored format."""
+
+    format: Literal[1] = 1
+    tile_overlap: Annotated[float, Field(ge=0, le=0.5)] = 0
+    # If a video's frames are chosen by motion, these are the fewest and the most.
+    frames_by_motion: tuple[FrameCount, FrameCount] | None = None
+
+    def differences(self) -> list[str]:
+        """Name what another runtime would not do."""
+        is_used = {"tiles that overlap": self.tile_overlap, "frames that are chosen by motion": self.frames_by_motion}
+        return [name for name, value in is_used.items() if value]
+
+    def write(self, folder: Path) -> None:
+        if self.differences():
+            (folder / OWN_PREPROCESSING_FILE).write_text(self.model_dump_json(indent=2) + "\n")
 
 
 @dataclass(frozen=True)
@@ -18,6 +44,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     max_tiles: int = 12
+    own: OwnPreprocessing = OwnPreprocessing()  # noqa: RUF009
 
 
 _PLAIN_VIT_DEFAULTS = Preprocessing(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
@@ -25,6 +52,14 @@ _PLAIN_VIT_DEFAULTS = Preprocessing(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
 
 def read_preprocessing(files: PretrainedFiles) -> Preprocessing:
     """Return the settings of a whole model or a ViT, with defaults for what its files do not say."""
+    try:
+        own = OwnPreprocessing.model_validate(files.read_optional_json(OWN_PREPROCESSING_FILE))
+    except ValidationError:
+        raise UserError(f"{files.name}: cannot read its {OWN_PREPROCESSING_FILE}. Restore that, or upgrade.") from None
+    return replace(_read_common_settings(files), own=own)
+
+
+def _read_common_settings(files: PretrainedFiles) -> Preprocessing:
     defaults = _PLAIN_VIT_DEFAULTS if files.model_type == "vit" else Preprocessing()
     if files.model_type == original_layout.WHOLE_MODEL_TYPE:
         return Preprocessing(max_tiles=files.config.get("max_dynamic_patch", defaults.max_tiles))

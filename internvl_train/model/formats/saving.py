@@ -60,6 +60,7 @@ def write_config_files(
     config.save_pretrained(folder)
     model.generation_config.save_pretrained(folder)
     _build_processor(blueprint, max_tiles).save_pretrained(folder)
+    blueprint.preprocessing.own.write(folder)
     make_portable(folder, config.text_config)
     origin = find_origin(blueprint)
     if origin:

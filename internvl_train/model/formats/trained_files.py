@@ -44,7 +44,7 @@ def read_starting_blueprint(name: str, weights: TrainedWeights, moved_to: str | 
         raise UserError(
             f"{name}: was trained on other weights than {blueprint.base.name} has, and needs its own. {advice}"
         )
-    return blueprint
+    return blueprint.with_preprocessing(weights.record.own_preprocessing)
 
 
 class TrainedFiles(PretrainedFiles):

@@ -25,6 +25,7 @@ from internvl_train.model.formats.checkpoints import (
     shard_file,
     tensor_key,
 )
+from internvl_train.model.formats.preprocessing import OwnPreprocessing
 from internvl_train.model.formats.pretrained import Tensors, read_tensors
 from internvl_train.model.formats.tensor_names import part_of
 from internvl_train.model.lora import ADAPTER_WEIGHTS_FILE, PEFT_PREFIX, adapter_scales, merge
@@ -49,6 +50,7 @@ class StartRecord(BaseModel):
     # The earliest adapters lack these two: the precision that the stage computed in, and where the stage was.
     dtype: Literal["float32", "bfloat16"] | None = None
     stage_folder: Path | None = None
+    own_preprocessing: OwnPreprocessing = OwnPreprocessing()
 
 
 @dataclass(frozen=True)

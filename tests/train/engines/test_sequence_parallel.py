@@ -7,6 +7,7 @@ from internvl_train.data.plan.plan import Plan
 from internvl_train.errors import UserError
 from tests.builders import (
     READABLE_GRADIENT,
+    REFERENCE,
     REFERENCE_ROWS,
     REFERENCE_SOURCE,
     assert_close_metrics,
@@ -34,11 +35,14 @@ def mixed(tmp_path_factory, parts):
     broken = row("?", "x" * 9, image=write_truncated_image(folder / "cut.png"))
     sources = {
         "pictures": write_source(folder / "rows.jsonl", [*REFERENCE_ROWS, broken], data_augment=True),
+        "one tile": write_source(
+            folder / "small.jsonl", [row("<image>?", "x " * 70, image="a.png")] * 2, max_dynamic_patch=1
+        ),
         "text": write_source(folder / "text.jsonl", [row("Count.", "1 2 3 4 5 6 7 8 9 " * 9)] * 4),
     }
     data = {"pack_tokens": 200, "validation": {"held": REFERENCE_SOURCE}}
-    train = {"max_steps": 3, "packs_per_step": 3, "learning_rate": 1e-3, "drop_path": 0.2, "max_grad_norm": 0.01}
-    config = write_config(folder, sources, parts, data, train | {"save_steps": 1, "keep_checkpoints": 3})
+    train = {"max_steps": 4, "packs_per_step": 3, "learning_rate": 1e-3, "drop_path": 0.2, "max_grad_norm": 0.01}
+    config = write_config(folder, sources, parts, data, train | {"save_steps": 1, "keep_checkpoints": 4})
     return config, run(config)
 
 
@@ -50,8 +54,9 @@ def assert_follows(folder, alone):
 def test_the_run_has_the_hard_packs(mixed):
     _, alone = mixed
     plan = Plan(alone / "plan")
-    packs = [plan.pack_entries(step, slot) for step in (1, 2, 3) for slot in range(3)]
-    assert {0, 1} <= {min(2, pack["tiles"].sum()) for pack in packs}
+    packs = [plan.pack_entries(step, slot) for step in (1, 2, 3, 4) for slot in range(3)]
+    assert any(not pack["tiles"].sum() for pack in packs)
+    assert any(pack["tiles"].sum() == 1 for pack in packs)
     assert any(pack["tokens"].sum() % 2 for pack in packs)
     assert read_lines(alone / "skipped.jsonl")
 
@@ -94,7 +99,7 @@ def test_three_ranks_share_heads_that_they_do_not_divide(tmp_path, parts):
         configs[model] = write_config(tmp_path / name, model={"path": str(model)}, train=READABLE_GRADIENT)
     launch_runs("forked", [[config, "engine.sequence_parallel=3"] for config in configs.values()], ranks=3)
     for model, config in configs.items():
-        loss, gradients = stock_loss_and_gradients(model, "square")
+        loss, gradients = stock_loss_and_gradients(model, REFERENCE_ROWS, REFERENCE / "images")
         assert read_lines(config.parent / "run" / "metrics.jsonl")[0]["loss"] == pytest.approx(loss, rel=1e-5)
         assert_same_gradients(first_gradients(config.parent / "run"), gradients)
 
@@ -105,3 +110,18 @@ def test_ranks_that_make_no_whole_groups_are_refused(tmp_path):
         run(config, SHARED)
     with pytest.raises(UserError, match=r"2 does not divide the number of ranks, 3.*--world-size"):
         api.plan(config, [SHARED], world_size=3)
+
+
+def test_plan_proposes_it_for_a_sample_that_does_not_fit_and_names_the_llms_positions(tmp_path):
+    long_row = row("Count.", "1 2 3 4 5 6 7 8 9 " * 2500)
+    sources = {"s": write_source(tmp_path / "rows.jsonl", [long_row])}
+    config = write_config(tmp_path, sources, data={"pack_tokens": 64_000}, engine={"activation_checkpointing": True})
+    (alone,) = api.plan(config, world_size=4).stages
+    assert any("positions (max_position_embeddings)" in remark for remark in alone.remarks)
+
+    gibibytes = 0.7 * alone.memory.bytes / 2**30
+    advice = api.plan(config, world_size=4, gpu_memory=gibibytes).stages[0].memory
+    assert not advice.fits
+    settings = advice.settings_that_fit[0].settings.split()
+    assert any(setting.startswith("engine.sequence_parallel=") for setting in settings)
+    assert api.plan(config, settings, world_size=4, gpu_memory=gibibytes).stages[0].memory.fits

@@ -38,6 +38,8 @@ class ExportResult:
     folder: Path
     # This is true if it is in the original layout, but has no code for `trust_remote_code` to run.
     lacks_remote_code: bool
+    # The model was trained with these, which other runtimes do not have.
+    only_we_follow: tuple[str, ...] = ()
 
 
 def export(
@@ -61,7 +63,7 @@ def export(
         _write_other_files(exported, layout, part, code_folder, draft)
 
     lacks_remote_code = needs_remote_code and "auto_map" not in read_mapping(output / "config.json")
-    return ExportResult(output, lacks_remote_code)
+    return ExportResult(output, lacks_remote_code, tuple(exported.blueprint.preprocessing.own.differences()))
 
 
 def _convert_tensors(model: ExportedModel, read: ReadTensor, layout: str, part: str) -> NamedTensors:
@@ -106,6 +108,7 @@ def _write_other_files(model: ExportedModel, layout: str, part: str, code_folder
     match layout, part:
         case "original", "all":
             original_config_writer.write_whole_files(model, dtype, code_folder, folder)
+            model.blueprint.preprocessing.own.write(folder)
         case "original", "vision":
             original_config_writer.write_vit_files(model, dtype, code_folder, folder)
         case _, "all":

@@ -126,7 +126,16 @@ def tracing_once():
     trace, known = train_stage.trace_activations, {}
 
     def remembered(model, config, *others):
-        key = repr([model, TrainedParts.of(config), config.train.lora_dropout, config.engine.precision, *others])
+        key = repr(
+            [
+                model,
+                TrainedParts.of(config),
+                config.train.lora_dropout,
+                config.engine.precision,
+                config.engine.sequence_parallel,
+                *others,
+            ]
+        )
         if key not in known:
             known[key] = trace(model, config, *others)
         return known[key]

@@ -45,8 +45,8 @@ def question_key(question: Question) -> str:
         [hashlib.sha256(file.content).hexdigest() for file in sample.files if file.content is not None],
         [(video.clip, video.fps) for video in sample.videos],
         question.max_tiles,
-        question.frame_limits,
-        question.own_frames,
+        question.frame_limits[:3],
+        *([question.frame_limits.by_motion, question.own_frames] if sample.videos else []),
     )
 
 

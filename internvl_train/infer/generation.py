@@ -80,7 +80,10 @@ class AnswerGenerator:
 
     def fingerprint(self) -> str:
         blueprint = self.blueprint
-        return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {blueprint.preprocessing}"
+        own = blueprint.preprocessing.own
+        # Stored answers are found by this text, so it has only the settings that are in use.
+        preprocessing = f"{blueprint.preprocessing} {own}" if own.differences() else blueprint.preprocessing
+        return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {preprocessing}"
 
     def check_continues_answers(self) -> None:
         """It always does."""

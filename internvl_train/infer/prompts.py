@@ -16,7 +16,7 @@ from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample
 from internvl_train.model.blueprint import Blueprint
-from internvl_train.model.layers import has_dynamic_rope
+from internvl_train.model.layers import unscaled_positions
 
 _ONE_FRAME = FrameLimits(fewest=1, most=1, timestamps=False)
 
@@ -54,11 +54,9 @@ def build_prompt(
     rendered = render(sample, settings, chat, blueprint.tile_shape)
     started_ids = chat.start_of_answer(answer_start) if answer_start else []
     ids = np.array(rendered.text.ids + chat.answer_header + started_ids)
-    llm = blueprint.config.text_config
-    if has_dynamic_rope(llm) and len(ids) > llm.max_position_embeddings:
-        raise BadSample(
-            f"it has {len(ids):,} tokens, and the LLM rescales positions past {llm.max_position_embeddings:,}"
-        )
+    limit = unscaled_positions(blueprint.config.text_config)
+    if limit and len(ids) > limit:
+        raise BadSample(f"it has {len(ids):,} tokens, and the LLM rescales positions past {limit:,}")
 
     no_tiles = torch.empty(0, 3, blueprint.tile_size, blueprint.tile_size, dtype=torch.uint8)
     tiles = join_tiles([no_tiles, *(picture.tiles for picture in rendered.pictures)])

@@ -4,6 +4,7 @@ A model is either whole (`model.path`: a complete InternVL) or assembled (`model
 a new projector).
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -43,6 +44,8 @@ class Blueprint:
     new_token_ids: list[int]
     # In a stage that distils, the ViT learns from this one, and the projector and the LLM do not run.
     teacher: Teacher | None = None
+    # In training, `preprocessing` is the stage's, and this is what the starting model had.
+    earlier_preprocessing: OwnPreprocessing | None = None
 
     @property
     def tile_size(self) -> int:
@@ -64,12 +67,13 @@ class Blueprint:
     def with_preprocessing(self, own: OwnPreprocessing) -> Self:
         return replace(self, preprocessing=replace(self.preprocessing, own=own))
 
-    def as_trained_on(self, data: DataConfig) -> Self:
+    def as_trained_on(self, data: DataConfig, video_sources: Iterable[str] = ()) -> Self:
         """Return the blueprint of the model once it has trained on this data, whatever it was trained on before."""
-        all_limits = map(data.frame_limits_of, data.sources)
+        all_limits = map(data.frame_limits_of, video_sources)
         # A model has only one way to choose frames. It gets that of the first source that goes by motion.
         frames = next(((limits.fewest, limits.most) for limits in all_limits if limits.by_motion), None)
-        return self.with_preprocessing(OwnPreprocessing(tile_overlap=data.tile_overlap, frames_by_motion=frames))
+        trained = self.with_preprocessing(OwnPreprocessing(tile_overlap=data.tile_overlap, frames_by_motion=frames))
+        return replace(trained, earlier_preprocessing=self.earlier_preprocessing or self.preprocessing.own)
 
     @cached_property
     def chat_format(self) -> ChatFormat:

@@ -23,6 +23,14 @@ def has_dynamic_rope(config: Any) -> bool:
     return rope_parameters.get("rope_type") == "dynamic"
 
 
+def unscaled_positions(config: Any) -> int | None:
+    """Return the input length past which the LLM rescales all its rotary positions, or None if it never does."""
+    rope_parameters = getattr(config, "rope_parameters", None) or {}
+    if rope_parameters.get("rope_type") == "longrope":
+        return int(rope_parameters["original_max_position_embeddings"])
+    return int(config.max_position_embeddings) if has_dynamic_rope(config) else None
+
+
 def attention_head_size(config: Any) -> int:
     """Return the width of one attention head of a ViT or an LLM."""
     return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)

@@ -116,6 +116,9 @@ def _train_stage(
     blueprint = _read_blueprint_main_first(stage.config.model, stage.config.train.teacher, distributed)
     blueprint = blueprint.as_trained_on(stage.config.data)
     sources, validation_sources = measure_data(stage.config, blueprint, distributed)
+    by_motion = [source for source in sources if source.frame_limits.by_motion]
+    video_sources = distributed.on_main(lambda: [source.name for source in by_motion if source.entries["videos"].any()])
+    blueprint = blueprint.as_trained_on(stage.config.data, video_sources)
     distributed.on_main(blueprint.weights_fingerprint)  # This downloads the weights, on which a default depends.
     distributed.on_main(blueprint.teacher_fingerprint)
     stage = settle_defaults(stage, blueprint, distributed)

@@ -27,7 +27,7 @@ from internvl_train.io.owned_files import first_unexpected, not_ours_error
 from internvl_train.io.seals import SEAL_SUFFIX, seal_folder
 from internvl_train.model.blueprint import Blueprint
 from internvl_train.model.estimates.flops import training_cost
-from internvl_train.model.layers import has_dynamic_rope
+from internvl_train.model.layers import unscaled_positions
 
 _MORE_PACKS_THAN_ANY_DATA_HAS = 2**40
 _FILES_OF_A_PLAN = (
@@ -132,15 +132,12 @@ def resolve_config(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
 
 
 def _longest_sample_allowed(config: Config, blueprint: Blueprint) -> int:
-    """Return how many tokens the LLM takes without rescaling, which only one with dynamic RoPE does.
+    """Return how many tokens the LLM takes without rescaling, which only one with dynamic RoPE or LongRoPE does.
 
     Past that length, a sample's positions would depend on the others in its pack, and on the packs before.
     """
-    llm = blueprint.config.text_config
-    limit: int = (
-        llm.max_position_embeddings if has_dynamic_rope(llm) and not blueprint.teacher else config.data.pack_tokens
-    )
-    return limit
+    limit = None if blueprint.teacher else unscaled_positions(blueprint.config.text_config)
+    return limit or config.data.pack_tokens
 
 
 def refuse_overlong_sources(sources: list[EntryTable], config: Config, blueprint: Blueprint) -> None:

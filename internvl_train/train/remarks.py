@@ -52,6 +52,7 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
                 f"A sample has {longest:,} tokens, and the LLM was made for {positions:,} positions "
                 "(max_position_embeddings). It has to learn the later ones here, and servers refuse them by default."
             )
+    lines += _remarks_on_preprocessing(config, blueprint, sources)
     if config.model.new_tokens and "embeddings" not in TrainedParts.of(config).whole:
         lines.append(
             "The embeddings are frozen here, so new tokens learn nothing. train.unfreeze=embeddings trains them."
@@ -75,6 +76,18 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
     if train.warmup_steps is not None and train.warmup_steps > plan.steps:
         lines.append(f"The run ends before its {train.warmup_steps} warm-up steps do.")
     return lines + _remarks_on_the_mix(config, plan, sources)
+
+
+def _remarks_on_preprocessing(config: Config, blueprint: Blueprint, sources: list[EntryTable]) -> list[str]:
+    earlier = blueprint.earlier_preprocessing
+    lines = []
+    if earlier and earlier.tile_overlap and earlier.tile_overlap != config.data.tile_overlap:
+        lines.append(
+            f"The model has learned from other tiles. To keep them, set data.tile_overlap={earlier.tile_overlap}."
+        )
+    if earlier and earlier.frames_by_motion and not any(source.frame_limits.by_motion for source in sources):
+        lines.append("The model has learned from frames by motion. To keep those, set data.frame_sampling=motion.")
+    return lines
 
 
 def _remarks_on_the_mix(config: Config, plan: Plan, sources: list[EntryTable]) -> list[str]:

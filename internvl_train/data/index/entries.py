@@ -37,7 +37,9 @@ def draw_frames(entries: Table, frame_limits: FrameLimits, video_tokens: IntArra
     """
     most_frames = entries["frames"].astype(int)
     drawn_frames = rng.integers(frame_limits.fewest, frame_limits.most + 1, len(entries))
-    frames = np.minimum(most_frames, drawn_frames)
+    # Where the frames have times, motion has set their number already.
+    is_settled = entries["timestamps"] & frame_limits.by_motion
+    frames = np.where(is_settled, most_frames, np.minimum(most_frames, drawn_frames))
     timestamps = entries["timestamps"].astype(int)
     entries["tokens"] -= entries["videos"] * (video_tokens[timestamps, most_frames] - video_tokens[timestamps, frames])
     entries["tiles"] -= entries["videos"] * (most_frames - frames)

@@ -74,7 +74,7 @@ class EntryTable:
     def draw(self, numbers: IntArray, rng: np.random.Generator) -> Table:
         """Return copies of the entries with these numbers. Their numbers of frames are drawn, or set by motion."""
         entries = self.entries[numbers]
-        if entries["videos"].any() and not self.frame_limits.by_motion:
+        if entries["videos"].any():
             draw_frames(entries, self.frame_limits, self.video_tokens, rng)
         return entries
 

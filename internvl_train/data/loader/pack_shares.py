@@ -31,7 +31,7 @@ def share_of(pack: Pack, group: SequenceGroup) -> Pack:
         return F.pad(own, (0, tokens_each - len(own)))
 
     # Member n has the tiles, the image tokens and the targets from its bound up to the next.
-    tile_bounds = [math.ceil(number * len(pack.tiles) / group.size) for number in range(group.size + 1)]
+    tile_bounds = [number * len(pack.tiles) // group.size for number in range(group.size + 1)]
     placeholder_bounds = torch.searchsorted(pack.image_positions, token_bounds).tolist()
     target_bounds = torch.searchsorted(pack.predicting_positions, token_bounds).tolist()
     tiles, placeholders, targets = (

@@ -33,6 +33,8 @@ _FEW_FRAMES = 32
 _MAX_FRAMES = 2**31 - 1
 # A frame is looked for a quarter of a frame late, to allow for rounded time stamps.
 _FRAME_OFFSET = 0.25
+# At fewer frames a second, a draft would be left with too few to tell motion by.
+_MIN_RATE_TO_SKIP_FRAMES = 16
 
 
 class _TimedFrame(NamedTuple):
@@ -215,9 +217,13 @@ class VideoFileReader:
             stream.codec_context.thread_count = self._threads
             if self._threads > 1:
                 stream.codec_context.thread_type = "AUTO"
-            if self._is_draft and not self._counts_frames:
-                # This leaves out the smoothing of blocks, and the frames that no other is built on.
-                stream.codec_context.options = {"skip_loop_filter": "all", "skip_frame": "noref"}
+            if self._is_draft:
+                # These leave out the smoothing of blocks, and the frames that no other is built on.
+                may_skip = not self._counts_frames and (stream.average_rate or 0) >= _MIN_RATE_TO_SKIP_FRAMES
+                stream.codec_context.options = {
+                    "skip_loop_filter": "all",
+                    "skip_frame": "noref" if may_skip else "none",
+                }
         for number, frame in enumerate(self._container.decode(stream)):
             if self._counts_frames:
                 yield _TimedFrame(frame, number, number + 1)

@@ -69,7 +69,8 @@ def scan_rows(
     """Parse each row, and call `process` on it, which may raise `BadSample`. A blank line yields None.
 
     With `may_spill`, the container may copy the span into the cache, so that single rows can be fetched later.
-    With `may_use_threads`, rows whose images are on a server are processed many at a time.
+    With `may_use_threads`, rows whose images are on a server are processed many at a time, as are those
+    whose motion is measured.
     `tally` collects what the rows show about their fields.
     """
     root = root_of(source, file.url)
@@ -93,10 +94,14 @@ def scan_rows(
         return row
 
     waits_on_network = may_use_threads and is_remote(root) and container_kind in ("jsonl", "json_array", CONVERTED)
+    # Measuring motion decodes each video whole, which leaves the GIL free.
+    decodes_videos = may_use_threads and source.frame_sampling == "motion"
     records = enumerate(file.scan(container_kind, span, may_spill), first_number)
     for batch in _in_batches(records):
         if waits_on_network:
             yield from map_in_threads(lambda numbered_record: finish(parse(*numbered_record)), batch)
+        elif decodes_videos:
+            yield from map_in_threads(finish, [parse(number, record) for number, record in batch])
         else:
             # One kind of work at a time stays in the processor's caches.
             yield from map(finish, [parse(number, record) for number, record in batch])

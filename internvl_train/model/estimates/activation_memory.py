@@ -96,7 +96,9 @@ def trace_activations(
     train_config = config.train.model_copy(update={"drop_path": 0})
     config = config.model_copy(update={"train": train_config})
     pack = replace(pack, run_positions=None, shared_prefix_index=None)
-    pack = share_of(pack, SequenceGroup(config.engine.sequence_parallel))
+    # Of the ranks that share a pack, the last has the most tiles, and this one's targets.
+    ranks = config.engine.sequence_parallel
+    pack = share_of(pack, SequenceGroup(ranks, member=ranks - 1))
     if teacher:
         return _trace_distillation(shallow, teacher, model_config, config, pack, dtype, native)
     try:
@@ -106,7 +108,7 @@ def trace_activations(
             raise
         # Some of transformers' layers, such as routed experts, need real values to run.
         trace = _trace_pass(with_dense_llm(shallow), config, pack, dtype, native)
-    return _extrapolate(trace, model_config, pack, config.engine.sequence_parallel)
+    return _extrapolate(trace, model_config, pack, ranks)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """This module reads how a pretrained model wants its images prepared, whatever its layout."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -44,7 +44,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     max_tiles: int = 12
-    own: OwnPreprocessing = OwnPreprocessing()  # noqa: RUF009
+    own: OwnPreprocessing = field(default=OwnPreprocessing(), repr=False)
 
 
 _PLAIN_VIT_DEFAULTS = Preprocessing(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))

@@ -87,7 +87,10 @@ def chosen(monkeypatch):
 
 def test_training_measures_once_and_the_model_answers_from_the_same_frames(tmp_path, film, chosen):
     asked = row("<video>\nWhat?", "A flicker.") | {"video": str(film)}
-    sources = {"s": write_source(tmp_path / "rows.jsonl", [asked, asked | {"clip": [0, 4]}])}
+    sources = {
+        "texts": write_source(tmp_path / "texts.jsonl", [row("Why?", "So.")], max_frames=2),
+        "s": write_source(tmp_path / "rows.jsonl", [asked, asked | {"clip": [0, 4]}]),
+    }
     data = {"frame_sampling": "motion", "min_frames": 3, "max_frames": 12}
     config = write_config(tmp_path, sources, data=data, train={"epochs": 2, "packs_per_step": 1, "llm_lora_rank": 2})
     assert api.plan(config).tiles == 2 * (12 + 3)
@@ -98,6 +101,9 @@ def test_training_measures_once_and_the_model_answers_from_the_same_frames(tmp_p
     assert None not in chosen
     with pytest.raises(UserError, match="frame_sampling"):
         run(config, "data.frame_sampling=uniform", "data.frame_timestamps=true")
+
+    further = write_config(tmp_path / "further", model={"path": str(folder / "model")})
+    assert any("frame_sampling=motion" in remark for remark in api.plan(further).stages[0].remarks)
 
     one_row = write_source(tmp_path / "one.jsonl", [asked])
     for model in (folder / "model", folder / "adapter"):

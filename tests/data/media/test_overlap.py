@@ -34,7 +34,7 @@ def test_the_plan_counts_the_tiles_that_are_cut():
     assert TileShape(10, 1).count(widths, heights, limits).tolist() != cut
 
 
-def test_every_saved_form_of_the_model_keeps_the_overlap(tmp_path):
+def test_every_saved_form_of_the_model_keeps_the_overlap(tmp_path, capsys):
     train = {"llm_lora_rank": 2, "max_steps": 1, "metrics": ["exact_match"]}
     config = write_config(tmp_path, data={"tile_overlap": 0.25, "validation": {"held": REFERENCE_SOURCE}}, train=train)
     with patch.object(rendering, "cut_tiles", wraps=cut_tiles) as cutting:
@@ -51,4 +51,5 @@ def test_every_saved_form_of_the_model_keeps_the_overlap(tmp_path):
     command("report", config)
 
     plain = run(write_config(tmp_path / "again", model={"path": str(folder / "model")}, train={"max_steps": 1}))
+    assert "To keep them, set data.tile_overlap=0.25" in capsys.readouterr().out
     assert "other runtimes" not in command("export", plain, tmp_path / "plain")

@@ -1,10 +1,14 @@
 """Ranks that share each pack train the model that one process trains."""
 
 import pytest
+import torch
 
+from benchmarks.real_shapes import model_config
 from internvl_train import api
-from internvl_train.data.plan.plan import Plan
+from internvl_train.config import load_stages
+from internvl_train.data.plan.plan import PackSize, Plan
 from internvl_train.errors import UserError
+from internvl_train.model.estimates.activation_memory import trace_activations
 from tests.builders import (
     READABLE_GRADIENT,
     REFERENCE,
@@ -125,3 +129,24 @@ def test_plan_proposes_it_for_a_sample_that_does_not_fit_and_names_the_llms_posi
     settings = advice.settings_that_fit[0].settings.split()
     assert any(setting.startswith("engine.sequence_parallel=") for setting in settings)
     assert api.plan(config, settings, world_size=4, gpu_memory=gibibytes).stages[0].memory.fits
+
+
+def test_a_sample_that_longrope_would_rescale_on_only_some_ranks_is_refused(tmp_path, parts):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 64}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 8.0, **factors}
+    llm = save_llm(tmp_path / "llm", "llama", rope_parameters=rope, max_position_embeddings=512)
+    with pytest.raises(UserError, match="rescales positions past 64"):
+        api.plan(write_config(tmp_path, model=parts | {"llm": llm}), [SHARED], world_size=2)
+
+
+def test_the_estimate_is_that_of_the_rank_with_the_targets(tmp_path):
+    """With a large vocabulary, the logits are most of what comes and goes."""
+    config = write_config(tmp_path)
+    model = model_config("toy")
+    model.text_config.vocab_size = 50_000
+    alone, shared = (
+        trace_activations(model, load_stages(config, overrides)[0].config, PackSize(400, 3, 100), torch.float32, False)
+        for overrides in ([], [SHARED])
+    )
+    assert shared.working == pytest.approx(alone.working, rel=0.1)
+    assert 0.5 <= shared.llm.total / alone.llm.total < 0.65

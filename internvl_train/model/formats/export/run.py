@@ -63,7 +63,8 @@ def export(
         _write_other_files(exported, layout, part, code_folder, draft)
 
     lacks_remote_code = needs_remote_code and "auto_map" not in read_mapping(output / "config.json")
-    return ExportResult(output, lacks_remote_code, tuple(exported.blueprint.preprocessing.own.differences()))
+    only_we_follow = exported.blueprint.preprocessing.own.differences() if part == "all" else []
+    return ExportResult(output, lacks_remote_code, tuple(only_we_follow))
 
 
 def _convert_tensors(model: ExportedModel, read: ReadTensor, layout: str, part: str) -> NamedTensors:

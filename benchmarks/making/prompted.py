@@ -90,6 +90,7 @@ def instructions(folder: Path) -> None:
     for settings in (from_text, from_image):
         with timing_generation():
             result = curated_anew(folder, rows, [{"step": "instructions", "max_new_tokens": 160, **settings}])
+        result["kept"] = [row for row in result["kept"] if "messages" in row]
         for row in result["kept"]:
             print("  kept", Path(row["images"][0]).name, [message["content"] for message in row["messages"]])
         for line in result["rejected"] + result["undecided"]:

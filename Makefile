@@ -52,7 +52,7 @@ gpu-check:
 	$(GPU_PYTEST) tests/train/guards/test_fast_path.py & fast_path=$$!; \
 	$(GPU_PYTEST) tests/train/engines/test_engines.py & engines=$$!; \
 	$(GPU_PYTEST) tests/kernels tests/test_api.py tests/infer/test_generation.py \
-		$(addprefix tests/train/test_,speed.py preference.py distillation.py) || status=1; \
+		$(addprefix tests/train/test_,speed.py preference.py distillation.py native_resolution.py) || status=1; \
 	wait $$fast_path || status=1; wait $$engines || status=1; \
 	wait; find $$TORCHINDUCTOR_CACHE_DIR -name '*.best_config' -delete; \
 	$(GPU_PYTHON) -m benchmarks.gpu --seconds $$((started + 520 - $$(date +%s))) || status=1; \

@@ -24,7 +24,7 @@ from internvl_train.config import Config, DataConfig, ModelConfig, Source
 from internvl_train.data.index.entry_table import build_entry_tables
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.media.tiles import TileShape
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
 from internvl_train.data.sources.containers import arrow_rows, container, record, tar

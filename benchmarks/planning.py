@@ -31,7 +31,7 @@ from internvl_train.data.index.indexing import index_sources
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.loader.reader import PackOrder
-from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.media.tiles import TileShape
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.plan.planner import write_plan
 

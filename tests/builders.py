@@ -170,6 +170,10 @@ def weights(folder):
     return model_weights(folder / "model")
 
 
+def tiles_of(prompt):
+    return torch.cat([picture.tiles for picture in prompt.pictures])
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -33,6 +33,11 @@ class Sequence:
         return len(self.prompt.ids) + len(self.new_ids)
 
     @property
+    def newest_position_id(self) -> NDArray[np.int64]:
+        """Return the newest token's rotary position, as an array of one. Pictures may take fewer than their tokens."""
+        return self.prompt.position_ids[-1:] + len(self.new_ids)
+
+    @property
     def final_length(self) -> int:
         return len(self.prompt.ids) + self.token_limit
 
@@ -74,27 +79,25 @@ class RunningBatch:
         starting = {slot: sequence.prompt for slot, sequence in self.sequences.items() if not sequence.new_ids}
         newest_positions = [sequence.length - 1 for sequence in running.values()]
         ids = [np.array([sequence.new_ids[-1] for sequence in running.values()], np.int64)]
-        positions = [np.array(newest_positions, np.int64)]
+        positions = [sequence.newest_position_id for sequence in running.values()]
         is_image = [np.zeros(len(running), bool)]
-        tiles = []
+        pictures = []
         placed_prompts = []
         for slot, prompt in starting.items():
             placed = self._place(slot, prompt)
             placed_prompts.append(placed)
             ids.append(prompt.ids[placed.shared :])
-            positions.append(np.arange(placed.shared, placed.length))
+            positions.append(prompt.position_ids[placed.shared :])
             is_image.append(prompt.content[placed.shared :] < 0)
-            if is_image[-1].any():  # All tokens of a tile have one content, so a tile is shared whole or not at all.
-                shared_tiles = (
-                    len(prompt.tiles) * (prompt.content[: placed.shared] < 0).sum() // (prompt.content < 0).sum()
-                )
-                tiles.append(prompt.tiles[shared_tiles:])
+            # All tokens of a picture have one content, so it is shared whole or not at all.
+            pictures += prompt.pictures_from(placed.shared)
 
         rows_by_sequence = [1] * len(running) + [placed.length - placed.shared for placed in placed_prompts]
         inputs = GenerationPass(
             input_ids=self._to_device(np.concatenate(ids)),
             position_ids=self._to_device(np.concatenate(positions)),
-            tiles=join_tiles(tiles).to(self._device) if tiles else None,
+            tiles=join_tiles([picture.tiles for picture in pictures]).to(self._device) if pictures else None,
+            grids=tuple(picture.grid for picture in pictures if picture.grid),
             image_positions=self._to_device(np.flatnonzero(np.concatenate(is_image))),
             last_rows=self._to_device(np.cumsum(rows_by_sequence) - 1),
             attention=CachedAttention(self._cache, list(running), newest_positions, placed_prompts),

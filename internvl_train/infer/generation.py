@@ -80,10 +80,8 @@ class AnswerGenerator:
 
     def fingerprint(self) -> str:
         blueprint = self.blueprint
-        own = blueprint.preprocessing.own
-        # Stored answers are found by this text, so it has only the settings that are in use.
-        preprocessing = f"{blueprint.preprocessing} {own}" if own.differences() else blueprint.preprocessing
-        return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {preprocessing}"
+        pictures = f"{blueprint.preprocessing} {blueprint.tile_shape}"
+        return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {pictures}"
 
     def check_continues_answers(self) -> None:
         """It always does."""
@@ -160,19 +158,15 @@ class AnswerGenerator:
 
     def _run(self, inputs: GenerationPass, kind: int) -> Tensor:
         if kind == PassKind.VIT_AND_LLM and inputs.tiles is None:
-            inputs = replace(inputs, tiles=self._no_tiles)
+            inputs = replace(inputs, tiles=self.blueprint.tile_shape.no_tiles().to(self.device))
         return self.run_pass(inputs)
-
-    @property
-    def _no_tiles(self) -> Tensor:
-        size = self.blueprint.tile_size
-        return torch.empty(0, 3, size, size, dtype=torch.uint8, device=self.device)
 
     def _idle_pass(self) -> GenerationPass:
         """Return a pass of one token, with which a rank that has finished keeps in step with the others."""
         ids = np.array([self.blueprint.chat_format.turn_end_id])
         batch = RunningBatch(max_slots=1, max_tokens=1, device=self.device)
-        batch.try_to_add(Sequence(Prompt(ids, self._no_tiles, content=ids), token_limit=1))
+        position_ids = self.blueprint.tile_shape.position_ids(torch.arange(1), torch.arange(0), ())
+        batch.try_to_add(Sequence(Prompt(ids, position_ids.numpy(), pictures=[], content=ids), token_limit=1))
         return batch.next_pass()[0]
 
     def _cache_tokens(self) -> int:

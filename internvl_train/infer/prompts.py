@@ -1,17 +1,17 @@
 """Turns a question into the same token ids and pixels that training gives the model."""
 
+import hashlib
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from internvl_train.config import FrameLimits
 from internvl_train.data.loader.rendering import RenderSettings, render
 from internvl_train.data.media.motion import MotionMeter
 from internvl_train.data.media.tile_grids import tiles_per_image
-from internvl_train.data.media.tiles import join_tiles, tile_checksums
+from internvl_train.data.media.tiling import Picture
 from internvl_train.data.media.video import measure_videos
 from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample
@@ -25,11 +25,18 @@ class Prompt(NamedTuple):
     """A conversation up to the header of the answer that the model is to give."""
 
     ids: NDArray[np.int64]  # [tokens]
-    tiles: Tensor  # [tiles, 3, size, size], uint8
-    # These are the ids, but negative for image tokens, by their tile's pixels. Equal starts have equal hidden states.
+    position_ids: NDArray[np.int64]  # [tokens], or [tokens, 3] under M-RoPE
+    pictures: list[Picture]
+    # These are the ids, but negative for image tokens, by their picture. Equal starts have equal hidden states.
     content: NDArray[np.int64]  # [tokens]
     # If the answer's start is given, the ids end in these.
     started_ids: tuple[int, ...] = ()
+
+    def pictures_from(self, start: int) -> list[Picture]:
+        """Return the pictures whose tokens lie at or after this position, which must not be inside one."""
+        is_image = self.content[:start] < 0
+        earlier_pictures = np.count_nonzero(is_image[1:] & ~is_image[:-1])
+        return self.pictures[earlier_pictures:]
 
 
 def build_prompt(
@@ -51,17 +58,26 @@ def build_prompt(
         timestamps=frame_limits.timestamps and is_timed,
         motion=motion,
     )
-    rendered = render(sample, settings, chat, blueprint.tile_shape)
+    tile = blueprint.tile_shape
+    rendered = render(sample, settings, chat, tile)
     started_ids = chat.start_of_answer(answer_start) if answer_start else []
     ids = np.array(rendered.text.ids + chat.answer_header + started_ids)
     limit = unscaled_positions(blueprint.config.text_config)
     if limit and len(ids) > limit:
         raise BadSample(f"it has {len(ids):,} tokens, and the LLM rescales positions past {limit:,}")
 
-    no_tiles = torch.empty(0, 3, blueprint.tile_size, blueprint.tile_size, dtype=torch.uint8)
-    tiles = join_tiles([no_tiles, *(picture.tiles for picture in rendered.pictures)])
+    image_positions = np.flatnonzero(np.isin(ids, chat.context_ids))
+    position_ids = tile.position_ids(torch.arange(len(ids)), torch.from_numpy(image_positions), rendered.grids)
+    checksums = np.array([_checksum(picture) for picture in rendered.pictures], np.int64)
     content = ids.copy()
-    content[ids == chat.image_context_id] = -1 - np.array(tile_checksums(tiles), np.int64).repeat(
-        blueprint.tokens_per_tile
+    content[image_positions] = -1 - checksums.repeat(
+        [len(picture.tiles) * tile.tokens for picture in rendered.pictures]
     )
-    return Prompt(ids, tiles, content, tuple(started_ids))
+    return Prompt(ids, position_ids.numpy(), rendered.pictures, content, tuple(started_ids))
+
+
+def _checksum(picture: Picture) -> int:
+    """Return a 63-bit hash of a picture's pixels and shape."""
+    digest = hashlib.sha256(repr(picture.grid).encode())
+    digest.update(picture.tiles.permute(0, 2, 3, 1).contiguous().numpy().data)
+    return int.from_bytes(digest.digest()[:8]) >> 1

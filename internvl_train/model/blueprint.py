@@ -1,7 +1,7 @@
 """A blueprint is all that is known of a model before its weights are read. Planning needs no more than this.
 
-A model is either whole (`model.path`: a complete InternVL) or assembled (`model.vision` and `model.llm`, joined by
-a new projector).
+A model is either whole (`model.path`: an InternVL, or of another family in `families/`) or an InternVL that is
+assembled (`model.vision` and `model.llm`, joined by a new projector).
 """
 
 from collections.abc import Iterable
@@ -13,18 +13,18 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, InternVLConfig
 
 from internvl_train.config import DataConfig, ModelConfig
 from internvl_train.data.index.tokenizing import ChatFormat
-from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.media.tiling import Tiling
 from internvl_train.errors import UserError
 from internvl_train.model.estimates.sizes import ModelSizes
+from internvl_train.model.families import INTERNVL, Family, family_of
 from internvl_train.model.formats import internlm2, original_layout, original_reader, readers
 from internvl_train.model.formats.chat_template import ChatStyle, read_chat_style
-from internvl_train.model.formats.preprocessing import OwnPreprocessing, Preprocessing, read_preprocessing
+from internvl_train.model.formats.preprocessing import OwnPreprocessing, Preprocessing
 from internvl_train.model.formats.pretrained import PretrainedFiles
-from internvl_train.model.formats.tokenizer import load_tokenizer, with_image_tokens
+from internvl_train.model.formats.tokenizer import load_tokenizer
 from internvl_train.model.teacher import Teacher, read_teacher
-from internvl_train.tokens import ADDED_TOKENS, IMAGE_CONTEXT, IMAGE_END, IMAGE_START, TURN_END, TURN_START
+from internvl_train.tokens import TURN_END, TURN_START
 
-_CONTROL_TOKENS = (TURN_START, TURN_END, IMAGE_START, IMAGE_END, IMAGE_CONTEXT)
 _PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
@@ -32,7 +32,7 @@ _PACKABLE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 class Blueprint:
     """This holds a model's config and tokenizer as training will use them, and says where its weights are."""
 
-    config: InternVLConfig
+    config: PreTrainedConfig
     tokenizer: Any
     chat_style: ChatStyle
     preprocessing: Preprocessing
@@ -48,21 +48,24 @@ class Blueprint:
     earlier_preprocessing: OwnPreprocessing | None = None
 
     @property
+    def family(self) -> Family:
+        return family_of(self.config.model_type)
+
+    @property
     def tile_size(self) -> int:
-        return int(self.config.vision_config.image_size[0])
+        return self.family.tile_size(self.config)
 
     @property
     def tokens_per_tile(self) -> int:
-        return int(self.config.image_seq_length)
+        return self.tile_shape.tokens
 
     @property
     def system_prompt(self) -> str:
         return self.chat_style.system_prompt
 
     @property
-    def tile_shape(self) -> TileShape:
-        overlap = round(self.preprocessing.own.tile_overlap * self.tile_size)
-        return TileShape(self.tile_size, self.tokens_per_tile, overlap)
+    def tile_shape(self) -> Tiling:
+        return self.family.tiling(self.config, self.preprocessing)
 
     def with_preprocessing(self, own: OwnPreprocessing) -> Self:
         return replace(self, preprocessing=replace(self.preprocessing, own=own))
@@ -72,12 +75,13 @@ class Blueprint:
         all_limits = map(data.frame_limits_of, video_sources)
         # A model has only one way to choose frames. It gets that of the first source that goes by motion.
         frames = next(((limits.fewest, limits.most) for limits in all_limits if limits.by_motion), None)
-        trained = self.with_preprocessing(OwnPreprocessing(tile_overlap=data.tile_overlap, frames_by_motion=frames))
+        overlap = data.tile_overlap if self.family.has_separate_tiles else 0
+        trained = self.with_preprocessing(OwnPreprocessing(tile_overlap=overlap, frames_by_motion=frames))
         return replace(trained, earlier_preprocessing=self.earlier_preprocessing or self.preprocessing.own)
 
     @cached_property
     def chat_format(self) -> ChatFormat:
-        return ChatFormat.of(self.tokenizer, *self.chat_style)
+        return ChatFormat.of(self.tokenizer, *self.chat_style, self.family.markup)
 
     @property
     def teacher_config(self) -> InternVLVisionConfig | None:
@@ -105,28 +109,35 @@ def read_blueprint(settings: ModelConfig, teacher: str | None = None) -> Bluepri
     llm = PretrainedFiles(settings.llm) if settings.llm else None
     text_files = llm or base
 
-    config = _assembled_config(base, llm) if llm else readers.whole_config(base)
+    family = INTERNVL if llm else family_of(base.model_type)
+    if teacher and not family.has_separate_tiles:
+        raise UserError(f"{base.name}: the ViT of a {family.name} cannot be distilled. Use an InternVL as the model.")
+    config = _assembled_config(base, llm) if llm else family.read_config(base)
     _refuse_unpackable(config.text_config, text_files)
-    _set_tile_size(config, settings.tile_size)
+    _set_tile_size(config, family, settings.tile_size)
 
     stored_tokenizer = load_tokenizer(text_files)
     chat_style = _stored_chat_style(base, llm, stored_tokenizer)
-    tokenizer, new_token_ids = with_image_tokens(stored_tokenizer, settings.new_tokens)
-    _set_token_ids(config, tokenizer, new_token_ids)
+    tokenizer, new_token_ids = family.extend_tokenizer(stored_tokenizer, settings.new_tokens)
+    _set_token_ids(config, family, tokenizer, new_token_ids)
     if not llm:
-        _refuse_missing_image_tokens(base, tokenizer.convert_ids_to_tokens(new_token_ids))
+        _refuse_missing_image_tokens(base, family, tokenizer.convert_ids_to_tokens(new_token_ids))
 
     # A checkpoint's config may name an attention kernel to download, which would run its code.
     config._attn_implementation = "sdpa"
     if settings.system_prompt is not None:
         chat_style = chat_style._replace(system_prompt=settings.system_prompt)
-    if any(token in chat_style.system_prompt for token in _CONTROL_TOKENS):
+    markup = family.markup
+    if any(
+        token in chat_style.system_prompt
+        for token in (TURN_START, TURN_END, markup.start, markup.end, markup.image_context, markup.video_context)
+    ):
         raise UserError("model.system_prompt: holds a control token, which a server would not keep as text. Remove it.")
     return Blueprint(
         config=config,
         tokenizer=tokenizer,
         chat_style=chat_style,
-        preprocessing=read_preprocessing(base),
+        preprocessing=family.read_preprocessing(base, config),
         base=base,
         llm=llm,
         new_token_ids=new_token_ids,
@@ -177,32 +188,30 @@ def _refuse_unpackable(text_config: PreTrainedConfig, files: PretrainedFiles) ->
         )
 
 
-def _refuse_missing_image_tokens(files: PretrainedFiles, new_tokens: list[str]) -> None:
-    """Refuse a whole model whose tokenizer lacks any of the tokens that every InternVL has."""
-    missing = " ".join(token for token in new_tokens if token in ADDED_TOKENS)
+def _refuse_missing_image_tokens(files: PretrainedFiles, family: Family, new_tokens: list[str]) -> None:
+    """Refuse a whole model whose tokenizer lacks any of the tokens that its family has."""
+    missing = " ".join(token for token in new_tokens if token in family.own_tokens)
     if missing:
         raise UserError(f"{files.name}: its tokenizer lacks {missing}. Restore the model's own tokenizer files.")
 
 
-def _set_tile_size(config: InternVLConfig, tile_size: int | None) -> None:
-    """Set a tile's side in pixels, which is the ViT's by default, and the number of tokens that it becomes."""
-    vision_config = config.vision_config
-    size = tile_size or vision_config.image_size[0]
-    pixels_per_token = round(vision_config.patch_size[0] / config.downsample_ratio)
+def _set_tile_size(config: PreTrainedConfig, family: Family, tile_size: int | None) -> None:
+    """Set a tile's side in pixels, which is the model's by default."""
+    size = tile_size or family.tile_size(config)
+    pixels_per_token = family.pixels_per_token(config)
     if size % pixels_per_token:
         nearest = max(1, round(size / pixels_per_token)) * pixels_per_token
         raise UserError(f"model.tile_size: {size} is not a multiple of {pixels_per_token}. Set it to {nearest}.")
-    vision_config.image_size = (size, size)
-    config.image_seq_length = (size // pixels_per_token) ** 2
+    family.set_tile_size(config, size)
 
 
-def _set_token_ids(config: InternVLConfig, tokenizer: Any, new_token_ids: list[int]) -> None:
+def _set_token_ids(config: PreTrainedConfig, family: Family, tokenizer: Any, new_token_ids: list[int]) -> None:
     """Make the config's token ids and vocabulary size agree with the extended tokenizer."""
     text_config = config.text_config
-    config.image_token_id = tokenizer.convert_tokens_to_ids(IMAGE_CONTEXT)
+    family.set_picture_token_ids(config, tokenizer)
 
     # Many LLMs have spare embedding rows, which the new tokens take first.
-    highest_id = max(tokenizer.convert_tokens_to_ids(list(ADDED_TOKENS)) + new_token_ids)
+    highest_id = max(tokenizer.convert_tokens_to_ids(list(family.own_tokens)) + new_token_ids)
     text_config.vocab_size = max(text_config.vocab_size, highest_id + 1)
 
     # The padding token's embedding gets no gradient, and some LLMs pad with the token that ends each turn.

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from internvl_kernels.attention import SampleBoundaries, varlen_attention
+from internvl_train.data.media.tiling import TokenGrid
 
 
 class LayerCache(NamedTuple):
@@ -156,9 +157,10 @@ class GenerationPass:
     """The inputs of one forward pass in generation."""
 
     input_ids: Tensor  # [rows]
-    position_ids: Tensor  # [rows]
+    position_ids: Tensor  # [rows], or [rows, 3] under M-RoPE
     # With None, the ViT does not run. Without any tile, it runs a blank one, to keep in step with other ranks.
-    tiles: Tensor | None  # [tiles, 3, size, size], uint8
+    tiles: Tensor | None  # [tiles, channels, size, size], uint8
+    grids: tuple[TokenGrid, ...]
     image_positions: Tensor  # [tiles * tokens per tile]
     # Each sequence's last row predicts its next token.
     last_rows: Tensor  # [sequences]

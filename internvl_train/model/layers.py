@@ -8,7 +8,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 # `blocks/decoder.py` computes these families. Any other runs on transformers' layers, and needs no entry anywhere.
-_LLAMA_LIKE_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+_LLAMA_LIKE_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")
 
 
 def has_our_blocks(config: Any) -> bool:

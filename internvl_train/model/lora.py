@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from internvl_train.config import TrainConfig
 from internvl_train.config.recipe import TrainedParts
 from internvl_train.io.atomic import atomic_folder
+from internvl_train.model.families import family_of
 from internvl_train.model.formats.checkpoints import RECORD_FILE
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_file
-from internvl_train.model.formats.tensor_names import EMBEDDINGS, FEATURE_MAP, HEAD, LLM, PROJECTOR, VISION, part_of
+from internvl_train.model.formats.tensor_names import EMBEDDINGS, FEATURE_MAP, HEAD, LLM, part_of
 from internvl_train.model.layers import layers_of
 from internvl_train.model.weight_map import WeightMap
 
@@ -26,7 +27,11 @@ ADAPTER_FILES = (ADAPTER_WEIGHTS_FILE, "adapter_config.json", RECORD_FILE)
 # Every name in peft's weights file starts with this.
 PEFT_PREFIX = "base_model.model."
 
-_PREFIXES_BY_PART = {"vision": [VISION], "projector": [PROJECTOR], "llm": [LLM], "embeddings": [EMBEDDINGS, HEAD]}
+_LLM_MODULE = LLM.removesuffix(".")
+_LLM_MODULES_BY_PART = {
+    "llm": [_LLM_MODULE],
+    "embeddings": [name.removesuffix(".weight") for name in (EMBEDDINGS, HEAD)],
+}
 _DEFAULT_ALPHA_PER_RANK = 2
 
 
@@ -81,11 +86,11 @@ def _peft_config(vlm: Any, train: TrainConfig) -> Any:
 
 def _target_pattern(vlm: Any, part: str) -> str:
     """Return a regex for the part's linear layers. A list of names would match the ViT's `q_proj` and the LLM's."""
-    (prefix,) = _PREFIXES_BY_PART[part]
-    part_module = vlm.get_submodule(prefix.removesuffix("."))
+    module_name = family_of(vlm.config.model_type).vit_layers if part == "vision" else _LLM_MODULE
+    part_module = vlm.get_submodule(module_name)
     linears = set(adaptable_linears(part_module))
     short_names = {name.rpartition(".")[2] for name, module in part_module.named_modules() if module in linears}
-    escaped_prefix = prefix.replace(".", r"\.")
+    escaped_prefix = f"{module_name}.".replace(".", r"\.")
     return rf"{escaped_prefix}.*\.({'|'.join(sorted(short_names))})"
 
 
@@ -123,12 +128,12 @@ def merged_weights(
             yield whole(f"{module_name}.base_layer.{parameter_name}")
 
 
-def adapter_names(weights: WeightMap) -> dict[str, str]:
+def adapter_names(weights: WeightMap, config: Any, trained: TrainedParts) -> dict[str, str]:
     """Return every trained tensor's name in the model, by its name in peft's file."""
     names = [name for name in weights.trained_names if not name.startswith(FEATURE_MAP)]
-    trains_llm_weights = any(part_of(name) == "llm" and not is_adapter(name) for name in names)
-    if trains_llm_weights:
-        names.append(EMBEDDINGS)  # peft loads the whole module that holds them, so they are saved even if frozen.
+    # peft loads whole modules, so a frozen part that lies inside a trained one is saved too.
+    saved_modules = tuple(f"{module}." for module in _modules_to_save(config, trained))
+    names += [name for name in weights.shapes if name.startswith(saved_modules)]
     return {PEFT_PREFIX + name.replace(".default.", "."): name for name in names}
 
 
@@ -145,12 +150,12 @@ def save_adapter(
     `tensors` yields the tensors that `adapter_names` lists, in that order.
     """
     config = vlm.peft_config["default"]
-    config.modules_to_save = _modules_to_save(trained) or None
+    config.modules_to_save = _modules_to_save(vlm.config, trained) or None
     config.base_model_name_or_path = record["model"]["path"]
     config.inference_mode = True
 
     specs = {}
-    for peft_name, name in adapter_names(weights).items():
+    for peft_name, name in adapter_names(weights, vlm.config, trained).items():
         # A tied head has no shape of its own.
         shape = weights.shapes.get(name) or weights.shapes[EMBEDDINGS]
         specs[peft_name] = TensorSpec(shape, torch.float32)
@@ -161,9 +166,8 @@ def save_adapter(
         (draft / RECORD_FILE).write_text(json.dumps(record, indent=2))
 
 
-def _modules_to_save(trained: TrainedParts) -> list[str]:
-    """Return the names of the modules that peft is to load in full."""
-    prefixes = [prefix for part in trained.whole for prefix in _PREFIXES_BY_PART[part]]
-    if "llm" in trained.whole:  # The embeddings lie inside the LLM's module.
-        prefixes = [prefix for prefix in prefixes if prefix != EMBEDDINGS]
-    return [prefix.removesuffix(".weight").rstrip(".") for prefix in prefixes]
+def _modules_to_save(config: Any, trained: TrainedParts) -> list[str]:
+    """Return the names of the modules that peft is to load in full, without those that lie inside another."""
+    modules_by_part = family_of(config.model_type).vision_modules(config) | _LLM_MODULES_BY_PART
+    modules = [module for part in trained.whole for module in modules_by_part[part]]
+    return [module for module in modules if not any(module.startswith(f"{outer}.") for outer in modules)]

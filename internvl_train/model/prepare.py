@@ -1,10 +1,10 @@
-"""This module turns transformers' InternVL into the model that a stage trains."""
+"""This module turns transformers' model into the model that a stage trains."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import InternVLForConditionalGeneration, InternVLVisionModel
+from transformers import InternVLVisionModel, PreTrainedModel
 
 from internvl_train.config import Config
 from internvl_train.config.recipe import TrainedParts
@@ -12,9 +12,10 @@ from internvl_train.model.blocks.decoder import Decoder
 from internvl_train.model.blocks.kernels import Kernels
 from internvl_train.model.blocks.linear import Linear
 from internvl_train.model.blocks.transformers_decoder import TransformersDecoder
-from internvl_train.model.blocks.vision import Projector, VisionEncoder
+from internvl_train.model.blocks.vision import VisionEncoder
 from internvl_train.model.blocks.vocabulary import Head, TokenEmbedding
 from internvl_train.model.distillation import DistillationModel
+from internvl_train.model.families import family_of
 from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.formats.tensor_names import part_of
 from internvl_train.model.layers import has_dynamic_rope, has_our_blocks
@@ -24,7 +25,7 @@ from internvl_train.model.weight_map import WeightMap
 
 
 def prepare_model(
-    vlm: InternVLForConditionalGeneration,
+    vlm: PreTrainedModel,
     preprocessing: Preprocessing,
     config: Config,
     kernels: Kernels,
@@ -55,7 +56,7 @@ class TeacherVit(NamedTuple):
 
 
 def prepare_distillation(
-    vlm: InternVLForConditionalGeneration,
+    vlm: PreTrainedModel,
     preprocessing: Preprocessing,
     teacher: TeacherVit,
     config: Config,
@@ -92,7 +93,7 @@ def prepare_distillation(
 
 
 def build_from_blocks(
-    vlm: InternVLForConditionalGeneration,
+    vlm: PreTrainedModel,
     preprocessing: Preprocessing,
     kernels: Kernels,
     fp8: bool = False,
@@ -103,8 +104,7 @@ def build_from_blocks(
     weights = WeightMap(vlm)
 
     # The blocks compile themselves on their first pack, if `kernels` says so.
-    vision = VisionEncoder(vlm.model.vision_tower, preprocessing, drop_path, kernels, fp8)
-    projector = Projector(vlm.model.multi_modal_projector, vlm.config.downsample_ratio, kernels)
+    vision, projector = family_of(vlm.config.model_type).build_vision(vlm, preprocessing, drop_path, kernels, fp8)
     decoder = _build_decoder(vlm.model.language_model, kernels, fp8)
     embeddings = vlm.get_input_embeddings()
     head = Head(vlm.lm_head.weight, kernels)
@@ -118,7 +118,7 @@ def build_from_blocks(
     return PackedModel(vision, projector, embeddings, decoder, head, weights, choose_recomputed)
 
 
-def freeze_untrained(vlm: InternVLForConditionalGeneration, trained: TrainedParts) -> None:
+def freeze_untrained(vlm: PreTrainedModel, trained: TrainedParts) -> None:
     """Freeze all but the adapters and the parts whose own weights train.
 
     A frozen ViT then builds no graph, as nothing before it trains.

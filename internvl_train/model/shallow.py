@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 from transformers import (
-    InternVLConfig,
-    InternVLForConditionalGeneration,
     InternVLVisionConfig,
     InternVLVisionModel,
     MistralConfig,
+    PreTrainedConfig,
 )
 
 from internvl_train.config import Weighting
 from internvl_train.data.loader.pack import PackFormat
-from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.model.families import family_of
+from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.layers import attention_head_size
 from internvl_train.model.prepare import TeacherVit
 
@@ -24,17 +24,18 @@ _LAYERS = 2
 _DEFAULT_MLP_RATIO = 4
 
 
-def shallow_config(config: InternVLConfig) -> InternVLConfig:
+def shallow_config(config: PreTrainedConfig) -> PreTrainedConfig:
     """Return a copy of the config with only the last two layers of the ViT and of the LLM."""
     shallow = copy.deepcopy(config)
-    for part_config in (shallow.vision_config, shallow.text_config):
-        part_config.num_hidden_layers = min(_LAYERS, part_config.num_hidden_layers)
-        if getattr(part_config, "layer_types", None):
-            part_config.layer_types = part_config.layer_types[-_LAYERS:]
+    family_of(config.model_type).shorten_vit(shallow, _LAYERS)
+    llm = shallow.text_config
+    llm.num_hidden_layers = min(_LAYERS, llm.num_hidden_layers)
+    if getattr(llm, "layer_types", None):
+        llm.layer_types = llm.layer_types[-_LAYERS:]
     return shallow
 
 
-def with_dense_llm(config: InternVLConfig) -> InternVLConfig:
+def with_dense_llm(config: PreTrainedConfig) -> PreTrainedConfig:
     """Return a copy of the config whose LLM runs on our blocks, with the same heads and MLP width for a token."""
     llm = config.text_config
     mlp_width = (
@@ -58,10 +59,10 @@ def with_dense_llm(config: InternVLConfig) -> InternVLConfig:
     return dense
 
 
-def random_model(config: InternVLConfig, device: torch.device, dtype: torch.dtype) -> Any:
+def random_model(config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> Any:
     """Return transformers' model for this config, with random weights."""
     with device:
-        return InternVLForConditionalGeneration._from_config(config, dtype=dtype, attn_implementation="sdpa")
+        return family_of(config.model_type).model_class._from_config(config, dtype=dtype, attn_implementation="sdpa")
 
 
 def shallow_teacher(config: InternVLVisionConfig, device: torch.device, dtype: torch.dtype) -> TeacherVit:
@@ -72,7 +73,9 @@ def shallow_teacher(config: InternVLVisionConfig, device: torch.device, dtype: t
         return TeacherVit(InternVLVisionModel._from_config(shallow, dtype=dtype, attn_implementation="sdpa"))
 
 
-def random_pack_format(config: InternVLConfig, weighting: Weighting = "square", has_pairs: bool = False) -> PackFormat:
+def random_pack_format(
+    config: PreTrainedConfig, weighting: Weighting = "square", has_pairs: bool = False
+) -> PackFormat:
     """Return the format of packs for a model that has no tokenizer."""
-    tile = TileShape(config.vision_config.image_size[0], config.image_seq_length)
-    return PackFormat(tile, image_token_id=0, filler_token_id=1, weighting=weighting, has_pairs=has_pairs)
+    tile = family_of(config.model_type).tiling(config, Preprocessing())
+    return PackFormat(tile, context_ids=(0,), filler_token_id=1, weighting=weighting, has_pairs=has_pairs)

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 import torch
-from transformers import InternVLConfig, InternVLVisionConfig
+from transformers import InternVLVisionConfig, PreTrainedConfig
 
 from internvl_train.config import Config, EngineConfig
 from internvl_train.config.recipe import GPUS_PER_NODE, TrainedParts
@@ -39,7 +39,7 @@ _GROUP_SIZES = (2, 3, 4, 6, 8, 16, 32)
 
 def memory_advice(
     config: Config,
-    model_config: InternVLConfig,
+    model_config: PreTrainedConfig,
     largest_pack: PackSize,
     largest_sample: PackSize,
     world_size: int,
@@ -98,7 +98,10 @@ def _settings_that_fit(
         other_overrides = "" if group_size == engine.sequence_parallel else f" engine.sequence_parallel={group_size}"
         if divisor > 1:
             pack = PackSize._make(max(_MIN_PACK_LIMIT, size // divisor) for size in pack)
-            other_overrides += f" data.pack_tokens={pack.tokens} data.pack_tiles={pack.tiles}"
+            per_unit = memory_plan.sizes.tile.per_unit
+            pack_tiles = max(1, pack.tiles // per_unit)
+            pack = pack._replace(tiles=pack_tiles * per_unit)
+            other_overrides += f" data.pack_tokens={pack.tokens} data.pack_tiles={pack_tiles}"
         sample = PackSize._make(map(min, pack, memory_plan.largest_sample))
         resized = replace(memory_plan, config=config, largest_pack=pack, largest_sample=sample)
 

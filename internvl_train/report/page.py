@@ -44,6 +44,7 @@ def _stage_section(stage: Stage, world_size: int) -> dict[str, Any]:
         return section | {
             "data": stage.config.data,
             "tokens_per_tile": reader.tile.tokens,
+            "tiles_per_pack": stage.config.data.pack_tiles * reader.tile.per_unit,
             "mix_chart": mix_chart(planned.plan),
             "mix_weights": mix_weights_of(folder),
             "pack_views": pack_views(planned.plan),

@@ -85,6 +85,8 @@ class StageSummary:
     # The shares of `data.pack_tokens` and `data.pack_tiles` that the mean pack uses.
     token_fill: float
     tile_fill: float
+    # This says what `tiles` counts: `tile`, or at native resolution `vision token`.
+    tile_noun: str
     world_size: int
     # The share of the ranks' turns in which they have no pack.
     idle_share: float

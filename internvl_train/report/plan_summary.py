@@ -47,7 +47,7 @@ def summarise_run(stages: Sequence[Stage], world_size: int, gpu_gibibytes: float
 
 def _plan_stage(stage: Stage, world_size: int, gpu_gibibytes: float) -> StagePlan:
     with temporary_plan(stage) as planned:
-        largest_pack = planned.plan.largest(stage.config.data)
+        largest_pack = planned.plan.largest(stage.config.data, planned.blueprint.tile_shape.per_unit)
         largest_sample = planned.plan.largest_sample(stage.config.data)
         model_config = planned.blueprint.config
         teacher = planned.blueprint.teacher_config
@@ -62,6 +62,7 @@ def summarise_stage(planned: PlannedStage, world_size: int) -> StageSummary:
     plan = planned.plan
     config = planned.stage.config
     packs_at_once = config.engine.packs_at_once(world_size)
+    tile = planned.blueprint.tile_shape
     sources = _source_totals(planned)
     tokens = sum(source.tokens for source in sources.values())
     tiles = sum(source.tiles for source in sources.values())
@@ -74,7 +75,8 @@ def summarise_stage(planned: PlannedStage, world_size: int) -> StageSummary:
         tiles=tiles,
         skipped=sum(source.skipped for source in sources.values()),
         token_fill=tokens / (plan.packs * config.data.pack_tokens),
-        tile_fill=tiles / (plan.packs * config.data.pack_tiles),
+        tile_fill=tiles / (plan.packs * config.data.pack_tiles * tile.per_unit),
+        tile_noun=tile.noun,
         world_size=world_size,
         idle_share=plan.idle_share(packs_at_once),
         busy_share=plan.busy_share(packs_at_once, flop_cost_of(config, planned.blueprint)),

@@ -31,7 +31,6 @@ _SHARE_COLUMNS = (
     _MixColumn("loss share", "loss_share", ".1%"),
 )
 _COUNT_COLUMNS = (
-    _MixColumn("tiles", "tiles", ","),
     _MixColumn("skipped", "skipped", ","),
     _MixColumn("shrunk", "shrunk", ","),
     _MixColumn("cut", "cut", ","),
@@ -60,12 +59,12 @@ def print_step(listing: StepListing) -> None:
 
 def _print_stage(stage: StagePlan) -> None:
     print_line(stage.name)
-    _print_mix("source", stage.sources)
+    _print_mix("source", stage.sources, stage.tile_noun)
     if stage.categories:
-        _print_mix("category", stage.categories)
+        _print_mix("category", stage.categories, stage.tile_noun)
     print_line(
         f"  {counted(stage.steps, 'step')}, {counted(stage.packs, 'pack')}, "
-        f"filled to {stage.token_fill:.0%} in tokens and {stage.tile_fill:.0%} in tiles"
+        f"filled to {stage.token_fill:.0%} in tokens and {stage.tile_fill:.0%} in {stage.tile_noun}s"
     )
     if stage.validation_samples:
         print_line(f"  Validation on {counted(stage.validation_samples, 'sample')}")
@@ -86,13 +85,14 @@ def _print_stage(stage: StagePlan) -> None:
     print_line("")
 
 
-def _print_mix(heading: str, mix: Mapping[str, MixTotals]) -> None:
+def _print_mix(heading: str, mix: Mapping[str, MixTotals], tile_noun: str) -> None:
     """Print a row for each source or category, in two tables if the terminal is too narrow for one."""
     console = _console()
-    whole_table = _mix_table(heading, mix, _SHARE_COLUMNS + _COUNT_COLUMNS)
+    count_columns = (_MixColumn(f"{tile_noun}s", "tiles", ","), *_COUNT_COLUMNS)
+    whole_table = _mix_table(heading, mix, _SHARE_COLUMNS + count_columns)
     if console.is_terminal and console.measure(whole_table).maximum > shutil.get_terminal_size().columns:
         console.print(_mix_table(heading, mix, _SHARE_COLUMNS), "")
-        console.print(_mix_table(heading, mix, _COUNT_COLUMNS), "")
+        console.print(_mix_table(heading, mix, count_columns), "")
     else:
         console.print(whole_table, "")
 

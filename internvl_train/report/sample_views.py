@@ -1,5 +1,6 @@
 """Picks the packs and samples that the page shows. Samples come through the loader, so they are what the model gets."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from internvl_train.data.index.tokenizing import UNSUPERVISED, TokenizedText
 from internvl_train.data.loader.reader import PackReader
-from internvl_train.data.loader.rendering import Picture
+from internvl_train.data.media.tiling import Picture, Tiling
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.tables import Table
 from internvl_train.errors import BadSample
@@ -50,6 +51,8 @@ class ImageView(NamedTuple):
     rows: int
     thumbnail: str | None
     boxes: list[BoxView]
+    # It is drawn as wide as so many tiles.
+    span: float
 
 
 class TextSpan(NamedTuple):
@@ -120,8 +123,9 @@ def _sample_view(reader: PackReader, entry: np.void) -> SampleView:
     except BadSample as error:
         return SampleView(file, row, entry, problem=str(error))
     boxes = boxes_in(reader.chat.decode(rendered.text.ids))
-    images = [_image_view(picture, boxes, reader.tile.overlap) for picture in rendered.pictures[:_MAX_IMAGES]]
-    view = SampleView(file, row, entry, images=images, images_not_shown=len(rendered.pictures) - len(images))
+    frames = [frame for picture in rendered.pictures for frame in picture.frames()]
+    images = [_image_view(frame, boxes, reader.tile) for frame in frames[:_MAX_IMAGES]]
+    view = SampleView(file, row, entry, images=images, images_not_shown=len(frames) - len(images))
     if reader.config.train.objective != "distill":
         view.spans = _first_spans(reader, rendered.text)
     if rendered.rejected:  # Its first token is the end of the answer's header, which is shown already.
@@ -136,25 +140,28 @@ def _first_spans(reader: PackReader, text: TokenizedText) -> list[TextSpan]:
     return spans
 
 
-def _image_view(picture: Picture, boxes: list[BoxView], overlap: int) -> ImageView:
+def _image_view(picture: Picture, boxes: list[BoxView], tile: Tiling) -> ImageView:
+    span = picture.columns / math.sqrt(tile.per_unit)
+    if picture.grid:  # The ViT sees it whole, so no lines are drawn on it.
+        return ImageView(_jpeg_url(picture.tiles, picture.grid.rows, span), 1, 1, None, boxes, span)
     grid_tiles = picture.tiles
     thumbnail = None
     if len(picture.tiles) > 1:  # A grid of several tiles is followed by a thumbnail of the whole image.
         grid_tiles = picture.tiles[:-1]
-        thumbnail = _jpeg_url(picture.tiles[-1:], rows=1)
+        thumbnail = _jpeg_url(picture.tiles[-1:], rows=1, span=1)
     rows = len(grid_tiles) // picture.columns
-    return ImageView(_jpeg_url(grid_tiles, rows, overlap), picture.columns, rows, thumbnail, boxes)
+    return ImageView(_jpeg_url(grid_tiles, rows, span, tile.overlap), picture.columns, rows, thumbnail, boxes, span)
 
 
-def _jpeg_url(tiles: Tensor, rows: int, overlap: int = 0) -> str:
-    """Put `tiles` ([rows * columns, 3, size, size], uint8) together as one small image, and return its data URL."""
+def _jpeg_url(tiles: Tensor, rows: int, span: float, overlap: int = 0) -> str:
+    """Put `tiles` ([rows * columns, channels, size, size]) together as one small image, and return its data URL."""
     size = tiles.shape[-1]
     columns = len(tiles) // rows
     stride = size - overlap
     image = Image.new("RGB", (columns * stride + overlap, rows * stride + overlap))
-    for number, tile in enumerate(tiles.permute(0, 2, 3, 1).numpy()):
+    for number, tile in enumerate(tiles[:, :3].permute(0, 2, 3, 1).numpy()):
         image.paste(Image.fromarray(tile), (number % columns * stride, number // columns * stride))
-    image.thumbnail((columns * _MAX_TILE_PIXELS, rows * _MAX_TILE_PIXELS))
+    image.thumbnail((math.ceil(span * _MAX_TILE_PIXELS), image.height))
     jpeg = BytesIO()
     image.save(jpeg, "JPEG", quality=_JPEG_QUALITY)
     return data_url("jpeg", jpeg.getvalue())
@@ -165,7 +172,7 @@ def _text_spans(reader: PackReader, tokenized: TokenizedText) -> Iterator[TextSp
 
     def kind_of(token_and_label: tuple[int, int]) -> SpanKind:
         token, label = token_and_label
-        if token == reader.chat.image_context_id:
+        if token in reader.chat.context_ids:
             return "image"
         return "context" if label == UNSUPERVISED else "supervised"
 

@@ -66,6 +66,8 @@ def _lora_needs_the_embeddings(config: Config, blueprint: Blueprint) -> bool:
     trained = TrainedParts.of(config)
     if "llm" not in trained.ranks or "embeddings" in (*trained.whole, *(config.train.freeze or ())):
         return False
+    if not set(_GROUNDING_TOKENS) <= set(blueprint.family.own_tokens):
+        return False
     token_ids = blueprint.tokenizer.convert_tokens_to_ids(_GROUNDING_TOKENS)
     if set(token_ids) & set(blueprint.new_token_ids):
         return True

@@ -47,7 +47,7 @@ def running_engine(
 
         # The trial comes before the checkpoint, as it changes nothing only while Adam's moments are zero.
         entries = reader.plan.entries_of_pack(run.heaviest_pack)
-        size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), 'tile')}"
+        size = f"{counted(entries['tokens'].sum(), 'token')} and {counted(entries['tiles'].sum(), reader.tile.noun)}"
         distributed.print_on_main(f"  Trying the heaviest pack: {size}.")
         stalls.begin("trying the heaviest pack.")
         with explaining_out_of_memory(f"on the heaviest pack, of {size}", config, layout, has_checkpoint):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import InternVLForConditionalGeneration
+from transformers import PreTrainedModel
 
 from internvl_train.config import Config
 from internvl_train.config.recipe import TrainedParts
@@ -52,7 +52,7 @@ class FinalModel:
     blueprint: Blueprint
     record: StartRecord
     # Only its settings are used. The engine has the weights.
-    vlm: InternVLForConditionalGeneration
+    vlm: PreTrainedModel
     weight_map: WeightMap
     engine: Engine
     dtype: torch.dtype
@@ -62,7 +62,8 @@ class FinalModel:
         """Save any adapters, and then the model with those merged into it. Every rank must call this."""
         gather_tensor = self._whole_tensor
         if self.config.train.lora_ranks:
-            adapter_tensors = (gather_tensor(name) for name in lora.adapter_names(self.weight_map).values())
+            names_in_adapter = lora.adapter_names(self.weight_map, self.vlm.config, TrainedParts.of(self.config))
+            adapter_tensors = (gather_tensor(name) for name in names_in_adapter.values())
             self._write_on_main(adapter_tensors, self._write_adapter)
             if not self.config.train.merge_lora:
                 return

@@ -117,6 +117,8 @@ def resolve_config(config: Config, blueprint: Blueprint, plan: Plan) -> Config:
     """Return the config with the recipe's and the model's choices written in."""
     sizes = blueprint.sizes
     train_choices = asdict(resolve_optimization(config, plan.steps, sizes.count(), sizes.parameters["vision"]))
+    if not blueprint.family.has_separate_tiles:
+        train_choices["drop_path"] = 0.0
     # Only the setting that sized the steps is kept, so that the resolved config gives the same plan.
     if config.train.packs_per_step or not config.train.samples_per_step:
         train_choices["packs_per_step"] = config.train.packs_per_step or plan.packs_per_step

@@ -81,6 +81,15 @@ def remarks(config: Config, blueprint: Blueprint, plan: Plan, sources: list[Entr
 def _remarks_on_preprocessing(config: Config, blueprint: Blueprint, sources: list[EntryTable]) -> list[str]:
     earlier = blueprint.earlier_preprocessing
     lines = []
+    if not blueprint.family.has_separate_tiles:
+        tile = blueprint.tile_shape
+        lines.append(
+            f"{blueprint.family.name} keeps pictures whole. A sample's images get up to "
+            f"{config.data.max_tiles * tile.per_unit:,} {tile.noun}s (data.max_tiles x {tile.per_unit}), and a pack "
+            f"{config.data.pack_tiles * tile.per_unit:,} (data.pack_tiles x {tile.per_unit})."
+        )
+        settings = {"data.tile_overlap": config.data.tile_overlap, "train.drop_path": config.train.drop_path}
+        lines += [f"{key} is for separate tiles, and is not used." for key, value in settings.items() if value]
     if earlier and earlier.tile_overlap and earlier.tile_overlap != config.data.tile_overlap:
         lines.append(
             f"The model has learned from other tiles. To keep them, set data.tile_overlap={earlier.tile_overlap}."

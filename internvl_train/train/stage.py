@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from itertools import chain
 
 import torch
-from transformers import InternVLForConditionalGeneration
+from transformers import PreTrainedModel
 
 from internvl_train.config import Stage
 from internvl_train.config.recipe import TrainedParts
@@ -145,7 +145,7 @@ class StageTrainer:
         num_trained = sizes.count_trained(TrainedParts.of(config))
         layout = choose_layout(self.stage.config, dtype, sizes.count(), num_trained, hardware)
 
-        largest_pack = self._plan.largest(config.data)
+        largest_pack = self._plan.largest(config.data, sizes.tile.per_unit)
         largest_sample = self._plan.largest_sample(config.data)
         # All ranks must split their packs alike, also where their GPUs differ.
         native = all(self.distributed.gather(has_native_kernels(device, dtype)))
@@ -164,7 +164,7 @@ class StageTrainer:
         )
         return PackLoader(reader, self.distributed, self.guards, step_label="step {step:,}")
 
-    def _map_model(self) -> InternVLForConditionalGeneration:
+    def _map_model(self) -> PreTrainedModel:
         """Return transformers' model, once it is known to keep the samples of a pack apart."""
         vlm = memory_map_model(self.blueprint, self.run.config.seed)
         if not (self.blueprint.teacher or has_our_blocks(vlm.config.text_config)):
@@ -202,7 +202,7 @@ class StageTrainer:
 
     def _build_objective(
         self,
-        vlm: InternVLForConditionalGeneration,
+        vlm: PreTrainedModel,
         kernels: Kernels,
         memory_plan: MemoryPlan,
         vit_cache: VitCache | None,

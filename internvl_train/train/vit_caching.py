@@ -39,15 +39,15 @@ def caching_vit_outputs(
 ) -> Iterator[VitCache | None]:
     """Yield this rank's cache, or None where it would not pay. Its files are removed at the end."""
     repeated_sources = _sources_worth_storing(config, blueprint, plan, sources)
-    if not repeated_sources:
+    if not (repeated_sources and blueprint.family.has_separate_tiles):
         yield None
         return
     includes_projector = not TrainedParts.of(config).touches("projector")
     sizes = blueprint.sizes
     shape = (
-        (sizes.tokens_per_tile, sizes.llm.width)
+        (sizes.tile.tokens, sizes.llm.width)
         if includes_projector
-        else (sizes.positions_per_tile, sizes.vision.width)
+        else (sizes.vit_shape.positions_per_tile, sizes.vision.width)
     )
     bytes_per_tile = math.prod(shape) * layout.dtype.itemsize
     with ExitStack() as cleanup:

@@ -1,9 +1,10 @@
-"""Attention inside each sample of a pack, without a mask over the pack, and inside each tile."""
+"""Attention inside each sample of a pack, without a mask over the pack, and inside each tile or frame."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import distributions
 from importlib.util import find_spec
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -112,6 +113,42 @@ def tile_attention(
     with sdpa_kernel(backends, set_priority=True):
         attended = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout)
     return attended.transpose(1, 2).flatten(2)
+
+
+def segment_attention(
+    query: Tensor,  # [positions, heads, head size], as are the keys, the values and the result
+    key: Tensor,
+    value: Tensor,
+    segments: SampleBoundaries,
+    native: bool = False,
+) -> Tensor:
+    """Attend from each position to all those of its segment, which is a frame or a window of one."""
+    head_size = query.shape[-1]
+    if native and head_size <= 256 and head_size % 8 == 0:
+        longest = max(segments.lengths)
+        outputs = torch.ops.aten._flash_attention_forward(
+            query,
+            key,
+            value,
+            cum_seq_q=segments.cu_seqlens,
+            cum_seq_k=segments.cu_seqlens,
+            max_q=longest,
+            max_k=longest,
+            dropout_p=0.0,
+            is_causal=False,
+            return_debug_mask=False,
+        )
+        attended: Tensor = outputs[0]
+        return attended
+
+    # Neighbouring segments of one length run as one batch.
+    batches = [(len(list(equal)), length) for length, equal in groupby(segments.lengths)]
+    sizes = [count * length for count, length in batches]
+    results = []
+    for shape, *inputs in zip(batches, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
+        queries, keys, values = (tensor.unflatten(0, shape).transpose(1, 2) for tensor in inputs)
+        results.append(F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(0, 1))
+    return torch.cat(results)
 
 
 def installed_flash_attention(device: torch.device) -> str | None:

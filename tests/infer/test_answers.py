@@ -25,7 +25,7 @@ from internvl_train.infer.prompts import build_prompt
 from internvl_train.infer.requests import Reply
 from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.pixel_normalization import Normalize
-from tests.builders import REFERENCE, read_lines, row, run, save_llm, write_config, write_source
+from tests.builders import REFERENCE, read_lines, row, run, save_llm, tiles_of, write_config, write_source
 from tests.data.writers import write_tar, write_video
 from tests.launching import command, launch
 from tests.report.parsed_page import ParsedPage
@@ -85,8 +85,10 @@ def test_the_stock_processor_gives_our_ids_and_pixels(trained, image):
         [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=True, return_dict=True
     )
     assert list(stock["input_ids"][0]) == ours.ids.tolist()
-    assert len(ours.tiles) <= 4
-    torch.testing.assert_close(torch.stack(list(stock["pixel_values"])), Normalize(blueprint.preprocessing)(ours.tiles))
+    assert len(tiles_of(ours)) <= 4
+    torch.testing.assert_close(
+        torch.stack(list(stock["pixel_values"])), Normalize(blueprint.preprocessing)(tiles_of(ours))
+    )
 
 
 @pytest.mark.parametrize("batch_size", [1, 3])
@@ -177,7 +179,7 @@ def test_chat_holds_a_conversation(trained):
 def test_chat_takes_a_video_and_several_images(trained, tmp_path, monkeypatch):
     def answer_with_tile_count(generator, requests):
         for request, prompt in map(generator._load, requests):
-            yield request, [Reply(str(len(prompt.tiles)), is_cut=False)]
+            yield request, [Reply(str(len(tiles_of(prompt))), is_cut=False)]
 
     monkeypatch.setattr(AnswerGenerator, "answer", answer_with_tile_count)
     media = ["--video", write_video(tmp_path / "a.mp4", 9), "--image", IMAGES / "a.png", "--image", IMAGES / "b.png"]
@@ -199,7 +201,7 @@ def test_the_stock_processor_on_several_images_and_on_video(trained):
         return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
     def are_equal(ours, stock):
-        pixels = Normalize(blueprint.preprocessing)(ours.tiles)
+        pixels = Normalize(blueprint.preprocessing)(tiles_of(ours))
         has_same_ids = stock["input_ids"][0].tolist() == ours.ids.tolist()
         return has_same_ids and torch.allclose(stock["pixel_values"], pixels, atol=1e-5)
 

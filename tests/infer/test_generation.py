@@ -20,7 +20,7 @@ from internvl_train.model.blueprint import read_blueprint
 from internvl_train.model.formats.loading import load_model
 from internvl_train.model.kv_cache import CachedAttention
 from internvl_train.model.pixel_normalization import Normalize
-from tests.builders import REFERENCE, save_llm
+from tests.builders import REFERENCE, save_llm, tiles_of
 
 LLMS = {
     "llama": {"tie_word_embeddings": True},
@@ -45,7 +45,7 @@ def random_requests(count):
 
 def stock_inputs(request, blueprint):
     prompt = build_prompt(request.question.sample, blueprint, request.question.max_tiles)
-    pixels = {"pixel_values": Normalize(blueprint.preprocessing)(prompt.tiles)} if len(prompt.tiles) else {}
+    pixels = {"pixel_values": Normalize(blueprint.preprocessing)(tiles_of(prompt))} if prompt.pictures else {}
     ids = torch.tensor(prompt.ids)[None]
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **pixels}
 
@@ -108,7 +108,7 @@ def test_an_image_runs_once_and_a_bad_one_costs_only_its_row(blueprint):
     requests = [Request(number, asked, 3) for number, asked in enumerate(questions)]
     outcomes = {request.number: replies for request, replies in replace(generator, run_pass=run_pass).answer(requests)}
     assert [isinstance(outcomes[number], BadSample) for number in range(3)] == [False, True, False]
-    assert sum(tiles_run) == len(build_prompt(questions[0].sample, blueprint, 4).tiles)
+    assert sum(tiles_run) == len(build_prompt(questions[0].sample, blueprint, 4).pictures[0].tiles)
 
 
 def test_votes_are_drawn_from_the_models_distribution(blueprint):

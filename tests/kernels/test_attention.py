@@ -7,6 +7,7 @@ from internvl_kernels.attention import (
     SampleBoundaries,
     flash_attention,
     installed_flash_attention,
+    segment_attention,
     tile_attention,
     varlen_attention,
 )
@@ -88,6 +89,24 @@ def test_attention_inside_tiles_equals_the_formula(device):
     scores = torch.einsum("tqhd,tkhd->thqk", query, key) / 8
     expected = torch.einsum("thqk,tkhd->tqhd", scores.softmax(-1), value).flatten(2)
     found = tile_attention(*qkv.unbind(2), heads=2, native=device == "cuda").float()
+    gradients = [torch.autograd.grad(output, qkv, upstream)[0].float() for output in (found, expected)]
+    for one, other in [(found, expected), gradients]:
+        assert (one - other).norm() < tolerance * other.norm()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_attention_inside_segments_equals_the_formula(device):
+    dtype, tolerance = (torch.bfloat16, 2e-2) if device == "cuda" else (torch.float32, 1e-5)
+    torch.manual_seed(0)
+    lengths = torch.tensor([4, 64, 64, 64, 12, 4], device=device)
+    qkv = torch.randn(3, int(lengths.sum()), 2, 80, device=device).to(dtype).requires_grad_()
+    query, key, value = qkv.float()
+    segment = torch.repeat_interleave(lengths)
+    scores = torch.einsum("qhd,khd->hqk", query, key).masked_fill(segment[:, None] != segment, -torch.inf)
+    expected = torch.einsum("hqk,khd->qhd", (scores / 80**0.5).softmax(-1), value)
+    segments = SampleBoundaries(tuple(lengths.tolist()), torch.cat([lengths[:1] * 0, lengths.cumsum(0)]).int())
+    found = segment_attention(*qkv, segments, native=device == "cuda").float()
+    upstream = torch.randn_like(expected)
     gradients = [torch.autograd.grad(output, qkv, upstream)[0].float() for output in (found, expected)]
     for one, other in [(found, expected), gradients]:
         assert (one - other).norm() < tolerance * other.norm()

@@ -26,6 +26,7 @@ from tests.builders import (
     run,
     save_llm,
     save_whole,
+    tiles_of,
     write_config,
     write_source,
 )
@@ -69,7 +70,7 @@ def assert_same_prompt(environment, script, served, trained):
     seen = json.loads(python(environment, Path(__file__).with_name(script), served, IMAGE, QUESTION).splitlines()[-1])
     blueprint = read_blueprint(ModelConfig(path=str(trained)))
     prompt = build_prompt(question_sample(QUESTION, [MediaFile(str(IMAGE))]), blueprint)
-    pixels = Normalize(blueprint.preprocessing)(prompt.tiles)
+    pixels = Normalize(blueprint.preprocessing)(tiles_of(prompt))
     assert seen["ids"] == prompt.ids.tolist()
     their_pixels = torch.tensor(seen["pixels"])
     if not their_pixels.is_floating_point():  # vLLM normalizes the original layout's on the GPU.

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from internvl_train.config import DataConfig, FrameLimits
-from internvl_train.data.index.entries import ENTRY, draw_frames
+from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.indexing import index_sources
-from internvl_train.data.index.pack_limits import SampleFitter
+from internvl_train.data.index.pack_limits import SampleFitter, tiles_per_frame
 from internvl_train.data.index.source_index import SourceIndex
 from internvl_train.data.index.tokenizing import ChatFormat
 from internvl_train.data.index.video_tokens import video_token_table
-from internvl_train.data.media.tile_grids import TileShape
+from internvl_train.data.media.tiling import Tiling
 from internvl_train.data.sources.notes import refuse_missing_columns
 from internvl_train.data.sources.skipped import (
     SkippedRow,
@@ -47,6 +47,7 @@ class EntryTable:
     frame_limits: FrameLimits
     # See `video_token_table`.
     video_tokens: IntArray
+    tile: Tiling
 
     @property
     def name(self) -> str:
@@ -75,12 +76,29 @@ class EntryTable:
         """Return copies of the entries with these numbers. Their numbers of frames are drawn, or set by motion."""
         entries = self.entries[numbers]
         if entries["videos"].any():
-            draw_frames(entries, self.frame_limits, self.video_tokens, rng)
+            self._draw_frames(entries, rng)
         return entries
+
+    def _draw_frames(self, entries: Table, rng: np.random.Generator) -> None:
+        """Lower each entry's frames in place, from the most that it has and that fit, to a count for this visit."""
+        most_frames = entries["frames"].astype(int)
+        drawn_frames = rng.integers(self.frame_limits.fewest, self.frame_limits.most + 1, len(entries))
+        # Where the frames have times, motion has set their number already.
+        is_settled = entries["timestamps"] & self.frame_limits.by_motion
+        frames = np.where(is_settled, most_frames, np.minimum(most_frames, drawn_frames))
+
+        videos = entries["videos"].astype(np.int64)
+        timestamps = entries["timestamps"].astype(int)
+        saved_labels = videos * (self.video_tokens[timestamps, most_frames] - self.video_tokens[timestamps, frames])
+        saved_groups = self.tile.frame_groups(most_frames) - self.tile.frame_groups(frames)
+        saved_tiles = saved_groups * tiles_per_frame(self.index, self.tile, entries["row"], videos)
+        entries["tokens"] -= saved_labels + saved_tiles * self.tile.tokens
+        entries["tiles"] -= saved_tiles
+        entries["frames"] = frames
 
 
 def build_entry_tables(
-    data: DataConfig, chat: ChatFormat, tile: TileShape, distributed: RankGroup = SINGLE_RANK, needs_pairs: bool = False
+    data: DataConfig, chat: ChatFormat, tile: Tiling, distributed: RankGroup = SINGLE_RANK, needs_pairs: bool = False
 ) -> list[EntryTable]:
     """Index the config's sources on all ranks, and return their entry tables, which rank 0 builds."""
     indexes = index_sources(data.sources_as_indexed(), chat, cache_folder(data.cache_dir), distributed)
@@ -94,7 +112,7 @@ def _lacks_only_pictures(index: SourceIndex) -> bool:
 
 
 def build_entry_table(
-    index: SourceIndex, data: DataConfig, chat: ChatFormat, tile: TileShape, needs_pairs: bool = False
+    index: SourceIndex, data: DataConfig, chat: ChatFormat, tile: Tiling, needs_pairs: bool = False
 ) -> EntryTable:
     """Return the source's entry table, from the cache if it is there. Refuse a source that loses too many rows."""
     if index.rows:
@@ -107,18 +125,16 @@ def build_entry_table(
         tile=tile,
         max_tiles=data.max_tiles_of(index.name),
         pack_tokens=data.pack_tokens,
-        pack_tiles=data.pack_tiles,
+        pack_tiles=data.pack_tiles * tile.per_unit,
         frame_limits=frame_limits,
-        video_tokens=video_token_table(chat, frame_limits.most, tile.tokens),
+        video_tokens=video_token_table(chat, frame_limits.most),
         needs_pairs=needs_pairs,
     )
     limits = (fitter.max_tiles, fitter.pack_tokens, fitter.pack_tiles, index.source.max_samples, needs_pairs)
-    folder = index.folder / cache_key(
-        tile.size, tile.tokens, limits, frame_limits.most, frame_limits.timestamps, tile.overlap
-    )
+    folder = index.folder / cache_key(repr(tile), limits, frame_limits.most, frame_limits.timestamps)
     build_once(folder, partial(_write_entry_table, fitter))
 
-    table = EntryTable(index, folder, frame_limits, fitter.video_tokens)
+    table = EntryTable(index, folder, frame_limits, fitter.video_tokens, tile)
     refuse_if_too_many(table.faults, index.rows, table.skipped())
     refuse_if_nothing_left(index.name, table.counts["entries"], index.media_count, table.skipped())
     return table

@@ -153,7 +153,7 @@ def _validation_table(table: EntryTable, is_validation: NDArray[np.bool_]) -> En
     index = SourceIndex(whole.folder, VALIDATION_PREFIX + whole.name, whole.source.as_validation(), whole.files)
     index.notes = []
     folder = _write_subset(table, is_validation, {"skipped": 0, "shrunk": 0, "cut": 0})
-    return _HeldOutTable(index, folder, table.frame_limits, table.video_tokens)
+    return _HeldOutTable(index, folder, table.frame_limits, table.video_tokens, table.tile)
 
 
 def _write_subset(table: EntryTable, is_kept: NDArray[np.bool_], changed_counts: dict[str, int]) -> Path:

@@ -23,10 +23,9 @@ from internvl_train.data.index.media_checksums import check_media
 from internvl_train.data.index.span_tasks import SpanResult, SpanSummary, SpanTask, UnusableRow, write_result
 from internvl_train.data.index.tokenizing import IMAGE_TAG_TOKENS, ChatFormat
 from internvl_train.data.media.files import MediaFile, Video
-from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.images import image_size
 from internvl_train.data.media.motion import MotionMeter
-from internvl_train.data.media.video import measure_videos
+from internvl_train.data.media.video import frame_size, measure_videos
 from internvl_train.data.sources.media_stamps import local_media_paths, media_stamp
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.sample import Sample
@@ -44,7 +43,8 @@ SAMPLE = np.dtype(
         # Where the sample's records begin in the `totals` table, and how many it has there.
         ("first_total", "<i8"),
         ("totals", "<i4"),
-        # Where its records begin in the `images` table. Its last total says how many it has there.
+        # Where its records begin in the `images` table. Its last total says how many images it has there.
+        # If the chat's markup needs them, the sizes of its videos' frames follow those.
         ("first_image", "<i8"),
         # How many frames its longest video has, or how many its motion calls for if the source goes by that.
         ("frames", "<i4"),
@@ -90,11 +90,14 @@ def measure_sample(sample: Sample, chat: ChatFormat) -> Measurements:
     media_checksum, held_images = check_media(sample, for_decoding=False)
     image_sizes = [image_size(held_images.get(part, part)) for part in media if isinstance(part, MediaFile)]
     frames, is_timed = measure_videos([part for part in media if isinstance(part, Video)])
+    if chat.markup.needs_frame_sizes:
+        image_sizes += map(frame_size, sample.videos)
+    sample = chat.markup.with_own_line_breaks(sample)
     if sample.is_document:
         totals = _document_totals(sample, chat)
     elif frames:
         # `video_tokens.py` knows what further frames and their timestamps add.
-        totals = _chat_totals(sample.with_frame_labels(lambda video: [frame_label(1)]), chat)
+        totals = _chat_totals(sample.with_frame_labels(lambda video: [chat.markup.frame_label(1, None)]), chat)
     else:
         totals = _chat_totals(sample, chat)
     is_pair = sample.rejected is not None

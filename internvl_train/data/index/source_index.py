@@ -24,7 +24,7 @@ from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.rows.tally import FieldTally
 from internvl_train.data.sources.sample import Sample
 from internvl_train.data.sources.skipped import SkippedRow, read_cached_skipped_rows
-from internvl_train.data.tables import Table, open_table
+from internvl_train.data.tables import IntArray, Table, concatenated_ranges, open_table
 from internvl_train.errors import BadSample, RowFault
 from internvl_train.wording import some_of
 
@@ -133,6 +133,12 @@ class SourceIndex:
         first = sample["first_image"]
         count = self.totals_of(sample)[-1]["images"]
         return self.images[first : first + count]
+
+    def frame_sizes(self, samples: Table, videos: IntArray) -> Table:
+        """Return the records of `images` for the first so many videos of each of these records of `samples`."""
+        images = self.totals["images"][samples["first_total"] + samples["totals"] - 1]
+        sizes: Table = self.images[concatenated_ranges(samples["first_image"] + images, videos)]
+        return sizes
 
     def locate(self, row: int) -> tuple[str, int]:
         """Return the file that a row is in, as it may be shown, and the row's number in that file."""

@@ -2,7 +2,8 @@
 
 In comes a `Sample`. Out goes its *outline*: its token ids and labels, with each image or video frame as an empty
 `<img></img>`. How many `<IMG_CONTEXT>` tokens belong in there depends on the tiling. So the index measures outlines,
-which hold under any limits, and the loader fills them in once it has cut the tiles.
+which hold under any limits, and the loader fills them in once it has cut the tiles. Those are InternVL's
+tokens, and another family has its own (`picture_markup.py`).
 
 Next: `measuring.py` reduces the outline to a few integers.
 """
@@ -10,25 +11,16 @@ Next: `measuring.py` reduces the outline to a few integers.
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Tokenizer
 
+from internvl_train.data.index.picture_markup import INTERNVL_MARKUP, PictureMarkup
 from internvl_train.data.sources.sample import Role, Sample, Turn
 from internvl_train.errors import BadSample
-from internvl_train.tokens import (
-    AFTER_TOOLS,
-    BEFORE_TOOLS,
-    IMAGE_CONTEXT,
-    IMAGE_END,
-    IMAGE_START,
-    TURN_END,
-    TURN_START,
-    VIDEO,
-    starting_token,
-)
+from internvl_train.tokens import AFTER_TOOLS, BEFORE_TOOLS, TURN_END, TURN_START, starting_token
 
 # We tokenize in processes, and a thread pool would not survive the fork into a loader worker.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -42,8 +34,6 @@ IMAGE_TAG_TOKENS = 2
 # tokenized at once, as a server would, while a literal `<|im_end|>` in someone's text stays text.
 # U+FDD0 is a noncharacter, which Unicode reserves for such use.
 _MARK = "\ufdd0"
-_MARKUP = (TURN_START, TURN_END, IMAGE_START, IMAGE_END)
-_EMPTY_IMAGE = f"{_MARK}{IMAGE_START}{_MARK}{IMAGE_END}"
 
 # System prompts and questions repeat from row to row, so this many turns under this length are cached.
 _CACHED_TURNS = 1024
@@ -73,19 +63,26 @@ class ChatFormat:
         control_tokens: Sequence[str],
         system_prompt: str,
         after_turn: str,
+        markup: PictureMarkup,
     ) -> None:
         """Each sample opens with `prefix_ids`, and none of the `control_tokens` ever comes out of its text."""
         self._arguments = (tokenizer_json, tuple(prefix_ids), tuple(control_tokens), system_prompt, after_turn)
+        self.markup = markup
+        self._empty_image = f"{_MARK}{markup.start}{_MARK}{markup.end}"
         self._prefix_ids = list(prefix_ids)
         self._system_prompt = system_prompt
         self._turn_end = f"{_MARK}{TURN_END}{after_turn}"
-        self._tokenizer = _MarkupTokenizer(tokenizer_json, control_tokens)
+        self._tokenizer = _MarkupTokenizer(
+            tokenizer_json, control_tokens, (TURN_START, TURN_END, markup.start, markup.end)
+        )
         self._encode_turn_cached = lru_cache(_CACHED_TURNS)(self._encode_turn)
 
         self.turn_end_id = self._tokenizer.added_ids[TURN_END]
-        self.image_context_id = self._tokenizer.added_ids[IMAGE_CONTEXT]
-        self._image_start_id = self._tokenizer.added_ids[IMAGE_START]
-        self._image_tag_ids = (self._image_start_id, self._tokenizer.added_ids[IMAGE_END])
+        self.image_context_id = self._tokenizer.added_ids[markup.image_context]
+        self.video_context_id = self._tokenizer.added_ids[markup.video_context]
+        self.context_ids = (self.image_context_id, self.video_context_id)
+        self._image_start_id = self._tokenizer.added_ids[markup.start]
+        self._image_tag_ids = (self._image_start_id, self._tokenizer.added_ids[markup.end])
         self.answer_header = self._tokenizer.encode(f"{_MARK}{TURN_START}assistant\n")
 
     def outline(self, sample: Sample) -> TokenizedText:
@@ -112,7 +109,7 @@ class ChatFormat:
         return TokenizedText(ids[start:], labels[start:])
 
     def _outline_turn(self, turn: Turn, is_first: bool) -> TokenizedText:
-        pieces = [_refuse_mark(part) if isinstance(part, str) else _EMPTY_IMAGE for part in turn.parts]
+        pieces = [_refuse_mark(part) if isinstance(part, str) else self._empty_image for part in turn.parts]
         body = "".join(pieces)
         may_repeat = not turn.supervised and len(body) < _CACHED_TURN_CHARACTERS
         encode = self._encode_turn_cached if may_repeat else self._encode_turn
@@ -168,19 +165,25 @@ class ChatFormat:
         if is_supervised:
             answer = slice(len(header), ids.index(self.turn_end_id) + 1)
             labels[answer] = ids[answer]
-            if _EMPTY_IMAGE in body:
+            if self._empty_image in body:
                 labels = [UNSUPERVISED if label in self._image_tag_ids else label for label in labels]
 
         prefix = self._prefix_ids if is_first else []
         return TokenizedText(prefix + ids, [UNSUPERVISED] * len(prefix) + labels)
 
-    def fill_images(self, outline: TokenizedText, context_tokens: Sequence[int]) -> TokenizedText:
-        """Return the outline with `context_tokens[n]` times `<IMG_CONTEXT>` inside its nth `<img></img>`."""
+    def fill_images(
+        self, outline: TokenizedText, context_tokens: Sequence[int], of_videos: Container[int] = ()
+    ) -> TokenizedText:
+        """Return the outline with `context_tokens[n]` times `<IMG_CONTEXT>` inside its nth `<img></img>`.
+
+        `of_videos` has each n whose picture is of a video.
+        """
         ids: list[int] = []
         labels: list[int] = []
         copied = 0
-        for position, count in zip(self.image_positions(outline), context_tokens, strict=True):
-            ids += outline.ids[copied : position + 1] + [self.image_context_id] * count
+        for number, (position, count) in enumerate(zip(self.image_positions(outline), context_tokens, strict=True)):
+            context_id = self.video_context_id if number in of_videos else self.image_context_id
+            ids += outline.ids[copied : position + 1] + [context_id] * count
             labels += outline.labels[copied : position + 1] + [UNSUPERVISED] * count
             copied = position + 1
         return TokenizedText(ids + outline.ids[copied:], labels + outline.labels[copied:])
@@ -205,18 +208,20 @@ class ChatFormat:
 
     def count_tokens_between_images(self, text: str) -> int:
         """Count a text's tokens without the space that some tokenizers put in front of a text that stands alone."""
-        return self.count_tokens(f"{_MARK}{IMAGE_END}{text}{_MARK}{IMAGE_START}") - IMAGE_TAG_TOKENS
+        return self.count_tokens(f"{_MARK}{self.markup.end}{text}{_MARK}{self.markup.start}") - IMAGE_TAG_TOKENS
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids)
 
     @classmethod
-    def of(cls, tokenizer: Any, system_prompt: str, after_turn: str = "\n") -> Self:
+    def of(
+        cls, tokenizer: Any, system_prompt: str, after_turn: str = "\n", markup: PictureMarkup = INTERNVL_MARKUP
+    ) -> Self:
         """Build the format from a transformers tokenizer that has the image tokens. `after_turn` follows a turn."""
         prefix_ids = [tokenizer.bos_token_id] if starting_token(tokenizer) else []
         named_tokens = [token for token in (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token) if token]
-        control_tokens = sorted({*_MARKUP, IMAGE_CONTEXT, VIDEO, *named_tokens})
-        return cls(tokenizer.backend_tokenizer.to_str(), prefix_ids, control_tokens, system_prompt, after_turn)
+        control_tokens = sorted({TURN_START, TURN_END, *markup.control_tokens, *named_tokens})
+        return cls(tokenizer.backend_tokenizer.to_str(), prefix_ids, control_tokens, system_prompt, after_turn, markup)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -224,19 +229,21 @@ class ChatFormat:
         tokenizer_json, *settings, after_turn = self._arguments
         if after_turn != "\n":  # Runs store this hash, and most have the usual line break.
             settings.append(after_turn)
+        if self.markup != INTERNVL_MARKUP:
+            settings.append(self.markup.name)
         description = json.loads(tokenizer_json)
         parts = [description[key] for key in ("added_tokens", "normalizer", "pre_tokenizer", "model")]
         return hashlib.sha256(json.dumps([parts, settings], sort_keys=True).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled tokenizer forgets `encode_special_tokens`, and spawned loader workers get pickles.
-        return type(self), self._arguments
+        return type(self), (*self._arguments, self.markup)
 
 
 class _MarkupTokenizer:
     """A copy of the model's tokenizer that spells control tokens as plain text, unless `_MARK` stands before them."""
 
-    def __init__(self, tokenizer_json: str, control_tokens: Sequence[str]) -> None:
+    def __init__(self, tokenizer_json: str, control_tokens: Sequence[str], marked_tokens: Sequence[str]) -> None:
         description = json.loads(tokenizer_json) | {"truncation": None, "padding": None}
         added_tokens = {token["content"]: token for token in description["added_tokens"]}
         for content, token in added_tokens.items():
@@ -249,7 +256,7 @@ class _MarkupTokenizer:
 
         # Each marked spelling becomes a new token, whose id `encode` replaces with the model's.
         self._model_id_by_marked_id = {}
-        for content in _MARKUP:
+        for content in marked_tokens:
             token = added_tokens[content]
             marked = AddedToken(_MARK + content, normalized=False, lstrip=token["lstrip"], rstrip=token["rstrip"])
             self._backend.add_tokens([marked])

@@ -25,8 +25,8 @@ from internvl_train.data.index.entries import ENTRY
 from internvl_train.data.index.tokenizing import UNSUPERVISED
 from internvl_train.data.loader.shared_prefixes import find_positions_to_run
 from internvl_train.data.loader.tile_store import StoredTiles
-from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.media.tiles import join_tiles
+from internvl_train.data.media.tiling import Tiling, TokenGrid
 from internvl_train.data.plan.loss_weights import token_weights
 from internvl_train.data.plan.plan import PackSize
 from internvl_train.data.sources.skipped import SkippedRow
@@ -40,18 +40,20 @@ def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin:
         sequences = [sequence for sample in samples for sequence in sample.sequences]
         ids = torch.cat([sample.ids for sample in samples])
         labels = torch.cat([sample.labels for sample in samples])
+        position_ids = torch.cat([_position_ids(sample, pack_format) for sample in samples])
     else:
         # Every rank must run the model equally often, so a blank pack is one unsupervised token.
         sequences = [SequenceShape(length=1)]
         ids = torch.tensor([pack_format.filler_token_id])
         labels = torch.tensor([UNSUPERVISED])
+        position_ids = pack_format.tile.position_ids(torch.arange(1), ids[:0], ())
     lengths = tuple(sequence.length for sequence in sequences)
     borrowed = tuple(sequence.borrowed for sequence in sequences)
     cu_seqlens = _running_sums(lengths)
 
-    no_tiles = torch.empty(0, 3, pack_format.tile.size, pack_format.tile.size, dtype=torch.uint8)
+    no_tiles = pack_format.tile.no_tiles()
     tiles = join_tiles([no_tiles, *(picture_tiles for sample in samples for picture_tiles in sample.tiles)])
-    image_positions = (ids == pack_format.image_token_id).nonzero()[:, 0]
+    image_positions = _image_positions(ids, pack_format)
 
     target_positions = (labels != UNSUPERVISED).nonzero()[:, 0]
     # A sequence's first token is never supervised, so the position before a target is in the same sequence.
@@ -69,7 +71,7 @@ def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin:
         origin = PassOrigin(seed=0, pass_number=0, tiles_in_pack=len(tiles), tile_indices=tuple(range(len(tiles))))
     return Pack(
         input_ids=ids,
-        position_ids=torch.cat([torch.arange(start, stop) for start, stop in zip(borrowed, key_lengths, strict=True)]),
+        position_ids=position_ids,
         cu_seqlens=cu_seqlens,
         tiles=tiles,
         image_positions=image_positions,
@@ -81,12 +83,22 @@ def build_pack(samples: Sequence[LoadedSample], pack_format: PackFormat, origin:
         lengths=lengths,
         entries=entries,
         origin=origin,
+        grids=tuple(grid for sample in samples for grid in sample.grids),
         key_lengths=key_lengths,
         key_positions=_key_positions(sequences) if any(borrowed) else None,
         cu_seqlens_keys=_running_sums(key_lengths) if any(borrowed) else None,
         targets_by_sequence=tuple(torch.searchsorted(target_positions, cu_seqlens).diff().tolist()),
         reference_log_probs=torch.tensor(references, dtype=torch.float32).view(-1, 2),
     )
+
+
+def _image_positions(ids: Tensor, pack_format: PackFormat) -> Tensor:
+    return torch.isin(ids, torch.tensor(pack_format.context_ids)).nonzero()[:, 0]
+
+
+def _position_ids(sample: LoadedSample, pack_format: PackFormat) -> Tensor:
+    plain = torch.cat([torch.arange(borrowed, borrowed + length) for length, borrowed in sample.sequences])
+    return pack_format.tile.position_ids(plain, _image_positions(sample.ids, pack_format), sample.grids)
 
 
 def _running_sums(lengths: Sequence[int]) -> Tensor:
@@ -110,9 +122,9 @@ class Pack:
     """The tensors of one forward pass. `build_pack` makes every one, also for trials and benchmarks."""
 
     input_ids: Tensor  # [tokens]
-    position_ids: Tensor  # [tokens], from 0 in each sample
+    position_ids: Tensor  # [tokens], from 0 in each sample, or [tokens, 3] under M-RoPE
     cu_seqlens: Tensor  # [sequences + 1], int32
-    tiles: Tensor  # [tiles, 3, size, size], uint8
+    tiles: Tensor  # [tiles, channels, size, size], uint8
     # Where the ViT's outputs go among the tokens.
     image_positions: Tensor  # [tiles * tokens per tile]
     # For each supervised token: the position just before it, which predicts it, its id, and its weight in the loss.
@@ -137,6 +149,8 @@ class Pack:
     # The plan's record of each sample that was loaded. A blank pack, which only keeps a rank in step, has none.
     entries: Table
     origin: PassOrigin
+    # At native resolution, these say which tiles make up each picture.
+    grids: tuple[TokenGrid, ...]
     # The samples that were planned for the pack, and failed to load.
     skipped: Sequence[SkippedRow] = ()
     # With a store of a frozen ViT's outputs: which tiles it has, and their outputs as bytes, which go to the device.
@@ -232,11 +246,12 @@ class LoadedSample(NamedTuple):
     entry: np.void
     ids: Tensor  # [tokens]
     labels: Tensor  # [tokens], UNSUPERVISED where a token is no target
-    tiles: list[Tensor]  # for each image or frame [tiles, 3, size, size], uint8
+    tiles: list[Tensor]  # for each picture [tiles, channels, size, size], uint8
     # A pair's ids and labels end in its rejected answer, which has this shape.
     rejected: SequenceShape | None = None
     # These are the reference's log-probabilities of its two answers.
     reference: tuple[float, float] | None = None
+    grids: tuple[TokenGrid, ...] = ()
 
     @property
     def sequences(self) -> list[SequenceShape]:
@@ -248,8 +263,9 @@ class LoadedSample(NamedTuple):
 class PackFormat(NamedTuple):
     """What all packs of a stage have in common."""
 
-    tile: TileShape
-    image_token_id: int
+    tile: Tiling
+    # The ViT's outputs take the places of these tokens.
+    context_ids: tuple[int, ...]
     # Any other token will do. A pack without samples is made of it.
     filler_token_id: int
     weighting: Weighting

@@ -6,13 +6,13 @@ send its features to those that have their placeholder tokens.
 
 import math
 from dataclasses import replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from internvl_train.data.loader.pack import Pack, PackShare
+from internvl_train.data.media.tiling import TokenGrid
 from internvl_train.distributed.sequence_group import SequenceGroup
 
 
@@ -28,10 +28,10 @@ def share_of(pack: Pack, group: SequenceGroup) -> Pack:
 
     def own_tokens(by_token: Tensor) -> Tensor:
         own = by_token[first_token : first_token + tokens_each]
-        return F.pad(own, (0, tokens_each - len(own)))
+        return torch.cat([own, own.new_zeros(tokens_each - len(own), *own.shape[1:])])
 
     # Member n has the tiles, the image tokens and the targets from its bound up to the next.
-    tile_bounds = [number * len(pack.tiles) // group.size for number in range(group.size + 1)]
+    tile_bounds = _tile_bounds(pack, group.size)
     placeholder_bounds = torch.searchsorted(pack.image_positions, token_bounds).tolist()
     target_bounds = torch.searchsorted(pack.predicting_positions, token_bounds).tolist()
     tiles, placeholders, targets = (
@@ -51,8 +51,8 @@ def share_of(pack: Pack, group: SequenceGroup) -> Pack:
     # A slice would be sent to its member with all that it is cut from.
     return replace(
         pack,
-        input_ids=own_tokens(pack.input_ids).clone(),
-        position_ids=own_tokens(pack.position_ids).clone(),
+        input_ids=own_tokens(pack.input_ids),
+        position_ids=own_tokens(pack.position_ids),
         tiles=pack.tiles[tiles].clone(),
         image_positions=pack.image_positions[placeholders] - first_token,
         predicting_positions=pack.predicting_positions[targets] - first_token,
@@ -62,8 +62,24 @@ def share_of(pack: Pack, group: SequenceGroup) -> Pack:
         run_positions=None,
         shared_prefix_index=None,
         origin=pack.origin._replace(tile_indices=pack.origin.tile_indices[tiles]),
+        grids=tuple(frame for start, frame in _frames_by_start(pack).items() if tiles.start <= start < tiles.stop),
         share=share,
     )
+
+
+def _tile_bounds(pack: Pack, members: int) -> list[int]:
+    """Divide the tiles evenly. At native resolution the ViT must see a frame whole, so bounds lie between frames."""
+    even_bounds = [number * len(pack.tiles) // members for number in range(members + 1)]
+    if not pack.grids:
+        return even_bounds
+    possible = [*_frames_by_start(pack), len(pack.tiles)]
+    return [min(possible, key=lambda bound: abs(bound - even)) for even in even_bounds]
+
+
+def _frames_by_start(pack: Pack) -> dict[int, TokenGrid]:
+    """Return a grid for each frame of the pack's pictures, by the number of its first tile."""
+    frames = [TokenGrid(grid.rows, grid.columns) for grid in pack.grids for _ in grid.times]
+    return dict(zip(accumulate((frame.tiles for frame in frames), initial=0), frames, strict=False))
 
 
 def receive_shares(passes: list[Pack] | None, group: SequenceGroup, loader: int) -> list[Pack]:

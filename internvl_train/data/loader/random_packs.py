@@ -41,13 +41,15 @@ def _random_sample(size: PackSize, pack_format: PackFormat, vocabulary: int, rng
     entry["supervised"] = supervised
 
     ids = rng.integers(vocabulary, size=tokens)
-    ids[ids == pack_format.image_token_id] = pack_format.filler_token_id
-    ids[1 : 1 + tiles * tile.tokens] = pack_format.image_token_id
+    ids[np.isin(ids, pack_format.context_ids)] = pack_format.filler_token_id
+    ids[1 : 1 + tiles * tile.tokens] = pack_format.context_ids[0]
     labels = ids.copy()
     labels[: tokens - supervised] = UNSUPERVISED
-    pixels = rng.integers(256, size=(tiles, tile.size, tile.size, 3), dtype=np.uint8)
-    tile_tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2)  # [tiles, 3, size, size]
-    sample = LoadedSample(entry, torch.from_numpy(ids), torch.from_numpy(labels), [tile_tensor])
+    pixels = rng.integers(256, size=(tiles, tile.size, tile.size, 3 * tile.frames_per_tile), dtype=np.uint8)
+    tile_tensor = torch.from_numpy(pixels).permute(0, 3, 1, 2)  # [tiles, channels, size, size]
+    sample = LoadedSample(
+        entry, torch.from_numpy(ids), torch.from_numpy(labels), [tile_tensor], grids=tile.some_grids(tiles)
+    )
     return _as_pair(sample) if pack_format.has_pairs else sample
 
 

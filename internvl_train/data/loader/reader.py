@@ -30,8 +30,8 @@ from internvl_train.data.loader.passes import PackSplitter, SamplesByPass
 from internvl_train.data.loader.rendering import RenderedSample, RenderSettings, render
 from internvl_train.data.loader.tile_store import TileStore
 from internvl_train.data.media.motion import MotionMeter
-from internvl_train.data.media.tile_grids import TileShape
 from internvl_train.data.media.tiles import tile_checksums
+from internvl_train.data.media.tiling import Tiling
 from internvl_train.data.plan.plan import Plan
 from internvl_train.data.sources.sample import Sample
 from internvl_train.errors import BadSample, RowFault
@@ -66,7 +66,7 @@ class PackReader:
     indexes: dict[str, SourceIndex]
     config: Config
     chat: ChatFormat
-    tile: TileShape
+    tile: Tiling
     # Without a splitter, every pack is a single pass.
     splitter: PackSplitter | None = None
     # This many packs run side by side: one on each rank, or on each group of ranks that share theirs.
@@ -129,7 +129,7 @@ class PackReader:
             piece=piece,
         )
         rendered = render(sample, settings, self.chat, self.tile, rng)
-        if not _is_as_planned(rendered, entry):
+        if not _is_as_planned(rendered, entry, self.chat):
             raise BadSample("the row or its image has changed since it was indexed", RowFault.CHANGED)
         return rendered
 
@@ -141,7 +141,7 @@ class PackReader:
     def pack_format(self) -> PackFormat:
         return PackFormat(
             tile=self.tile,
-            image_token_id=self.chat.image_context_id,
+            context_ids=self.chat.context_ids,
             filler_token_id=self.chat.turn_end_id,
             weighting=self.config.train.weighting,
             has_pairs=self.config.train.learns_from_pairs,
@@ -167,6 +167,7 @@ def _as_tensors(entry: np.void, rendered: RenderedSample) -> LoadedSample:
         labels=torch.cat([torch.tensor(branch.labels) for branch in rendered.branches]),
         tiles=[picture.tiles for picture in rendered.pictures],
         rejected=SequenceShape(len(rendered.rejected.ids), rendered.shared_tokens) if rendered.rejected else None,
+        grids=rendered.grids,
     )
 
 
@@ -190,7 +191,7 @@ def _read_as_indexed(index: SourceIndex, row: int) -> Sample:
         raise
 
 
-def _is_as_planned(rendered: RenderedSample, entry: np.void) -> bool:
+def _is_as_planned(rendered: RenderedSample, entry: np.void, chat: ChatFormat) -> bool:
     """Tell whether the sample has the tiles, the supervised tokens and the tokens that its entry says."""
     tiles = sum(len(picture.tiles) for picture in rendered.pictures)
     tokens = sum(len(branch.ids) for branch in rendered.branches)
@@ -198,4 +199,5 @@ def _is_as_planned(rendered: RenderedSample, entry: np.void) -> bool:
     if tiles != entry["tiles"] or supervised != entry["supervised"]:
         return False
     # Timestamps are planned at their longest, so a sample that has them may come out shorter.
-    return bool(entry["timestamps"] or tokens == entry["tokens"])
+    shows_times = entry["timestamps"] or (entry["videos"] and chat.markup.always_shows_times)
+    return bool(shows_times or tokens == entry["tokens"])

@@ -1,6 +1,5 @@
 """Chooses the grid of tiles that an image is cut into, as InternVL's dynamic tiling does. It needs only image sizes."""
 
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -31,31 +30,24 @@ def tiles_per_image(max_tiles: int, images: ArrayLike) -> IntArray:
     return np.maximum(1, max_tiles // np.maximum(1, images))
 
 
-@dataclass(frozen=True)
-class TileShape:
-    """A model's tile is a square of `size` pixels a side, which takes `tokens` tokens in the LLM's input."""
-
-    size: int
-    tokens: int
-    # Neighbouring tiles of an image share so many pixels.
-    overlap: int = 0
-
-    def count(self, widths: IntArray, heights: IntArray, limits: IntArray) -> IntArray:  # all [images]
-        """Return each image's number of tiles, with the thumbnail that follows a grid of more than one."""
-        grid_tiles = np.ones(len(limits), np.int64)
-        for limit in np.unique(limits[limits > 1]).tolist():
-            has_limit = limits == limit
-            grid_tiles[has_limit] = _count_grid_tiles(widths[has_limit], heights[has_limit], limit, self)
-        return np.where(grid_tiles > 1, grid_tiles + 1, grid_tiles)
+def count_tiles(
+    widths: IntArray, heights: IntArray, limits: IntArray, tile_size: int, overlap: int
+) -> IntArray:  # all [images]
+    """Return each image's number of tiles, with the thumbnail that follows a grid of more than one."""
+    grid_tiles = np.ones(len(limits), np.int64)
+    for limit in np.unique(limits[limits > 1]).tolist():
+        has_limit = limits == limit
+        grid_tiles[has_limit] = _count_grid_tiles(widths[has_limit], heights[has_limit], limit, tile_size, overlap)
+    return np.where(grid_tiles > 1, grid_tiles + 1, grid_tiles)
 
 
-def _count_grid_tiles(widths: IntArray, heights: IntArray, max_tiles: int, tile: TileShape) -> IntArray:  # [images]
+def _count_grid_tiles(widths: IntArray, heights: IntArray, max_tiles: int, tile_size: int, overlap: int) -> IntArray:
     # Data sets repeat their image sizes, so each distinct one is tiled once. Single integers sort faster than pairs.
     packed_sizes = (widths.astype(np.int64) << _HEIGHT_BITS) | heights
     distinct_sizes, size_of_image = np.unique(packed_sizes, return_inverse=True)
     block_count = 1 + len(distinct_sizes) * len(_candidate_grids(max_tiles)) // _COMPARISONS_AT_ONCE
     grids = [
-        _best_grids(block >> _HEIGHT_BITS, block & _HEIGHT_MASK, max_tiles, tile.size, tile.overlap)
+        _best_grids(block >> _HEIGHT_BITS, block & _HEIGHT_MASK, max_tiles, tile_size, overlap)
         for block in np.array_split(distinct_sizes, block_count)
     ]
     tiles_of_size: IntArray = np.concatenate(grids).prod(axis=1)

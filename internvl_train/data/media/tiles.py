@@ -5,6 +5,7 @@ They are made channels-first only on the device.
 """
 
 import hashlib
+from collections.abc import Iterable, Sequence
 from io import BytesIO
 
 import numpy as np
@@ -15,9 +16,28 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 
 from internvl_train.data.media.images import Pixels
-from internvl_train.data.media.tile_grids import tile_grid
+from internvl_train.data.media.tile_grids import count_tiles, tile_grid
+from internvl_train.data.media.tiling import Degrade, Picture, Tiling
+from internvl_train.data.tables import IntArray
 
 JPEG_QUALITIES = range(75, 101)
+
+
+class TileShape(Tiling):
+    """This is InternVL's dynamic tiling: an image becomes a grid of tiles and a thumbnail, and a frame one tile."""
+
+    def count(self, widths: IntArray, heights: IntArray, limits: IntArray) -> IntArray:
+        return count_tiles(widths, heights, limits, self.size, self.overlap)
+
+    def cut_image(self, pixels: Pixels, limit: int, degrade: Degrade | None = None) -> Picture:
+        tiles = cut_tiles(pixels, limit, self.size, self.overlap)
+        height, width = pixels.shape[:2]
+        columns, _ = tile_grid(width, height, limit, self.size, self.overlap)
+        return Picture(degrade(tiles) if degrade else tiles, columns)
+
+    def cut_frames(self, frames: Iterable[Pixels], seconds: Sequence[float], size: tuple[int, int] | None) -> Picture:
+        (pixels,) = frames
+        return Picture(cut_tiles(pixels, 1, self.size), columns=1)
 
 
 def cut_tiles(pixels: Pixels, max_tiles: int, size: int, overlap: int = 0) -> Tensor:  # [tiles, 3, size, size], uint8
@@ -26,12 +46,12 @@ def cut_tiles(pixels: Pixels, max_tiles: int, size: int, overlap: int = 0) -> Te
     _, height, width = image.shape
     columns, rows = tile_grid(width, height, max_tiles, size, overlap)
     stride = size - overlap
-    resized = _resize(image, rows * stride + overlap, columns * stride + overlap)
+    resized = resize_bicubic(image, rows * stride + overlap, columns * stride + overlap)
     tops = range(0, rows * stride, stride)
     lefts = range(0, columns * stride, stride)
     tiles = [resized[:, top : top + size, left : left + size] for top in tops for left in lefts]
     if len(tiles) > 1:
-        tiles.append(_resize(image, size, size))
+        tiles.append(resize_bicubic(image, size, size))
     return join_tiles([tile[None] for tile in tiles])
 
 
@@ -41,7 +61,7 @@ def join_tiles(groups: list[Tensor]) -> Tensor:  # [tiles, 3, size, size]
     return channels_last.permute(0, 3, 1, 2)
 
 
-def _resize(image: Tensor, height: int, width: int) -> Tensor:
+def resize_bicubic(image: Tensor, height: int, width: int) -> Tensor:
     resized: Tensor = resize(image, [height, width], InterpolationMode.BICUBIC, antialias=True)
     return resized
 

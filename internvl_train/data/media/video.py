@@ -75,6 +75,11 @@ class Clip:
         """Yield these frames. The numbers may repeat, but must not decrease."""
         return self.reader.read([self.first + number for number in numbers], side)
 
+    def frame_size(self) -> tuple[int, int]:
+        """Return the first frame's width and height. It is decoded, as only a frame tells how it is to be turned."""
+        (pixels,) = self.read([0])
+        return pixels.shape[1], pixels.shape[0]
+
 
 @contextmanager
 def open_video(video: Video, threads: int = 1, is_draft: bool = False) -> Iterator[Clip]:
@@ -114,6 +119,11 @@ def measure_videos(videos: Sequence[Video]) -> VideoMeasures:
             frames = max(frames, clip.count)
             is_timed = is_timed and clip.is_timed
     return VideoMeasures(frames, is_timed)
+
+
+def frame_size(video: Video) -> tuple[int, int]:
+    with open_video(video) as clip:
+        return clip.frame_size()
 
 
 def still_frames(video: Video) -> Sequence[MediaFile]:

@@ -135,15 +135,15 @@ class Plan:
                 costliest = first_pack + int(pack_costs.argmax())
         return costliest
 
-    def largest(self, data: DataConfig) -> PackSize:
+    def largest(self, data: DataConfig, tiles_per_unit: int = 1) -> PackSize:
         """Return the most tokens, tiles and supervised tokens of any pack, which need not be of the same pack.
 
-        A long plan is not scanned, and is taken to reach its limits.
+        A long plan is not scanned, and is taken to reach its limits. See `Tiling.per_unit`.
         """
         if self._largest_pack:
             return PackSize._make(self._largest_pack)
         if self.packs > _PACKS_PER_SCAN:
-            tiles = data.pack_tiles if any(self.totals["tiles"]) else 0
+            tiles = data.pack_tiles * tiles_per_unit if any(self.totals["tiles"]) else 0
             return PackSize(tokens=data.pack_tokens, tiles=tiles, supervised=data.pack_tokens)
         samples_per_pack = np.diff(self._pack_bounds)
         most = {field: int(segment_sums(self.entries[field], samples_per_pack).max()) for field in PackSize._fields}

@@ -81,7 +81,8 @@ class Planner:
         self._epoch_length = int(self.counts.sum())
         self._packs_per_step, pack_tokens = choose_step_size(sources, self.counts, config)
         # A step's only pack keeps no other waiting, so its cost need not be evened.
-        self._packer = _SegmentPacker(sources, pack_tokens, data.pack_tiles, cost if self._packs_per_step > 1 else None)
+        pack_tiles = data.pack_tiles * sources[0].tile.per_unit
+        self._packer = _SegmentPacker(sources, pack_tokens, pack_tiles, cost if self._packs_per_step > 1 else None)
         self.start = self._start_of_epoch(0)
 
     def write_run(self, folder: Path) -> None:

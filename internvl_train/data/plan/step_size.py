@@ -29,7 +29,8 @@ def choose_step_size(sources: Sequence[EntryTable], counts: IntArray, config: Co
     if train.packs_per_step:
         return StepSize(train.packs_per_step, data.pack_tokens)
     epoch_tokens, epoch_tiles = _estimate_epoch(sources, counts)
-    full_packs_per_epoch = max(epoch_tokens / data.pack_tokens, epoch_tiles / data.pack_tiles)
+    pack_tiles = data.pack_tiles * sources[0].tile.per_unit
+    full_packs_per_epoch = max(epoch_tokens / data.pack_tokens, epoch_tiles / pack_tiles)
     if not train.samples_per_step:
         return StepSize(default_packs_per_step(train.stage, full_packs_per_epoch), data.pack_tokens)
 

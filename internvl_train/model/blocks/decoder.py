@@ -1,5 +1,6 @@
 """The LLM, for Llama and the families that differ from it only by biases, head norms or a window."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -85,16 +86,20 @@ class Decoder(nn.Module):
     def forward(
         self,
         hidden: Tensor,  # [rows, width]
-        position_ids: Tensor,  # [rows]
+        position_ids: Tensor,  # [rows], or [rows, 3] under M-RoPE
         samples: SampleAttention,
         read_rows: Tensor,
         recomputed_blocks: int = 0,
+        additions: Sequence[Tensor] = (),  # each [rows, width]
     ) -> Tensor:  # [read rows, width]
+        """The nth of `additions` is added to the nth block's output. They are zero in the rows that are read."""
         # transformers gives each angle twice, in the precision of its first argument.
-        angles = self.rotary(hidden[:0].float(), position_ids[None])
+        angles = self.rotary(hidden[:0].float(), position_ids.movedim(0, -1).unsqueeze(-2))
         cos, sin = (table[0, :, None].chunk(2, dim=-1)[0].contiguous() for table in angles)
         for number, block in enumerate(self.blocks):
             is_last = number == len(self.blocks) - 1
             hidden = block(hidden, cos, sin, samples, read_rows if is_last else None, number < recomputed_blocks)
+            if number < len(additions) and not is_last:
+                hidden = hidden + additions[number]
         normed: Tensor = self.norm(hidden)
         return normed

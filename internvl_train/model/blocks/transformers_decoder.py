@@ -1,5 +1,6 @@
 """Any other LLM, on transformers' own layers with our packed attention."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -90,7 +91,9 @@ class TransformersDecoder(nn.Module):
         samples: SampleAttention,
         read_rows: Tensor,
         recomputed_blocks: int = 0,
+        additions: Sequence[Tensor] = (),
     ) -> Tensor:
+        assert not additions, "A family whose ViT feeds several layers must run on our blocks."
         output = self.llm(
             inputs_embeds=hidden[None],
             position_ids=position_ids[None],

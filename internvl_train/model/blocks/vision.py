@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from internvl_kernels.attention import tile_attention
 from internvl_kernels.pointwise import pass_through
 from internvl_train.data.loader.pack import PassOrigin
+from internvl_train.data.media.tiling import TokenGrid
 from internvl_train.model.blocks.drop_path import KeptTiles, add_branch, draw_kept_tiles, take_kept
 from internvl_train.model.blocks.kernels import Kernels, fused, recomputed_if
 from internvl_train.model.blocks.linear import Linear
@@ -118,7 +119,10 @@ class VisionEncoder(nn.Module):
         self.blocks = nn.ModuleList(VisionBlock(layer, kernels, fp8) for layer in tower.encoder.layer)
         self.norm = norm_like(tower.layernorm)
 
-    def forward(self, tiles: Tensor, origin: PassOrigin | None, recomputed_blocks: int = 0) -> Tensor:
+    def forward(
+        self, tiles: Tensor, origin: PassOrigin | None, recomputed_blocks: int = 0, grids: Sequence[TokenGrid] = ()
+    ) -> Tensor:
+        """Each tile runs alone, so `grids` is not needed."""
         kept: Sequence[KeptTiles | None] = [None] * (2 * len(self.blocks))
         if self.training and self.drop_path and origin:
             kept = draw_kept_tiles(origin, self.drop_path, len(self.blocks), tiles.device)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
-from transformers import InternVLConfig, InternVLVisionConfig
+from transformers import InternVLVisionConfig, PreTrainedConfig
 
 from internvl_train.config import Config
 from internvl_train.data.loader.pack import Pack
@@ -30,8 +30,6 @@ from internvl_train.model.shallow import (
     shallow_teacher,
     with_dense_llm,
 )
-
-_BYTES_PER_PIXEL = 3
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def _tiles_run(size: PackSize, ranks: int) -> int:
 
 
 def trace_activations(
-    model_config: InternVLConfig,
+    model_config: PreTrainedConfig,
     config: Config,
     largest: PackSize,
     dtype: torch.dtype,
@@ -133,7 +131,7 @@ class _Trace:
     peak_after_projector: int = 0
 
 
-def _trace_pass(shallow: InternVLConfig, config: Config, pack: Pack, dtype: torch.dtype, native: bool) -> _Trace:
+def _trace_pass(shallow: PreTrainedConfig, config: Config, pack: Pack, dtype: torch.dtype, native: bool) -> _Trace:
     vlm = random_model(shallow, torch.device("meta"), dtype)
     model = prepare_model(vlm, Preprocessing(), config, Kernels(native=native))
     trace = _Trace(model)
@@ -150,9 +148,9 @@ def _trace_pass(shallow: InternVLConfig, config: Config, pack: Pack, dtype: torc
 
 
 def _trace_distillation(
-    shallow: InternVLConfig,
+    shallow: PreTrainedConfig,
     teacher_config: InternVLVisionConfig,
-    model_config: InternVLConfig,
+    model_config: PreTrainedConfig,
     config: Config,
     pack: Pack,
     dtype: torch.dtype,
@@ -170,7 +168,7 @@ def _trace_distillation(
     ranks = config.engine.sequence_parallel
     tiles = _tiles_run(pack.size, ranks)
     # All of the peak grows with the tiles, be it the teacher's temporaries or the cosine's gradients.
-    per_tile = live.peak / tiles + _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2 / ranks
+    per_tile = live.peak / tiles + math.prod(pack.tiles.shape[1:]) / ranks
     layers = model_config.vision_config.num_hidden_layers
     vision = _stack_memory(first_block, tiles, len(model.vision.blocks), per_tile, layers)
     return ActivationMemory(vision, llm=StackMemory(0, 0, 0, 0), working=0, frozen_vision_peak=0, ranks=ranks)
@@ -217,13 +215,13 @@ def _add_hooks(trace: _Trace, live: LiveBytes) -> None:
     _watch(trace.model.decoder.blocks[0], trace.first_llm_block, live)
 
 
-def _extrapolate(trace: _Trace, model_config: InternVLConfig, pack: Pack, ranks: int) -> ActivationMemory:
+def _extrapolate(trace: _Trace, model_config: PreTrainedConfig, pack: Pack, ranks: int) -> ActivationMemory:
     """Divide the trace by the pack's tiles and tokens, and add the blocks that the shallow model lacks."""
     model = trace.model
     tiles = _tiles_run(pack.size, ranks)
     tokens = len(pack.input_ids) * ranks
     # The pack was made before the trace began, so the trace lacks its pixels.
-    pixel_bytes = _BYTES_PER_PIXEL * pack.tiles.shape[-1] ** 2 / ranks
+    pixel_bytes = math.prod(pack.tiles.shape[1:]) / ranks
     traced_per_tile = trace.after_projector / tiles + pixel_bytes
     traced_per_token = (trace.after_forward - trace.after_projector) / tokens
 

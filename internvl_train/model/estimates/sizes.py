@@ -11,9 +11,12 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers import InternVLConfig, InternVLForConditionalGeneration, InternVLVisionConfig, InternVLVisionModel
+from transformers import InternVLVisionConfig, InternVLVisionModel, PreTrainedConfig
 
 from internvl_train.config.recipe import TrainedParts
+from internvl_train.data.media.tiling import Tiling
+from internvl_train.model.families import VitShape, family_of
+from internvl_train.model.formats.preprocessing import Preprocessing
 from internvl_train.model.formats.tensor_names import part_of
 from internvl_train.model.layers import attention_head_size, attention_windows, has_our_blocks, layers_of
 from internvl_train.model.lora import adaptable_linears
@@ -46,11 +49,9 @@ class ModelSizes:
     llm: LayerStack
     # The keys are the parts: `vision`, `projector`, `llm` and `embeddings`.
     parameters: dict[str, int]
-    # The ViT runs on a tile's patches and one class token.
-    positions_per_tile: int
-    tokens_per_tile: int
+    vit_shape: VitShape
+    tile: Tiling
     vocabulary: int
-    patch_embedding_parameters: int
     projector_matmul_parameters: int
     # Only supervised positions are multiplied with this many of the matmul parameters of the LLM's last layer.
     target_only_parameters: int
@@ -60,13 +61,14 @@ class ModelSizes:
     teacher: LayerStack = _NO_LAYERS
 
     @classmethod
-    def of(cls, config: InternVLConfig, teacher: InternVLVisionConfig | None = None) -> Self:
+    def of(cls, config: PreTrainedConfig, teacher: InternVLVisionConfig | None = None) -> Self:
         """Return the sizes of what a stage holds. With a `teacher`, that is the two ViTs, and nothing else."""
+        family = family_of(config.model_type)
         with torch.device("meta"):
-            vlm = InternVLForConditionalGeneration(config)
-        vit = vlm.model.vision_tower
+            vlm = family.model_class(config)
+        vit = vlm.get_submodule(family.vit_layers)
         llm = vlm.model.language_model
-        patch_embeddings = vit.embeddings.patch_embeddings
+        projectors = map(vlm.get_submodule, family.vision_modules(config)["projector"])
 
         parameters = Counter[str]()
         for name, parameter in vlm.named_parameters():
@@ -75,11 +77,10 @@ class ModelSizes:
             vision=_measure_layers(vit, config.vision_config),
             llm=_measure_layers(llm, config.text_config),
             parameters=parameters,
-            positions_per_tile=patch_embeddings.num_patches + 1,
-            tokens_per_tile=config.image_seq_length,
+            vit_shape=family.vit_shape(vlm),
+            tile=family.tiling(config, Preprocessing()),
             vocabulary=vlm.lm_head.out_features,
-            patch_embedding_parameters=patch_embeddings.projection.weight.numel(),
-            projector_matmul_parameters=_count_matmul_parameters(vlm.model.multi_modal_projector),
+            projector_matmul_parameters=sum(map(_count_matmul_parameters, projectors)),
             target_only_parameters=_count_target_only_parameters(llm),
             windows=[window or math.inf for window in attention_windows(config.text_config)],
         )

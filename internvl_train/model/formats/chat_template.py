@@ -9,7 +9,7 @@ from jinja2 import TemplateError
 from internvl_train.config.documents import read_mapping
 from internvl_train.errors import UserError
 from internvl_train.model.formats.pretrained import PretrainedFiles
-from internvl_train.tokens import AFTER_TOOLS, BEFORE_TOOLS, IMAGE_CONTEXT, TURN_END, TURN_START, starting_token
+from internvl_train.tokens import AFTER_TOOLS, BEFORE_TOOLS, IMAGE_CONTEXT, TURN_END, TURN_START, VIDEO, starting_token
 
 _CHATML_SYSTEM_TURN = re.compile(r"<\|im_start\|>system\n(?P<prompt>.*)<\|im_end\|>\s*<\|im_start\|>user\n", re.DOTALL)
 
@@ -21,10 +21,11 @@ _CHAT_TEMPLATE = r"""{%- macro text_of(content) -%}
     {%- else -%}
         {%- set line = namespace(open=false) -%}
         {%- for part in content or [] if part['type'] != 'text' or part['text'] -%}
-            {%- set media = '<video>' if part['type'].startswith('video') else image -%}
+            {%- set media = video if part['type'].startswith('video') else image -%}
             {%- set text = part['text'] if part['type'] == 'text' else media -%}
-            {{- ('\n' if line.open and not text[0].isspace() else '') + text -}}
-            {%- set line.open = not text[-1].isspace() -%}
+            {%- set may_break = part['type'] == 'text' or breaks_lines_beside_pictures -%}
+            {{- ('\n' if may_break and line.open and not text[0].isspace() else '') + text -}}
+            {%- set line.open = may_break and not text[-1].isspace() -%}
         {%- endfor -%}
     {%- endif -%}
 {%- endmacro -%}
@@ -79,7 +80,13 @@ class ChatStyle(NamedTuple):
     after_turn: str = "\n"
 
 
-def chat_template(tokenizer: Any, style: ChatStyle, image_marker: str = IMAGE_CONTEXT) -> str:
+def chat_template(
+    tokenizer: Any,
+    style: ChatStyle,
+    image_marker: str = IMAGE_CONTEXT,
+    video_marker: str = VIDEO,
+    breaks_lines_beside_pictures: bool = True,
+) -> str:
     """Return the chat template for a saved model, which formats a conversation as training did.
 
     A server replaces `image_marker` with an image's tokens, and adds no BOS itself.
@@ -88,6 +95,8 @@ def chat_template(tokenizer: Any, style: ChatStyle, image_marker: str = IMAGE_CO
         "start": starting_token(tokenizer),
         "turn_end": TURN_END + style.after_turn,
         "image": image_marker,
+        "video": video_marker,
+        "breaks_lines_beside_pictures": breaks_lines_beside_pictures,
         "default_system": style.system_prompt,
         "before_tools": BEFORE_TOOLS,
         "after_tools": AFTER_TOOLS,

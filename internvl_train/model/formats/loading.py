@@ -1,7 +1,6 @@
 """This module builds transformers' model from a blueprint, and lets no weight be random by accident."""
 
 import copy
-import math
 from collections import Counter
 from typing import Any
 
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 from transformers import (
     AutoModelForCausalLM,
     GenerationConfig,
-    InternVLForConditionalGeneration,
     InternVLVisionModel,
     LlamaForCausalLM,
+    PreTrainedModel,
 )
 from transformers.models.internvl.modeling_internvl import InternVLMultiModalProjector
 
@@ -39,7 +38,7 @@ _LOAD_OPTIONS = {"output_loading_info": True, "ignore_mismatched_sizes": True, "
 _MISMATCHES_SHOWN = 3
 
 
-def load_model(blueprint: Blueprint, dtype: torch.dtype, seed: int = 0) -> InternVLForConditionalGeneration:
+def load_model(blueprint: Blueprint, dtype: torch.dtype, seed: int = 0) -> PreTrainedModel:
     """Return the model in `dtype`, on the CPU and in evaluation mode. `seed` draws an assembled model's projector."""
     model = memory_map_model(blueprint, seed)
     for parameter in model.parameters():
@@ -47,26 +46,25 @@ def load_model(blueprint: Blueprint, dtype: torch.dtype, seed: int = 0) -> Inter
     return model
 
 
-def memory_map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalGeneration:
+def memory_map_model(blueprint: Blueprint, seed: int) -> PreTrainedModel:
     """Return the model with memory-mapped weights. `seed` draws an assembled model's projector.
 
     Each weight has its stored precision, and takes no memory until it is read.
     """
     config = copy.deepcopy(blueprint.config)
     if blueprint.llm:
-        tensors = readers.vision_tensors(blueprint.base)
+        tensors = readers.with_resized_positions(readers.vision_tensors(blueprint.base), config.vision_config)
         tensors |= _new_projector(config, seed)
         tensors |= _llm_tensors(blueprint.llm, blueprint)
     else:
-        tensors = readers.whole_tensors(blueprint.base)
-    _resize_position_embeddings(tensors, side=blueprint.tile_size // config.vision_config.patch_size[0])
+        tensors = blueprint.family.read_tensors(blueprint.base, config)
     _resolve_tied_head(config, tensors)
     if blueprint.new_token_ids and not blueprint.llm:  # An assembled model's LLM has its new rows already.
         for name in (EMBEDDINGS, HEAD):
             if name in tensors:
                 tensors[name] = _with_new_token_rows(tensors[name], blueprint)
 
-    model, loading_info = InternVLForConditionalGeneration.from_pretrained(
+    model, loading_info = blueprint.family.model_class.from_pretrained(
         None, config=config, state_dict=dict(tensors), dtype=commonest_dtype(tensors), **_LOAD_OPTIONS
     )
     _refuse_mismatch(blueprint.base, loading_info)
@@ -79,8 +77,7 @@ def memory_map_model(blueprint: Blueprint, seed: int) -> InternVLForConditionalG
 def memory_map_teacher(teacher: Teacher) -> InternVLVisionModel:
     """Return the teacher's ViT with memory-mapped weights."""
     config = copy.deepcopy(teacher.config)
-    tensors = readers.vision_tensors(teacher.files)
-    _resize_position_embeddings(tensors, side=config.image_size[0] // config.patch_size[0])
+    tensors = readers.with_resized_positions(readers.vision_tensors(teacher.files), config)
     tensors = take_prefixed(VISION, tensors)
     vit, loading_info = InternVLVisionModel.from_pretrained(
         None, config=config, state_dict=dict(tensors), dtype=commonest_dtype(tensors), **_LOAD_OPTIONS
@@ -90,7 +87,7 @@ def memory_map_teacher(teacher: Teacher) -> InternVLVisionModel:
     return vit
 
 
-def stored_tensors(model: InternVLForConditionalGeneration) -> Tensors:
+def stored_tensors(model: PreTrainedModel) -> Tensors:
     """Return the tensors that a saved model would hold, under their names in memory."""
     state = model.state_dict()
     return {name: state[name] for name in stored_shapes(model)}
@@ -198,25 +195,6 @@ def _with_new_token_rows(matrix: Tensor, blueprint: Blueprint) -> Tensor:
         old_rows = matrix[: min(new_ids)]
         grown[new_ids] = old_rows.mean(dim=0, dtype=torch.float32).to(matrix.dtype)
     return grown
-
-
-def _resize_position_embeddings(tensors: Tensors, side: int) -> None:
-    """Resize the ViT's position embeddings to `side` by `side` patches.
-
-    This is bicubic, as InternViT and DINOv2 do it on the fly for an input of another size.
-    """
-    for name, positions in tensors.items():
-        if not name.endswith("vision_tower.embeddings.position_embeddings"):
-            continue
-        class_position = positions[:, :1]  # [1, 1, width]
-        patch_positions = positions[:, 1:]  # [1, patches, width]
-        stored_patches = patch_positions.shape[1]
-        if stored_patches == side**2:
-            continue
-        stored_side = math.isqrt(stored_patches)
-        grid = patch_positions.unflatten(1, (stored_side, stored_side)).permute(0, 3, 1, 2)  # [1, width, side, side]
-        grid = F.interpolate(grid.float(), size=(side, side), mode="bicubic").to(positions.dtype)
-        tensors[name] = torch.cat([class_position, grid.flatten(2).transpose(1, 2)], dim=1)
 
 
 def _resolve_tied_head(config: Any, tensors: Tensors) -> None:

@@ -44,19 +44,24 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     max_tiles: int = 12
-    own: OwnPreprocessing = field(default=OwnPreprocessing(), repr=False)
+    # At native resolution, a smaller image is enlarged to this area.
+    min_pixels: int = 1
+    own: OwnPreprocessing = field(default_factory=OwnPreprocessing)
 
 
 _PLAIN_VIT_DEFAULTS = Preprocessing(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
 
 
 def read_preprocessing(files: PretrainedFiles) -> Preprocessing:
-    """Return the settings of a whole model or a ViT, with defaults for what its files do not say."""
+    """Return the settings of a whole InternVL or a ViT, with defaults for what its files do not say."""
+    return replace(_read_common_settings(files), own=read_own_preprocessing(files))
+
+
+def read_own_preprocessing(files: PretrainedFiles) -> OwnPreprocessing:
     try:
-        own = OwnPreprocessing.model_validate(files.read_optional_json(OWN_PREPROCESSING_FILE))
+        return OwnPreprocessing.model_validate(files.read_optional_json(OWN_PREPROCESSING_FILE))
     except ValidationError:
         raise UserError(f"{files.name}: cannot read its {OWN_PREPROCESSING_FILE}. Restore that, or upgrade.") from None
-    return replace(_read_common_settings(files), own=own)
 
 
 def _read_common_settings(files: PretrainedFiles) -> Preprocessing:

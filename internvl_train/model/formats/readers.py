@@ -3,8 +3,11 @@
 Every function gives configs and tensor names as transformers' InternVL has them in memory.
 """
 
+import math
 import re
 
+import torch
+import torch.nn.functional as F
 from transformers import InternVLConfig, InternVLVisionConfig
 
 from internvl_train.errors import UserError
@@ -37,7 +40,7 @@ def whole_config(files: PretrainedFiles) -> InternVLConfig:
         config = InternVLConfig.from_dict(files.config)
     else:
         raise UserError(
-            f"{files.name}: a `{files.model_type}` model, not a whole InternVL. "
+            f"{files.name}: a `{files.model_type}` model, not a whole InternVL, Qwen2.5-VL or Qwen3-VL. "
             "To assemble one from parts, use model.vision and model.llm."
         )
     # This ViT ends with the layer that the projector reads.
@@ -101,6 +104,23 @@ def vision_tensors(files: PretrainedFiles) -> Tensors:
         stored = take_prefixed(original_layout.VISION_PREFIX, files.tensors())
         return _without_unused_vit_layers(files, original_reader.vision_tensors(stored))
     return {name: tensor for name, tensor in whole_tensors(files).items() if name.startswith(VISION)}
+
+
+def with_resized_positions(tensors: Tensors, vit: InternVLVisionConfig) -> Tensors:
+    """Return the tensors with the ViT's position embeddings resized to the config's number of patches.
+
+    This is bicubic, as InternViT and DINOv2 do it on the fly for an input of another size.
+    """
+    name = VISION + "embeddings.position_embeddings"
+    side = vit.image_size[0] // vit.patch_size[0]
+    if name not in tensors or tensors[name].shape[1] == 1 + side**2:
+        return tensors
+    class_position = tensors[name][:, :1]  # [1, 1, width]
+    patch_positions = tensors[name][:, 1:]  # [1, patches, width]
+    stored_side = math.isqrt(patch_positions.shape[1])
+    grid = patch_positions.unflatten(1, (stored_side, stored_side)).permute(0, 3, 1, 2)  # [1, width, side, side]
+    grid = F.interpolate(grid.float(), size=(side, side), mode="bicubic").to(class_position.dtype)
+    return tensors | {name: torch.cat([class_position, grid.flatten(2).transpose(1, 2)], dim=1)}
 
 
 def _used_vit_layers(files: PretrainedFiles) -> int | None:

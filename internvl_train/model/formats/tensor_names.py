@@ -1,4 +1,4 @@
-"""This module names the parts of transformers' InternVL, and translates tensors' names between layouts."""
+"""This module names the parts of transformers' models, and translates tensors' names between layouts."""
 
 from collections.abc import Mapping
 
@@ -10,13 +10,18 @@ PROJECTOR = "model.multi_modal_projector."
 LLM = "model.language_model."
 EMBEDDINGS = LLM + "embed_tokens.weight"
 HEAD = "lm_head.weight"
+# The models of native resolution have the same names for the LLM. Their projectors lie inside the ViT's module.
+NATIVE_VISION = "model.visual."
+NATIVE_PROJECTORS = (NATIVE_VISION + "merger.", NATIVE_VISION + "deepstack_merger_list.")
 # Distillation trains this beside the ViT. Checkpoints hold it, and models do not.
 FEATURE_MAP = "feature_map."
-# The embeddings lie inside the LLM, so they come before it.
+# A part that lies inside another comes before it.
 _PARTS_BY_PREFIX = {
     VISION: "vision",
     FEATURE_MAP: "vision",
     PROJECTOR: "projector",
+    **dict.fromkeys(NATIVE_PROJECTORS, "projector"),
+    NATIVE_VISION: "vision",
     EMBEDDINGS: "embeddings",
     HEAD: "embeddings",
     LLM: "llm",
@@ -27,7 +32,7 @@ RenameRules = Mapping[str, str]
 
 
 def part_of(name: str) -> str:
-    """Return the part that a tensor of transformers' InternVL belongs to.
+    """Return the part that a tensor of transformers' model belongs to.
 
     The parts are `vision`, `projector`, `embeddings` (the LLM's input and output matrices) and `llm` (the rest of it).
     """

@@ -46,22 +46,10 @@ def with_image_tokens(tokenizer: Any, users_tokens: Sequence[str] = ()) -> tuple
 
     It has InternVL's tokens, and then the user's (`model.new_tokens`).
     """
-    backend = tokenizer.backend_tokenizer
-    already_added = tokenizer.get_added_vocab()
-    image_tokens_to_add = [token for token in ADDED_TOKENS if token not in already_added]
-    user_tokens_to_add = [token for token in users_tokens if token not in already_added]
-    for token in user_tokens_to_add:
-        if backend.token_to_id(token) is not None:
-            raise UserError(
-                f"model.new_tokens: `{token}` is in the vocabulary already, and would split words. Remove it."
-            )
-
-    new_tokens = [token for token in (*ADDED_TOKENS, *users_tokens) if backend.token_to_id(token) is None]
-    backend.add_special_tokens([AddedToken(token, normalized=False) for token in image_tokens_to_add])
-    backend.add_tokens([AddedToken(token, normalized=False) for token in user_tokens_to_add])
+    new_token_ids = add_tokens(tokenizer, ADDED_TOKENS, users_tokens)
     # The generic class reloads tokenizer.json as it is; a model's own class rebuilds parts of it.
     extended = PreTrainedTokenizerFast(
-        tokenizer_object=backend,
+        tokenizer_object=tokenizer.backend_tokenizer,
         bos_token=tokenizer.bos_token,
         eos_token=TURN_END,
         pad_token=tokenizer.pad_token or TURN_END,
@@ -74,4 +62,22 @@ def with_image_tokens(tokenizer: Any, users_tokens: Sequence[str] = ()) -> tuple
             "video_token": VIDEO,
         },
     )
-    return extended, extended.convert_tokens_to_ids(new_tokens)
+    return extended, new_token_ids
+
+
+def add_tokens(tokenizer: Any, family_tokens: Sequence[str], users_tokens: Sequence[str]) -> list[int]:
+    """Add those of the tokens that the tokenizer lacks, and return the ids that are new."""
+    backend = tokenizer.backend_tokenizer
+    already_added = tokenizer.get_added_vocab()
+    family_tokens_to_add = [token for token in family_tokens if token not in already_added]
+    user_tokens_to_add = [token for token in users_tokens if token not in already_added]
+    for token in user_tokens_to_add:
+        if backend.token_to_id(token) is not None:
+            raise UserError(
+                f"model.new_tokens: `{token}` is in the vocabulary already, and would split words. Remove it."
+            )
+
+    new_tokens = [token for token in (*family_tokens, *users_tokens) if backend.token_to_id(token) is None]
+    backend.add_special_tokens([AddedToken(token, normalized=False) for token in family_tokens_to_add])
+    backend.add_tokens([AddedToken(token, normalized=False) for token in user_tokens_to_add])
+    return [backend.token_to_id(token) for token in new_tokens]

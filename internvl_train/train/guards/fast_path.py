@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import InternVLConfig, InternVLVisionConfig
+from transformers import InternVLVisionConfig, PreTrainedConfig
 
 from internvl_kernels.attention import flash_attention, installed_flash_attention
 from internvl_train.config import Config, EngineConfig
@@ -73,7 +73,7 @@ class _LossAndGradients(NamedTuple):
 class FastPathCheck:
     """The check runs two blocks of each kind, with the real widths and random weights, so it reads no file."""
 
-    model_config: InternVLConfig
+    model_config: PreTrainedConfig
     config: Config
     layout: EngineLayout
     # Compiled code is tuned to the first sizes that it sees, so these should be a full pass's.
@@ -151,7 +151,7 @@ class FastPathCheck:
         by_name = {name: gradient for name, gradient in zip(trained, gradients, strict=True) if gradient is not None}
         return _LossAndGradients(loss.item(), by_name)
 
-    def _shallow_config(self) -> InternVLConfig:
+    def _shallow_config(self) -> PreTrainedConfig:
         shallow = shallow_config(self.model_config)
         if not has_our_blocks(shallow.text_config):
             # Of our code it runs only the attention and the head, and rounding could send a token to another expert.
@@ -162,7 +162,7 @@ class FastPathCheck:
         llm.pad_token_id = None
         return shallow
 
-    def _random_objective(self, shallow: InternVLConfig, kernels: Kernels) -> Objective:
+    def _random_objective(self, shallow: PreTrainedConfig, kernels: Kernels) -> Objective:
         vlm = random_model(shallow, self.device, self.layout.dtype)
         teacher = shallow_teacher(self.teacher_config, self.device, self.layout.dtype) if self.teacher_config else None
         objective = build_objective(vlm, Preprocessing(), teacher, self.config, kernels)
@@ -175,18 +175,18 @@ class FastPathCheck:
             model.quantize_frozen()
         return objective
 
-    def _random_pack(self, shallow: InternVLConfig) -> Pack:
+    def _random_pack(self, shallow: PreTrainedConfig) -> Pack:
+        pack_format = random_pack_format(shallow, has_pairs=self.config.train.learns_from_pairs)
         pack_tokens = min(self.size.tokens, _LARGEST_PACK.tokens)
-        pack_tiles = min(self.size.tiles, _LARGEST_PACK.tiles)
+        pack_tiles = min(self.size.tiles, _LARGEST_PACK.tiles * pack_format.tile.per_unit)
         pack_supervised = min(self.size.supervised, _LARGEST_PACK.supervised)
         samples = []
         for divisor in _SAMPLE_DIVISORS:
             # Even the smallest pass must have several tiles here, or the ViT would run uncompiled, and so unchecked.
             tiles = max(1, math.ceil(pack_tiles / divisor))
-            fewest_tokens = tiles * shallow.image_seq_length + 2  # A text token stands on each side of the images.
+            fewest_tokens = tiles * pack_format.tile.tokens + 2  # A text token stands on each side of the images.
             tokens = max(math.ceil(pack_tokens / divisor), fewest_tokens)
             samples.append(PackSize(tokens, tiles, math.ceil(pack_supervised / divisor)))
-        pack_format = random_pack_format(shallow, has_pairs=self.config.train.learns_from_pairs)
         return random_pack(samples, pack_format, shallow.text_config.vocab_size).to(self.device)
 
 

@@ -14,11 +14,10 @@ from internvl_train.train.step import accumulate_gradient
 
 def heaviest_pack(plan: Plan, blueprint: Blueprint, vit_trains: bool) -> int:
     """Return the number of the pack with the most activations, which grow with positions, width and layers."""
-    vit = blueprint.config.vision_config
-    patches = (blueprint.tile_size // vit.patch_size[0]) ** 2
-    vit_layers_kept = vit.num_hidden_layers if vit_trains else 1
-    per_tile = patches * vit.hidden_size * vit_layers_kept
-    per_token = blueprint.sizes.llm.width * blueprint.sizes.llm.layers
+    sizes = blueprint.sizes
+    vit_layers_kept = sizes.vision.layers if vit_trains else 1
+    per_tile = sizes.vit_shape.patches_per_tile * sizes.vision.width * vit_layers_kept
+    per_token = sizes.llm.width * sizes.llm.layers
     return plan.costliest_pack(per_token, per_tile)
 
 

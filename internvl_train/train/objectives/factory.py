@@ -1,6 +1,6 @@
 """This prepares the model that a config's objective needs, and builds that objective around it."""
 
-from transformers import InternVLForConditionalGeneration
+from transformers import PreTrainedModel
 
 from internvl_train.config import Config
 from internvl_train.model.blocks.kernels import Kernels
@@ -14,7 +14,7 @@ from internvl_train.train.objectives.supervised import SupervisedObjective
 
 
 def build_objective(
-    vlm: InternVLForConditionalGeneration,
+    vlm: PreTrainedModel,
     preprocessing: Preprocessing,
     teacher: TeacherVit | None,
     config: Config,

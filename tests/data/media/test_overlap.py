@@ -8,9 +8,8 @@ import torch
 
 from internvl_train import api
 from internvl_train.config import ModelConfig
-from internvl_train.data.loader import rendering
-from internvl_train.data.media.tile_grids import TileShape
-from internvl_train.data.media.tiles import cut_tiles
+from internvl_train.data.media import tiles as tiles_module
+from internvl_train.data.media.tiles import TileShape, cut_tiles
 from internvl_train.errors import UserError
 from internvl_train.model.blueprint import read_blueprint
 from tests.builders import REFERENCE_SOURCE, read_lines, run, write_config
@@ -37,7 +36,7 @@ def test_the_plan_counts_the_tiles_that_are_cut():
 def test_every_saved_form_of_the_model_keeps_the_overlap(tmp_path, capsys):
     train = {"llm_lora_rank": 2, "max_steps": 1, "metrics": ["exact_match"]}
     config = write_config(tmp_path, data={"tile_overlap": 0.25, "validation": {"held": REFERENCE_SOURCE}}, train=train)
-    with patch.object(rendering, "cut_tiles", wraps=cut_tiles) as cutting:
+    with patch.object(tiles_module, "cut_tiles", wraps=cut_tiles) as cutting:
         folder = run(config)
         api.predict(folder, {"s": REFERENCE_SOURCE}, max_new_tokens=1)
     assert {call.args[3] / call.args[2] for call in cutting.call_args_list} == {0.25}

@@ -11,8 +11,7 @@ from safetensors.torch import load_file
 from internvl_train.data import tile_grid
 from internvl_train.data.media import images
 from internvl_train.data.media.files import MediaFile
-from internvl_train.data.media.tile_grids import TileShape
-from internvl_train.data.media.tiles import cut_tiles, jpeg_augment
+from internvl_train.data.media.tiles import TileShape, cut_tiles, jpeg_augment
 from internvl_train.errors import BadSample
 from internvl_train.model.formats.preprocessing import Preprocessing
 from tests.builders import REFERENCE, REFERENCES

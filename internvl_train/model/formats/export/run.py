@@ -14,7 +14,6 @@ from internvl_train.io.atomic import atomic_folder
 from internvl_train.model.formats.export import original_config_writer, original_tensor_writer
 from internvl_train.model.formats.export.exported_model import ExportedModel, NamedTensors, ReadTensor
 from internvl_train.model.formats.loading import commonest_dtype
-from internvl_train.model.formats.portable import as_in_a_file
 from internvl_train.model.formats.preprocessing import VIT_PREPROCESSOR_FILE
 from internvl_train.model.formats.pretrained import PretrainedFiles
 from internvl_train.model.formats.safetensors_writer import TensorSpec, write_weights
@@ -47,6 +46,11 @@ def export(
 ) -> ExportResult:
     """Write a model, or an adapter merged into its model, to a new folder. The arguments are the command's options."""
     exported = ExportedModel.open(model, base, _DTYPES.get(precision or ""))
+    family = exported.blueprint.family
+    if not family.exports_other_layouts and (layout == "original" or part != "all" or code_from):
+        raise UserError(
+            f"{model}: a {family.name} has one layout, and is exported whole. Remove --layout, --part and --code-from."
+        )
     code_folder = _find_code_folder(code_from, exported, part) if code_from else None
     # A projector is exported as bare tensors, without a config or code.
     needs_remote_code = layout == "original" and part != "projector"
@@ -74,7 +78,7 @@ def _convert_tensors(model: ExportedModel, read: ReadTensor, layout: str, part: 
         return
     for name in model.base_tensors:
         if part == "all":
-            yield from as_in_a_file(name, read(name), model.vlm.config.text_config)
+            yield from model.blueprint.family.as_in_a_file(name, read(name), model.vlm.config)
         elif name.startswith(_TRANSFORMERS_PREFIXES[part]):
             yield name.removeprefix(_TRANSFORMERS_PREFIXES[part]), read(name)
 

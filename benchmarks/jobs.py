@@ -47,3 +47,14 @@ def kill(job: subprocess.Popen[bytes]) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     job.wait()
+
+
+def our_program(with_onednn: bool) -> list[str]:
+    """Return what follows `python` to run our command line, with our matrix products or with stock's."""
+    if with_onednn:
+        return ["-m", "internvl_train"]
+    return [
+        "-c",
+        "import runpy; from internvl_kernels import products; products.PREFERS_ONEDNN = False; "
+        "runpy.run_module('internvl_train', run_name='__main__')",
+    ]

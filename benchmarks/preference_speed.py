@@ -20,6 +20,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.jobs import our_program
 from benchmarks.made_up import TOKENIZER, chat_row, jpeg, words, write_jsonl
 from internvl_train import api
 
@@ -28,10 +29,6 @@ PAIRS_PER_STEP = 4
 # With at most six tiles and a thumbnail, these become 7, 7, 5 and 3 tiles of 64 tokens.
 _PHOTO_SIZES = [(1280, 853), (853, 1280), (1024, 1024), (896, 448)]
 _IN_TRL = Path(__file__).absolute().parents[1] / "tests" / "outside" / "in_trl.py"
-_WITHOUT_ONEDNN = (
-    "import runpy; from internvl_kernels import products; products.PREFERS_ONEDNN = False; "
-    "runpy.run_module('internvl_train', run_name='__main__')"
-)
 
 
 class Measurement(NamedTuple):
@@ -92,7 +89,7 @@ def measure_ours(folder: Path, model: Path, precision: str, with_onednn: bool) -
         "train.drop_path": 0,
         "engine.precision": precision,
     }
-    program = ["-m", "internvl_train"] if with_onednn else ["-c", _WITHOUT_ONEDNN]
+    program = our_program(with_onednn)
     overrides = [f"{key}={value}" for key, value in settings.items()]
     lines, command_seconds, peak_bytes = run_command([sys.executable, "-u", *program, "train", "mpo", *overrides])
     start = next(when for when, line in lines if "Running the starting model" in line)

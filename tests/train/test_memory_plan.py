@@ -130,7 +130,8 @@ def test_an_llm_with_routed_experts_has_an_estimate(tmp_path, parts, precision, 
 
 
 @pytest.mark.parametrize(
-    ("gpus", "gibibytes", "named"), [(64, 80, "zero_stage=3"), (1, 80, "offload=true"), (8, 12, "data.pack_tokens")]
+    ("gpus", "gibibytes", "named"),
+    [(64, 80, "zero_stage=3"), (1, 80, "offload=true"), (8, 12, "sequence_parallel"), (1, 12, "data.pack_tokens")],
 )
 def test_the_settings_that_plan_names_do_fit(tmp_path, gpus, gibibytes, named):
     own, model = ["engine.backend=ddp", "engine.activation_checkpointing=false"], model_config("8B")

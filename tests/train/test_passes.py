@@ -109,7 +109,7 @@ def test_the_ranks_above_do_need_blank_passes(tmp_path):
         patch.object(PackReader, "__getitem__", lambda *at: readers.append(at[0]) or read(*at)),
     ):
         run(awkward_config(tmp_path), "engine.backend=fsdp", NO_RECOMPUTING)
-    readers[0].world_size = 2
+    readers[0].packs_at_once = 2
     first, second = (readers[0][1, slot] for slot in range(2))
     assert len(first) == len(second) > 2
     assert PackSize(0, 0, 0) in [pack.size for pack in first + second]

@@ -80,7 +80,11 @@ class AnswerGenerator:
 
     def fingerprint(self) -> str:
         blueprint = self.blueprint
-        pictures = f"{blueprint.preprocessing} {blueprint.tile_shape}"
+        own = blueprint.preprocessing.own
+        # Stored answers are found by this text, so it has only the settings that are in use.
+        pictures = f"{blueprint.preprocessing} {own}" if own.differences() else str(blueprint.preprocessing)
+        if not blueprint.family.has_separate_tiles:  # The weights do not tell its sizes.
+            pictures += f" {blueprint.tile_shape}"
         return f"{blueprint.weights_fingerprint()} {blueprint.chat_format.fingerprint} {pictures}"
 
     def check_continues_answers(self) -> None:

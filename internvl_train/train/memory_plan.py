@@ -136,8 +136,9 @@ class MemoryPlan:
     def _splitter_for(self, recomputed: RecomputedBlocks) -> PackSplitter:
         bytes_per_tile = self.activations.vision.kept(recomputed.vision)
         bytes_per_token = self.activations.llm.kept(recomputed.llm)
-        # A rank may run a blank tile, or one more than its share.
-        bytes_per_pass = max(1, self.room_bytes - bytes_per_tile * self.activations.ranks)
+        # A rank may run a blank tile, or up to a frame more than its share.
+        spare_tiles = self.activations.inseparable_tiles * self.activations.ranks
+        bytes_per_pass = max(1, self.room_bytes - bytes_per_tile * spare_tiles)
         return PackSplitter(bytes_per_token, bytes_per_tile, bytes_per_pass, self.layout.communicates_in_every_pass)
 
     @cached_property

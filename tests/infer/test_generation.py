@@ -145,3 +145,9 @@ def test_room_for_thoughts_stays_within_the_cache_and_changes_no_answer(blueprin
     assert max(sizes) > limit
     assert answers(limit) == roomy
     assert max(sizes) <= limit
+
+
+def test_answers_that_an_earlier_release_stored_are_still_this_models():
+    generator = AnswerGenerator.load(read_blueprint(ModelConfig(path=str(REFERENCE / "model"))))
+    _, _, pictures = generator.fingerprint().split(" ", 2)
+    assert pictures == "Preprocessing(mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225), max_tiles=6)"

@@ -37,7 +37,7 @@ def test_the_json_has_these_keys_in_this_order(tmp_path):
     (stage,) = figures["stages"]
     assert keys(figures) == "steps packs samples tokens tiles skipped sources stages"
     assert keys(stage) == (
-        "name steps packs samples tokens tiles skipped token_fill tile_fill world_size idle_share busy_share "
+        "name steps packs samples tokens tiles skipped token_fill tile_fill tile_noun world_size idle_share busy_share "
         "sources categories validation_samples train remarks skipped_examples memory"
     )
     assert keys(figures["sources"]["a"]) == keys(stage["categories"]["c"]) == mix

@@ -9,12 +9,15 @@ import torch
 from peft import PeftModel
 
 from internvl_train import api
-from internvl_train.config import FrameLimits, ModelConfig
+from internvl_train.config import FrameLimits, ModelConfig, load_stages
 from internvl_train.data.media.files import MediaFile, Video
+from internvl_train.data.plan.plan import PackSize
 from internvl_train.data.sources.rows.placing import question_sample
 from internvl_train.errors import UserError
 from internvl_train.infer.prompts import build_prompt
 from internvl_train.model.blueprint import read_blueprint
+from internvl_train.model.estimates.activation_memory import trace_activations
+from internvl_train.model.packed import RecomputedBlocks
 from internvl_train.model.pixel_normalization import Normalize
 from tests.builders import (
     READABLE_GRADIENT,
@@ -217,6 +220,20 @@ def test_plan_and_report_count_vision_tokens_and_name_settings_that_do_nothing(t
     assert printed.count("is for separate tiles, and is not used") == 2
     command("report", config, "--output", tmp_path / "report.html")
     assert f"{expected} of 432 vision tokens" in (tmp_path / "report.html").read_text()
+
+
+def test_the_estimate_keeps_an_image_on_one_of_the_ranks_that_share_a_pack(tmp_path, qwen):
+    config = qwen.config(tmp_path)
+    model = read_blueprint(ModelConfig(**qwen.settings)).config
+    one_image, long_video = PackSize(tokens=60, tiles=54, supervised=2), PackSize(tokens=5410, tiles=5400, supervised=2)
+    alone, shared = (
+        trace_activations(model, load_stages(config, overrides)[0].config, long_video, torch.float32, False)
+        for overrides in ([], ["engine.sequence_parallel=2"])
+    )
+    for size, share in [(one_image, 1), (long_video, 0.5)]:
+        pictures = size._replace(tokens=0)
+        kept_alone, kept_shared = (memory.kept(pictures, RecomputedBlocks()) for memory in (alone, shared))
+        assert kept_shared == pytest.approx(share * kept_alone, rel=0.05)
 
 
 def test_what_needs_an_internvl_is_refused(tmp_path, qwen):

@@ -35,6 +35,9 @@ class NativeResolution(Tiling):
     def per_unit(self) -> int:
         return self.unit_side**2
 
+    def inseparable(self, limit: int) -> int:
+        return limit * self.per_unit
+
     def count(self, widths: IntArray, heights: IntArray, limits: IntArray) -> IntArray:
         rows, columns = self._grids(widths, heights, limits, self.min_pixels)
         return rows * columns

@@ -69,6 +69,10 @@ class Tiling:
         """Return how many tiles 1 stands for in `data.max_tiles` and `data.pack_tiles`."""
         return 1
 
+    def inseparable(self, limit: int) -> int:
+        """Return about the most tiles that the ViT sees together, under this limit of an image."""
+        return 1
+
     def count(self, widths: IntArray, heights: IntArray, limits: IntArray) -> IntArray:  # all [images]
         """Return each image's number of tiles. The limits are in the units of `data.max_tiles`."""
         raise NotImplementedError

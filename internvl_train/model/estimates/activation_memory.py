@@ -64,17 +64,21 @@ class ActivationMemory:
     frozen_vision_peak: float
     # So many ranks share each pack. All figures are one rank's, for a tile or a token of the whole pack.
     ranks: int = 1
+    # Up to so many tiles must stay on one of those ranks, as the ViT sees them together.
+    inseparable_tiles: int = 1
 
     def kept(self, size: PackSize, recomputed: RecomputedBlocks) -> float:
         """Return the bytes that a pass needs beside `working`."""
-        tiles = _tiles_run(size, self.ranks)
+        # The busiest rank has its share and the rest of a frame. One without any tile runs a blank one.
+        busiest_tiles = min(size.tiles, math.ceil(size.tiles / self.ranks) + self.inseparable_tiles - 1)
+        tiles = max(1, busiest_tiles) * self.ranks
         kept = tiles * self.vision.kept(recomputed.vision) + size.tokens * self.llm.kept(recomputed.llm)
         return max(kept, tiles * self.frozen_vision_peak - self.working)
 
 
-def _tiles_run(size: PackSize, ranks: int) -> int:
-    """Return the tiles of a pack if every rank ran as many as the busiest. One without any runs a blank tile."""
-    return max(1, math.ceil(size.tiles / ranks)) * ranks
+def _tiles_run(share: Pack, ranks: int) -> int:
+    """Return the tiles of a pack if every rank ran as many as this share has, or else a blank one."""
+    return max(1, len(share.tiles)) * ranks
 
 
 def trace_activations(
@@ -106,7 +110,11 @@ def trace_activations(
             raise
         # Some of transformers' layers, such as routed experts, need real values to run.
         trace = _trace_pass(with_dense_llm(shallow), config, pack, dtype, native)
-    return _extrapolate(trace, model_config, pack, ranks)
+    memory = _extrapolate(trace, model_config, pack, ranks)
+    if ranks == 1:
+        return memory
+    highest_limit = max(map(config.data.max_tiles_of, config.data.sources))
+    return replace(memory, inseparable_tiles=pack_format.tile.inseparable(highest_limit))
 
 
 @dataclass
@@ -166,7 +174,7 @@ def _trace_distillation(
         distances = model(pack)
         distances.sum().backward()
     ranks = config.engine.sequence_parallel
-    tiles = _tiles_run(pack.size, ranks)
+    tiles = _tiles_run(pack, ranks)
     # All of the peak grows with the tiles, be it the teacher's temporaries or the cosine's gradients.
     per_tile = live.peak / tiles + math.prod(pack.tiles.shape[1:]) / ranks
     layers = model_config.vision_config.num_hidden_layers
@@ -218,7 +226,7 @@ def _add_hooks(trace: _Trace, live: LiveBytes) -> None:
 def _extrapolate(trace: _Trace, model_config: PreTrainedConfig, pack: Pack, ranks: int) -> ActivationMemory:
     """Divide the trace by the pack's tiles and tokens, and add the blocks that the shallow model lacks."""
     model = trace.model
-    tiles = _tiles_run(pack.size, ranks)
+    tiles = _tiles_run(pack, ranks)
     tokens = len(pack.input_ids) * ranks
     # The pack was made before the trace began, so the trace lacks its pixels.
     pixel_bytes = math.prod(pack.tiles.shape[1:]) / ranks

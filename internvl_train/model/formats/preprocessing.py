@@ -45,8 +45,8 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     max_tiles: int = 12
     # At native resolution, a smaller image is enlarged to this area.
-    min_pixels: int = 1
-    own: OwnPreprocessing = field(default_factory=OwnPreprocessing)
+    min_pixels: int = field(default=1, repr=False)
+    own: OwnPreprocessing = field(default=OwnPreprocessing(), repr=False)
 
 
 _PLAIN_VIT_DEFAULTS = Preprocessing(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))

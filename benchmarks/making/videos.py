@@ -43,7 +43,7 @@ def shots(folder: Path) -> None:
     from scenedetect import AdaptiveDetector, detect
 
     film = str(_write_film(folder))
-    for copies in (1, 4):
+    for copies in (1, 4, 16):
         rows = [{"video": film}] * copies
         result = beside_library(folder, rows, ["shots"], lambda: [detect(film, AdaptiveDetector()) for _ in rows])  # noqa: B023
     bounds = [0, *accumulate(count / _RATE for _, _, count in _SHOTS)]

@@ -20,6 +20,7 @@ from internvl_train.data.sources.rows import parse_row
 from internvl_train.data.sources.sample import Sample, Turn
 
 FRAMES_PER_VIDEO = 8
+_DRAFT_THREADS = 3
 
 
 @dataclass
@@ -103,13 +104,16 @@ class Item:
         """Yield evenly spaced frames of each video."""
         return (frame for video in self.sample.videos for frame in _frames_of(video, FRAMES_PER_VIDEO))
 
-    def pictures(self, frames_per_video: int = FRAMES_PER_VIDEO) -> Iterator[Image.Image]:
-        """Yield each image as the model sees it, and evenly spaced frames of each video. Every call decodes them."""
+    def pictures(self, frames_per_video: int = FRAMES_PER_VIDEO, is_draft: bool = False) -> Iterator[Image.Image]:
+        """Yield each image as the model sees it, and evenly spaced frames of each video. Every call decodes them.
+
+        A draft's frames come faster, and are only good enough to look at.
+        """
         for image_or_video in self.sample.media:
             if isinstance(image_or_video, MediaFile):
                 yield Image.fromarray(read_image(image_or_video))
             else:
-                yield from _frames_of(image_or_video, frames_per_video)
+                yield from _frames_of(image_or_video, frames_per_video, is_draft)
 
     @cached_property
     def picture_statistics(self) -> list[PictureStatistics]:
@@ -119,8 +123,8 @@ class Item:
         return [measure_picture(picture) for picture in self.pictures()]
 
 
-def _frames_of(video: Video, count: int) -> Iterator[Image.Image]:
-    with open_video(video) as clip:
+def _frames_of(video: Video, count: int, is_draft: bool = False) -> Iterator[Image.Image]:
+    with open_video(video, _DRAFT_THREADS if is_draft else 1, is_draft) as clip:
         yield from map(Image.fromarray, clip.read(evenly_spaced_frames(clip.count, count)))
 
 

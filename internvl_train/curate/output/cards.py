@@ -133,7 +133,7 @@ def _view(item: Item | None, caption: str) -> SampleView:
     with suppress(BadSample):
         view["turns"] = _turns_of(item)
         side = _FRAME_SIDE if item.sample.videos else _PICTURE_SIDE
-        for picture in islice(item.pictures(_FRAMES_PER_VIDEO), _MAX_PICTURES):
+        for picture in islice(item.pictures(_FRAMES_PER_VIDEO, is_draft=True), _MAX_PICTURES):
             full_size = f"{picture.width} x {picture.height}"
             view["pictures"].append((full_size, _as_base64(picture, side)))
     if not view["turns"]:

@@ -1,5 +1,6 @@
 """Frames by motion: their number, their places, and that training and answering choose alike."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import av
@@ -11,6 +12,7 @@ from internvl_train import api
 from internvl_train.data.loader import rendering
 from internvl_train.data.media import motion
 from internvl_train.data.media.files import MediaFile, Video
+from internvl_train.data.media.frames import frame_label
 from internvl_train.data.media.motion import MotionMeter, frames_by_motion
 from internvl_train.data.media.video import open_video
 from internvl_train.errors import UserError
@@ -78,10 +80,16 @@ def test_still_stretches_get_half_a_frame_a_second_and_moving_ones_two(film):
 def chosen(monkeypatch):
     """Collect the times in the labels of all frames that are rendered."""
     times = []
-    label = rendering.frame_label
-    monkeypatch.setattr(
-        rendering, "frame_label", lambda number, seconds: times.append(seconds) or label(number, seconds)
-    )
+    load_videos = rendering._load_videos
+
+    def label(number, seconds):
+        times.append(seconds)
+        return frame_label(number, seconds)
+
+    def load_and_watch(sample, settings, markup, *others):
+        return load_videos(sample, settings, replace(markup, frame_label=label), *others)
+
+    monkeypatch.setattr(rendering, "_load_videos", load_and_watch)
     return times
 
 

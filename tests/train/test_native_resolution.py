@@ -226,8 +226,9 @@ def test_the_estimate_keeps_an_image_on_one_of_the_ranks_that_share_a_pack(tmp_p
     config = qwen.config(tmp_path)
     model = read_blueprint(ModelConfig(**qwen.settings)).config
     one_image, long_video = PackSize(tokens=60, tiles=54, supervised=2), PackSize(tokens=5410, tiles=5400, supervised=2)
+    traced = PackSize(tokens=550, tiles=540, supervised=2)
     alone, shared = (
-        trace_activations(model, load_stages(config, overrides)[0].config, long_video, torch.float32, False)
+        trace_activations(model, load_stages(config, overrides)[0].config, traced, torch.float32, False)
         for overrides in ([], ["engine.sequence_parallel=2"])
     )
     for size, share in [(one_image, 1), (long_video, 0.5)]:

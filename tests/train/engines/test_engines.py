@@ -71,15 +71,22 @@ def six_stages(tmp_path_factory, parts):
     return config, [stage["name"] for stage in stages]
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-def test_two_ranks_follow_one_process_through_each_stage(tmp_path, six_stages, engine):
-    config, stages = six_stages
-    result = launch_runs("forked", [[config, *ENGINES[engine], f"output_dir={tmp_path}"]])
+@pytest.fixture(scope="module")
+def six_stages_on_two_ranks(tmp_path_factory, six_stages):
+    folder = tmp_path_factory.mktemp("six on two")
+    result = launch_runs("forked", on_each(six_stages[0], folder, ENGINES))
     assert "Warning" not in result.stderr
+    return folder
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_two_ranks_follow_one_process_through_each_stage(six_stages, six_stages_on_two_ranks, engine):
+    config, stages = six_stages
     for stage in stages:
-        alone, lines = config.parent / "run" / stage, read_metrics(tmp_path / stage)
-        assert_close_metrics(tmp_path / stage, alone, 1e-4)
-        assert relative_error(weights(tmp_path / stage), weights(alone)) < 1e-4
+        alone, folder = config.parent / "run" / stage, six_stages_on_two_ranks / engine / stage
+        lines = read_metrics(folder)
+        assert_close_metrics(folder, alone, 1e-4)
+        assert relative_error(weights(folder), weights(alone)) < 1e-4
         assert ("lm_head.weight" in weights(alone)) == stage.startswith("untied")
         assert len(lines) == 10
         assert sum(line["grad_norm"] > 0.01 for line in lines) > 5  # So these were clipped.
